@@ -1,0 +1,18 @@
+//! PostgreSQL's formats, with no I/O and no clock.
+//!
+//! Every parser here takes bytes from a peer or a disk: it returns an error on bad input, never
+//! panics, and never allocates on the word of a length field.
+
+mod error;
+mod ids;
+mod lsn;
+mod reader;
+mod timestamp;
+mod version;
+
+pub use error::{PgError, PgResult, Severity, SqlState};
+pub use ids::{FullXid, Oid, TimelineId, Xid};
+pub use lsn::Lsn;
+pub use reader::{Reader, Truncated};
+pub use timestamp::Timestamp;
+pub use version::PgVersion;
