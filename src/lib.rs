@@ -3,3 +3,5 @@
 //! `docs/architecture.md` explains the tasks, the invariants and which module may import which.
 //! These Rust items are internal: the released interface is the command line, the settings, the
 //! protocol, SQL, metrics and the stored files.
+
+pub mod auth;
