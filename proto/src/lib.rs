@@ -7,8 +7,10 @@ mod error;
 mod ids;
 mod lsn;
 mod reader;
+pub mod replication;
 mod timestamp;
 mod version;
+pub mod wire;
 
 pub use error::{PgError, PgResult, Severity, SqlState};
 pub use ids::{FullXid, Oid, TimelineId, Xid};
