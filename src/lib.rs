@@ -5,3 +5,6 @@
 //! protocol, SQL, metrics and the stored files.
 
 pub mod auth;
+pub mod backend;
+pub mod disk;
+pub mod net;

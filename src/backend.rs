@@ -1,0 +1,247 @@
+//! The registry of logged-in connections, and the two ways to interrupt one.
+//!
+//! Interrupts are cooperative: whatever waits or runs long on a connection's behalf watches
+//! [`Backend::interrupted`] or calls [`Backend::check_interrupts`].
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::SocketAddr;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+use subtle::ConstantTimeEq;
+use tokio::sync::Notify;
+use walrelay_proto::{Oid, PgError, PgResult, SqlState, Timestamp};
+
+/// Linux gives no process a higher number, so ours never name one of the upstream's.
+const LAST_SYSTEM_PID: i32 = 1 << 22;
+
+/// What stands for a connection where PostgreSQL has a process id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Pid(pub i32);
+
+impl fmt::Display for Pid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// What the `replication` start-up parameter asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ConnectionKind {
+    Sql,
+    Physical,
+    Logical,
+}
+
+impl ConnectionKind {
+    pub fn is_replication(self) -> bool {
+        self != ConnectionKind::Sql
+    }
+}
+
+/// Who connected, and to what.
+#[derive(Clone, Debug)]
+pub struct Client {
+    pub kind: ConnectionKind,
+    pub user: String,
+    /// `None` on a physical connection.
+    pub database: Option<String>,
+    /// Known in a primary. A relay looks it up when a slot needs it.
+    pub database_oid: Option<Oid>,
+    pub address: SocketAddr,
+}
+
+pub struct Backend {
+    pub pid: Pid,
+    pub client: Client,
+    pub started: Timestamp,
+    pub cancel_key: Vec<u8>,
+    pub application_name: Mutex<String>,
+    cancel: AtomicBool,
+    terminate: AtomicBool,
+    interrupt: Notify,
+}
+
+impl Backend {
+    /// Interrupts the running command, if there is one.
+    pub fn cancel(&self) {
+        self.cancel.store(true, Ordering::Release);
+        self.interrupt.notify_waiters();
+    }
+
+    /// Asks the connection to end.
+    pub fn terminate(&self) {
+        self.terminate.store(true, Ordering::Release);
+        self.interrupt.notify_waiters();
+    }
+
+    /// Forgets a cancel request that came while the connection was idle.
+    #[inline]
+    pub fn begin_command(&self) {
+        self.cancel.store(false, Ordering::Relaxed);
+    }
+
+    /// A fatal 57P01 once terminated, or 57014 once for each cancel request.
+    #[inline]
+    pub fn check_interrupts(&self) -> PgResult<()> {
+        if self.terminate.load(Ordering::Acquire) {
+            return Err(terminated());
+        }
+        if self.cancel.load(Ordering::Relaxed) && self.cancel.swap(false, Ordering::Acquire) {
+            let message = "canceling statement due to user request";
+            return Err(PgError::new(SqlState::QUERY_CANCELED, message));
+        }
+        Ok(())
+    }
+
+    /// Waits until [`Backend::check_interrupts`] fails.
+    pub async fn interrupted(&self) -> PgError {
+        loop {
+            let notified = self.interrupt.notified();
+            if let Err(error) = self.check_interrupts() {
+                return error;
+            }
+            notified.await;
+        }
+    }
+
+    /// Like [`Backend::interrupted`], but leaves cancel requests alone.
+    pub async fn terminated(&self) -> PgError {
+        loop {
+            let notified = self.interrupt.notified();
+            if self.terminate.load(Ordering::Acquire) {
+                return terminated();
+            }
+            notified.await;
+        }
+    }
+
+    /// Runs `work` unless an interrupt comes first.
+    pub async fn interruptible<T>(&self, work: impl Future<Output = PgResult<T>>) -> PgResult<T> {
+        tokio::select! {
+            biased;
+            result = work => result,
+            error = self.interrupted() => Err(error),
+        }
+    }
+}
+
+fn terminated() -> PgError {
+    let message = "terminating connection due to administrator command";
+    PgError::fatal(SqlState::ADMIN_SHUTDOWN, message)
+}
+
+#[derive(Clone, Default)]
+pub struct Backends(Arc<Mutex<Registry>>);
+
+#[derive(Default)]
+struct Registry {
+    live: BTreeMap<Pid, Arc<Backend>>,
+    replication_connections: usize,
+    last_pid: i32,
+}
+
+/// How many connections of each kind may be open.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub max_connections: usize,
+    pub max_wal_senders: usize,
+}
+
+impl Backends {
+    /// Admits a connection, with a cancel key of `key_len` bytes.
+    pub fn register(&self, client: Client, key_len: usize, limits: Limits) -> PgResult<Registered> {
+        let mut cancel_key = vec![0; key_len];
+        getrandom::fill(&mut cancel_key).map_err(|error| {
+            let message = format!("could not generate random cancel key: {error}");
+            PgError::fatal(SqlState::INTERNAL_ERROR, message)
+        })?;
+        let mut registry = self.0.lock();
+        registry.admit(client.kind, limits)?;
+        let backend = Arc::new(Backend {
+            pid: registry.unused_pid(),
+            client,
+            started: SystemTime::now().into(),
+            cancel_key,
+            application_name: Mutex::default(),
+            cancel: AtomicBool::new(false),
+            terminate: AtomicBool::new(false),
+            interrupt: Notify::new(),
+        });
+        registry.live.insert(backend.pid, backend.clone());
+        let backends = self.clone();
+        Ok(Registered { backends, backend })
+    }
+
+    pub fn get(&self, pid: Pid) -> Option<Arc<Backend>> {
+        self.0.lock().live.get(&pid).cloned()
+    }
+
+    /// All connections, by pid.
+    pub fn list(&self) -> Vec<Arc<Backend>> {
+        self.0.lock().live.values().cloned().collect()
+    }
+
+    /// Acts on a cancel request. One with the wrong key does nothing.
+    pub fn cancel_with_key(&self, pid: Pid, key: &[u8]) {
+        if let Some(backend) = self.get(pid)
+            && bool::from(backend.cancel_key.ct_eq(key))
+        {
+            backend.cancel();
+        }
+    }
+}
+
+impl Registry {
+    fn admit(&mut self, kind: ConnectionKind, limits: Limits) -> PgResult<()> {
+        let refuse = |message| Err(PgError::fatal(SqlState::TOO_MANY_CONNECTIONS, message));
+        if !kind.is_replication() {
+            if self.live.len() - self.replication_connections >= limits.max_connections {
+                return refuse("sorry, too many clients already".to_owned());
+            }
+        } else if self.replication_connections >= limits.max_wal_senders {
+            return refuse(format!(
+                "number of requested standby connections exceeds \"max_wal_senders\" (currently {})",
+                limits.max_wal_senders
+            ));
+        } else {
+            self.replication_connections += 1;
+        }
+        Ok(())
+    }
+
+    fn unused_pid(&mut self) -> Pid {
+        loop {
+            self.last_pid = self.last_pid.wrapping_add(1).max(LAST_SYSTEM_PID + 1);
+            if !self.live.contains_key(&Pid(self.last_pid)) {
+                return Pid(self.last_pid);
+            }
+        }
+    }
+}
+
+/// A connection's place in the registry, which it leaves on drop.
+pub struct Registered {
+    backends: Backends,
+    backend: Arc<Backend>,
+}
+
+impl Deref for Registered {
+    type Target = Arc<Backend>;
+
+    fn deref(&self) -> &Arc<Backend> {
+        &self.backend
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        let mut registry = self.backends.0.lock();
+        registry.live.remove(&self.pid);
+        registry.replication_connections -= usize::from(self.client.kind.is_replication());
+    }
+}

@@ -1,0 +1,279 @@
+//! A client's socket, plain or TLS, with its read and write buffers.
+//!
+//! Every future here is cancel-safe: what was read stays in the input buffer, and what was not
+//! written stays queued. Buffers grow only as bytes arrive, and shrink again after a large message.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, Bytes, BytesMut};
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+use tokio_util::either::Either;
+use tokio_util::io::poll_read_buf;
+use walrelay_proto::wire::Frame;
+use walrelay_proto::{PgError, PgResult, SqlState};
+
+/// The size of both buffers at rest.
+const BUFFER_BYTES: usize = 4096;
+/// A buffer that grew past this is given back once it is empty.
+const MAX_IDLE_BUFFER_BYTES: usize = 256 * 1024;
+/// Enough for any SASL message, and little enough to grant a stranger.
+const LOGIN_MESSAGE_BYTES: usize = 16 * 1024;
+const MAX_SLICES_PER_WRITE: usize = 64;
+
+/// What ended a wait in both directions.
+pub enum Progress {
+    Received(Frame),
+    /// All output has been written.
+    Flushed,
+}
+
+pub struct Connection {
+    stream: Either<TcpStream, Box<TlsStream<TcpStream>>>,
+    peer: SocketAddr,
+    input: BytesMut,
+    input_grew: bool,
+    max_message_bytes: usize,
+    /// Output that is shared with other connections, and all that preceded it.
+    queue: VecDeque<Bytes>,
+    /// Output that follows `queue`.
+    out: BytesMut,
+    /// TLS may hold written bytes back until it is flushed.
+    unflushed: bool,
+    written_bytes: u64,
+}
+
+/// The error for a connection that is gone. See [`is_disconnect`].
+fn lost(cause: impl std::fmt::Display) -> PgError {
+    let message = format!("connection to client lost: {cause}");
+    PgError::fatal(SqlState::CONNECTION_FAILURE, message)
+}
+
+/// Whether `error` only says that the client left, which is no fault and has nobody to go to.
+pub fn is_disconnect(error: &PgError) -> bool {
+    error.code == SqlState::CONNECTION_FAILURE
+        && error.message.starts_with("connection to client lost")
+}
+
+impl Connection {
+    pub fn new(stream: TcpStream, peer: SocketAddr) -> Connection {
+        Connection {
+            stream: Either::Left(stream),
+            peer,
+            input: BytesMut::new(),
+            input_grew: false,
+            max_message_bytes: LOGIN_MESSAGE_BYTES,
+            queue: VecDeque::new(),
+            out: BytesMut::new(),
+            unflushed: false,
+            written_bytes: 0,
+        }
+    }
+
+    pub fn peer(&self) -> SocketAddr {
+        self.peer
+    }
+
+    pub fn is_tls(&self) -> bool {
+        matches!(self.stream, Either::Right(_))
+    }
+
+    /// Raises the limit that holds until login.
+    pub fn set_max_message_bytes(&mut self, bytes: usize) {
+        self.max_message_bytes = bytes;
+    }
+
+    /// Whether bytes have arrived that no read has returned yet.
+    pub fn has_input(&self) -> bool {
+        !self.input.is_empty()
+    }
+
+    /// Runs the TLS handshake. The caller has made sure that there is no input, which would have
+    /// come unencrypted.
+    pub async fn start_tls(mut self, acceptor: &TlsAcceptor) -> io::Result<Connection> {
+        if let Either::Left(plain) = self.stream {
+            self.stream = Either::Right(Box::new(acceptor.accept(plain).await?));
+        }
+        Ok(self)
+    }
+
+    /// The body of a start-up packet.
+    pub async fn read_startup(&mut self) -> PgResult<Bytes> {
+        loop {
+            if let Some(body) = Frame::split_startup(&mut self.input)? {
+                return Ok(body);
+            }
+            poll_fn(|cx| self.poll_fill(cx)).await?;
+        }
+    }
+
+    /// The next message, if it has arrived whole.
+    #[inline]
+    pub fn try_read(&mut self) -> PgResult<Option<Frame>> {
+        Frame::split(&mut self.input, self.max_message_bytes)
+    }
+
+    /// The next message. Writes nothing.
+    pub async fn read(&mut self) -> PgResult<Frame> {
+        poll_fn(|cx| self.poll_read(cx)).await
+    }
+
+    pub fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<PgResult<Frame>> {
+        loop {
+            if let Some(frame) = self.try_read()? {
+                return Poll::Ready(Ok(frame));
+            }
+            ready!(self.poll_fill(cx))?;
+        }
+    }
+
+    /// Ends when the client has left, for waits that should not outlive it. What the client sends
+    /// meanwhile is kept for later reads, up to a bound past which its leaving goes unnoticed.
+    pub async fn closed(&mut self) -> PgError {
+        while self.input.len() < MAX_IDLE_BUFFER_BYTES {
+            if let Err(error) = poll_fn(|cx| self.poll_fill(cx)).await {
+                return error;
+            }
+        }
+        std::future::pending().await
+    }
+
+    fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<PgResult<()>> {
+        if self.input.is_empty() && std::mem::take(&mut self.input_grew) {
+            self.input = BytesMut::new();
+        }
+        self.input_grew |= self.input.len() > MAX_IDLE_BUFFER_BYTES;
+        if self.input.capacity() - self.input.len() < BUFFER_BYTES / 2 {
+            self.input.reserve(BUFFER_BYTES);
+        }
+        Poll::Ready(
+            match ready!(poll_read_buf(
+                Pin::new(&mut self.stream),
+                cx,
+                &mut self.input
+            )) {
+                Ok(0) => Err(lost("it was closed")),
+                Ok(_) => Ok(()),
+                Err(error) => Err(lost(error)),
+            },
+        )
+    }
+
+    /// Where messages are appended, to be written by the next flush.
+    #[inline]
+    pub fn out(&mut self) -> &mut BytesMut {
+        &mut self.out
+    }
+
+    /// Appends shared bytes to the output, without a copy unless that is cheaper.
+    pub fn send(&mut self, bytes: Bytes) {
+        if bytes.len() <= BUFFER_BYTES / 4 {
+            return self.out.extend_from_slice(&bytes);
+        }
+        if !self.out.is_empty() {
+            self.queue.push_back(self.out.split().freeze());
+        }
+        self.queue.push_back(bytes);
+    }
+
+    /// Whether some output has not reached the kernel yet.
+    #[inline]
+    pub fn has_output(&self) -> bool {
+        !self.out.is_empty() || !self.queue.is_empty() || self.unflushed
+    }
+
+    /// All bytes that have been written so far.
+    pub fn written_bytes(&self) -> u64 {
+        self.written_bytes
+    }
+
+    pub async fn flush(&mut self) -> PgResult<()> {
+        poll_fn(|cx| self.poll_flush(cx)).await
+    }
+
+    pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<PgResult<()>> {
+        while !self.out.is_empty() || !self.queue.is_empty() {
+            match ready!(self.poll_write(cx)).map_err(lost)? {
+                0 => return Poll::Ready(Err(lost("it takes no more data"))),
+                written => self.consume(written),
+            }
+        }
+        if self.unflushed {
+            ready!(Pin::new(&mut self.stream).poll_flush(cx)).map_err(lost)?;
+            self.unflushed = false;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_write(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        let stream: Pin<&mut (dyn AsyncWrite + Unpin)> = match &mut self.stream {
+            Either::Left(plain) => Pin::new(plain),
+            Either::Right(tls) => Pin::new(&mut **tls),
+        };
+        if self.queue.is_empty() {
+            return stream.poll_write(cx, &self.out);
+        }
+        let parts = self
+            .queue
+            .iter()
+            .map(|part| &part[..])
+            .chain([&self.out[..]]);
+        let mut slices = [IoSlice::new(&[]); MAX_SLICES_PER_WRITE];
+        let filled = slices
+            .iter_mut()
+            .zip(parts)
+            .map(|(slice, part)| *slice = IoSlice::new(part));
+        let count = filled.count();
+        stream.poll_write_vectored(cx, &slices[..count])
+    }
+
+    fn consume(&mut self, mut written: usize) {
+        self.written_bytes += written as u64;
+        self.unflushed = self.is_tls();
+        while let Some(part) = self.queue.front_mut() {
+            if written < part.len() {
+                return part.advance(written);
+            }
+            written -= part.len();
+            self.queue.pop_front();
+        }
+        if written < self.out.len() {
+            self.out.advance(written);
+        } else if self.out.capacity() > MAX_IDLE_BUFFER_BYTES {
+            self.out = BytesMut::new();
+        } else {
+            self.out.clear();
+        }
+    }
+
+    /// Writes and reads at once, so that neither side can block the other by not reading. With no
+    /// output this is a read.
+    pub fn poll_progress(&mut self, cx: &mut Context<'_>) -> Poll<PgResult<Progress>> {
+        let had_output = self.has_output();
+        // Reading comes first, so that a stream that never blocks still hears its consumer.
+        if let Poll::Ready(frame) = self.poll_read(cx) {
+            return Poll::Ready(frame.map(Progress::Received));
+        }
+        if !had_output {
+            return Poll::Pending;
+        }
+        self.poll_flush(cx).map_ok(|()| Progress::Flushed)
+    }
+
+    pub async fn progress(&mut self) -> PgResult<Progress> {
+        poll_fn(|cx| self.poll_progress(cx)).await
+    }
+
+    /// Writes what is left and ends the connection in good order.
+    pub async fn close(&mut self) -> PgResult<()> {
+        self.flush().await?;
+        self.stream.shutdown().await.map_err(lost)
+    }
+}
