@@ -10,6 +10,7 @@ mod reader;
 pub mod replication;
 mod timestamp;
 mod version;
+pub mod wal;
 pub mod wire;
 
 pub use error::{PgError, PgResult, Severity, SqlState};
