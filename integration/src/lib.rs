@@ -1,1 +1,42 @@
+//! What the tests and benchmarks stand on: real PostgreSQL servers and clients, the walrelay
+//! binary, and a protocol client that shows every message.
+//!
+//! Everything here panics with the cause when it fails, and waits with a deadline. Servers use
+//! free loopback ports, and no process or directory outlives the test binary, however it ends.
+//! None of it shares code with walrelay, so that it can judge walrelay.
 
+mod clients;
+mod cluster;
+mod conn;
+mod endpoint;
+mod lsn;
+mod metrics;
+mod pg;
+mod process;
+mod proxy;
+mod scratch;
+mod stream;
+mod wait;
+mod walrelay;
+
+pub use clients::{Pgbench, ReceiveWal, RecvLogical};
+pub use cluster::{Postgres, PostgresBuilder};
+pub use conn::{Conn, Message, Reply, ServerError};
+pub use endpoint::Endpoint;
+pub use lsn::Lsn;
+pub use metrics::{Metrics, Sample, http_get};
+pub use pg::Pg;
+pub use process::{Output, Process, Run, Signal};
+pub use proxy::Proxy;
+pub use scratch::{disk_dir, free_port, scratch_dir};
+pub use stream::Event;
+pub use wait::{DEADLINE, wait_eq, wait_for, wait_until};
+pub use walrelay::{Walrelay, WalrelayBuilder};
+
+/// The number in an environment variable, which is how long runs raise a seed count or a size.
+pub fn env_or(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| {
+        text.parse()
+            .unwrap_or_else(|_| panic!("{name} must be a number, not {text:?}"))
+    })
+}

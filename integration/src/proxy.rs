@@ -1,0 +1,131 @@
+//! A loopback TCP proxy that stands in for a bad network.
+
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
+use std::ops::Deref;
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread;
+
+use crate::{Endpoint, free_port};
+
+#[derive(Default)]
+struct State {
+    target: u16,
+    refusing: bool,
+    frozen: bool,
+    dropped: bool,
+    sockets: Vec<Arc<TcpStream>>,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+/// Dereferences to the target's [`Endpoint`] with the proxy's port.
+pub struct Proxy {
+    endpoint: Endpoint,
+    shared: Arc<Shared>,
+}
+
+impl Proxy {
+    pub fn to(target: &Endpoint) -> Proxy {
+        let endpoint = Endpoint {
+            port: free_port(),
+            ..target.clone()
+        };
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, endpoint.port)).expect("listen");
+        let shared = Arc::<Shared>::default();
+        let proxy = Proxy {
+            endpoint,
+            shared: shared.clone(),
+        };
+        proxy.retarget(target);
+        thread::spawn(move || accept(&listener, &shared));
+        proxy
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.shared.state.lock().unwrap());
+        self.shared.changed.notify_all();
+    }
+
+    /// Sends new connections elsewhere, as when an address moves to another host.
+    pub fn retarget(&self, target: &Endpoint) {
+        self.change(|state| state.target = target.port);
+    }
+
+    /// Closes every connection, and each new one until [`Proxy::restore`].
+    pub fn cut(&self) {
+        self.change(|state| {
+            (state.refusing, state.frozen) = (true, false);
+            for socket in state.sockets.drain(..) {
+                let _ = socket.shutdown(Shutdown::Both);
+            }
+        });
+    }
+
+    /// Holds all bytes back, with the connections left open, until [`Proxy::restore`].
+    pub fn freeze(&self) {
+        self.change(|state| state.frozen = true);
+    }
+
+    pub fn restore(&self) {
+        self.change(|state| (state.refusing, state.frozen) = (false, false));
+    }
+}
+
+fn accept(listener: &TcpListener, shared: &Arc<Shared>) {
+    for client in listener.incoming().flatten() {
+        let mut state = shared.state.lock().unwrap();
+        if state.dropped {
+            return;
+        }
+        if !state.refusing
+            && let Ok(server) = TcpStream::connect((Ipv4Addr::LOCALHOST, state.target))
+        {
+            let (client, server) = (Arc::new(client), Arc::new(server));
+            state.sockets.retain(|socket| Arc::strong_count(socket) > 1);
+            for (from, to) in [(client.clone(), server.clone()), (server, client)] {
+                state.sockets.push(from.clone());
+                let shared = shared.clone();
+                thread::spawn(move || forward(&from, &to, &shared));
+            }
+        }
+    }
+}
+
+fn forward(mut from: &TcpStream, mut to: &TcpStream, shared: &Shared) {
+    let _ = to.set_nodelay(true);
+    let mut buffer = vec![0; 64 << 10];
+    loop {
+        let count = from.read(&mut buffer).unwrap_or(0);
+        drop(
+            shared
+                .changed
+                .wait_while(shared.state.lock().unwrap(), |state| state.frozen),
+        );
+        if count == 0 || to.write_all(&buffer[..count]).is_err() {
+            let _ = to.shutdown(Shutdown::Both);
+            return;
+        }
+    }
+}
+
+impl Deref for Proxy {
+    type Target = Endpoint;
+
+    fn deref(&self) -> &Endpoint {
+        &self.endpoint
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.cut();
+        self.change(|state| state.dropped = true);
+        // Wakes the thread that accepts.
+        let _ = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port));
+    }
+}
