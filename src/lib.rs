@@ -6,5 +6,6 @@
 
 pub mod auth;
 pub mod backend;
+pub mod changelog;
 pub mod disk;
 pub mod net;

@@ -1,0 +1,386 @@
+//! What a change log holds, and how each thing is laid out in a frame.
+
+use bytes::BufMut;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use walrelay_proto::{Lsn, Oid, PgError, Reader, SqlState, Timestamp, Xid};
+
+use super::frame::{self, Frame, Malformed, counted, put_counted, tag};
+
+/// Names a [`Definition`] by its content, so that it means the same after a restart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct DefinitionId(pub u64);
+
+/// A table as it was at some changes, with its types and publications. Opaque to the log.
+#[derive(Debug)]
+pub struct Definition {
+    pub id: DefinitionId,
+    pub content: Vec<u8>,
+}
+
+impl Definition {
+    pub fn new(content: Vec<u8>) -> Definition {
+        let digest = Sha256::digest(&content);
+        let id = DefinitionId(u64::from_le_bytes(std::array::from_fn(|i| digest[i])));
+        Definition { id, content }
+    }
+
+    pub(super) fn put(&self, out: &mut Vec<u8>) {
+        frame::put(out, tag::DEFINITION, |out| {
+            out.put_u64_le(self.id.0);
+            out.put_slice(&self.content);
+        });
+    }
+
+    pub(super) fn parse(frame: Frame<'_>) -> Result<(DefinitionId, &[u8]), Malformed> {
+        if frame.tag != tag::DEFINITION {
+            return Err(Malformed::Unexpected);
+        }
+        let mut fields = Reader::new(frame.payload);
+        Ok((DefinitionId(fields.u64()?), fields.rest()))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u8)]
+pub enum Action {
+    Insert = tag::INSERT,
+    Update = tag::UPDATE,
+    Delete = tag::DELETE,
+    Truncate = tag::TRUNCATE,
+}
+
+impl Action {
+    fn parse(tag: u8) -> Result<Action, Malformed> {
+        match tag {
+            tag::INSERT => Ok(Action::Insert),
+            tag::UPDATE => Ok(Action::Update),
+            tag::DELETE => Ok(Action::Delete),
+            tag::TRUNCATE => Ok(Action::Truncate),
+            _ => Err(Malformed::Unexpected),
+        }
+    }
+}
+
+/// Something that a transaction does to a table, listed ahead of its changes so that a slot that
+/// cannot render it stops before BEGIN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Use {
+    pub table: DefinitionId,
+    pub action: Action,
+}
+
+/// The server that a transaction was replayed from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Origin {
+    pub id: u16,
+    /// Where the transaction ended on that server.
+    pub lsn: Lsn,
+    /// Empty if the origin has none.
+    pub name: Vec<u8>,
+}
+
+/// The WAL record that made an entry.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Stamp {
+    pub start: Lsn,
+    pub end: Lsn,
+    pub time: Timestamp,
+    pub origin: Option<Origin>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Prepared {
+    pub gid: Vec<u8>,
+    pub at: Stamp,
+}
+
+/// Why a transaction could not be decoded exactly.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stop {
+    pub reason: String,
+    pub remedy: String,
+}
+
+impl From<PgError> for Stop {
+    fn from(mut error: PgError) -> Stop {
+        let remedy = error.hint.take().unwrap_or_default();
+        let reason = error.to_string();
+        Stop { reason, remedy }
+    }
+}
+
+impl Stop {
+    pub fn to_error(&self) -> PgError {
+        let mut error = PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, &self.reason);
+        error.hint = Some(self.remedy.clone()).filter(|remedy| !remedy.is_empty());
+        error
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum EntryKind {
+    Commit,
+    /// One message that is outside any transaction.
+    Message,
+    Prepare(Box<Prepared>),
+    /// It repeats the changes of its prepare, for slots that have not been sent that.
+    CommitPrepared(Box<Prepared>),
+    RollbackPrepared(Box<Prepared>),
+    /// In place of a transaction. No slot reads past it.
+    Stop(Box<Stop>),
+}
+
+/// The head of an entry. Its changes follow it, or lie in a file of their own.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub kind: EntryKind,
+    pub xid: Xid,
+    /// The transaction's first record, or `0/0` for a prepared one that wrote nothing.
+    pub first: Lsn,
+    pub at: Stamp,
+}
+
+/// Where an entry's changes are, and how many bytes they take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Extent {
+    pub len: u64,
+    pub spilled: bool,
+}
+
+impl Extent {
+    pub fn inline_len(self) -> u64 {
+        if self.spilled { 0 } else { self.len }
+    }
+}
+
+impl Stamp {
+    fn put(&self, out: &mut Vec<u8>) {
+        out.put_u64_le(self.start.0);
+        out.put_u64_le(self.end.0);
+        out.put_i64_le(self.time.0);
+        out.put_u16_le(self.origin.as_ref().map_or(0, |origin| origin.id));
+        if let Some(origin) = &self.origin {
+            out.put_u64_le(origin.lsn.0);
+            put_counted(out, &origin.name);
+        }
+    }
+
+    fn parse(fields: &mut Reader<'_>) -> Result<Stamp, Malformed> {
+        Ok(Stamp {
+            start: fields.lsn()?,
+            end: fields.lsn()?,
+            time: Timestamp(fields.i64()?),
+            origin: match fields.u16()? {
+                0 => None,
+                id => Some(Origin {
+                    id,
+                    lsn: fields.lsn()?,
+                    name: counted(fields)?.to_vec(),
+                }),
+            },
+        })
+    }
+}
+
+impl EntryKind {
+    fn put(&self, out: &mut Vec<u8>) {
+        let (code, prepared) = match self {
+            EntryKind::Commit => return out.push(b'C'),
+            EntryKind::Message => return out.push(b'M'),
+            EntryKind::Stop(stop) => {
+                out.push(b'S');
+                put_counted(out, stop.reason.as_bytes());
+                return put_counted(out, stop.remedy.as_bytes());
+            }
+            EntryKind::Prepare(prepared) => (b'P', prepared),
+            EntryKind::CommitPrepared(prepared) => (b'K', prepared),
+            EntryKind::RollbackPrepared(prepared) => (b'R', prepared),
+        };
+        out.push(code);
+        put_counted(out, &prepared.gid);
+        prepared.at.put(out);
+    }
+
+    fn parse(fields: &mut Reader<'_>) -> Result<EntryKind, Malformed> {
+        let kind = match fields.u8()? {
+            b'C' => return Ok(EntryKind::Commit),
+            b'M' => return Ok(EntryKind::Message),
+            b'S' => {
+                let reason = String::from_utf8_lossy(counted(fields)?).into_owned();
+                let remedy = String::from_utf8_lossy(counted(fields)?).into_owned();
+                return Ok(EntryKind::Stop(Box::new(Stop { reason, remedy })));
+            }
+            b'P' => EntryKind::Prepare,
+            b'K' => EntryKind::CommitPrepared,
+            b'R' => EntryKind::RollbackPrepared,
+            _ => return Err(Malformed::Unexpected),
+        };
+        let gid = counted(fields)?.to_vec();
+        let at = Stamp::parse(fields)?;
+        Ok(kind(Box::new(Prepared { gid, at })))
+    }
+}
+
+impl Entry {
+    pub(super) fn put(&self, out: &mut Vec<u8>, extent: Extent, uses: impl Iterator<Item = Use>) {
+        frame::put(out, tag::ENTRY, |out| {
+            self.kind.put(out);
+            out.put_u32_le(self.xid.0);
+            out.put_u64_le(self.first.0);
+            self.at.put(out);
+            out.put_u64_le(extent.len);
+            out.push(extent.spilled.into());
+            for Use { table, action } in uses {
+                out.put_u64_le(table.0);
+                out.push(action as u8);
+            }
+        });
+    }
+
+    pub(super) fn parse(frame: Frame<'_>) -> Result<(Entry, Extent, Vec<Use>), Malformed> {
+        if frame.tag != tag::ENTRY {
+            return Err(Malformed::Unexpected);
+        }
+        let mut fields = Reader::new(frame.payload);
+        let entry = Entry {
+            kind: EntryKind::parse(&mut fields)?,
+            xid: Xid(fields.u32()?),
+            first: fields.lsn()?,
+            at: Stamp::parse(&mut fields)?,
+        };
+        let (len, spilled) = (fields.u64()?, fields.u8()? != 0);
+        if len > i64::MAX as u64 / 2 {
+            return Err(Malformed::Unexpected);
+        }
+        let mut uses = Vec::new();
+        while !fields.is_empty() {
+            let table = DefinitionId(fields.u64()?);
+            let action = Action::parse(fields.u8()?)?;
+            uses.push(Use { table, action });
+        }
+        Ok((entry, Extent { len, spilled }, uses))
+    }
+}
+
+/// The out-of-line values that came with a row, as the TOAST table stores them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Toasted<'a>(pub &'a [u8]);
+
+impl<'a> Toasted<'a> {
+    /// Adds a value to the bytes that a `Toasted` is made of.
+    pub fn put(out: &mut Vec<u8>, id: Oid, stored: &[u8]) {
+        out.put_u32_le(id.0);
+        put_counted(out, stored);
+    }
+
+    /// `None` if the change left the value as it was.
+    pub fn get(self, id: Oid) -> Option<&'a [u8]> {
+        let mut fields = Reader::new(self.0);
+        loop {
+            let (found, stored) = (fields.u32().ok()?, counted(&mut fields).ok()?);
+            if found == id.0 {
+                return Some(stored);
+            }
+        }
+    }
+}
+
+/// An insert, update or delete. Tuples are as WAL has them, behind their five header bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Row<'a> {
+    pub action: Action,
+    pub table: DefinitionId,
+    pub old: Option<&'a [u8]>,
+    pub new: Option<&'a [u8]>,
+    pub toasted: Toasted<'a>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ChangeKind<'a> {
+    Message {
+        prefix: &'a [u8],
+        content: &'a [u8],
+    },
+    Row(Row<'a>),
+    Truncate {
+        tables: Vec<DefinitionId>,
+        cascade: bool,
+        restart_identity: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Change<'a> {
+    /// Where a table change's record starts, or a message's ends.
+    pub lsn: Lsn,
+    /// The replication origin, or zero.
+    pub origin: u16,
+    pub kind: ChangeKind<'a>,
+}
+
+impl<'a> Change<'a> {
+    #[inline]
+    pub(super) fn put(&self, out: &mut Vec<u8>) {
+        let tag = match &self.kind {
+            ChangeKind::Message { .. } => tag::MESSAGE,
+            ChangeKind::Row(row) => row.action as u8,
+            ChangeKind::Truncate { .. } => tag::TRUNCATE,
+        };
+        frame::put(out, tag, |out| {
+            out.put_u64_le(self.lsn.0);
+            out.put_u16_le(self.origin);
+            match &self.kind {
+                ChangeKind::Message { prefix, content } => {
+                    put_counted(out, prefix);
+                    out.put_slice(content);
+                }
+                ChangeKind::Row(row) => {
+                    out.put_u64_le(row.table.0);
+                    put_counted(out, row.old.unwrap_or_default());
+                    put_counted(out, row.new.unwrap_or_default());
+                    out.put_slice(row.toasted.0);
+                }
+                ChangeKind::Truncate {
+                    tables,
+                    cascade,
+                    restart_identity,
+                } => {
+                    out.push(u8::from(*cascade) | u8::from(*restart_identity) << 1);
+                    tables.iter().for_each(|table| out.put_u64_le(table.0));
+                }
+            }
+        });
+    }
+
+    #[inline]
+    pub(super) fn parse(frame: Frame<'a>) -> Result<Change<'a>, Malformed> {
+        let mut fields = Reader::new(frame.payload);
+        let (lsn, origin) = (fields.lsn()?, fields.u16()?);
+        let kind = match frame.tag {
+            tag::MESSAGE => ChangeKind::Message {
+                prefix: counted(&mut fields)?,
+                content: fields.rest(),
+            },
+            tag::TRUNCATE => {
+                let flags = fields.u8()?;
+                let ids = fields.rest().as_chunks().0.iter();
+                ChangeKind::Truncate {
+                    tables: ids
+                        .map(|id| DefinitionId(u64::from_le_bytes(*id)))
+                        .collect(),
+                    cascade: flags & 1 != 0,
+                    restart_identity: flags & 2 != 0,
+                }
+            }
+            tag => ChangeKind::Row(Row {
+                action: Action::parse(tag)?,
+                table: DefinitionId(fields.u64()?),
+                old: Some(counted(&mut fields)?).filter(|tuple| !tuple.is_empty()),
+                new: Some(counted(&mut fields)?).filter(|tuple| !tuple.is_empty()),
+                toasted: Toasted(fields.rest()),
+            }),
+        };
+        Ok(Change { lsn, origin, kind })
+    }
+}
