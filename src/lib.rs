@@ -9,3 +9,4 @@ pub mod backend;
 pub mod changelog;
 pub mod disk;
 pub mod net;
+pub mod settings;

@@ -1,0 +1,158 @@
+//! The settings file: TOML, with one `name = value` for each setting.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::Path;
+
+use toml::de::{DeTable, DeValue};
+use walrelay_proto::{PgError, PgResult, SqlState};
+
+use super::{Setting, Settings};
+
+/// Reads a file that a person edits, whichever of the encodings on Windows it was saved in.
+pub fn read_text(path: &Path) -> io::Result<String> {
+    decode(&std::fs::read(path)?).map_err(|line| {
+        let message = format!("line {line} is not valid UTF-8");
+        io::Error::new(io::ErrorKind::InvalidData, message)
+    })
+}
+
+/// The text with plain line ends and no byte order mark, or the number of the line at fault.
+fn decode(bytes: &[u8]) -> Result<String, usize> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units = bytes.as_chunks().0.iter().map(|pair| unit(*pair));
+        String::from_utf16_lossy(&units.collect::<Vec<_>>())
+    };
+    let text = match bytes {
+        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => str::from_utf8(rest)
+            .map_err(|error| line_at(rest, error.valid_up_to()))?
+            .to_owned(),
+    };
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+fn line_at(text: &[u8], offset: usize) -> usize {
+    1 + text.iter().take(offset).filter(|b| **b == b'\n').count()
+}
+
+/// Applies the file at `path`. Relative paths in it start at its directory.
+pub(super) fn apply(path: &Path, settings: &mut Settings) -> PgResult<()> {
+    let text = read_text(path).map_err(|error| {
+        fault(format!(
+            "could not read settings file \"{}\": {error}",
+            path.display()
+        ))
+    })?;
+    let directory = path.parent().unwrap_or(Path::new(""));
+    apply_text(&text, directory, settings).map_err(|(offset, mut error)| {
+        let line = line_at(text.as_bytes(), offset);
+        error.message = format!("{}, line {line}: {}", path.display(), error.message);
+        error
+    })
+}
+
+fn fault(message: impl Into<String>) -> PgError {
+    PgError::new(SqlState::CONFIG_FILE_ERROR, message)
+}
+
+/// An error comes with its offset in `text`.
+fn apply_text(
+    text: &str,
+    directory: &Path,
+    settings: &mut Settings,
+) -> Result<(), (usize, PgError)> {
+    let table = DeTable::parse(text).map_err(|error| {
+        let hint = "The file is TOML: write name = \"value\", with quotes around words and units.";
+        let offset = error.span().map_or(0, |span| span.start);
+        (offset, fault(error.message()).with_hint(hint))
+    })?;
+    let mut entries: Vec<_> = table.get_ref().iter().collect();
+    entries.sort_by_key(|(name, _)| name.span().start);
+    let mut seen = BTreeSet::new();
+    for (name, value) in entries {
+        let mut assign = || {
+            let mut text = scalar(value.get_ref())?;
+            let setting = Setting::require(name.get_ref().trim())?;
+            if !seen.insert(setting.name) {
+                return Err(fault(format!("\"{}\" is set twice", setting.name)));
+            }
+            if setting.name.ends_with("_file") && !text.trim().is_empty() {
+                text = directory.join(text).display().to_string();
+            }
+            setting.assign(settings, &text)
+        };
+        assign().map_err(|error| (name.span().start, error))?;
+    }
+    Ok(())
+}
+
+fn scalar(value: &DeValue<'_>) -> PgResult<String> {
+    Ok(match value {
+        DeValue::String(text) => text.to_string(),
+        DeValue::Boolean(value) => value.to_string(),
+        DeValue::Float(number) => number.as_str().to_owned(),
+        DeValue::Integer(number) => i64::from_str_radix(number.as_str(), number.radix())
+            .map_or_else(|_| number.to_string(), |number| number.to_string()),
+        DeValue::Table(_) => return Err(fault("the settings file has no sections")),
+        _ => return Err(fault("a value must be a string, a number or a Boolean")),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(bytes: &[u8]) -> Result<Settings, String> {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("walrelay.toml");
+        std::fs::write(&path, bytes).unwrap();
+        let mut settings = Settings::default();
+        apply(&path, &mut settings).map_err(|error| error.to_string())?;
+        Ok(settings)
+    }
+
+    #[test]
+    fn other_encodings_cases_and_spacings_read_the_same() {
+        let plain = "# é\nwal_keep_size = \"2GB\"\nmax_connections = 1_000\nssl_required = true\n";
+        let expected = load(plain.as_bytes()).unwrap();
+        assert_eq!(expected.wal_keep_size, 2 << 30);
+        assert_eq!(expected.max_connections, 1000);
+        let windows = format!("\u{feff}{}", plain.replace('\n', "\r\n"));
+        let utf16 = |unit: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(unit).collect();
+        let loose = "\tWAL_Keep_Size=' 2 gb'  \n\nMAX_CONNECTIONS = '1000'\nssl_required='ON'";
+        for bytes in [
+            utf16(u16::to_le_bytes),
+            utf16(u16::to_be_bytes),
+            windows.clone().into_bytes(),
+            loose.as_bytes().to_vec(),
+        ] {
+            assert_eq!(load(&bytes).as_ref(), Ok(&expected));
+        }
+    }
+
+    #[test]
+    fn a_fault_names_its_line() {
+        for (second_line, expected) in [
+            (&b"wal_keep_size = 1GB"[..], "with quotes"),
+            (b"wal_kep_size = 1", "Did you mean \"wal_keep_size\"?"),
+            (b"wal_keep_size = 'much'", "invalid value"),
+            (b"MAX_CONNECTIONS = 2", "set twice"),
+            (b"[server]", "no sections"),
+            (b"users_file = ['a']", "must be a string"),
+            (b"# caf\xE9", "not valid UTF-8"),
+        ] {
+            let error = load(&[b"max_connections = 1\r\n", second_line].concat()).unwrap_err();
+            assert!(error.contains("line 2"), "{error}");
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn relative_paths_start_at_the_file() {
+        let mut settings = Settings::default();
+        apply_text("users_file = 'users'", Path::new("/etc/w"), &mut settings).unwrap();
+        assert_eq!(settings.users_file, Some("/etc/w/users".into()));
+    }
+}

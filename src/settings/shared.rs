@@ -1,0 +1,225 @@
+//! The server's current settings, and their reload.
+//!
+//! A reload is all or nothing: if any source is at fault, every old value stays.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use walrelay_proto::{PgError, PgResult, Severity, SqlState};
+
+use super::{SETTINGS, Scope, Setting, Settings, file};
+use crate::disk::{Dir, Format};
+
+/// The file in the data directory that `ALTER SYSTEM` writes.
+pub const ALTERED_FILE: &str = "settings";
+const FORMAT: Format = Format {
+    kind: "settings",
+    version: 1,
+};
+
+/// Where values come from. As in PostgreSQL, each source overrides those before it.
+#[derive(Clone, Default)]
+pub struct Sources {
+    /// The defaults, with the environment applied.
+    pub base: Settings,
+    pub file: Option<PathBuf>,
+    /// The data directory, which holds what `ALTER SYSTEM` set. It need not exist yet.
+    pub data_dir: Option<Dir>,
+    pub command_line: Vec<(String, String)>,
+}
+
+impl Sources {
+    fn altered(&self) -> PgResult<BTreeMap<String, String>> {
+        let Some(dir) = &self.data_dir else {
+            return Ok(BTreeMap::new());
+        };
+        Ok(dir.load(ALTERED_FILE, FORMAT)?.unwrap_or_default())
+    }
+
+    fn read(&self) -> PgResult<Settings> {
+        let mut settings = self.base.clone();
+        if let Some(path) = &self.file {
+            file::apply(path, &mut settings)?;
+        }
+        for (name, value) in self.altered()?.into_iter().chain(self.command_line.clone()) {
+            settings.set(&name, &value)?;
+        }
+        Ok(settings)
+    }
+}
+
+#[derive(Clone)]
+pub struct SharedSettings(Arc<Shared>);
+
+struct Shared {
+    current: watch::Sender<Arc<Settings>>,
+    generation: AtomicU64,
+    /// Its lock makes reloads and `ALTER SYSTEM` take turns.
+    sources: Mutex<Sources>,
+}
+
+impl Default for SharedSettings {
+    fn default() -> SharedSettings {
+        SharedSettings::new(Settings::default())
+    }
+}
+
+impl SharedSettings {
+    /// Settings with no files behind them.
+    pub fn new(settings: Settings) -> SharedSettings {
+        let sources = Sources {
+            base: settings.clone(),
+            ..Sources::default()
+        };
+        SharedSettings::with(settings, sources)
+    }
+
+    /// Reads every source. Waits on the disk.
+    pub fn load(sources: Sources) -> PgResult<SharedSettings> {
+        Ok(SharedSettings::with(sources.read()?, sources))
+    }
+
+    fn with(settings: Settings, sources: Sources) -> SharedSettings {
+        SharedSettings(Arc::new(Shared {
+            current: watch::Sender::new(Arc::new(settings)),
+            generation: AtomicU64::new(0),
+            sources: Mutex::new(sources),
+        }))
+    }
+
+    pub fn get(&self) -> Arc<Settings> {
+        self.0.current.borrow().clone()
+    }
+
+    /// Changes at every successful reload, even one that changes no value.
+    pub fn subscribe(&self) -> watch::Receiver<Arc<Settings>> {
+        self.0.current.subscribe()
+    }
+
+    /// Rises after every reload. A hot path reads this, then [`SharedSettings::get`] if it rose.
+    #[inline]
+    pub fn generation(&self) -> u64 {
+        self.0.generation.load(Ordering::Acquire)
+    }
+
+    /// Reads every source again, and logs what changed. Waits on the disk.
+    pub fn reload(&self) -> PgResult<()> {
+        let sources = self.0.sources.lock();
+        self.publish(sources.read()?);
+        Ok(())
+    }
+
+    fn publish(&self, mut new: Settings) {
+        let old = self.get();
+        for setting in SETTINGS {
+            let (name, value) = (setting.name, setting.show(&new));
+            if value == setting.show(&old) {
+                continue;
+            }
+            if setting.scope == Scope::Start {
+                tracing::warn!(name, value, "this setting changes only at the next start");
+                (setting.copy)(&mut new, &old);
+            } else {
+                tracing::info!(name, value, "setting changed");
+            }
+        }
+        self.0.current.send_replace(Arc::new(new));
+        self.0.generation.fetch_add(1, Ordering::Release);
+    }
+
+    /// `ALTER SYSTEM SET`, or `RESET` without a value. It takes effect at the next reload.
+    /// Returns a warning for the client if `-c` hides the value. Waits on the disk.
+    pub fn alter_system(&self, name: &str, value: Option<&str>) -> PgResult<Option<PgError>> {
+        let setting = Setting::require(name)?;
+        let name = setting.name;
+        if let Some(value) = value {
+            setting.assign(&mut Settings::default(), value)?;
+        }
+        let sources = self.0.sources.lock();
+        let mut altered = sources.altered()?;
+        match value {
+            Some(value) => altered.insert(name.to_owned(), value.to_owned()),
+            None => altered.remove(name),
+        };
+        store(&sources, &altered)?;
+        let mut given = sources.command_line.iter();
+        let hidden = given.any(|(given, _)| given.eq_ignore_ascii_case(name));
+        Ok(hidden.then(|| {
+            let message = format!("parameter \"{name}\" is overridden on the command line");
+            PgError::new(SqlState::WARNING, message).with_severity(Severity::Warning)
+        }))
+    }
+
+    /// `ALTER SYSTEM RESET ALL`. Waits on the disk.
+    pub fn alter_system_reset_all(&self) -> PgResult<()> {
+        store(&self.0.sources.lock(), &BTreeMap::new())
+    }
+
+    /// Changes a value as a reload would.
+    #[cfg(test)]
+    pub fn change(&self, name: &str, value: &str) {
+        let mut settings = Settings::clone(&self.get());
+        settings.set(name, value).unwrap();
+        self.publish(settings);
+    }
+}
+
+fn store(sources: &Sources, altered: &BTreeMap<String, String>) -> PgResult<()> {
+    let dir = sources.data_dir.as_ref().ok_or_else(|| {
+        let message = "ALTER SYSTEM needs a data directory";
+        PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+    })?;
+    Ok(dir.store(ALTERED_FILE, FORMAT, altered)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sources_override_in_order_and_a_bad_reload_changes_nothing() {
+        let dir = tempfile::tempdir().unwrap();
+        let file = dir.path().join("walrelay.toml");
+        let write = |text: &str| std::fs::write(&file, text).unwrap();
+        write("max_connections = 1\nmax_wal_senders = 1\nmax_replication_slots = 1");
+        let sources = Sources {
+            file: Some(file.clone()),
+            data_dir: Some(Dir::os(dir.path())),
+            command_line: vec![("max_connections".into(), "3".into())],
+            ..Sources::default()
+        };
+        let shared = SharedSettings::load(sources.clone()).unwrap();
+        let limits = || {
+            let s = shared.get();
+            (
+                s.max_connections,
+                s.max_wal_senders,
+                s.max_replication_slots,
+            )
+        };
+        let alter = |name, value| shared.alter_system(name, value);
+        assert!(alter("max_connections", Some("2")).unwrap().is_some());
+        assert!(alter("max_wal_senders", Some("2")).unwrap().is_none());
+        assert!(alter("max_wal_senders", Some("x")).is_err());
+        alter("wal_buffers", Some("1MB")).unwrap();
+        assert_eq!(limits(), (3, 1, 1));
+        shared.reload().unwrap();
+        assert_eq!(limits(), (3, 2, 1));
+        assert_eq!(shared.get().wal_buffers, 16 << 20);
+        let restarted = SharedSettings::load(sources).unwrap();
+        assert_eq!(restarted.get().wal_buffers, 1 << 20);
+
+        write("max_replication_slots = 7\nnonsense = 1");
+        assert!(shared.reload().is_err());
+        assert_eq!(limits(), (3, 2, 1));
+
+        write("");
+        alter("max_wal_senders", None).unwrap();
+        shared.reload().unwrap();
+        assert_eq!(limits(), (3, 5000, 5000));
+    }
+}

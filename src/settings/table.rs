@@ -1,0 +1,118 @@
+//! The table of server settings. To add one, add a row here and to `docs/settings.md`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::kinds::{
+    Boolean, Choice, Count, FilePath, Kind, LogFormat, LogLevel, Or, SegmentBytes, Size, SlotName,
+    SlotNames, Standbys, SynchronousCommit, Time,
+};
+use super::units::{BLOCKS, KB, MAX, MB, MS, SECONDS};
+use super::{Scope, Setting, StandbyNames};
+
+macro_rules! settings {
+    ($($(#[doc = $doc:literal])+ $name:ident: $type:ty = $default:literal, $scope:ident, $kind:expr;)*) => {
+        /// The value of every server setting. Sizes are in bytes, and `None` means off or no limit.
+        #[derive(Clone, Debug, PartialEq)]
+        pub struct Settings {
+            $($(#[doc = $doc])+ pub $name: $type,)*
+        }
+
+        impl Default for Settings {
+            fn default() -> Settings {
+                Settings {
+                    $($name: $kind.parse($default).expect("a default is valid"),)*
+                }
+            }
+        }
+
+        pub static SETTINGS: &[Setting] = &[$(Setting {
+            name: stringify!($name),
+            default: $default,
+            scope: Scope::$scope,
+            description: concat!($($doc),+),
+            unit: || $kind.unit(),
+            vartype: || $kind.vartype(),
+            parse: |settings, text| $kind.parse(text).map(|value| settings.$name = value),
+            show: |settings| $kind.show(&settings.$name),
+            copy: |to, from| to.$name.clone_from(&from.$name),
+        },)*];
+    };
+}
+
+settings! {
+    /// The most SQL connections at once.
+    max_connections: usize = "2000", Reload, Count(1, 262_143);
+    /// The most replication connections at once.
+    max_wal_senders: usize = "5000", Reload, Count(0, 262_143);
+    /// The most replication slots.
+    max_replication_slots: usize = "5000", Reload, Count(0, 262_143);
+    /// The largest protocol message that a client may send.
+    max_message_size: u64 = "256MB", Reload, Size(KB, 64, 1 << 20);
+    /// How long a client may take to log in.
+    authentication_timeout: Duration = "1min", Reload, Time(SECONDS, 1, 600);
+    /// How long a shutdown waits for consumers to acknowledge what remains.
+    shutdown_timeout: Duration = "5s", Reload, Time(MS, 0, MAX);
+    /// Threads that serve connections. 0 lets walrelay choose.
+    worker_threads: Option<usize> = "0", Start, Or("0", Count(0, 1024));
+
+    /// The file of users and their rights.
+    users_file: Option<PathBuf> = "", Reload, Or("", FilePath);
+    /// The server's certificate chain, in PEM.
+    ssl_cert_file: Option<PathBuf> = "", Reload, Or("", FilePath);
+    /// The certificate's private key, in PEM.
+    ssl_key_file: Option<PathBuf> = "", Reload, Or("", FilePath);
+    /// Refuse clients that do not use TLS.
+    ssl_required: bool = "off", Reload, Boolean;
+
+    /// What a commit waits for before it is answered.
+    synchronous_commit: SynchronousCommit = "on", Session, Choice(SynchronousCommit::NAMES);
+    /// How long WAL that nobody waits for may stay unflushed.
+    wal_writer_delay: Duration = "200ms", Reload, Time(MS, 1, 10_000);
+    /// How much unflushed WAL starts a flush sooner than that.
+    wal_writer_flush_after: u64 = "1MB", Reload, Size(BLOCKS, 0, MAX);
+    /// How much WAL may wait to be written before writers are held back.
+    wal_buffers: u64 = "16MB", Start, Size(BLOCKS, 4, 262_143);
+    /// How much recent WAL is kept in memory for all senders.
+    wal_tail_size: u64 = "32MB", Start, Size(KB, 0, MAX);
+    /// The size of a WAL segment, when a primary's data directory is created.
+    wal_segment_size: u64 = "16MB", Start, SegmentBytes;
+
+    /// How much of the newest WAL is always kept.
+    max_wal_size: u64 = "1GB", Reload, Size(MB, 2, MAX);
+    /// How much WAL is kept for consumers without a slot.
+    wal_keep_size: u64 = "0", Reload, Size(MB, 0, MAX);
+    /// How much WAL a slot may hold before it is invalidated. -1 is no limit.
+    max_slot_wal_keep_size: Option<u64> = "-1", Reload, Or("-1", Size(MB, -1, MAX));
+    /// How much change log a logical slot may hold before it is invalidated. -1 is no limit.
+    max_slot_changelog_size: Option<u64> = "-1", Reload, Or("-1", Size(MB, -1, MAX));
+    /// How long a slot may go unused before it is invalidated. 0 is no limit.
+    idle_replication_slot_timeout: Option<Duration> = "0", Reload, Or("0", Time(SECONDS, 0, MAX));
+    /// The longest time between checkpoints, which save slots and remove what nothing needs.
+    checkpoint_timeout: Duration = "5min", Reload, Time(SECONDS, 1, 86_400);
+
+    /// How long a consumer may be silent before it is disconnected. 0 is no limit.
+    wal_sender_timeout: Option<Duration> = "1min", Session, Or("0", Time(MS, 0, MAX));
+    /// How much memory open transactions may take in the decoder before they spill to disk.
+    logical_decoding_work_mem: u64 = "64MB", Reload, Size(KB, 64, MAX);
+    /// The consumers that must acknowledge a commit, and how many of them.
+    synchronous_standby_names: Option<StandbyNames> = "", Reload, Or("", Standbys);
+    /// Physical slots that must have the WAL before logical consumers get its changes.
+    synchronized_standby_slots: Vec<String> = "", Reload, SlotNames;
+
+    /// The physical slot that a relay holds on its upstream.
+    primary_slot_name: String = "walrelay", Start, SlotName;
+    /// How long the upstream may be silent before a relay reconnects. 0 is no limit.
+    wal_receiver_timeout: Option<Duration> = "1min", Reload, Or("0", Time(MS, 0, MAX));
+    /// The longest time between a relay's reports to its upstream. 0 reports only progress.
+    wal_receiver_status_interval: Option<Duration> = "10s", Reload, Or("0", Time(SECONDS, 0, MAX / 1000));
+    /// The longest pause between a relay's attempts to reach its upstream.
+    wal_retrieve_retry_interval: Duration = "5s", Reload, Time(MS, 1, MAX);
+    /// Pass the oldest xmin of a relay's standbys on to its upstream.
+    hot_standby_feedback: bool = "on", Reload, Boolean;
+
+    /// The least severe messages that are logged.
+    log_min_messages: LogLevel = "info", Reload, Choice(LogLevel::NAMES);
+    /// Whether log lines are text or JSON.
+    log_format: LogFormat = "text", Start, Choice(LogFormat::NAMES);
+}
