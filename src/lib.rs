@@ -10,3 +10,5 @@ pub mod changelog;
 pub mod disk;
 pub mod net;
 pub mod settings;
+pub mod stats;
+pub mod syncrep;

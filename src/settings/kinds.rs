@@ -64,7 +64,9 @@ pub struct Count(pub i64, pub i64);
 impl Kind for Count {
     type Value = usize;
 
-fn vartype(&self) -> &'static str { "integer" }
+    fn vartype(&self) -> &'static str {
+        "integer"
+    }
 
     fn parse(&self, text: &str) -> Result<usize, Invalid> {
         PLAIN.parse(text, self.0, self.1).map(|n| n as usize)
@@ -81,7 +83,9 @@ pub struct Size(pub Unit, pub i64, pub i64);
 impl Kind for Size {
     type Value = u64;
 
-fn unit(&self) -> Option<Unit> { Some(self.0) }
+    fn unit(&self) -> Option<Unit> {
+        Some(self.0)
+    }
 
     fn parse(&self, text: &str) -> Result<u64, Invalid> {
         self.0.parse(text, self.1, self.2).map(i64::cast_unsigned)
@@ -98,7 +102,9 @@ pub struct Time(pub Unit, pub i64, pub i64);
 impl Kind for Time {
     type Value = Duration;
 
-fn unit(&self) -> Option<Unit> { Some(self.0) }
+    fn unit(&self) -> Option<Unit> {
+        Some(self.0)
+    }
 
     fn parse(&self, text: &str) -> Result<Duration, Invalid> {
         let micros = self.0.parse(text, self.1, self.2)?;
@@ -115,7 +121,9 @@ pub struct SegmentBytes;
 impl Kind for SegmentBytes {
     type Value = u64;
 
-fn unit(&self) -> Option<Unit> { Some(BYTES) }
+    fn unit(&self) -> Option<Unit> {
+        Some(BYTES)
+    }
 
     fn parse(&self, text: &str) -> Result<u64, Invalid> {
         let bytes = BYTES.parse(text, 1 << 20, 1 << 30)? as u64;
@@ -136,9 +144,13 @@ pub struct Or<K>(pub &'static str, pub K);
 impl<K: Kind> Kind for Or<K> {
     type Value = Option<K::Value>;
 
-fn unit(&self) -> Option<Unit> { self.1.unit() }
+    fn unit(&self) -> Option<Unit> {
+        self.1.unit()
+    }
 
-fn vartype(&self) -> &'static str { self.1.vartype() }
+    fn vartype(&self) -> &'static str {
+        self.1.vartype()
+    }
 
     fn parse(&self, text: &str) -> Result<Self::Value, Invalid> {
         if text.trim() == self.0 {
@@ -160,7 +172,9 @@ pub struct Boolean;
 impl Kind for Boolean {
     type Value = bool;
 
-fn vartype(&self) -> &'static str { "bool" }
+    fn vartype(&self) -> &'static str {
+        "bool"
+    }
 
     fn parse(&self, text: &str) -> Result<bool, Invalid> {
         let text = text.trim().to_ascii_lowercase();
@@ -185,7 +199,9 @@ pub struct Choice<T: 'static>(pub &'static [(&'static str, T)]);
 impl<T: Copy + PartialEq> Kind for Choice<T> {
     type Value = T;
 
-fn vartype(&self) -> &'static str { "enum" }
+    fn vartype(&self) -> &'static str {
+        "enum"
+    }
 
     fn parse(&self, text: &str) -> Result<T, Invalid> {
         let mut words = self.0.iter();
