@@ -1,0 +1,273 @@
+//! The rules of entry, and the login exchange.
+//!
+//! An unknown user goes through the same exchange as a known one and gets the same error as a
+//! wrong password; only the server's log tells them apart.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::RwLock;
+use rustls::ServerConfig;
+use tokio_rustls::TlsAcceptor;
+use walrelay_proto::wire::reply;
+use walrelay_proto::{PgError, PgResult, Reader, SqlState};
+
+use super::certificate::{self, Certificate};
+use super::scram::{self, Salt, Verifier};
+use super::users::{User, UsersFile};
+use super::{Identity, Rights};
+use crate::net::Connection;
+use crate::settings::{Settings, SharedSettings};
+
+/// What decides who gets in when there is no users file.
+pub enum Mode {
+    Primary,
+    /// The role and password of the upstream connection.
+    Relay {
+        role: String,
+        password: Option<Vec<u8>>,
+    },
+}
+
+#[derive(Clone)]
+pub struct Access(Arc<Shared>);
+
+struct Shared {
+    settings: SharedSettings,
+    /// `None` where only a users file can let anybody in.
+    default_gate: Option<Gate>,
+    rules: RwLock<Arc<Rules>>,
+}
+
+struct Rules {
+    gate: Gate,
+    tls: Option<Tls>,
+    tls_required: bool,
+}
+
+#[derive(Clone)]
+enum Gate {
+    Open,
+    Loopback,
+    Password(Arc<Accounts>),
+}
+
+struct Accounts {
+    users: HashMap<String, User>,
+    /// Decoys derive from the first user, so that they outlast restarts as real salts do.
+    model: Verifier,
+}
+
+struct Tls {
+    acceptor: TlsAcceptor,
+    certificate_hash: Option<Vec<u8>>,
+}
+
+fn misconfigured(message: impl Into<String>) -> PgError {
+    PgError::new(SqlState::CONFIG_FILE_ERROR, message)
+}
+
+fn refused(message: String) -> PgError {
+    PgError::fatal(SqlState::INVALID_AUTHORIZATION_SPECIFICATION, message)
+}
+
+impl Access {
+    /// Reads the users file and the certificate, so it can wait on the disk.
+    pub fn new(settings: SharedSettings, trust: bool, mode: Mode) -> PgResult<Access> {
+        let default_gate = match mode {
+            _ if trust => Some(Gate::Open),
+            Mode::Primary => Some(Gate::Loopback),
+            Mode::Relay { password: None, .. } => None,
+            Mode::Relay {
+                role,
+                password: Some(password),
+            } => Some(Gate::for_users(vec![User {
+                name: role,
+                verifier: Verifier::new(&password, Salt::random()?),
+                rights: Rights::ALL,
+            }])?),
+        };
+        let current = settings.get();
+        if trust && current.users_file.is_some() {
+            tracing::warn!("--auth trust has no effect while users_file is set");
+        }
+        let rules = Rules::load(&current, default_gate.as_ref())?;
+        Ok(Access(Arc::new(Shared {
+            settings,
+            default_gate,
+            rules: RwLock::new(Arc::new(rules)),
+        })))
+    }
+
+    /// Reads the files again, for logins from now on. On an error the old rules stay.
+    pub fn reload(&self) -> PgResult<()> {
+        let rules = Rules::load(&self.0.settings.get(), self.0.default_gate.as_ref())?;
+        *self.0.rules.write() = Arc::new(rules);
+        Ok(())
+    }
+
+    /// Refuses an address at which strangers would be trusted.
+    pub fn check_listen(&self, address: SocketAddr) -> PgResult<()> {
+        if matches!(self.0.rules.read().gate, Gate::Loopback) && !is_loopback(address) {
+            let message = format!("cannot listen on {address} without a users file");
+            return Err(misconfigured(message).with_hint(
+                "Create one with \"walrelay user add\" and set users_file, \
+                 or pass --auth trust to let in anybody who can reach that address.",
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn tls(&self) -> Option<TlsAcceptor> {
+        let rules = self.0.rules.read();
+        rules.tls.as_ref().map(|tls| tls.acceptor.clone())
+    }
+
+    /// Runs the login of `user`. On success AuthenticationOk is in the output, not yet flushed.
+    pub async fn authenticate(&self, client: &mut Connection, user: &str) -> PgResult<Identity> {
+        let rules = self.0.rules.read().clone();
+        if rules.tls_required && !client.is_tls() {
+            return Err(refused("this server accepts only SSL connections".into())
+                .with_hint("Connect with sslmode=require or stricter."));
+        }
+        let identity = match &rules.gate {
+            // A reload can take the users file away from a server that listens everywhere.
+            Gate::Loopback if !is_loopback(client.peer()) => {
+                let host = client.peer().ip();
+                return Err(refused(format!(
+                    "host \"{host}\" is not admitted: this server has no users file"
+                )));
+            }
+            Gate::Open | Gate::Loopback => Identity::trusted(user),
+            Gate::Password(accounts) => {
+                let tls = rules.tls.as_ref().filter(|_| client.is_tls());
+                let hash = tls.and_then(|tls| tls.certificate_hash.as_deref());
+                accounts.challenge(client, user, hash).await?
+            }
+        };
+        reply::authentication(client.out(), 0, &[]);
+        Ok(identity)
+    }
+}
+
+fn is_loopback(address: SocketAddr) -> bool {
+    address.ip().to_canonical().is_loopback()
+}
+
+impl Rules {
+    fn load(settings: &Settings, default_gate: Option<&Gate>) -> PgResult<Rules> {
+        let gate = match (&settings.users_file, default_gate) {
+            (Some(path), _) => Gate::for_users(UsersFile::load(path)?.users().cloned().collect())?,
+            (None, Some(gate)) => gate.clone(),
+            (None, None) => {
+                let message = "a relay needs a way to check its clients, but there is no users \
+                               file and the upstream connection has no password";
+                return Err(misconfigured(message).with_hint(
+                    "Give that connection a password, which clients then use too, or set \
+                     users_file, or pass --auth trust to let anybody read all of the WAL.",
+                ));
+            }
+        };
+        let tls = match (&settings.ssl_cert_file, &settings.ssl_key_file) {
+            (Some(chain), Some(key)) => Some(Tls::load(chain, key)?),
+            (None, None) if !settings.ssl_required => None,
+            _ => {
+                let message = "SSL needs both ssl_cert_file and ssl_key_file to be set";
+                return Err(misconfigured(message));
+            }
+        };
+        Ok(Rules {
+            gate,
+            tls,
+            tls_required: settings.ssl_required,
+        })
+    }
+}
+
+impl Tls {
+    fn load(chain: &std::path::Path, key: &std::path::Path) -> PgResult<Tls> {
+        let chain = certificate::load_chain(chain)?;
+        let certificate_hash = Certificate::parse(&chain[0]).and_then(|c| c.end_point_hash());
+        let mut config = ServerConfig::builder_with_provider(certificate::provider())
+            .with_safe_default_protocol_versions()
+            .map_err(|error| misconfigured(format!("could not set up SSL: {error}")))?
+            .with_no_client_auth()
+            .with_cert_resolver(Arc::new(certificate::load_key(chain, key)?));
+        config.alpn_protocols = vec![certificate::ALPN.to_vec()];
+        // PostgreSQL's clients never resume a session.
+        config.send_tls13_tickets = 0;
+        Ok(Tls {
+            acceptor: Arc::new(config).into(),
+            certificate_hash,
+        })
+    }
+}
+
+impl Gate {
+    fn for_users(users: Vec<User>) -> PgResult<Gate> {
+        let model = match users.first() {
+            Some(user) => user.verifier.clone(),
+            None => Verifier::new(scram::nonce()?.as_bytes(), Salt::random()?),
+        };
+        let users = users.into_iter().map(|user| (user.name.clone(), user));
+        Ok(Gate::Password(Arc::new(Accounts {
+            users: users.collect(),
+            model,
+        })))
+    }
+}
+
+impl Accounts {
+    async fn challenge(
+        &self,
+        client: &mut Connection,
+        name: &str,
+        certificate_hash: Option<&[u8]>,
+    ) -> PgResult<Identity> {
+        // Made for everybody, so that the time taken does not tell who exists.
+        let decoy = self.model.decoy(name);
+        let user = self.users.get(name);
+        let verifier = user.map_or(&decoy, |user| &user.verifier).clone();
+
+        let offer = match certificate_hash {
+            Some(_) => format!("{}\0{}\0\0", scram::MECHANISM_PLUS, scram::MECHANISM),
+            None => format!("{}\0\0", scram::MECHANISM),
+        };
+        let initial = ask(client, 10, &offer).await?;
+        let mut fields = Reader::new(&initial);
+        let (Ok(mechanism), Ok(_length)) = (fields.cstr(), fields.be_i32()) else {
+            let message = "invalid SASL initial response";
+            return Err(PgError::fatal(SqlState::PROTOCOL_VIOLATION, message));
+        };
+        let (first, nonce) = (fields.rest(), scram::nonce()?);
+        let server = scram::Server::start(verifier, mechanism, first, certificate_hash, &nonce)?;
+        let answer = ask(client, 11, &server.first_message).await?;
+
+        let (Some((keys, signature)), Some(user)) = (server.finish(&answer)?, user) else {
+            let cause = user.map_or("there is no such user", |_| "the password is wrong");
+            tracing::warn!(user = ?name, client = %client.peer(), "login refused: {cause}");
+            let message = format!("password authentication failed for user \"{name}\"");
+            return Err(PgError::fatal(SqlState::INVALID_PASSWORD, message));
+        };
+        reply::authentication(client.out(), 12, signature.as_bytes());
+        Ok(Identity {
+            role: user.name.clone(),
+            rights: user.rights.clone(),
+            proof: Some(keys),
+        })
+    }
+}
+
+/// Sends a step of SASL and reads the client's answer.
+async fn ask(client: &mut Connection, code: u32, data: &str) -> PgResult<Bytes> {
+    reply::authentication(client.out(), code, data.as_bytes());
+    client.flush().await?;
+    let frame = client.read().await?;
+    if frame.tag != b'p' {
+        let message = format!("expected SASL response, got message type {}", frame.tag);
+        return Err(PgError::fatal(SqlState::PROTOCOL_VIOLATION, message));
+    }
+    Ok(frame.body)
+}
