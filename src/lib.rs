@@ -9,6 +9,7 @@ pub mod backend;
 pub mod changelog;
 pub mod disk;
 pub mod net;
+pub mod pgclient;
 pub mod settings;
 pub mod stats;
 pub mod syncrep;

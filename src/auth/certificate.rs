@@ -16,6 +16,10 @@ use walrelay_proto::{PgError, PgResult, Reader, SqlState};
 /// The application protocol that PostgreSQL 17 and later name in the handshake.
 pub const ALPN: &[u8] = b"postgresql";
 
+#[expect(
+    deprecated,
+    reason = "the post-quantum provider is a far larger C library to build"
+)]
 pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(ring::default_provider())
 }
@@ -56,7 +60,7 @@ pub fn load_key(chain: Vec<CertificateDer<'static>>, path: &Path) -> PgResult<Si
 fn element<'a>(input: &mut Reader<'a>) -> Option<(u8, &'a [u8])> {
     let tag = input.u8().ok()?;
     let len = match usize::from(input.u8().ok()?) {
-        short @ ..0x80 => short,
+        short @ ..=0x7f => short,
         long @ 0x81..=0x83 => {
             let digits = input.take(long - 0x80).ok()?.iter();
             digits.fold(0, |len, &digit| len << 8 | usize::from(digit))

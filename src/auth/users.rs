@@ -9,6 +9,7 @@ use walrelay_proto::{PgError, PgResult, SqlState};
 
 use super::scram::Verifier;
 use super::{Databases, Rights};
+use crate::settings::read_text;
 
 /// PostgreSQL cuts longer names, so they could never match.
 const MAX_NAME_BYTES: usize = 63;
@@ -38,15 +39,14 @@ impl UsersFile {
     pub fn load(path: &Path) -> PgResult<UsersFile> {
         let fail = |message| PgError::new(SqlState::CONFIG_FILE_ERROR, message);
         let name = path.display();
-        let bytes = std::fs::read(path)
+        let text = read_text(path)
             .map_err(|error| fail(format!("could not read users file \"{name}\": {error}")))?;
-        UsersFile::parse(&bytes)
+        UsersFile::parse(&text)
             .map_err(|(line, fault)| fail(format!("users file \"{name}\", line {line}: {fault}")))
     }
 
     /// An error is a line number and what is wrong there.
-    fn parse(bytes: &[u8]) -> Result<UsersFile, (usize, String)> {
-        let text = decode(bytes).replace("\r\n", "\n").replace('\r', "\n");
+    fn parse(text: &str) -> Result<UsersFile, (usize, String)> {
         let mut file = UsersFile { lines: Vec::new() };
         let mut names = std::collections::HashMap::new();
         for (number, line) in (1..).zip(text.lines()) {
@@ -120,23 +120,8 @@ pub fn describe(rights: &Rights) -> String {
     words.join(" ")
 }
 
-/// Windows saves text as UTF-16 or with a byte order mark. What is not text becomes U+FFFD.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = rest.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
-    }
-}
-
 fn check_name(name: &str) -> Result<(), String> {
-    if name.contains(char::REPLACEMENT_CHARACTER) {
-        Err("a name is not valid UTF-8: save the file in that encoding".into())
-    } else if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
+    if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
         let rule = format!("1 to {MAX_NAME_BYTES} bytes and no control characters");
         Err(format!("a name must have {rule}"))
     } else {
@@ -249,28 +234,23 @@ mod tests {
     const VERIFIER: &str = "SCRAM-SHA-256$4096:c2FsdA==$\
         AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA=:AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA=";
 
-    fn read(bytes: &[u8]) -> Vec<(String, String)> {
-        let file = UsersFile::parse(bytes).unwrap();
+    fn read(text: &str) -> Vec<(String, String)> {
+        let file = UsersFile::parse(text).unwrap();
         let summary = |user: &User| (user.name.clone(), describe(&user.rights));
         file.users().map(summary).collect()
     }
 
     #[test]
-    fn spelling_and_encoding_do_not_change_the_meaning() {
+    fn case_and_spacing_do_not_change_the_meaning() {
         let plain = format!("Zoë {VERIFIER} physical database=App\n\"a b\" {VERIFIER}\n");
         let expected = [
             ("Zoë".to_owned(), "physical database=App".to_owned()),
             ("a b".to_owned(), String::new()),
         ];
-        let marked = format!("\u{feff}{}", plain.replace('\n', "\r\n"));
-        let variants: [Vec<u8>; 7] = [
-            plain.clone().into(),
-            plain.replace('\n', "\r").into(),
-            marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-            marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-            marked.into(),
-            plain.replace("physical database=", "\tPHYSICAL,\u{a0}Database = ").into(),
-            format!("# note\n\n  {}", plain.replace('\n', " # why\n")).into(),
+        let variants = [
+            plain.replace("physical database=", "\tPHYSICAL,\u{a0}Database = "),
+            format!("# note\n\n  {}", plain.replace('\n', " # why\n")),
+            plain,
         ];
         for variant in variants {
             assert_eq!(read(&variant), expected);
@@ -282,7 +262,10 @@ mod tests {
         let cases = [
             ("bob hunter2 write".to_owned(), "verifier"),
             (format!("bob {VERIFIER} wirte"), "unknown right \"wirte\""),
-            (format!("bob {VERIFIER} database=a,b"), "unknown right \"b\""),
+            (
+                format!("bob {VERIFIER} database=a,b"),
+                "unknown right \"b\"",
+            ),
             (format!("bob {VERIFIER} database="), "1 to 63 bytes"),
             (format!("bob {VERIFIER} {VERIFIER}"), "\"SCRAM-SHA-256\""),
             (format!("\"bob {VERIFIER}"), "not closed"),
@@ -291,19 +274,17 @@ mod tests {
         ];
         for (line, expected) in cases {
             let text = format!("ann {VERIFIER}\n\n{line}\n");
-            let (number, fault) = UsersFile::parse(text.as_bytes()).unwrap_err();
+            let (number, fault) = UsersFile::parse(&text).unwrap_err();
             assert_eq!(number, 3);
             assert!(fault.contains(expected), "{fault}");
             assert!(!fault.contains("hunter2") && !fault.contains("AAAA"));
         }
-        let latin1 = [b"Zo\xeb ", VERIFIER.as_bytes()].concat();
-        assert!(UsersFile::parse(&latin1).unwrap_err().1.contains("UTF-8"));
     }
 
     #[test]
     fn edits_keep_other_lines_and_any_name_reads_back() {
         let original = format!("# ours\nann   {VERIFIER}  admin # boss\n");
-        let mut file = UsersFile::parse(original.as_bytes()).unwrap();
+        let mut file = UsersFile::parse(&original).unwrap();
         let odd = "o'\"d #,=";
         let user = User {
             name: odd.into(),
@@ -314,7 +295,7 @@ mod tests {
             },
         };
         file.insert(user.clone()).unwrap();
-        let mut file = UsersFile::parse(file.text().as_bytes()).unwrap();
+        let mut file = UsersFile::parse(&file.text()).unwrap();
         assert_eq!(file.users().last(), Some(&user));
         let name = format!("x\nroot {VERIFIER}");
         assert!(file.insert(User { name, ..user }).is_err());

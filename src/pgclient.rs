@@ -1,0 +1,21 @@
+//! Connections to PostgreSQL, or to another walrelay, made as libpq makes them.
+//!
+//! No error or log line from here holds a password, or a piece of text that could be one.
+
+mod client;
+mod connect;
+mod conninfo;
+mod login;
+mod passfile;
+mod syntax;
+mod tls;
+mod upstream;
+mod wire;
+
+pub use client::{
+    CancelToken, Client, Row, field, parse_error, quote_ident, quote_literal, unexpected,
+};
+pub use connect::{ConnectOptions, Login, learn_verifier};
+pub use conninfo::{Conninfo, Host, Password, SslMode, Target};
+pub use upstream::{Link, LinkState, Upstream};
+pub use wire::Wire;
