@@ -9,6 +9,7 @@ mod lsn;
 mod reader;
 pub mod replication;
 mod timestamp;
+pub mod values;
 mod version;
 pub mod wal;
 pub mod wire;
