@@ -3,10 +3,13 @@
 //! Every parser here takes bytes from a peer or a disk: it returns an error on bad input, never
 //! panics, and never allocates on the word of a length field.
 
+pub mod compression;
 mod error;
+pub mod heap;
 mod ids;
 mod lsn;
 mod reader;
+pub mod relation;
 pub mod replication;
 mod timestamp;
 pub mod values;
