@@ -127,7 +127,10 @@ impl Relation {
     /// One datum for each of `columns`, with the value that a column had from the start where
     /// the tuple is older than it.
     #[inline]
-    pub fn values<'a>(&'a self, tuple: Tuple<'a>) -> impl Iterator<Item = PgResult<Datum<'a>>> + use<'a> {
+    pub fn values<'a>(
+        &'a self,
+        tuple: Tuple<'a>,
+    ) -> impl Iterator<Item = PgResult<Datum<'a>>> + use<'a> {
         let mut fields = tuple.fields();
         self.columns.iter().map(move |column| {
             match (fields.read(column.len, column.align)?, &column.missing) {

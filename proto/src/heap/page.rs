@@ -16,7 +16,10 @@ pub struct Page(Vec<u8>);
 impl Page {
     /// Decompresses an image and puts its unused middle back.
     pub fn restore(image: &Image<'_>) -> PgResult<Page> {
-        let (hole_at, hole) = (usize::from(image.hole_offset), usize::from(image.hole_length));
+        let (hole_at, hole) = (
+            usize::from(image.hole_offset),
+            usize::from(image.hole_length),
+        );
         let size = PAGE_SIZE.saturating_sub(hole);
         let mut bytes = Vec::with_capacity(PAGE_SIZE);
         let method = image.compression.map(|compression| match compression {

@@ -21,20 +21,35 @@ pub enum HeapRecord<'a> {
     Delete(Delete<'a>),
     Truncate(Truncate<'a>),
     /// The transaction's speculative insert stands.
-    Confirm { file: RelFile },
+    Confirm {
+        file: RelFile,
+    },
     /// A catalog tuple's data was overwritten outside any transaction.
-    InPlace { file: RelFile, place: Place, data: &'a [u8] },
+    InPlace {
+        file: RelFile,
+        place: Place,
+        data: &'a [u8],
+    },
     /// Comes before each change to a catalog.
-    NewCid { file: RelFile, top_xid: Xid },
+    NewCid {
+        file: RelFile,
+        top_xid: Xid,
+    },
 }
 
 impl<'a> HeapRecord<'a> {
     /// `None` for any other record.
     #[inline]
-    pub fn parse(record: &Record<'a>, contents: &Contents<'a>) -> Result<Option<HeapRecord<'a>>, Malformed> {
+    pub fn parse(
+        record: &Record<'a>,
+        contents: &Contents<'a>,
+    ) -> Result<Option<HeapRecord<'a>>, Malformed> {
         let mut main = Reader::new(contents.main);
         let block = || contents.block(0).ok_or(Malformed("a record names no page"));
-        let place = |block: &Block<'_>, offset| Place { block: block.number, offset };
+        let place = |block: &Block<'_>, offset| Place {
+            block: block.number,
+            offset,
+        };
         Ok(Some(match (record.rmgr, record.info & OPERATION) {
             (Rmgr::HEAP, 0x00) => {
                 let block = block()?;
@@ -77,7 +92,9 @@ impl<'a> HeapRecord<'a> {
                     relations: main.take((count as usize).saturating_mul(4))?,
                 })
             }
-            (Rmgr::HEAP, 0x50) => HeapRecord::Confirm { file: block()?.file },
+            (Rmgr::HEAP, 0x50) => HeapRecord::Confirm {
+                file: block()?.file,
+            },
             (Rmgr::HEAP, 0x70) => {
                 let block = block()?;
                 HeapRecord::InPlace {
@@ -163,7 +180,10 @@ impl<'a> MultiInsert<'a> {
     /// Where each tuple goes. A record that initialises its page lists no offsets: they count up.
     pub fn places(&self) -> impl Iterator<Item = Place> + use<'a> {
         let (block, mut offsets) = (self.block, Reader::new(self.offsets));
-        (1..=self.count).map(move |nth| Place { block, offset: offsets.u16().unwrap_or(nth) })
+        (1..=self.count).map(move |nth| Place {
+            block,
+            offset: offsets.u16().unwrap_or(nth),
+        })
     }
 
     /// Unless the insert is logical, a page image replaces these.
@@ -274,13 +294,20 @@ impl<'a> Truncate<'a> {
 mod tests {
     use super::*;
 
-    const FILE: RelFile = RelFile { tablespace: Oid(1), database: Oid(2), number: Oid(3) };
+    const FILE: RelFile = RelFile {
+        tablespace: Oid(1),
+        database: Oid(2),
+        number: Oid(3),
+    };
     const HEAD: &[u8] = b"\x01\0\0\0\x18\0";
 
     #[test]
     fn an_update_borrows_both_ends_of_the_old_tuple() {
         let old = [HEAD, b"left-OLD-right"].concat();
-        let place = Place { block: 0, offset: 1 };
+        let place = Place {
+            block: 0,
+            offset: 1,
+        };
         let data = [b"\x05\0\x06\0", HEAD, b"newer"].concat();
         let update = Update {
             file: FILE,
@@ -298,7 +325,14 @@ mod tests {
     #[test]
     fn tuples_of_a_multi_insert_are_aligned_to_two_bytes() {
         let data = [b"\x02\0", HEAD, b"a\0\x03\0", HEAD, b"bc\x02\0", HEAD, b"d"].concat();
-        let insert = MultiInsert { file: FILE, block: 9, count: 3, flags: 0, offsets: &[], data: &data };
+        let insert = MultiInsert {
+            file: FILE,
+            block: 9,
+            count: 3,
+            flags: 0,
+            offsets: &[],
+            data: &data,
+        };
         let rows: Vec<_> = insert.tuples().map(|tuple| tuple.unwrap().data()).collect();
         assert_eq!(rows, [&b"a"[..], b"bc", b"d"]);
         assert!(insert.places().map(|place| place.offset).eq(1..=3));

@@ -22,17 +22,25 @@ impl<'a> Tuple<'a> {
     #[inline]
     pub fn parse(bytes: &'a [u8]) -> Result<Tuple<'a>, Malformed> {
         const BAD: Malformed = Malformed("a tuple's header does not fit it");
-        let header: &[u8; Self::HEADER] = bytes.first_chunk().ok_or(BAD)?;
-        let bitmap = usize::from(header[4]).checked_sub(STORED_HEADER).ok_or(BAD)?;
+        let header = bytes.get(..Self::HEADER).ok_or(BAD)?;
+        let bitmap = usize::from(header[4])
+            .checked_sub(STORED_HEADER)
+            .ok_or(BAD)?;
         let data_at = Self::HEADER + bitmap;
         let tuple = Tuple { bytes, data_at };
         let nulls_fit = !tuple.has_nulls() || tuple.field_count() <= bitmap * 8;
-        (data_at <= bytes.len() && nulls_fit).then_some(tuple).ok_or(BAD)
+        (data_at <= bytes.len() && nulls_fit)
+            .then_some(tuple)
+            .ok_or(BAD)
     }
 
     /// Reads a tuple with its whole header, as a page holds it.
     pub(super) fn stored(bytes: &'a [u8]) -> Result<Tuple<'a>, Malformed> {
-        Tuple::parse(bytes.get(STORED_HEADER - Self::HEADER..).unwrap_or_default())
+        Tuple::parse(
+            bytes
+                .get(STORED_HEADER - Self::HEADER..)
+                .unwrap_or_default(),
+        )
     }
 
     /// What [`Tuple::parse`] reads.
@@ -96,7 +104,10 @@ impl<'a> Fields<'a> {
             return Ok(None);
         }
         self.index += 1;
-        if self.present.is_some_and(|bits| bits[index / 8] >> (index % 8) & 1 == 0) {
+        if self
+            .present
+            .is_some_and(|bits| bits[index / 8] >> (index % 8) & 1 == 0)
+        {
             return Ok(Some(Datum::Null));
         }
         // Padding is zero, so anything else starts a varlena, which may be unaligned if short.
@@ -132,7 +143,10 @@ mod tests {
         assert_eq!(next(1, Align::Char), Some(Datum::Inline(&[1])));
         assert_eq!(next(4, Align::Int), Some(Datum::Null));
         assert_eq!(next(-1, Align::Int), Some(Datum::Inline(b"hi")));
-        assert_eq!(next(8, Align::Double), Some(Datum::Inline(&7u64.to_le_bytes())));
+        assert_eq!(
+            next(8, Align::Double),
+            Some(Datum::Inline(&7u64.to_le_bytes()))
+        );
         assert_eq!(next(-1, Align::Int), Some(Datum::Inline(b"x")));
         assert_eq!(next(4, Align::Int), None);
     }

@@ -130,7 +130,10 @@ mod tests {
         let (datum, 13) = Datum::varlena(b"\x36\0\0\0\x06\0\0\0\x02a\x02\x01b").unwrap() else {
             panic!("wrong length");
         };
-        assert_eq!(datum, Datum::Compressed(Compressed(b"\x06\0\0\0\x02a\x02\x01b")));
+        assert_eq!(
+            datum,
+            Datum::Compressed(Compressed(b"\x06\0\0\0\x02a\x02\x01b"))
+        );
 
         let words = [10_004u32, 900 | 1 << 30, 7, 8].map(u32::to_le_bytes);
         let bytes = [&[1, 18], words.as_flattened()].concat();
@@ -151,7 +154,13 @@ mod tests {
 
     #[test]
     fn a_length_outside_the_bytes_is_an_error() {
-        for bad in [&b""[..], b"\x09hi", b"\x08\0\0\0", b"\x40\0\0\0hi", b"\x01\x01"] {
+        for bad in [
+            &b""[..],
+            b"\x09hi",
+            b"\x08\0\0\0",
+            b"\x40\0\0\0hi",
+            b"\x01\x01",
+        ] {
             assert!(Datum::varlena(bad).is_err(), "{bad:?}");
         }
     }

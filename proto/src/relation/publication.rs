@@ -52,7 +52,11 @@ impl Relation {
 
     /// Combines the named publications. `None` if none of them covers this table.
     pub fn publish(&self, names: &[Name]) -> PgResult<Option<Published<'_>>> {
-        let covering = || self.publications.iter().filter(|c| names.contains(&c.publication));
+        let covering = || {
+            self.publications
+                .iter()
+                .filter(|c| names.contains(&c.publication))
+        };
         let Some(level) = covering().map(|c| c.level).max() else {
             return Ok(None);
         };
@@ -60,7 +64,10 @@ impl Relation {
         let target = ancestor.map_or(self, |ancestor| ancestor);
         let deciding: Vec<_> = covering().filter(|c| c.level == level).collect();
         let columns = target.published_columns(deciding[0]);
-        if deciding.iter().any(|c| target.published_columns(c) != columns) {
+        if deciding
+            .iter()
+            .any(|c| target.published_columns(c) != columns)
+        {
             let message = format!(
                 "cannot use different column lists for table \"{}.{}\" in different publications",
                 target.namespace, target.name
@@ -73,7 +80,12 @@ impl Relation {
             delete: covering().any(|c| c.actions.delete),
             truncate: covering().any(|c| c.actions.truncate),
         };
-        Ok(Some(Published { actions, target, columns, deciding }))
+        Ok(Some(Published {
+            actions,
+            target,
+            columns,
+            deciding,
+        }))
     }
 
     fn published_columns(&self, coverage: &Coverage) -> Vec<usize> {
@@ -104,13 +116,20 @@ mod tests {
         let int4 = Arc::new(Type::builtin(Oid(23)).unwrap());
         Relation {
             name: name.into(),
-            columns: ["a", "b"].map(|name| Column::new(name, int4.clone())).into(),
+            columns: ["a", "b"]
+                .map(|name| Column::new(name, int4.clone()))
+                .into(),
             ..Relation::default()
         }
     }
 
     fn coverage(name: &str, level: usize, columns: Option<Vec<i16>>) -> Coverage {
-        Coverage { publication: name.into(), level, columns, ..Coverage::default() }
+        Coverage {
+            publication: name.into(),
+            level,
+            columns,
+            ..Coverage::default()
+        }
     }
 
     #[test]
@@ -119,8 +138,11 @@ mod tests {
         leaf.ancestors.push(table("root").into());
         leaf.publications = vec![coverage("own", 0, None), coverage("top", 1, Some(vec![2]))];
         leaf.publications[0].actions.delete = true;
-        let published = leaf.publish(&["own".into(), "top".into()]).unwrap().unwrap();
-        assert_eq!(published.target.name, "root".into());
+        let published = leaf
+            .publish(&["own".into(), "top".into()])
+            .unwrap()
+            .unwrap();
+        assert_eq!(published.target.name, "root");
         assert_eq!(published.columns, [1]);
         assert!(published.actions.delete);
         assert_eq!(leaf.publish(&["else".into()]), Ok(None));

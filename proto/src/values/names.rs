@@ -3,13 +3,13 @@
 use std::fmt;
 use std::ops::Deref;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{Kind, OutputSettings, Put, Type, quote_tail};
 use crate::PgVersion;
 
 /// An identifier or label in its database's encoding, which need not be UTF-8.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Name(Box<[u8]>);
 
 impl Name {
@@ -49,6 +49,27 @@ impl Name {
             rest = rest.strip_prefix(',')?.trim_ascii_start();
         }
         Some(names)
+    }
+}
+
+/// Stored as a string with one character for each byte, which is short and mostly readable.
+impl Serialize for Name {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match str::from_utf8(self) {
+            Ok(text) if text.is_ascii() => serializer.serialize_str(text),
+            _ => String::from_iter(self.iter().copied().map(char::from)).serialize(serializer),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Name {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Name, D::Error> {
+        let text = String::deserialize(deserializer)?;
+        if text.is_ascii() {
+            return Ok(Name(text.into_bytes().into()));
+        }
+        let bytes: Result<_, _> = text.chars().map(u8::try_from).collect();
+        bytes.map(Name).map_err(de::Error::custom)
     }
 }
 
