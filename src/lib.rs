@@ -13,3 +13,4 @@ pub mod pgclient;
 pub mod settings;
 pub mod stats;
 pub mod syncrep;
+pub mod wal;

@@ -23,6 +23,7 @@ pub struct Batch {
     pub(super) ends: Vec<Lsn>,
     records: usize,
     commits: usize,
+    aborts: usize,
 }
 
 /// What `pg_logical_emit_message` logs.
@@ -61,6 +62,10 @@ impl Batch {
         self.commits
     }
 
+    pub fn aborts(&self) -> usize {
+        self.aborts
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes.len()
     }
@@ -74,7 +79,7 @@ impl Batch {
         self.bytes.clear();
         self.bytes.shrink_to(MAX_IDLE_BYTES);
         self.ends.clear();
-        (self.records, self.commits) = (0, 0);
+        (self.records, self.commits, self.aborts) = (0, 0, 0);
     }
 
     #[inline]
@@ -100,6 +105,7 @@ impl Batch {
     }
 
     pub fn abort(&mut self, outcome: &Outcome<'_>) {
+        self.aborts += 1;
         self.outcome(xact::ABORT, outcome);
     }
 

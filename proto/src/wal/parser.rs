@@ -63,6 +63,15 @@ impl Parser {
         }
     }
 
+    /// Starts at `end`, and expects a link back to the record that starts at `prev`.
+    pub fn after(layout: Layout, prev: Lsn, end: Lsn) -> Parser {
+        Parser {
+            state: State::Between,
+            prev: Some(prev),
+            ..Parser::new(layout, end)
+        }
+    }
+
     /// The position of the next byte to give.
     pub fn position(&self) -> Lsn {
         self.at

@@ -1,0 +1,96 @@
+//! Finds the end of the log after a stop or a crash.
+//!
+//! Only WAL from the durable mark's segment on is read, so the time taken does not grow with what
+//! is retained. Up to the mark every byte must be right, or nothing is touched. Past it, the first
+//! fault ends the log: unsynced pages reach the disk in any order, so whatever follows is erased.
+
+use std::collections::HashSet;
+
+use walrelay_proto::Lsn;
+use walrelay_proto::wal::{History, Parser, Record, WalError};
+
+use super::control::{Control, Mode, Tip};
+use super::segments::{BLOCK_BYTES, Fault, Segments};
+use crate::disk::{Dir, DiskResult, Open};
+
+pub(super) struct Recovered {
+    pub control: Control,
+    pub history: History,
+    pub tip: Tip,
+    /// Has been given every byte of the log.
+    pub parser: Parser,
+}
+
+pub(super) fn recover(dir: &Dir) -> DiskResult<Recovered> {
+    let before = Control::require(dir)?;
+    let segments = Segments::new(dir, before.layout);
+    let history = segments.history(before.timeline)?;
+    let damage = |fault| segments.damage(&history, fault);
+    check_presence(&segments, &history, &before).map_err(damage)?;
+
+    let mut parser = Parser::new(before.layout, before.scan_start());
+    segments.scan(&history, &mut parser, before.mark.end, |_| {}).map_err(damage)?;
+
+    let mut control = before.clone();
+    let note = |record: &Record<'_>| {
+        control.mark = Tip::at(record.start, record.end);
+        if control.mode == Mode::Primary && record.xid.is_normal() {
+            control.next_xid = control.next_xid.max(record.xid.widen(control.next_xid).next());
+        }
+    };
+    if let Err(Fault::Disk(error)) = segments.scan(&history, &mut parser.clone(), Lsn::MAX, note) {
+        return Err(error);
+    }
+    let tip = control.mark;
+    if tip != before.mark {
+        tracing::info!(from = %before.mark.end, to = %tip.end, "recovered WAL past the durable mark");
+        parser = Parser::after(before.layout, tip.last_record, tip.end);
+    }
+
+    segments.set_strays_aside(&history)?;
+    for (name, start) in segments.list()? {
+        if start < control.oldest || start >= tip.end {
+            segments.dir().remove(&name)?;
+        }
+    }
+    rewrite(&segments, &history, before.mark.end, tip.end)?;
+    segments.dir().sync()?;
+    // Stored even if unchanged, as the copy just read may not have reached the disk either.
+    match control.store(dir) {
+        Err(error) if error.is_full() => control.store(dir)?,
+        stored => stored?,
+    }
+    Ok(Recovered { control, history, tip, parser })
+}
+
+/// Every segment from the oldest to the mark must be there.
+pub(super) fn check_presence(segments: &Segments, history: &History, control: &Control) -> Result<(), Fault> {
+    let names: HashSet<_> = segments.dir().list().map_err(Fault::Disk)?.into_iter().collect();
+    let mut starts = (control.oldest.0..control.mark.end.0).step_by(segments.size().bytes() as usize).map(Lsn);
+    match starts.find(|&start| !names.contains(&segments.name(history, start))) {
+        Some(start) => Err(Fault::Invalid(WalError::new(start, "the file is missing"))),
+        None => Ok(()),
+    }
+}
+
+/// Writes the WAL from `from` to `end` again, with zeros after it. It may have been read from
+/// pages that a failed sync left marked clean, which a sync alone would not write.
+fn rewrite(segments: &Segments, history: &History, from: Lsn, end: Lsn) -> DiskResult<()> {
+    let size = segments.size();
+    let mut block = vec![0; BLOCK_BYTES];
+    let mut at = from;
+    while size.start(at) < end {
+        let file = segments.dir().open(&segments.name(history, at), Open::Write)?;
+        let (start, segment_end) = (size.start(at), size.end(at));
+        while at < end.min(segment_end) {
+            let part = &mut block[..BLOCK_BYTES.min(end.min(segment_end).since(at) as usize)];
+            file.read_exact_at(part, at.since(start))?;
+            file.write_all_at(part, at.since(start))?;
+            at += part.len() as u64;
+        }
+        segments.zero(&file, at.since(start))?;
+        file.sync()?;
+        at = segment_end;
+    }
+    Ok(())
+}

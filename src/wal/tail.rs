@@ -1,0 +1,63 @@
+//! What has been published: its end, its history, and its newest bytes, which all readers share.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
+use walrelay_proto::Lsn;
+use walrelay_proto::wal::History;
+
+use super::control::Tip;
+
+/// Bounds the bookkeeping when batches are tiny.
+const MAX_BATCHES: usize = 16 * 1024;
+/// Smaller pieces are copied together, since a message for each would cost more.
+const MIN_SHARED_BYTES: usize = 32 * 1024;
+
+pub(super) struct Tail {
+    pub history: Arc<History>,
+    pub generation: u64,
+    pub tip: Tip,
+    /// The durable mark, for those who cannot wait for the control file's lock.
+    pub marked: Lsn,
+    /// Consecutive batches with their starts. The last one ends at `tip`.
+    batches: VecDeque<(Lsn, Bytes)>,
+    bytes: usize,
+}
+
+impl Tail {
+    pub fn new(history: History, tip: Tip) -> Tail {
+        Tail { history: Arc::new(history), generation: 0, tip, marked: tip.end, batches: VecDeque::new(), bytes: 0 }
+    }
+
+    pub fn push(&mut self, batch: Bytes, tip: Tip, limit: usize) {
+        self.bytes += batch.len();
+        self.batches.push_back((self.tip.end, batch));
+        self.tip = tip;
+        while (self.bytes > limit || self.batches.len() > MAX_BATCHES)
+            && let Some((_, oldest)) = self.batches.pop_front()
+        {
+            self.bytes -= oldest.len();
+        }
+    }
+
+    /// The bytes from `at` to `upto`, or to the end of a batch before it.
+    pub fn read(&self, at: Lsn, upto: Lsn) -> Option<Bytes> {
+        let first = self.batches.partition_point(|(start, _)| *start <= at).checked_sub(1)?;
+        let wanted = upto.min(self.tip.end).since(at) as usize;
+        let (start, batch) = &self.batches[first];
+        let piece = batch.get(at.since(*start) as usize..).filter(|_| wanted > 0)?;
+        if piece.len() >= wanted.min(MIN_SHARED_BYTES) {
+            return Some(batch.slice_ref(&piece[..wanted.min(piece.len())]));
+        }
+        let mut joined = BytesMut::with_capacity(wanted.min(4 * MIN_SHARED_BYTES));
+        joined.extend_from_slice(piece);
+        for (_, batch) in self.batches.range(first + 1..) {
+            if joined.len() == wanted || batch.len() >= MIN_SHARED_BYTES {
+                break;
+            }
+            joined.extend_from_slice(&batch[..batch.len().min(wanted - joined.len())]);
+        }
+        Some(joined.freeze())
+    }
+}

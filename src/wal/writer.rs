@@ -1,0 +1,160 @@
+//! Makes the buffer durable, then publishes it. One write and one sync serve all who wait.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use walrelay_proto::Lsn;
+
+use super::control::Tip;
+use super::{Health, Log};
+use crate::disk::{DiskError, DiskResult, Open, OpenFile};
+
+const FULL_DISK_RETRY: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Debug)]
+pub enum FlushError {
+    /// No segment could be prepared for lack of space. Nothing is lost, and the flush may be tried
+    /// again.
+    Full(DiskError),
+    /// The log takes no more until it has been recovered.
+    Failed(DiskError),
+}
+
+impl FlushError {
+    pub fn into_inner(self) -> DiskError {
+        let (FlushError::Full(error) | FlushError::Failed(error)) = self;
+        error
+    }
+}
+
+pub(super) struct Writer {
+    /// Synced up to here. It is ahead of what is published only inside a batch.
+    written: Lsn,
+    /// The segment that holds `written`, once it has been opened.
+    file: Option<OpenFile>,
+    /// A batch that a full disk interrupted.
+    pending: Option<(Bytes, Tip)>,
+    /// Flushes into the current segment.
+    flushes: u64,
+}
+
+impl Writer {
+    pub fn new(tip: Tip) -> Writer {
+        Writer { written: tip.end, file: None, pending: None, flushes: 0 }
+    }
+}
+
+impl Log {
+    pub(super) fn run_writer(&self) {
+        while self.wait_for_work() {
+            while let Err(error) = self.flush_now() {
+                if matches!(error, FlushError::Failed(_)) || self.0.buffer.lock().stopping {
+                    return;
+                }
+                thread::sleep(FULL_DISK_RETRY);
+            }
+        }
+    }
+
+    /// Flushes all that has been appended. Blocks.
+    pub fn flush_now(&self) -> Result<(), FlushError> {
+        let mut writer = self.0.writer.lock();
+        self.check_not_failed().map_err(FlushError::Failed)?;
+        if let Some((bytes, tip)) = writer.pending.take() {
+            self.flush_batch(&mut writer, bytes, tip)?;
+        }
+        let (bytes, tip) = {
+            let mut buffer = self.0.buffer.lock();
+            buffer.requested = false;
+            (buffer.bytes.split().freeze(), buffer.tip)
+        };
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        self.0.room.notify_waiters();
+        self.flush_batch(&mut writer, bytes, tip)
+    }
+
+    fn flush_batch(&self, writer: &mut Writer, bytes: Bytes, tip: Tip) -> Result<(), FlushError> {
+        let size = self.0.segments.size();
+        while writer.written < tip.end {
+            let file = match writer.file.take().map_or_else(|| self.enter_segment(writer), Ok) {
+                Ok(file) => file,
+                Err(error) if error.is_full() => {
+                    writer.pending = Some((bytes, tip));
+                    self.set_full(Some(&error));
+                    return Err(FlushError::Full(error));
+                }
+                Err(error) => return Err(FlushError::Failed(self.fail(error))),
+            };
+            let segment_end = size.end(writer.written);
+            let rest = &bytes[bytes.len() - tip.end.since(writer.written) as usize..];
+            let part = &rest[..rest.len().min(segment_end.since(writer.written) as usize)];
+            self.write_and_sync(&file, part, size.offset(writer.written))
+                .map_err(|error| FlushError::Failed(self.fail(error)))?;
+            writer.written += part.len() as u64;
+            writer.flushes += 1;
+            writer.file = (writer.written < segment_end).then_some(file);
+        }
+        self.0.stats.wal.batch_bytes.record(bytes.len() as u64);
+        self.publish(bytes, tip);
+        Ok(())
+    }
+
+    fn enter_segment(&self, writer: &mut Writer) -> DiskResult<OpenFile> {
+        let (segments, at) = (&self.0.segments, writer.written);
+        let file = if segments.size().offset(at) == 0 {
+            self.take_segment(at, writer.flushes)?
+        } else {
+            segments.dir().open(&segments.name(&self.history(), at), Open::Write)?
+        };
+        writer.flushes = 0;
+        self.set_full(None);
+        Ok(file)
+    }
+
+    fn write_and_sync(&self, file: &OpenFile, bytes: &[u8], offset: u64) -> DiskResult<()> {
+        let stats = &self.0.stats.wal;
+        let start = Instant::now();
+        file.write_all_at(bytes, offset)?;
+        let written = Instant::now();
+        file.sync()?;
+        stats.write_time.record_time(written - start);
+        stats.fsync_time.record_time(written.elapsed());
+        stats.written_bytes.add(bytes.len() as u64);
+        stats.writes.increment();
+        stats.syncs.increment();
+        Ok(())
+    }
+
+    fn publish(&self, bytes: Bytes, tip: Tip) {
+        let limit = self.0.settings.get().wal_tail_size;
+        self.0.tail.lock().push(bytes, tip, limit as usize);
+        // The watch goes first, so that a committer who has been answered finds its commit there.
+        self.0.flushed.send_modify(|flushed| {
+            flushed.lsn = tip.end;
+            flushed.record_end = tip.record_end;
+        });
+        self.0.waiters.release(tip.end);
+        self.0.chores.mark_is_behind();
+    }
+
+    fn set_full(&self, cause: Option<&DiskError>) {
+        self.0.stats.wal.disk_full.set(cause.is_some().into());
+        self.0.health.send_if_modified(|health| {
+            *health = match (&*health, cause) {
+                (Health::Good, Some(error)) => {
+                    tracing::error!(%error, "the disk is full: no WAL is taken until there is room");
+                    Health::Full(error.clone())
+                }
+                (Health::Full(_), None) => {
+                    tracing::info!("the disk has room again");
+                    Health::Good
+                }
+                _ => return false,
+            };
+            true
+        });
+    }
+}
