@@ -6,11 +6,14 @@
 
 pub mod auth;
 pub mod backend;
+pub mod catalog;
 pub mod changelog;
 pub mod disk;
 pub mod net;
+pub mod node;
 pub mod pgclient;
 pub mod settings;
+pub mod slots;
 pub mod stats;
 pub mod syncrep;
 pub mod wal;

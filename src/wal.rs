@@ -113,7 +113,12 @@ impl Log {
 
     /// Recovers the log. Nothing is flushed before [`Log::start`] or [`Log::flush_now`].
     pub fn open(dir: &Dir, settings: SharedSettings, stats: Stats) -> DiskResult<Log> {
-        let recovery::Recovered { control, history, tip, parser } = recovery::recover(dir)?;
+        let recovery::Recovered {
+            control,
+            history,
+            tip,
+            parser,
+        } = recovery::recover(dir)?;
         let flushed = Flushed {
             timeline: control.timeline,
             lsn: tip.end,
@@ -146,10 +151,15 @@ impl Log {
 
     /// Starts the writer and keeper threads.
     pub fn start(&self) -> std::io::Result<()> {
-        let tasks: [(_, fn(&Log)); 2] = [("wal-writer", Log::run_writer), ("wal-keeper", Log::run_keeper)];
+        let tasks: [(_, fn(&Log)); 2] = [
+            ("wal-writer", Log::run_writer),
+            ("wal-keeper", Log::run_keeper),
+        ];
         for (name, run) in tasks {
             let log = self.clone();
-            let thread = thread::Builder::new().name(name.to_owned()).spawn(move || run(&log))?;
+            let thread = thread::Builder::new()
+                .name(name.to_owned())
+                .spawn(move || run(&log))?;
             self.0.threads.lock().push(thread);
         }
         Ok(())
@@ -161,7 +171,9 @@ impl Log {
         self.0.wake_writer.notify_one();
         self.0.chores.stop();
         for thread in self.0.threads.lock().drain(..) {
-            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            thread
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         }
         let flushed = self.flush_now().map_err(FlushError::into_inner);
         self.record_mark().and(flushed)

@@ -10,7 +10,7 @@ use super::{Disk, DiskError, DiskResult, File, Open, OsDisk, Space};
 /// A file that only takes up room. It is given up when the disk fills, so that slots can still be
 /// saved and dropped, which is what frees WAL.
 const RESERVE: &str = "reserve";
-const RESERVE_BYTES: u64 = 1 << 20;
+const RESERVE_BYTES: u64 = 4 << 20;
 
 /// The data directory, or a directory in it.
 #[derive(Clone)]
@@ -135,17 +135,21 @@ impl Dir {
     /// Replaces a whole file atomically and durably. Callers take turns for one name.
     pub fn replace(&self, name: &str, bytes: &[u8]) -> DiskResult<()> {
         let temporary = format!("{name}.tmp");
-        let result = (|| {
+        let attempt = || {
             let file = self.open(&temporary, Open::Create)?;
             file.write_all_at(bytes, 0)?;
             file.sync()?;
             self.rename(&temporary, self, name)?;
             self.sync()
-        })();
-        if result.as_ref().is_err_and(DiskError::is_full) {
-            self.release_reserve();
+        };
+        match attempt() {
+            // Nothing of the first attempt is trusted: the second starts from an empty file.
+            Err(error) if error.is_full() => {
+                self.release_reserve();
+                attempt()
+            }
+            result => result,
         }
-        result
     }
 
     fn root(&self) -> Dir {

@@ -9,7 +9,10 @@ use walrelay_proto::{FullXid, Lsn, TimelineId, Xid};
 use crate::disk::{Dir, DiskError, DiskResult, Format};
 
 const NAME: &str = "control";
-const FORMAT: Format = Format { kind: "control", version: 1 };
+const FORMAT: Format = Format {
+    kind: "control",
+    version: 1,
+};
 
 /// Where a log's WAL comes from. It is fixed when the log is created.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,7 +69,11 @@ pub(super) struct Tip {
 impl Tip {
     /// An end between two records.
     pub fn at(last_record: Lsn, end: Lsn) -> Tip {
-        Tip { end, record_end: end, last_record }
+        Tip {
+            end,
+            record_end: end,
+            last_record,
+        }
     }
 }
 
@@ -110,7 +117,11 @@ impl Control {
 
     /// Where recovery starts to read: the segment in which the mark's last record starts.
     pub fn scan_start(&self) -> Lsn {
-        let from = self.mark.last_record.valid().unwrap_or(self.mark.record_end);
+        let from = self
+            .mark
+            .last_record
+            .valid()
+            .unwrap_or(self.mark.record_end);
         self.layout.segment_size.start(from).max(self.oldest)
     }
 }

@@ -51,7 +51,12 @@ impl Log {
         }
         self.0.pins.lock().rewind(at);
         self.0.waiters.release(at);
-        self.0.flushed.send_replace(Flushed { timeline, lsn: at, record_end: at, generation });
+        self.0.flushed.send_replace(Flushed {
+            timeline,
+            lsn: at,
+            record_end: at,
+            generation,
+        });
         self.0.chores.segment_is_needed();
         if let Err(error) = segments.set_strays_aside(&new) {
             tracing::warn!(%error, "could not set the old timeline's files aside before the next start");
@@ -63,8 +68,12 @@ impl Log {
         let (timeline, flushed) = (new.timeline(), self.flushed().lsn);
         let reason = match old.divergence(new) {
             None => "the log is on it already".to_owned(),
-            Some(at) if new.timeline_at(at) != timeline => format!("timeline {} comes first", new.timeline_at(at)),
-            Some(at) if at > flushed || self.end() > flushed => format!("the log has not been flushed up to the fork at {at}"),
+            Some(at) if new.timeline_at(at) != timeline => {
+                format!("timeline {} comes first", new.timeline_at(at))
+            }
+            Some(at) if at > flushed || self.end() > flushed => {
+                format!("the log has not been flushed up to the fork at {at}")
+            }
             Some(at) if at < self.oldest() => format!(
                 "it forks at {at}, before the oldest stored WAL at {}; start the relay again with a new data directory",
                 self.oldest()
@@ -72,7 +81,10 @@ impl Log {
             Some(at) => return Ok(at),
         };
         let message = format!("cannot switch to timeline {timeline}: {reason}");
-        Err(PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message))
+        Err(PgError::new(
+            SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+            message,
+        ))
     }
 
     /// Stores the segment that holds `at` under its new name, with zeros from `at` on.

@@ -62,7 +62,8 @@ impl Ingest {
         let mut appended = Appended::default();
         while let Some(record) = parser.next(&mut input)? {
             tip = Tip::at(record.start, record.end);
-            appended.shutdown = (record.rmgr, record.info) == (Rmgr::XLOG, xlog::CHECKPOINT_SHUTDOWN);
+            appended.shutdown =
+                (record.rmgr, record.info) == (Rmgr::XLOG, xlog::CHECKPOINT_SHUTDOWN);
             records += 1;
         }
         tip.end = parser.position();
@@ -82,7 +83,11 @@ impl Ingest {
     /// Moves to `timeline`, whose history file is `history`, at the point where the stored WAL and
     /// that history part. The log must have reached that point, and `timeline` must be the one
     /// that follows it. WAL past it is set aside. Do not drop this future.
-    pub async fn switch_timeline(&mut self, timeline: TimelineId, history: Vec<u8>) -> PgResult<()> {
+    pub async fn switch_timeline(
+        &mut self,
+        timeline: TimelineId,
+        history: Vec<u8>,
+    ) -> PgResult<()> {
         self.log.flush(self.tip.end).await;
         let log = self.log.clone();
         let switched = disk::blocking(move || log.fork(timeline, &history)).await;

@@ -104,7 +104,8 @@ impl Log {
         let mut new = control.clone();
         change(&mut new);
         if new != *control {
-            new.store(&self.0.dir).map_err(|error| self.fail_unless_full(error))?;
+            new.store(&self.0.dir)
+                .map_err(|error| self.fail_unless_full(error))?;
             self.0.tail.lock().marked = new.mark.end;
             *control = new;
         }
@@ -112,7 +113,11 @@ impl Log {
     }
 
     pub(super) fn fail_unless_full(&self, error: DiskError) -> DiskError {
-        if error.is_full() { error } else { self.fail(error) }
+        if error.is_full() {
+            error
+        } else {
+            self.fail(error)
+        }
     }
 
     /// Prepares the segment that the writer will need next, unless it is ready. Blocks.
@@ -122,7 +127,9 @@ impl Log {
         if prepared.next.is_none() {
             let after_published = self.flushed().lsn.align_up(self.0.segments.size().bytes());
             let start = prepared.taken_upto.max(after_published);
-            let file = self.prepare(start, prepared.bulk).map_err(|error| self.fail_unless_full(error))?;
+            let file = self
+                .prepare(start, prepared.bulk)
+                .map_err(|error| self.fail_unless_full(error))?;
             prepared.next = Some((start, file));
         }
         Ok(())

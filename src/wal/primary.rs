@@ -102,7 +102,12 @@ impl Primary {
     fn encode(&self, flush: bool, write: impl FnOnce(&mut Encoder, &mut BytesMut) -> Lsn) -> Lsn {
         let layout = self.log().layout();
         self.log().with_buffer(|buffer| {
-            let mut encoder = Encoder::new(layout, self.0.timeline, buffer.tip.last_record, buffer.tip.end);
+            let mut encoder = Encoder::new(
+                layout,
+                self.0.timeline,
+                buffer.tip.last_record,
+                buffer.tip.end,
+            );
             let lsn = write(&mut encoder, &mut buffer.bytes);
             buffer.tip = Tip::at(encoder.last_record(), encoder.end());
             buffer.requested |= flush && !buffer.bytes.is_empty();
@@ -119,13 +124,20 @@ impl Primary {
         let mut transactions = self.0.transactions.lock();
         let xid = self.assign_subxid();
         transactions.running.insert(xid);
-        Running { primary: self.clone(), xid }
+        Running {
+            primary: self.clone(),
+            xid,
+        }
     }
 
     /// An identifier for a subtransaction of one that is [`Running`].
     pub fn assign_subxid(&self) -> FullXid {
         let advance = |xid| Some(FullXid(xid).next().0);
-        let (Ok(xid) | Err(xid)) = self.log().0.next_xid.fetch_update(Ordering::AcqRel, Ordering::Acquire, advance);
+        let (Ok(xid) | Err(xid)) =
+            self.log()
+                .0
+                .next_xid
+                .fetch_update(Ordering::AcqRel, Ordering::Acquire, advance);
         FullXid(xid)
     }
 
@@ -136,7 +148,11 @@ impl Primary {
             let ended = self.0.ended.notified();
             {
                 let mut transactions = self.0.transactions.lock();
-                if transactions.running.first().is_none_or(|&oldest| oldest >= limit) {
+                if transactions
+                    .running
+                    .first()
+                    .is_none_or(|&oldest| oldest >= limit)
+                {
                     return;
                 }
                 transactions.awaited = true;

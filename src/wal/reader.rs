@@ -29,7 +29,11 @@ pub struct LogReader {
 
 impl Log {
     pub fn reader(&self) -> LogReader {
-        LogReader { log: self.clone(), generation: self.0.tail.lock().generation, file: None }
+        LogReader {
+            log: self.clone(),
+            generation: self.0.tail.lock().generation,
+            file: None,
+        }
     }
 }
 
@@ -53,11 +57,17 @@ impl LogReader {
     #[inline]
     pub fn read_memory(&mut self, at: Lsn, upto: Lsn, max: usize) -> Option<Chunk> {
         let tail = self.log.0.tail.lock();
-        let bytes = tail.read(at, limit(at, upto, max)).filter(|_| tail.generation == self.generation)?;
+        let bytes = tail
+            .read(at, limit(at, upto, max))
+            .filter(|_| tail.generation == self.generation)?;
         drop(tail);
         // An open file would keep its space after the segment is removed.
         self.file = None;
-        Some(Chunk { bytes, source: ReadSource::Memory, time: Duration::ZERO })
+        Some(Chunk {
+            bytes,
+            source: ReadSource::Memory,
+            time: Duration::ZERO,
+        })
     }
 
     pub fn read_blocking(&mut self, at: Lsn, upto: Lsn, max: usize) -> PgResult<Chunk> {
@@ -68,7 +78,11 @@ impl LogReader {
         let (file, offset, len) = self.locate(at, upto, max)?;
         let mut bytes = vec![0; len];
         file.read_exact_at(&mut bytes, offset)?;
-        Ok(Chunk { bytes: bytes.into(), source: ReadSource::Disk, time: started.elapsed() })
+        Ok(Chunk {
+            bytes: bytes.into(),
+            source: ReadSource::Disk,
+            time: started.elapsed(),
+        })
     }
 
     pub async fn read(&mut self, at: Lsn, upto: Lsn, max: usize) -> PgResult<Chunk> {
@@ -97,12 +111,17 @@ impl LogReader {
         };
         if self.log.0.tail.lock().generation != self.generation {
             let message = "the WAL being read was given up at a timeline switch";
-            return Err(PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message));
+            return Err(PgError::new(
+                SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+                message,
+            ));
         }
         let file = match opened {
             Err(_) if at < self.log.oldest() => return Err(self.log.removed(at)),
             // A timeline switch has just given the segment a new name.
-            Err(_) if name != segments.name(&self.log.history(), at) => return self.locate(at, upto, max),
+            Err(_) if name != segments.name(&self.log.history(), at) => {
+                return self.locate(at, upto, max);
+            }
             opened => opened?,
         };
         self.file = Some((name, file.clone()));

@@ -29,13 +29,17 @@ pub(super) fn recover(dir: &Dir) -> DiskResult<Recovered> {
     check_presence(&segments, &history, &before).map_err(damage)?;
 
     let mut parser = Parser::new(before.layout, before.scan_start());
-    segments.scan(&history, &mut parser, before.mark.end, |_| {}).map_err(damage)?;
+    segments
+        .scan(&history, &mut parser, before.mark.end, |_| {})
+        .map_err(damage)?;
 
     let mut control = before.clone();
     let note = |record: &Record<'_>| {
         control.mark = Tip::at(record.start, record.end);
         if control.mode == Mode::Primary && record.xid.is_normal() {
-            control.next_xid = control.next_xid.max(record.xid.widen(control.next_xid).next());
+            control.next_xid = control
+                .next_xid
+                .max(record.xid.widen(control.next_xid).next());
         }
     };
     if let Err(Fault::Disk(error)) = segments.scan(&history, &mut parser.clone(), Lsn::MAX, note) {
@@ -56,17 +60,30 @@ pub(super) fn recover(dir: &Dir) -> DiskResult<Recovered> {
     rewrite(&segments, &history, before.mark.end, tip.end)?;
     segments.dir().sync()?;
     // Stored even if unchanged, as the copy just read may not have reached the disk either.
-    match control.store(dir) {
-        Err(error) if error.is_full() => control.store(dir)?,
-        stored => stored?,
-    }
-    Ok(Recovered { control, history, tip, parser })
+    control.store(dir)?;
+    Ok(Recovered {
+        control,
+        history,
+        tip,
+        parser,
+    })
 }
 
 /// Every segment from the oldest to the mark must be there.
-pub(super) fn check_presence(segments: &Segments, history: &History, control: &Control) -> Result<(), Fault> {
-    let names: HashSet<_> = segments.dir().list().map_err(Fault::Disk)?.into_iter().collect();
-    let mut starts = (control.oldest.0..control.mark.end.0).step_by(segments.size().bytes() as usize).map(Lsn);
+pub(super) fn check_presence(
+    segments: &Segments,
+    history: &History,
+    control: &Control,
+) -> Result<(), Fault> {
+    let names: HashSet<_> = segments
+        .dir()
+        .list()
+        .map_err(Fault::Disk)?
+        .into_iter()
+        .collect();
+    let mut starts = (control.oldest.0..control.mark.end.0)
+        .step_by(segments.size().bytes() as usize)
+        .map(Lsn);
     match starts.find(|&start| !names.contains(&segments.name(history, start))) {
         Some(start) => Err(Fault::Invalid(WalError::new(start, "the file is missing"))),
         None => Ok(()),
@@ -80,7 +97,9 @@ fn rewrite(segments: &Segments, history: &History, from: Lsn, end: Lsn) -> DiskR
     let mut block = vec![0; BLOCK_BYTES];
     let mut at = from;
     while size.start(at) < end {
-        let file = segments.dir().open(&segments.name(history, at), Open::Write)?;
+        let file = segments
+            .dir()
+            .open(&segments.name(history, at), Open::Write)?;
         let (start, segment_end) = (size.start(at), size.end(at));
         while at < end.min(segment_end) {
             let part = &mut block[..BLOCK_BYTES.min(end.min(segment_end).since(at) as usize)];

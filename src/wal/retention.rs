@@ -20,7 +20,12 @@ pub enum Holder {
 }
 
 impl Holder {
-    pub const ALL: [Holder; 4] = [Holder::Slot, Holder::Sender, Holder::Backup, Holder::Decoder];
+    pub const ALL: [Holder; 4] = [
+        Holder::Slot,
+        Holder::Sender,
+        Holder::Backup,
+        Holder::Decoder,
+    ];
 
     pub fn as_str(self) -> &'static str {
         match self {
@@ -40,11 +45,17 @@ pub(super) struct Pins {
 
 impl Pins {
     pub fn new(oldest: Lsn) -> Pins {
-        Pins { oldest, held: HashMap::new(), next_id: 0 }
+        Pins {
+            oldest,
+            held: HashMap::new(),
+            next_id: 0,
+        }
     }
 
     fn iter(&self) -> impl Iterator<Item = (Holder, Lsn)> {
-        self.held.values().map(|(holder, lsn)| (*holder, Lsn(lsn.load(Ordering::Relaxed))))
+        self.held
+            .values()
+            .map(|(holder, lsn)| (*holder, Lsn(lsn.load(Ordering::Relaxed))))
     }
 
     /// Brings pins that a fork left past the end of the log back to it.
@@ -89,32 +100,52 @@ impl Log {
     /// Fails with 58P01 if `lsn` has been removed.
     pub fn pin(&self, lsn: Lsn, holder: Holder) -> PgResult<Pin> {
         let pin = self.pin_at_least(lsn, holder);
-        if pin.lsn() > lsn { Err(self.removed(lsn)) } else { Ok(pin) }
+        if pin.lsn() > lsn {
+            Err(self.removed(lsn))
+        } else {
+            Ok(pin)
+        }
     }
 
     /// Pins `lsn`, or the oldest WAL if that has been removed.
     pub fn pin_at_least(&self, lsn: Lsn, holder: Holder) -> Pin {
         let mut pins = self.0.pins.lock();
-        let (id, lsn) = (pins.next_id, Arc::new(AtomicU64::new(lsn.max(pins.oldest).0)));
+        let (id, lsn) = (
+            pins.next_id,
+            Arc::new(AtomicU64::new(lsn.max(pins.oldest).0)),
+        );
         pins.next_id += 1;
         pins.held.insert(id, (holder, lsn.clone()));
-        Pin { log: self.clone(), id, lsn }
+        Pin {
+            log: self.clone(),
+            id,
+            lsn,
+        }
     }
 
     /// The oldest position that a kind of holder has pinned.
     pub fn pinned_by(&self, holder: Holder) -> Option<Lsn> {
         let pins = self.0.pins.lock();
-        pins.iter().filter(|pin| pin.0 == holder).map(|pin| pin.1).min()
+        pins.iter()
+            .filter(|pin| pin.0 == holder)
+            .map(|pin| pin.1)
+            .min()
     }
 
     pub(super) fn removed(&self, lsn: Lsn) -> PgError {
         let name = self.0.segments.name(&self.history(), lsn);
-        PgError::new(SqlState::UNDEFINED_FILE, format!("requested WAL segment {name} has already been removed"))
+        PgError::new(
+            SqlState::UNDEFINED_FILE,
+            format!("requested WAL segment {name} has already been removed"),
+        )
     }
 
     /// The start of the segment that is `bytes` behind the flush position.
     fn behind(&self, bytes: u64) -> Lsn {
-        self.0.segments.size().start(self.flushed().lsn.saturating_sub(bytes))
+        self.0
+            .segments
+            .size()
+            .start(self.flushed().lsn.saturating_sub(bytes))
     }
 
     /// WAL from here on is kept for everyone.

@@ -12,7 +12,10 @@ use crate::disk::{Dir, DiskError, DiskResult, Format, Open, OpenFile};
 const DIRECTORY: &str = "wal";
 /// Beside `wal/`: WAL of timelines that were left, which is never read or removed.
 const ABANDONED: &str = "abandoned";
-const HISTORY: Format = Format { kind: "history", version: 1 };
+const HISTORY: Format = Format {
+    kind: "history",
+    version: 1,
+};
 pub(super) const BLOCK_BYTES: usize = 256 * 1024;
 
 pub(super) struct Segments {
@@ -29,12 +32,20 @@ pub(super) enum Fault {
 
 impl Segments {
     pub fn new(root: &Dir, layout: Layout) -> Segments {
-        Segments { root: root.clone(), dir: root.sub(DIRECTORY), layout }
+        Segments {
+            root: root.clone(),
+            dir: root.sub(DIRECTORY),
+            layout,
+        }
     }
 
     pub fn create(&self, timeline: TimelineId, history: &[u8]) -> DiskResult<()> {
         self.root.ensure_sub(DIRECTORY)?;
-        if history.is_empty() { Ok(()) } else { self.store_history(timeline, history) }
+        if history.is_empty() {
+            Ok(())
+        } else {
+            self.store_history(timeline, history)
+        }
     }
 
     pub fn dir(&self) -> &Dir {
@@ -58,7 +69,13 @@ impl Segments {
     /// Each segment file's name and first position.
     pub fn list(&self) -> DiskResult<Vec<(String, Lsn)>> {
         let names = self.dir.list()?.into_iter();
-        Ok(names.filter_map(|name| self.size().parse_file_name(&name).map(|(_, start)| (name, start))).collect())
+        Ok(names
+            .filter_map(|name| {
+                self.size()
+                    .parse_file_name(&name)
+                    .map(|(_, start)| (name, start))
+            })
+            .collect())
     }
 
     pub fn history_file(&self, timeline: TimelineId) -> DiskResult<Option<Vec<u8>>> {
@@ -69,7 +86,8 @@ impl Segments {
 
     pub fn store_history(&self, timeline: TimelineId, content: &[u8]) -> DiskResult<()> {
         let text: String = content.iter().copied().map(char::from).collect();
-        self.dir.store(&History::file_name(timeline), HISTORY, &text)
+        self.dir
+            .store(&History::file_name(timeline), HISTORY, &text)
     }
 
     pub fn history(&self, timeline: TimelineId) -> DiskResult<History> {
@@ -77,7 +95,9 @@ impl Segments {
         match self.history_file(timeline)? {
             None if timeline == TimelineId(1) => Ok(History::first()),
             None => Err(DiskError::damaged(&path, "it is missing")),
-            Some(content) => History::parse(timeline, &content).map_err(|error| DiskError::damaged(&path, error)),
+            Some(content) => {
+                History::parse(timeline, &content).map_err(|error| DiskError::damaged(&path, error))
+            }
         }
     }
 
@@ -93,7 +113,13 @@ impl Segments {
     }
 
     /// Feeds `parser` the stored WAL up to `upto`, and shows `visit` each record.
-    pub fn scan(&self, history: &History, parser: &mut Parser, upto: Lsn, mut visit: impl FnMut(&Record<'_>)) -> Result<(), Fault> {
+    pub fn scan(
+        &self,
+        history: &History,
+        parser: &mut Parser,
+        upto: Lsn,
+        mut visit: impl FnMut(&Record<'_>),
+    ) -> Result<(), Fault> {
         let mut block = vec![0; BLOCK_BYTES];
         while parser.position() < upto {
             let at = parser.position();
@@ -106,7 +132,9 @@ impl Segments {
             while parser.position() < end {
                 let at = parser.position();
                 let wanted = BLOCK_BYTES.min(end.since(at) as usize);
-                let read = file.read_at(&mut block[..wanted], self.size().offset(at)).map_err(Fault::Disk)?;
+                let read = file
+                    .read_at(&mut block[..wanted], self.size().offset(at))
+                    .map_err(Fault::Disk)?;
                 if read == 0 {
                     return Err(Fault::Invalid(WalError::new(at, "the file ends early")));
                 }
@@ -122,7 +150,9 @@ impl Segments {
     /// The error for a fault in WAL that was synced.
     pub fn damage(&self, history: &History, fault: Fault) -> DiskError {
         match fault {
-            Fault::Invalid(error) => DiskError::damaged(&self.dir.join(&self.name(history, error.at)), error),
+            Fault::Invalid(error) => {
+                DiskError::damaged(&self.dir.join(&self.name(history, error.at)), error)
+            }
             Fault::Disk(error) => error,
         }
     }
@@ -136,8 +166,16 @@ impl Segments {
             if self.has_own_wal(&name, history)? {
                 let abandoned = self.root.ensure_sub(ABANDONED)?;
                 // A timeline can be left, rejoined and left again.
-                let taken = abandoned.list()?.iter().filter(|taken| taken.starts_with(&name)).count();
-                let new_name = if taken == 0 { name.clone() } else { format!("{name}.{taken}") };
+                let taken = abandoned
+                    .list()?
+                    .iter()
+                    .filter(|taken| taken.starts_with(&name))
+                    .count();
+                let new_name = if taken == 0 {
+                    name.clone()
+                } else {
+                    format!("{name}.{taken}")
+                };
                 self.dir.rename(&name, &abandoned, &new_name)?;
                 tracing::warn!(file = %abandoned.join(&new_name).display(), "set WAL of an abandoned timeline aside");
             } else {
@@ -149,9 +187,14 @@ impl Segments {
 
     /// Whether a stray file has WAL past the point at which `history` leaves its timeline.
     fn has_own_wal(&self, name: &str, history: &History) -> DiskResult<bool> {
-        let fork = self.size().parse_file_name(name).and_then(|(timeline, start)| Some(history.end_of(timeline)?.at.since(start)));
+        let fork = self
+            .size()
+            .parse_file_name(name)
+            .and_then(|(timeline, start)| Some(history.end_of(timeline)?.at.since(start)));
         let mut page = [0; PAGE_SIZE as usize];
-        self.dir.open(name, Open::Read)?.read_at(&mut page, fork.unwrap_or(0))?;
+        self.dir
+            .open(name, Open::Read)?
+            .read_at(&mut page, fork.unwrap_or(0))?;
         Ok(page.iter().any(|&byte| byte != 0))
     }
 }

@@ -27,7 +27,14 @@ pub(super) struct Tail {
 
 impl Tail {
     pub fn new(history: History, tip: Tip) -> Tail {
-        Tail { history: Arc::new(history), generation: 0, tip, marked: tip.end, batches: VecDeque::new(), bytes: 0 }
+        Tail {
+            history: Arc::new(history),
+            generation: 0,
+            tip,
+            marked: tip.end,
+            batches: VecDeque::new(),
+            bytes: 0,
+        }
     }
 
     pub fn push(&mut self, batch: Bytes, tip: Tip, limit: usize) {
@@ -43,10 +50,15 @@ impl Tail {
 
     /// The bytes from `at` to `upto`, or to the end of a batch before it.
     pub fn read(&self, at: Lsn, upto: Lsn) -> Option<Bytes> {
-        let first = self.batches.partition_point(|(start, _)| *start <= at).checked_sub(1)?;
+        let first = self
+            .batches
+            .partition_point(|(start, _)| *start <= at)
+            .checked_sub(1)?;
         let wanted = upto.min(self.tip.end).since(at) as usize;
         let (start, batch) = &self.batches[first];
-        let piece = batch.get(at.since(*start) as usize..).filter(|_| wanted > 0)?;
+        let piece = batch
+            .get(at.since(*start) as usize..)
+            .filter(|_| wanted > 0)?;
         if piece.len() >= wanted.min(MIN_SHARED_BYTES) {
             return Some(batch.slice_ref(&piece[..wanted.min(piece.len())]));
         }

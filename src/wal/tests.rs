@@ -9,25 +9,50 @@ use walrelay_proto::{Oid, PgVersion, SqlState, Xid};
 use super::*;
 use crate::settings::Settings;
 
-const LAYOUT: Layout = Layout { version: PgVersion::V15, system_id: 1, segment_size: SegmentSize::MIN };
+const LAYOUT: Layout = Layout {
+    version: PgVersion::V15,
+    system_id: 1,
+    segment_size: SegmentSize::MIN,
+};
 const START: Lsn = Lsn(1 << 20);
 
 fn create(mode: Mode) -> (TempDir, Log) {
     let temporary = tempfile::tempdir().unwrap();
-    Log::create(&Dir::os(&temporary), &Origin { mode, ..Origin::primary(LAYOUT) }).unwrap();
+    Log::create(
+        &Dir::os(&temporary),
+        &Origin {
+            mode,
+            ..Origin::primary(LAYOUT)
+        },
+    )
+    .unwrap();
     let log = open(&temporary).unwrap();
     (temporary, log)
 }
 
 fn open(dir: &TempDir) -> DiskResult<Log> {
-    let settings = Settings { max_wal_size: 2 << 20, ..Settings::default() };
-    Log::open(&Dir::os(dir), SharedSettings::new(settings), Stats::default())
+    let settings = Settings {
+        max_wal_size: 2 << 20,
+        ..Settings::default()
+    };
+    Log::open(
+        &Dir::os(dir),
+        SharedSettings::new(settings),
+        Stats::default(),
+    )
 }
 
 fn emit(primary: &Primary, len: usize) -> Lsn {
     let mut batch = Batch::default();
     let xid = primary.begin().xid().xid();
-    batch.message(&Message { database: Oid(5), xid, top_xid: None, transactional: true, prefix: b"p", content: &vec![7; len] });
+    batch.message(&Message {
+        database: Oid(5),
+        xid,
+        top_xid: None,
+        transactional: true,
+        prefix: b"p",
+        content: &vec![7; len],
+    });
     let end = primary.append(&mut batch, true);
     primary.log().flush_now().unwrap();
     end
@@ -44,9 +69,13 @@ fn read(log: &Log, mut at: Lsn) -> Vec<u8> {
 }
 
 fn flip(dir: &TempDir, lsn: Lsn) {
-    let path = dir.path().join("wal").join(SegmentSize::MIN.file_name(TimelineId(1), lsn));
+    let path = dir
+        .path()
+        .join("wal")
+        .join(SegmentSize::MIN.file_name(TimelineId(1), lsn));
     let file = std::fs::File::options().write(true).open(path).unwrap();
-    file.write_all_at(&[0xAA], SegmentSize::MIN.offset(lsn)).unwrap();
+    file.write_all_at(&[0xAA], SegmentSize::MIN.offset(lsn))
+        .unwrap();
 }
 
 #[test]
@@ -69,15 +98,26 @@ fn a_fault_is_a_torn_tail_above_the_mark_and_damage_below_it() {
     let primary = Primary::new(log.clone());
     let marked = emit(&primary, 100);
     log.record_mark().unwrap();
-    let (whole, torn, _after) = (emit(&primary, 100), emit(&primary, 100), emit(&primary, 100));
+    let (whole, torn, _after) = (
+        emit(&primary, 100),
+        emit(&primary, 100),
+        emit(&primary, 100),
+    );
     flip(&dir, torn.saturating_sub(20));
     assert_eq!(open(&dir).unwrap().flushed().lsn, whole);
     let file = std::fs::read(dir.path().join("wal/000000010000000000000001")).unwrap();
-    assert!(file[whole.since(START) as usize..].iter().all(|&byte| byte == 0));
+    assert!(
+        file[whole.since(START) as usize..]
+            .iter()
+            .all(|&byte| byte == 0)
+    );
 
     flip(&dir, marked + 50);
     let error = open(&dir).err().unwrap().to_string();
-    assert!(error.contains("000000010000000000000001") && error.contains(&marked.to_string()), "{error}");
+    assert!(
+        error.contains("000000010000000000000001") && error.contains(&marked.to_string()),
+        "{error}"
+    );
 }
 
 #[test]
@@ -90,11 +130,17 @@ fn a_pin_holds_segments_back() {
     log.record_mark().unwrap();
     log.trim().unwrap();
     assert_eq!(log.oldest(), pin.lsn());
-    assert_eq!(log.pin(START, Holder::Sender).err().unwrap().code, SqlState::UNDEFINED_FILE);
+    assert_eq!(
+        log.pin(START, Holder::Sender).err().unwrap().code,
+        SqlState::UNDEFINED_FILE
+    );
     drop(pin);
     log.trim().unwrap();
     assert_eq!(log.oldest(), Lsn(4 << 20));
-    assert_eq!(std::fs::read_dir(dir.path().join("wal")).unwrap().count(), 3);
+    assert_eq!(
+        std::fs::read_dir(dir.path().join("wal")).unwrap().count(),
+        3
+    );
     assert_eq!(open(&dir).unwrap().flushed(), log.flushed());
 }
 
@@ -110,7 +156,9 @@ fn upstream() -> (Vec<u8>, [Lsn; 3]) {
 fn a_relay_keeps_part_of_a_record_and_refuses_what_does_not_continue_it() {
     let (wal, ends) = upstream();
     let (dir, log) = create(Mode::Relay);
-    Ingest::new(log.clone()).append_now(START, &wal[..16384]).unwrap();
+    Ingest::new(log.clone())
+        .append_now(START, &wal[..16384])
+        .unwrap();
     log.flush_now().unwrap();
     assert_eq!(log.acknowledgeable(), ends[0]);
     log.record_mark().unwrap();
@@ -120,7 +168,13 @@ fn a_relay_keeps_part_of_a_record_and_refuses_what_does_not_continue_it() {
     let mut ingest = Ingest::new(log.clone());
     let mut wrong = wal[16384..].to_vec();
     wrong[100] ^= 1;
-    assert!(ingest.append_now(START + 16384, &wrong).unwrap_err().message.contains("checksum"));
+    assert!(
+        ingest
+            .append_now(START + 16384, &wrong)
+            .unwrap_err()
+            .message
+            .contains("checksum")
+    );
     assert!(ingest.append_now(START + 24576, &wal[24576..]).is_err());
     ingest.append_now(START + 16384, &wal[16384..]).unwrap();
     log.flush_now().unwrap();
@@ -137,16 +191,24 @@ fn wal_past_a_fork_is_set_aside() {
         log.flush_now().unwrap();
         log.prepare_ahead().unwrap();
         let mut stale = log.reader();
-        ingest.switch_timeline_now(TimelineId(2), format!("1\t{fork}\tpromoted\n").as_bytes()).unwrap();
+        ingest
+            .switch_timeline_now(TimelineId(2), format!("1\t{fork}\tpromoted\n").as_bytes())
+            .unwrap();
 
-        assert_eq!(stale.read_blocking(START, fork, 100).is_err(), abandoned > 0);
+        assert_eq!(
+            stale.read_blocking(START, fork, 100).is_err(),
+            abandoned > 0
+        );
         let set_aside = std::fs::read_dir(dir.path().join("abandoned"));
         assert_eq!(set_aside.map_or(0, Iterator::count), abandoned);
         let kept = fork.since(START) as usize;
         ingest.append_now(fork, &wal[kept..]).unwrap();
         log.flush_now().unwrap();
         let log = open(&dir).unwrap();
-        assert_eq!((log.flushed().timeline, log.flushed().lsn), (TimelineId(2), ends[2]));
+        assert_eq!(
+            (log.flushed().timeline, log.flushed().lsn),
+            (TimelineId(2), ends[2])
+        );
         assert!(read(&log, START) == wal);
     }
 }

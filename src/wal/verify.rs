@@ -34,8 +34,16 @@ pub fn verify(dir: &Dir, mut progress: impl FnMut(u64, u64)) -> DiskResult<Verif
     let mut records = 0;
     while parser.position() < end {
         let upto = segments.size().end(parser.position()).min(end);
-        segments.scan(&history, &mut parser, upto, |_| records += 1).map_err(damage)?;
+        segments
+            .scan(&history, &mut parser, upto, |_| records += 1)
+            .map_err(damage)?;
         progress(upto.since(start), end.since(start));
     }
-    Ok(Verified { mode: control.mode, layout: control.layout, start, end, records })
+    Ok(Verified {
+        mode: control.mode,
+        layout: control.layout,
+        start,
+        end,
+        records,
+    })
 }

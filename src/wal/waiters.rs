@@ -17,7 +17,10 @@ pub(super) struct Waiters {
 
 impl Waiters {
     pub fn new(flushed: Lsn) -> Waiters {
-        Waiters { flushed: AtomicU64::new(flushed.0), queue: Mutex::default() }
+        Waiters {
+            flushed: AtomicU64::new(flushed.0),
+            queue: Mutex::default(),
+        }
     }
 
     pub fn release(&self, flushed: Lsn) {
@@ -43,7 +46,10 @@ impl Log {
             if self.is_flushed(lsn) {
                 return Poll::Ready(());
             }
-            if !registered.as_ref().is_some_and(|waker| waker.will_wake(cx.waker())) {
+            if !registered
+                .as_ref()
+                .is_some_and(|waker| waker.will_wake(cx.waker()))
+            {
                 let mut queue = self.0.waiters.queue.lock();
                 if self.is_flushed(lsn) {
                     return Poll::Ready(());

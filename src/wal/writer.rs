@@ -41,7 +41,12 @@ pub(super) struct Writer {
 
 impl Writer {
     pub fn new(tip: Tip) -> Writer {
-        Writer { written: tip.end, file: None, pending: None, flushes: 0 }
+        Writer {
+            written: tip.end,
+            file: None,
+            pending: None,
+            flushes: 0,
+        }
     }
 }
 
@@ -79,7 +84,11 @@ impl Log {
     fn flush_batch(&self, writer: &mut Writer, bytes: Bytes, tip: Tip) -> Result<(), FlushError> {
         let size = self.0.segments.size();
         while writer.written < tip.end {
-            let file = match writer.file.take().map_or_else(|| self.enter_segment(writer), Ok) {
+            let file = match writer
+                .file
+                .take()
+                .map_or_else(|| self.enter_segment(writer), Ok)
+            {
                 Ok(file) => file,
                 Err(error) if error.is_full() => {
                     writer.pending = Some((bytes, tip));
@@ -107,7 +116,9 @@ impl Log {
         let file = if segments.size().offset(at) == 0 {
             self.take_segment(at, writer.flushes)?
         } else {
-            segments.dir().open(&segments.name(&self.history(), at), Open::Write)?
+            segments
+                .dir()
+                .open(&segments.name(&self.history(), at), Open::Write)?
         };
         writer.flushes = 0;
         self.set_full(None);

@@ -1,0 +1,5 @@
+//! What is known of the databases.
+
+mod databases;
+
+pub use databases::Databases;

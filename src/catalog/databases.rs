@@ -1,0 +1,110 @@
+//! A primary's databases. They have no tables: a database only decides which slots get a message.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::{Mutex, RwLock};
+use serde::{Deserialize, Serialize};
+use walrelay_proto::{Oid, PgError, PgResult, SqlState};
+
+use crate::disk::{Dir, DiskResult, Format};
+
+const NAME: &str = "databases";
+const FORMAT: Format = Format {
+    kind: "databases",
+    version: 1,
+};
+/// The identifiers that PostgreSQL gives `postgres` and the first object that a user creates.
+const POSTGRES: Oid = Oid(5);
+const FIRST_USER_OID: Oid = Oid(16384);
+
+#[derive(Clone)]
+pub struct Databases(Arc<Shared>);
+
+struct Shared {
+    dir: Dir,
+    /// Held while the file is replaced, so that look-ups do not wait on the disk.
+    changing: Mutex<()>,
+    list: RwLock<List>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct List {
+    oids: BTreeMap<String, Oid>,
+    /// Never reused, so WAL of a dropped database cannot pass for a new one's.
+    next: Oid,
+}
+
+impl Databases {
+    /// Blocks.
+    pub fn open(dir: &Dir) -> DiskResult<Databases> {
+        let list = dir.load(NAME, FORMAT)?.unwrap_or_else(|| List {
+            oids: [("postgres".to_owned(), POSTGRES)].into(),
+            next: FIRST_USER_OID,
+        });
+        Ok(Databases(Arc::new(Shared {
+            dir: dir.clone(),
+            changing: Mutex::default(),
+            list: RwLock::new(list),
+        })))
+    }
+
+    /// Fails with 3D000 if there is no such database.
+    pub fn oid(&self, name: &str) -> PgResult<Oid> {
+        self.0
+            .list
+            .read()
+            .oids
+            .get(name)
+            .copied()
+            .ok_or_else(|| missing(name))
+    }
+
+    /// All databases, by name.
+    pub fn list(&self) -> Vec<(String, Oid)> {
+        self.0.list.read().oids.clone().into_iter().collect()
+    }
+
+    /// Blocks.
+    pub fn create(&self, name: &str) -> PgResult<Oid> {
+        self.change(|list| {
+            if list.oids.contains_key(name) {
+                return Err(PgError::new(
+                    SqlState::DUPLICATE_DATABASE,
+                    format!("database \"{name}\" already exists"),
+                ));
+            }
+            let oid = list.next;
+            let used_up = || {
+                PgError::new(
+                    SqlState::PROGRAM_LIMIT_EXCEEDED,
+                    "all database identifiers have been used",
+                )
+            };
+            list.next = Oid(oid.0.checked_add(1).ok_or_else(used_up)?);
+            list.oids.insert(name.to_owned(), oid);
+            Ok(oid)
+        })
+    }
+
+    /// Blocks. The caller has dealt with the database's connections and slots.
+    pub fn remove(&self, name: &str) -> PgResult<Oid> {
+        self.change(|list| list.oids.remove(name).ok_or_else(|| missing(name)))
+    }
+
+    fn change(&self, change: impl FnOnce(&mut List) -> PgResult<Oid>) -> PgResult<Oid> {
+        let _turn = self.0.changing.lock();
+        let mut list = self.0.list.read().clone();
+        let oid = change(&mut list)?;
+        self.0.dir.store(NAME, FORMAT, &list)?;
+        *self.0.list.write() = list;
+        Ok(oid)
+    }
+}
+
+fn missing(name: &str) -> PgError {
+    PgError::new(
+        SqlState::INVALID_CATALOG_NAME,
+        format!("database \"{name}\" does not exist"),
+    )
+}

@@ -1,0 +1,124 @@
+//! One running walrelay: the handles that connections share, and the steps that involve several.
+
+use tokio::sync::watch;
+use walrelay_proto::{Lsn, PgError, PgResult, Timestamp};
+
+use crate::auth::Access;
+use crate::backend::{Backend, Backends};
+use crate::catalog::Databases;
+use crate::disk::{self, Dir};
+use crate::pgclient::Upstream;
+use crate::settings::{SharedSettings, SynchronousCommit};
+use crate::slots::Slots;
+use crate::stats::Stats;
+use crate::syncrep::{self, SyncRep};
+use crate::wal::{Log, Primary};
+
+pub struct Node {
+    pub dir: Dir,
+    pub settings: SharedSettings,
+    pub stats: Stats,
+    pub backends: Backends,
+    pub access: Access,
+    pub log: Log,
+    pub source: Source,
+    pub slots: Slots,
+    pub syncrep: SyncRep,
+    pub phase: watch::Sender<Phase>,
+    pub started: Timestamp,
+}
+
+/// Where the WAL comes from.
+pub enum Source {
+    Primary {
+        primary: Primary,
+        databases: Databases,
+    },
+    Relay(Upstream),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    Running,
+    /// Connections are refused, and those that do not stream are ended.
+    Closing,
+    /// The log has its last byte. Senders deliver what remains, and end.
+    Draining,
+}
+
+impl Node {
+    pub fn primary(&self) -> Option<&Primary> {
+        match &self.source {
+            Source::Primary { primary, .. } => Some(primary),
+            Source::Relay(_) => None,
+        }
+    }
+
+    pub fn upstream(&self) -> Option<&Upstream> {
+        match &self.source {
+            Source::Primary { .. } => None,
+            Source::Relay(upstream) => Some(upstream),
+        }
+    }
+
+    /// Waits until shutdown has come as far as `phase`.
+    pub async fn reached(&self, phase: Phase) {
+        // The sender is `self`'s, so the wait cannot fail.
+        let _ = self.phase.subscribe().wait_for(|now| *now >= phase).await;
+    }
+
+    /// Waits until a commit that ends at `lsn` may be answered. Unless `level` is off, it was
+    /// appended with a request to flush.
+    ///
+    /// An interrupt ends only the wait for standbys, and gives the warning that is returned.
+    #[inline]
+    pub async fn await_commit(
+        &self,
+        lsn: Lsn,
+        level: SynchronousCommit,
+        backend: &Backend,
+    ) -> Option<PgError> {
+        let mut warning = None;
+        if level > SynchronousCommit::Local && self.syncrep.is_required() {
+            // Standbys get only what is durable here, so this one wait nearly always does for both.
+            tokio::select! {
+                biased;
+                () = self.syncrep.wait(lsn, level) => {}
+                interrupt = backend.interrupted() => warning = Some(syncrep::interrupted_wait(&interrupt)),
+            }
+        }
+        if level != SynchronousCommit::Off {
+            self.log.wait_flushed(lsn).await;
+        }
+        warning
+    }
+
+    /// Applies the limits on slots, saves them, and removes the WAL that nobody needs.
+    pub async fn tidy(&self) -> PgResult<()> {
+        let (slots, log) = (self.slots.clone(), self.log.clone());
+        let tidied = disk::blocking(move || {
+            slots.enforce_limits();
+            // A full disk can fail the first, and only the second makes room.
+            slots.save_now().and(log.trim())
+        });
+        Ok(tidied.await?)
+    }
+
+    /// Makes all state durable, which lets go of as much WAL as possible.
+    pub async fn checkpoint(&self) -> PgResult<()> {
+        let log = self.log.clone();
+        log.flush(log.end()).await;
+        disk::blocking(move || log.record_mark()).await?;
+        self.stats.wal.checkpoints.increment();
+        self.tidy().await
+    }
+
+    /// Reads the settings, the users file and the certificate again. What is bad keeps its old value.
+    pub async fn reload(&self) {
+        let (settings, access) = (self.settings.clone(), self.access.clone());
+        match disk::blocking(move || settings.reload().and(access.reload())).await {
+            Ok(()) => tracing::info!("reloaded the settings"),
+            Err(error) => tracing::error!("could not reload, so the old values stay: {error}"),
+        }
+    }
+}

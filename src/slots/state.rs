@@ -1,0 +1,144 @@
+//! What is stored of a slot.
+
+use serde::{Deserialize, Serialize};
+use walrelay_proto::{FullXid, Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
+
+const MAX_NAME_BYTES: usize = 63;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SlotState {
+    pub name: String,
+    #[serde(skip)]
+    pub temporary: bool,
+    pub kind: SlotKind,
+    pub invalidated: Option<Invalidation>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SlotKind {
+    Physical(PhysicalSlot),
+    Logical(LogicalSlot),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PhysicalSlot {
+    /// `None` until WAL is reserved or acknowledged.
+    pub restart: Option<Lsn>,
+    /// The standby's last hot standby feedback, which stays in force while it is away.
+    pub xmin: Option<FullXid>,
+    pub catalog_xmin: Option<FullXid>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LogicalSlot {
+    pub database: Oid,
+    pub database_name: String,
+    pub plugin: String,
+    /// `None` while the slot is being created.
+    pub confirmed: Option<Lsn>,
+    pub two_phase: bool,
+    pub two_phase_at: Option<Lsn>,
+    pub failover: bool,
+    /// No consumer of this slot was given a later position, by data or by keepalive.
+    pub given: (TimelineId, Lsn),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Invalidation {
+    pub reason: InvalidationReason,
+    /// Whole sentences, for the consumer's error.
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum InvalidationReason {
+    /// A cap on retained WAL or change log was passed.
+    WalRemoved,
+    IdleTimeout,
+    /// The consumer may have data that a failover lost.
+    TimelineForked,
+}
+
+impl InvalidationReason {
+    /// The `invalidation_reason` of `pg_replication_slots`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            InvalidationReason::WalRemoved => "wal_removed",
+            InvalidationReason::IdleTimeout => "idle_timeout",
+            InvalidationReason::TimelineForked => "timeline_forked",
+        }
+    }
+}
+
+impl SlotState {
+    pub fn new(name: &str, temporary: bool, kind: SlotKind) -> SlotState {
+        SlotState {
+            name: name.to_owned(),
+            temporary,
+            kind,
+            invalidated: None,
+        }
+    }
+
+    pub fn physical(&self) -> Option<&PhysicalSlot> {
+        match &self.kind {
+            SlotKind::Physical(slot) => Some(slot),
+            SlotKind::Logical(_) => None,
+        }
+    }
+
+    pub fn physical_mut(&mut self) -> Option<&mut PhysicalSlot> {
+        match &mut self.kind {
+            SlotKind::Physical(slot) => Some(slot),
+            SlotKind::Logical(_) => None,
+        }
+    }
+
+    pub fn logical(&self) -> Option<&LogicalSlot> {
+        match &self.kind {
+            SlotKind::Physical(_) => None,
+            SlotKind::Logical(slot) => Some(slot),
+        }
+    }
+
+    pub fn logical_mut(&mut self) -> Option<&mut LogicalSlot> {
+        match &mut self.kind {
+            SlotKind::Physical(_) => None,
+            SlotKind::Logical(slot) => Some(slot),
+        }
+    }
+
+    /// From where on the slot needs data. An invalidated one needs none.
+    pub fn position(&self) -> Option<Lsn> {
+        match &self.kind {
+            _ if self.invalidated.is_some() => None,
+            SlotKind::Physical(slot) => slot.restart,
+            SlotKind::Logical(slot) => slot.confirmed,
+        }
+    }
+}
+
+pub(super) fn check_name(name: &str) -> PgResult<()> {
+    let invalid = |code, fault| {
+        Err(PgError::new(
+            code,
+            format!("replication slot name \"{name}\" {fault}"),
+        ))
+    };
+    if name.is_empty() {
+        invalid(SqlState::INVALID_NAME, "is too short")
+    } else if name.len() > MAX_NAME_BYTES {
+        invalid(SqlState::NAME_TOO_LONG, "is too long")
+    } else if !name
+        .bytes()
+        .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'))
+    {
+        invalid(SqlState::INVALID_NAME, "contains invalid character").map_err(|error: PgError| {
+            error.with_hint("Replication slot names may only contain lower case letters, numbers, and the underscore character.")
+        })
+    } else {
+        Ok(())
+    }
+}

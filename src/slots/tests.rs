@@ -1,0 +1,118 @@
+use tempfile::TempDir;
+use walrelay_proto::PgVersion;
+use walrelay_proto::wal::{Layout, SegmentSize};
+
+use super::*;
+use crate::wal::{Holder, Origin, Primary};
+
+const ONE: Pid = Pid(1);
+const TWO: Pid = Pid(2);
+
+fn open(dir: &TempDir) -> Slots {
+    let (dir, settings, stats) = (Dir::os(dir), SharedSettings::default(), Stats::default());
+    if Log::identify(&dir).unwrap().is_none() {
+        let layout = Layout {
+            version: PgVersion::V18,
+            system_id: 1,
+            segment_size: SegmentSize::MIN,
+        };
+        Log::create(&dir, &Origin::primary(layout)).unwrap();
+    }
+    let log = Log::open(&dir, settings.clone(), stats.clone()).unwrap();
+    Slots::open(&dir, log, settings, stats, Backends::default()).unwrap()
+}
+
+fn write_segments(slots: &Slots, count: usize) {
+    for _ in 0..count {
+        Primary::new(slots.0.log.clone()).switch();
+    }
+    slots.0.log.flush_now().unwrap();
+}
+
+fn names(slots: &Slots) -> Vec<String> {
+    slots
+        .list()
+        .into_iter()
+        .map(|slot| slot.state.name)
+        .collect()
+}
+
+#[tokio::test]
+async fn only_finished_permanent_slots_survive() {
+    let dir = TempDir::new().unwrap();
+    let slots = open(&dir);
+    for (name, temporary) in [("kept", false), ("dropped", false), ("temporary", true)] {
+        slots
+            .create_physical(name, true, temporary, ONE)
+            .await
+            .unwrap();
+    }
+    let unfinished = slots.create(
+        SlotState::new("unfinished", false, SlotKind::Physical(Default::default())),
+        ONE,
+    );
+    slots.drop_slot("dropped", TWO, false).await.unwrap();
+    assert_eq!(names(&open(&dir)), ["kept"]);
+
+    assert_eq!(
+        slots.acquire("temporary", TWO).err().unwrap().code,
+        SqlState::OBJECT_IN_USE
+    );
+    assert!(slots.acquire("temporary", ONE).is_ok());
+    drop(unfinished);
+    slots.drop_temporary(ONE);
+    assert_eq!(names(&slots), ["kept"]);
+}
+
+#[tokio::test]
+async fn wal_is_released_only_once_the_move_is_saved() {
+    let dir = TempDir::new().unwrap();
+    let slots = open(&dir);
+    let start = slots
+        .create_physical("s", true, false, ONE)
+        .await
+        .unwrap()
+        .position();
+    write_segments(&slots, 2);
+    let end = slots
+        .acquire("s", ONE)
+        .unwrap()
+        .advance_physical(Lsn::MAX)
+        .unwrap();
+    assert_eq!(end, slots.0.log.flushed().lsn);
+    assert_eq!(slots.0.log.pinned_by(Holder::Slot), start);
+    slots.save_now().unwrap();
+    assert_eq!(slots.0.log.pinned_by(Holder::Slot), Some(end));
+}
+
+#[tokio::test]
+async fn a_slot_is_lost_exactly_when_its_safe_size_is_used_up() {
+    let dir = TempDir::new().unwrap();
+    let slots = open(&dir);
+    slots.0.settings.change("max_wal_size", "2MB");
+    slots.0.settings.change("max_slot_wal_keep_size", "3MB");
+    slots.create_physical("s", true, false, ONE).await.unwrap();
+    let mut seen = Vec::new();
+    for _ in 0..4 {
+        write_segments(&slots, 1);
+        let retention = slots.get("s").unwrap().retention;
+        seen.push((
+            retention.status.unwrap().as_str(),
+            retention.safe_bytes.unwrap() >> 20,
+        ));
+        slots.enforce_limits();
+    }
+    assert_eq!(
+        seen,
+        [
+            ("reserved", 3),
+            ("reserved", 2),
+            ("extended", 1),
+            ("unreserved", 0)
+        ]
+    );
+    slots.save_now().unwrap();
+    assert_eq!(slots.0.log.pinned_by(Holder::Slot), None);
+    let error = open(&dir).acquire("s", ONE).err().unwrap();
+    assert_eq!(error.message, "can no longer access replication slot \"s\"");
+}
