@@ -5,6 +5,7 @@
 
 pub mod compression;
 mod error;
+pub mod filter;
 pub mod heap;
 mod ids;
 mod lsn;

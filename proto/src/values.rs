@@ -40,6 +40,9 @@ pub use scalar::bytea;
 pub use settings::OutputSettings;
 pub use types::{Align, Base, Field, Kind, Type};
 
+pub(crate) use array::Array;
+
+use crate::heap::Malformed;
 use crate::{Oid, PgError, PgResult, Reader, SqlState, Truncated};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -154,6 +157,12 @@ impl Fault {
 
 impl From<Truncated> for Fault {
     fn from(_: Truncated) -> Fault {
+        Fault::Malformed
+    }
+}
+
+impl From<Malformed> for Fault {
+    fn from(_: Malformed) -> Fault {
         Fault::Malformed
     }
 }

@@ -73,13 +73,8 @@ impl<'a> Tuple<'a> {
 
     #[inline]
     pub fn fields(self) -> Fields<'a> {
-        Fields {
-            present: self.has_nulls().then(|| &self.head()[Self::HEADER..]),
-            data: self.data(),
-            count: self.field_count(),
-            index: 0,
-            offset: 0,
-        }
+        let present = self.has_nulls().then(|| &self.head()[Self::HEADER..]);
+        Fields::new(self.data(), self.field_count(), present)
     }
 }
 
@@ -94,6 +89,18 @@ pub struct Fields<'a> {
 }
 
 impl<'a> Fields<'a> {
+    /// Arrays and ranges lay out their values as tuples do. `present` must have `count` bits.
+    #[inline]
+    pub(crate) fn new(data: &'a [u8], count: usize, present: Option<&'a [u8]>) -> Fields<'a> {
+        Fields {
+            present,
+            data,
+            count,
+            index: 0,
+            offset: 0,
+        }
+    }
+
     /// The next field, given its `attlen` and `attalign`. `None` for a column that was added
     /// after the tuple was written.
     #[inline]

@@ -1,5 +1,7 @@
 //! Variable-length values: inline, compressed, or moved to a TOAST table.
 
+use std::borrow::Cow;
+
 use super::{Malformed, Tuple};
 use crate::compression::Method;
 use crate::values::Align;
@@ -20,6 +22,20 @@ pub enum Datum<'a> {
 }
 
 impl<'a> Datum<'a> {
+    /// The value's bytes, decompressed if need be. `None` if it is null or external.
+    #[inline]
+    pub fn payload(self) -> PgResult<Option<Cow<'a, [u8]>>> {
+        match self {
+            Datum::Inline(bytes) => Ok(Some(bytes.into())),
+            Datum::Compressed(compressed) => {
+                let mut bytes = Vec::new();
+                compressed.decompress(&mut bytes)?;
+                Ok(Some(bytes.into()))
+            }
+            Datum::Null | Datum::External(_) => Ok(None),
+        }
+    }
+
     /// Reads the varlena that `bytes` starts with. Also returns how many bytes it takes.
     #[inline]
     pub fn varlena(bytes: &'a [u8]) -> Result<(Datum<'a>, usize), Malformed> {

@@ -2,9 +2,10 @@
 
 use std::borrow::Cow;
 
-use super::nested::{Values, put_nullable};
+use super::nested::{next_value, put_nullable};
 use super::put::is_space;
 use super::{Base, Fault, OutputSettings, Put, Type, Written, quote_tail, write_text};
+use crate::heap::Fields;
 use crate::{Oid, Reader};
 
 const MAX_DIMENSIONS: usize = 6;
@@ -14,9 +15,9 @@ pub(crate) struct Array<'a> {
     element: &'a Type,
     lengths: &'a [[u8; 4]],
     lower_bounds: &'a [[u8; 4]],
-    /// A set bit for each element that is not null. Absent if the array never had a null.
-    present: Option<&'a [u8]>,
-    values: Values<'a>,
+    /// Whether it has a null bitmap, which can outlast its last null.
+    has_nulls: bool,
+    values: Fields<'a>,
     count: usize,
     index: usize,
 }
@@ -43,12 +44,12 @@ impl<'a> Array<'a> {
                 stored.get(data_offset.wrapping_sub(HEADER)..),
             ),
         };
-        let values = Values::new(data.ok_or(Fault::Malformed)?);
+        let values = Fields::new(data.ok_or(Fault::Malformed)?, count, present);
         Ok(Array {
             element,
             lengths,
             lower_bounds,
-            present,
+            has_nulls: present.is_some(),
             values,
             count,
             index: 0,
@@ -79,23 +80,10 @@ impl<'a> Iterator for Array<'a> {
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
-        let index = self.index;
-        if index == self.count {
-            return None;
-        }
-        self.index += 1;
-        if self
-            .present
-            .is_some_and(|bits| bits[index / 8] >> (index % 8) & 1 == 0)
-        {
-            return Some(Ok(None));
-        }
-        self.values.align(self.element.align);
-        Some(
-            self.values
-                .next(self.element.len, self.element.align)
-                .map(Some),
-        )
+        (self.index < self.count).then(|| {
+            self.index += 1;
+            next_value(&mut self.values, self.element.len, self.element.align)
+        })
     }
 }
 
@@ -153,7 +141,7 @@ pub(super) fn binary(
     let mut array = Array::parse(element, stored)?;
     let header = [
         array.lengths.len() as u32,
-        array.present.is_some().into(),
+        array.has_nulls.into(),
         element.oid.0,
     ];
     out.extend(header.into_iter().flat_map(u32::to_be_bytes));

@@ -53,6 +53,10 @@ impl Encoding {
         NAMES.get(usize::from(self.0)).unwrap_or(&"unknown")
     }
 
+    pub fn is_single_byte(self) -> bool {
+        self == Encoding::SQL_ASCII || self.0 >= Encoding::LATIN1.0
+    }
+
     /// Fails unless text in this encoding can be sent to a client that wants `client`.
     pub(super) fn check_conversion(self, client: Encoding) -> PgResult<()> {
         let known = |encoding| [Self::SQL_ASCII, Self::UTF8, Self::LATIN1].contains(&encoding);

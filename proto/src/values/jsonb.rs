@@ -101,7 +101,7 @@ pub(super) fn text(stored: &[u8], out: &mut Vec<u8>) -> Written {
         }
         match kind {
             STRING => json_string(bytes, out),
-            NUMBER => Numeric::parse(&varlena(bytes)?.0)?.text(out),
+            NUMBER => Numeric::parse(&varlena(bytes)?)?.text(out),
             FALSE => out.put("false"),
             TRUE => out.put("true"),
             NULL => out.put("null"),

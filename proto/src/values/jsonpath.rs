@@ -160,7 +160,7 @@ fn item(
             out.put(prefix);
             put_string(&mut reader, out)?;
         }
-        Shape::Number => Numeric::parse(&varlena(reader.rest())?.0)?.text(out),
+        Shape::Number => Numeric::parse(&varlena(reader.rest())?)?.text(out),
         Shape::Bool => out.put(if reader.u8()? == 0 { "false" } else { "true" }),
         Shape::Infix(operator, binding) => {
             let [left, right] = [reader.u32()?, reader.u32()?].map(|o| child(o, Some(binding)));

@@ -6,50 +6,33 @@ use super::put::is_space;
 use super::{
     Align, Fault, OutputSettings, Put, Type, Written, quote_tail, write_binary, write_text,
 };
-use crate::Reader;
+use crate::heap::{Datum, Fields};
 
-/// Values stored one after another, from an offset that has the largest alignment.
-pub(super) struct Values<'a> {
-    bytes: &'a [u8],
-    offset: usize,
-}
-
-impl<'a> Values<'a> {
-    pub fn new(bytes: &'a [u8]) -> Values<'a> {
-        Values { bytes, offset: 0 }
-    }
-
-    #[inline]
-    pub fn align(&mut self, align: Align) {
-        self.offset = align.up(self.offset);
-    }
-
-    #[inline]
-    pub fn next(&mut self, len: i16, align: Align) -> Result<Cow<'a, [u8]>, Fault> {
-        if len != -1 || self.bytes.get(self.offset) == Some(&0) {
-            self.align(align);
-        }
-        let rest = self.bytes.get(self.offset..).ok_or(Fault::Malformed)?;
-        let (value, size) = match usize::try_from(len) {
-            Ok(len) => (Reader::new(rest).take(len)?.into(), len),
-            Err(_) => varlena(rest)?,
-        };
-        self.offset += size;
-        Ok(value)
+/// The next value of a container. `None` if it is null, or newer than the container.
+#[inline]
+pub(super) fn next_value<'a>(
+    values: &mut Fields<'a>,
+    len: i16,
+    align: Align,
+) -> Result<Option<Cow<'a, [u8]>>, Fault> {
+    match values.read(len, align)? {
+        None | Some(Datum::Null) => Ok(None),
+        Some(datum) => payload(datum).map(Some),
     }
 }
 
-/// The payload of the variable-width value at the start of `bytes`, and the space it takes.
-pub(super) fn varlena(bytes: &[u8]) -> Result<(Cow<'_, [u8]>, usize), Fault> {
-    let (header, size) = match Reader::new(bytes).u8()? {
-        first if first & 1 == 1 => (1, usize::from(first >> 1)),
-        first if first & 2 == 0 => (4, Reader::new(bytes).u32()? as usize >> 2),
-        _ => return Err(Fault::Unsupported("it holds a compressed value")),
-    };
-    Ok((
-        bytes.get(header..size).ok_or(Fault::Malformed)?.into(),
-        size,
-    ))
+/// The payload of the variable-width value at the start of `bytes`.
+pub(super) fn varlena(bytes: &[u8]) -> Result<Cow<'_, [u8]>, Fault> {
+    payload(Datum::varlena(bytes)?.0)
+}
+
+/// A nested value can be compressed, but never lies in a TOAST table.
+#[inline]
+fn payload(datum: Datum<'_>) -> Result<Cow<'_, [u8]>, Fault> {
+    datum
+        .payload()
+        .map_err(|_| Fault::Malformed)?
+        .ok_or(Fault::Malformed)
 }
 
 /// Appends the text of a field or bound, quoted if it is empty or has spaces or `special` bytes.

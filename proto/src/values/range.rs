@@ -2,9 +2,10 @@
 
 use std::borrow::Cow;
 
-use super::nested::{Values, put_member, put_nullable};
+use super::nested::{next_value, put_member, put_nullable};
 use super::{Fault, Kind, OutputSettings, Put, Type, Written};
 use crate::Reader;
+use crate::heap::Fields;
 
 const EMPTY: u8 = 0x01;
 const LOWER_INCLUSIVE: u8 = 0x02;
@@ -25,15 +26,13 @@ impl<'a> Range<'a> {
         let [_, _, _, _, bounds @ .., flags] = stored else {
             return Err(Fault::Malformed);
         };
-        Range::read(subtype, *flags, &mut Values::new(bounds))
+        Range::read(subtype, *flags, &mut Fields::new(bounds, 2, None))
     }
 
-    fn read(subtype: &'a Type, flags: u8, bounds: &mut Values<'a>) -> Result<Range<'a>, Fault> {
-        let mut bound = |infinite: u8| {
-            let stored = flags & (EMPTY | infinite) == 0;
-            stored
-                .then(|| bounds.next(subtype.len, subtype.align))
-                .transpose()
+    fn read(subtype: &'a Type, flags: u8, bounds: &mut Fields<'a>) -> Result<Range<'a>, Fault> {
+        let mut bound = |infinite: u8| match flags & (EMPTY | infinite) {
+            0 => next_value(bounds, subtype.len, subtype.align),
+            _ => Ok(None),
         };
         let (lower, upper) = (bound(LOWER_INFINITE)?, bound(UPPER_INFINITE)?);
         Ok(Range {
@@ -112,11 +111,10 @@ fn ranges<'a>(
         .align
         .up(HEADER + stored.len() - reader.rest().len())
         - HEADER;
-    let mut bounds = Values::new(stored.get(start..).unwrap_or_default());
-    Ok(flags.iter().map(move |&flags| {
-        bounds.align(subtype.align);
-        Range::read(subtype, flags, &mut bounds)
-    }))
+    let mut bounds = Fields::new(stored.get(start..).unwrap_or_default(), 2 * count, None);
+    Ok(flags
+        .iter()
+        .map(move |&flags| Range::read(subtype, flags, &mut bounds)))
 }
 
 pub(super) fn multi_text(

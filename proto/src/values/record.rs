@@ -1,8 +1,8 @@
 //! Composite values, which are stored as heap tuples.
 
-use super::nested::{Values, put_member, put_nullable};
-use super::{Fault, Field, OutputSettings, Put, Type, Written};
-use crate::Reader;
+use super::nested::{next_value, put_member, put_nullable};
+use super::{Field, OutputSettings, Put, Type, Written};
+use crate::heap::Tuple;
 
 /// Calls `visit` with each field that is not dropped. Fields added to the type after the value
 /// was stored are null.
@@ -11,23 +11,11 @@ fn each_field(
     stored: &[u8],
     mut visit: impl FnMut(&Type, Option<&[u8]>) -> Written,
 ) -> Written {
-    /// The tuple's first four bytes are the varlena header, which `stored` lacks.
-    const HEADER: usize = 4;
-    const BEFORE_INFOMASK2: usize = 18 - HEADER;
-    const COUNT: u16 = 0x07FF;
-    const HAS_NULLS: u16 = 0x0001;
-    let mut reader = Reader::new(stored);
-    reader.take(BEFORE_INFOMASK2)?;
-    let count = usize::from(reader.u16()? & COUNT);
-    let has_nulls = reader.u16()? & HAS_NULLS != 0;
-    let data = stored.get(usize::from(reader.u8()?).wrapping_sub(HEADER)..);
-    let mut values = Values::new(data.ok_or(Fault::Malformed)?);
-    let present = reader.take(if has_nulls { count.div_ceil(8) } else { 0 })?;
-    for (index, field) in fields.iter().enumerate() {
-        let is_null = index >= count || (has_nulls && present[index / 8] >> (index % 8) & 1 == 0);
-        let value = (!is_null)
-            .then(|| values.next(field.len, field.align))
-            .transpose()?;
+    /// Where a heap tuple has its visibility, a composite has its length, type and modifier.
+    const BEFORE_TUPLE: usize = 14;
+    let mut values = Tuple::parse(stored.get(BEFORE_TUPLE..).unwrap_or_default())?.fields();
+    for field in fields {
+        let value = next_value(&mut values, field.len, field.align)?;
         if let Some(ty) = &field.ty {
             visit(ty, value.as_deref())?;
         }
