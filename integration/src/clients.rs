@@ -116,7 +116,7 @@ impl ReceiveWal {
 /// A running pgbench.
 pub struct Pgbench {
     pub process: Process,
-    _script: TempDir,
+    _script: Option<TempDir>,
 }
 
 impl Pgbench {
@@ -133,8 +133,14 @@ impl Pgbench {
             .start();
         Pgbench {
             process,
-            _script: dir,
+            _script: Some(dir),
         }
+    }
+
+    /// Runs pgbench's own script, on tables that `pgbench -i` made.
+    pub fn tpc_b(pg: Pg, to: &Endpoint, args: &[&str]) -> Pgbench {
+        let process = to.command(pg, "pgbench").arg("-n").args(args).start();
+        Pgbench { process, _script: None }
     }
 
     /// Waits for a successful end. Returns the transactions done, and their rate per second.

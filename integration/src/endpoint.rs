@@ -143,10 +143,9 @@ impl Endpoint {
         wait_eq(expected, || conn.rows(sql).join("\n"));
     }
 
-    /// The end of the durable WAL, as IDENTIFY_SYSTEM gives it.
+    /// [`Conn::flush_lsn`] on a new connection.
     #[track_caller]
     pub fn flush_lsn(&self) -> Lsn {
-        let reply = self.physical().query("IDENTIFY_SYSTEM").ok();
-        Lsn::parse(reply.rows[0][2].as_deref().expect("a position"))
+        self.physical().flush_lsn()
     }
 }

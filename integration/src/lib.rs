@@ -16,6 +16,7 @@ mod process;
 mod proxy;
 mod scratch;
 mod stream;
+mod usage;
 mod wait;
 mod walrelay;
 
@@ -30,6 +31,7 @@ pub use process::{Output, Process, Run, Signal};
 pub use proxy::Proxy;
 pub use scratch::{disk_dir, free_port, scratch_dir};
 pub use stream::Event;
+pub use usage::Usage;
 pub use wait::{DEADLINE, wait_eq, wait_for, wait_until};
 pub use walrelay::{Walrelay, WalrelayBuilder};
 

@@ -22,6 +22,13 @@ pub enum Event {
 }
 
 impl Conn {
+    /// The end of the durable WAL, as IDENTIFY_SYSTEM gives it.
+    #[track_caller]
+    pub fn flush_lsn(&mut self) -> Lsn {
+        let reply = self.query("IDENTIFY_SYSTEM").ok();
+        Lsn::parse(reply.rows[0][2].as_deref().expect("a position"))
+    }
+
     /// Sends a START_REPLICATION command, which must open a stream.
     #[track_caller]
     pub fn start_stream(&mut self, command: &str) {
