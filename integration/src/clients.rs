@@ -140,7 +140,10 @@ impl Pgbench {
     /// Runs pgbench's own script, on tables that `pgbench -i` made.
     pub fn tpc_b(pg: Pg, to: &Endpoint, args: &[&str]) -> Pgbench {
         let process = to.command(pg, "pgbench").arg("-n").args(args).start();
-        Pgbench { process, _script: None }
+        Pgbench {
+            process,
+            _script: None,
+        }
     }
 
     /// Waits for a successful end. Returns the transactions done, and their rate per second.

@@ -49,13 +49,21 @@ impl Usage {
     /// The memory of a process and its children, with shared pages divided among their users.
     pub fn memory_bytes(pid: u32) -> f64 {
         let family = children(pid).map(|(child, _)| child).chain([pid]);
-        family.map(|pid| Usage::field(pid, "smaps_rollup", "Pss:") * 1024.0).sum()
+        family
+            .map(|pid| Usage::field(pid, "smaps_rollup", "Pss:") * 1024.0)
+            .sum()
     }
 
     /// The number after `label` in a file of `/proc/PID`, or zero if the process has ended.
     pub fn field(pid: u32, file: &str, label: &str) -> f64 {
         let text = fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
-        let number = |line: &str| line.strip_prefix(label)?.split_whitespace().next()?.parse().ok();
+        let number = |line: &str| {
+            line.strip_prefix(label)?
+                .split_whitespace()
+                .next()?
+                .parse()
+                .ok()
+        };
         text.lines().find_map(number).unwrap_or(0.0)
     }
 }

@@ -52,13 +52,15 @@ pub(super) fn recover(dir: &Dir) -> DiskResult<Recovered> {
     }
 
     segments.set_strays_aside(&history)?;
+    // A crash may undo these removals. Such a segment continues no record of the log, and is emptied
+    // before it is used.
     for (name, start) in segments.list()? {
         if start < control.oldest || start >= tip.end {
             segments.dir().remove(&name)?;
         }
     }
     rewrite(&segments, &history, before.mark.end, tip.end)?;
-    segments.dir().sync()?;
+
     // Stored even if unchanged, as the copy just read may not have reached the disk either.
     control.store(dir)?;
     Ok(Recovered {

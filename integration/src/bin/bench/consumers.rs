@@ -13,7 +13,9 @@ pub fn slot(index: usize) -> String {
 pub fn create_slots(on: &Endpoint, indexes: Range<usize>) {
     let mut conn = on.connect();
     for slot in indexes.map(slot) {
-        conn.exec(&format!("SELECT pg_create_logical_replication_slot('{slot}', 'pgoutput')"));
+        conn.exec(&format!(
+            "SELECT pg_create_logical_replication_slot('{slot}', 'pgoutput')"
+        ));
     }
 }
 
@@ -21,7 +23,12 @@ pub fn create_slots(on: &Endpoint, indexes: Range<usize>) {
 pub fn command(from: &Endpoint, index: usize) -> Command {
     let mut command = RecvLogical::new(Pg::V18, from, &slot(index)).command();
     command.args(["--start", "--no-loop", "--fsync-interval=0"]);
-    command.args(["-o", "proto_version=1", "-o", "publication_names=everything"]);
+    command.args([
+        "-o",
+        "proto_version=1",
+        "-o",
+        "publication_names=everything",
+    ]);
     command
 }
 
@@ -38,13 +45,18 @@ impl Idle {
     pub fn grow_to(&mut self, on: &Endpoint, count: usize) {
         let (quiet, new) = (on.db("quiet"), self.0.len()..count);
         create_slots(&quiet, new.clone());
-        self.0.extend(new.map(|index| command(&quiet, index).arg("--file=-").start()));
+        self.0
+            .extend(new.map(|index| command(&quiet, index).arg("--file=-").start()));
         wait_for_senders(on, count);
     }
 
     pub fn assert_connected(&mut self) {
         for consumer in &mut self.0 {
-            assert!(consumer.is_running(), "a consumer ended: {}", consumer.stderr());
+            assert!(
+                consumer.is_running(),
+                "a consumer ended: {}",
+                consumer.stderr()
+            );
         }
     }
 }

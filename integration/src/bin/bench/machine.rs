@@ -11,10 +11,16 @@ pub const DISK: &str = "the disk alone";
 
 pub fn describe() -> String {
     let cpus = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    let model = cpus
+        .lines()
+        .find_map(|line| line.strip_prefix("model name")?.split_once(": "));
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let version = Pg::V18.command("pg_config").arg("--version").ok();
-    format!("{cores} cores of {}, {}", model.map_or("an unknown CPU", |(_, name)| name), version.trim())
+    format!(
+        "{cores} cores of {}, {}",
+        model.map_or("an unknown CPU", |(_, name)| name),
+        version.trim()
+    )
 }
 
 /// A thousand consumers need more descriptors than the usual soft limit.
@@ -33,10 +39,16 @@ fn synced_writes(bytes: usize, count: usize) -> Vec<f64> {
     let write = |index: usize| {
         let started = Instant::now();
         let written = file.write_all_at(&block, (index * bytes) as u64);
-        written.and_then(|()| file.sync_data()).expect("write to the disk");
+        written
+            .and_then(|()| file.sync_data())
+            .expect("write to the disk");
         started.elapsed().as_secs_f64()
     };
-    (0..count).chain(0..count).map(write).collect::<Vec<_>>().split_off(count)
+    (0..count)
+        .chain(0..count)
+        .map(write)
+        .collect::<Vec<_>>()
+        .split_off(count)
 }
 
 pub fn disk_megabytes_per_second() -> f64 {

@@ -34,7 +34,8 @@ pub struct Workload {
     pub run: fn(&Options, &mut Results),
 }
 
-const GROUPS: [(&str, &[Workload]); 2] = [("primary", primary::WORKLOADS), ("relay", relay::WORKLOADS)];
+const GROUPS: [(&str, &[Workload]); 2] =
+    [("primary", primary::WORKLOADS), ("relay", relay::WORKLOADS)];
 
 const USAGE: &str = "\
 Usage: integration/bench [OPTION]... [GROUP | WORKLOAD]...     (default: all workloads)
@@ -58,12 +59,19 @@ fn help() {
 
 fn named(name: &str) -> impl Iterator<Item = &'static Workload> {
     GROUPS.into_iter().flat_map(move |(group, workloads)| {
-        workloads.iter().filter(move |workload| [group, workload.name].contains(&name))
+        workloads
+            .iter()
+            .filter(move |workload| [group, workload.name].contains(&name))
     })
 }
 
 fn main() -> anyhow::Result<()> {
-    let mut options = Options { runs: 3, seconds: 4, scale: 1.0, chart: "target/bench.svg".into() };
+    let mut options = Options {
+        runs: 3,
+        seconds: 4,
+        scale: 1.0,
+        chart: "target/bench.svg".into(),
+    };
     let mut chosen = Vec::new();
     let mut args = std::env::args().skip(1);
     while let Some(arg) = args.next() {
@@ -88,8 +96,16 @@ fn main() -> anyhow::Result<()> {
     }
     machine::raise_file_limit();
 
-    let Options { runs, seconds, scale, .. } = options;
-    let caption = format!("{}. Median (least to most) of {runs} runs; {seconds} s loads, scale {scale}.", machine::describe());
+    let Options {
+        runs,
+        seconds,
+        scale,
+        ..
+    } = options;
+    let caption = format!(
+        "{}. Median (least to most) of {runs} runs; {seconds} s loads, scale {scale}.",
+        machine::describe()
+    );
     println!("{caption}\n\n{}", results::TABLE_HEAD);
     let mut all = Vec::new();
     for workload in chosen {

@@ -12,14 +12,46 @@ use crate::server::{POSTGRES, Server, WALRELAY};
 use crate::{Options, Workload};
 
 pub const WORKLOADS: &[Workload] = &[
-    Workload { name: "sync", title: "Synchronous commit: 64 clients, two pg_receivewal", run: synchronous },
-    Workload { name: "durable", title: "Durable commit: one client", run: durable },
-    Workload { name: "async", title: "Asynchronous commit: 16 clients", run: asynchronous },
-    Workload { name: "bulk", title: "1,000 messages a statement: 16 clients", run: bulk },
-    Workload { name: "quiet", title: "8 committers beside logical senders on a quiet database", run: quiet },
-    Workload { name: "catch-up", title: "8 pg_receivewal catching up on 280 MB", run: catch_up },
-    Workload { name: "memory", title: "Idle senders", run: memory },
-    Workload { name: "statistics", title: "Busy senders, by profile", run: statistics },
+    Workload {
+        name: "sync",
+        title: "Synchronous commit: 64 clients, two pg_receivewal",
+        run: synchronous,
+    },
+    Workload {
+        name: "durable",
+        title: "Durable commit: one client",
+        run: durable,
+    },
+    Workload {
+        name: "async",
+        title: "Asynchronous commit: 16 clients",
+        run: asynchronous,
+    },
+    Workload {
+        name: "bulk",
+        title: "1,000 messages a statement: 16 clients",
+        run: bulk,
+    },
+    Workload {
+        name: "quiet",
+        title: "8 committers beside logical senders on a quiet database",
+        run: quiet,
+    },
+    Workload {
+        name: "catch-up",
+        title: "8 pg_receivewal catching up on 280 MB",
+        run: catch_up,
+    },
+    Workload {
+        name: "memory",
+        title: "Idle senders",
+        run: memory,
+    },
+    Workload {
+        name: "statistics",
+        title: "Busy senders, by profile",
+        run: statistics,
+    },
 ];
 
 const SIDES: [&str; 2] = [POSTGRES, WALRELAY];
@@ -38,7 +70,12 @@ fn load(server: &mut Server, script: &str, clients: u32, seconds: u64) -> Load {
     let mut conn = server.connect();
     let mut position = || conn.lsn("SELECT pg_current_wal_insert_lsn()").0;
     let (start, cpu) = (position(), server.usage().cpu_seconds);
-    let args = ["-Mprepared", &format!("-c{clients}"), &format!("-j{}", clients.min(2)), &format!("-T{seconds}")];
+    let args = [
+        "-Mprepared",
+        &format!("-c{clients}"),
+        &format!("-j{}", clients.min(2)),
+        &format!("-T{seconds}"),
+    ];
     let (done, per_second) = Pgbench::start(Pg::V18, server, script, &args).finish();
     let load = Load {
         per_second,
@@ -68,7 +105,9 @@ fn alternate(
     }
     for _ in 0..options.runs {
         for (side, server) in servers.iter_mut() {
-            trial(side, server, &|server| load(server, script, clients, options.seconds));
+            trial(side, server, &|server| {
+                load(server, script, clients, options.seconds)
+            });
         }
     }
 }
@@ -82,21 +121,34 @@ fn synchronous(options: &Options, results: &mut Results) {
     let mut standbys = Vec::new();
     for (_, server) in &servers {
         for name in ["b", "c"] {
-            standbys.push(ReceiveWal::start_in(disk_dir(), Pg::V18, server, name, &["--synchronous"]));
+            standbys.push(ReceiveWal::start_in(
+                disk_dir(),
+                Pg::V18,
+                server,
+                name,
+                &["--synchronous"],
+            ));
         }
     }
     alternate(options, &mut servers, (COMMIT, 64), |side, server, load| {
         record_commits(results, side, &load(server));
         let end = server.flush_lsn();
-        let caught_up = format!("SELECT sync_state FROM pg_stat_replication WHERE flush_lsn >= '{end}' ORDER BY 1");
+        let caught_up = format!(
+            "SELECT sync_state FROM pg_stat_replication WHERE flush_lsn >= '{end}' ORDER BY 1"
+        );
         server.wait_value(&caught_up, "potential\nsync");
     });
 }
 
 fn durable(options: &Options, results: &mut Results) {
-    alternate(options, &mut primaries(&[]), (COMMIT, 1), |side, server, load| {
-        record_commits(results, side, &load(server));
-    });
+    alternate(
+        options,
+        &mut primaries(&[]),
+        (COMMIT, 1),
+        |side, server, load| {
+            record_commits(results, side, &load(server));
+        },
+    );
 }
 
 fn wakeups_per_second(server: &mut Server, during: impl FnOnce(&mut Server)) -> Option<f64> {
@@ -108,7 +160,9 @@ fn wakeups_per_second(server: &mut Server, during: impl FnOnce(&mut Server)) -> 
 fn asynchronous(options: &Options, results: &mut Results) {
     let mut servers = primaries(&[("synchronous_commit", "off")]);
     alternate(options, &mut servers, (COMMIT, 16), |side, server, load| {
-        let busy = wakeups_per_second(server, |server| record_commits(results, side, &load(server)));
+        let busy = wakeups_per_second(server, |server| {
+            record_commits(results, side, &load(server))
+        });
         let rest = |_: &mut Server| std::thread::sleep(Duration::from_secs(1));
         if let Some((busy, idle)) = busy.zip(wakeups_per_second(server, rest)) {
             results.record(side, "writer wake-ups a second", busy);
@@ -118,16 +172,33 @@ fn asynchronous(options: &Options, results: &mut Results) {
 }
 
 fn bulk(options: &Options, results: &mut Results) {
-    let sides = [(POSTGRES, "10"), ("walrelay, max_wal_senders 10", "10"), ("walrelay, max_wal_senders 10,000", "10000")];
-    let mut servers = sides.map(|(side, senders)| (side, Server::primary(side, 10, &[("max_wal_senders", senders)])));
+    let sides = [
+        (POSTGRES, "10"),
+        ("walrelay, max_wal_senders 10", "10"),
+        ("walrelay, max_wal_senders 10,000", "10000"),
+    ];
+    let mut servers = sides.map(|(side, senders)| {
+        (
+            side,
+            Server::primary(side, 10, &[("max_wal_senders", senders)]),
+        )
+    });
     alternate(options, &mut servers, (BULK, 16), |side, server, load| {
         let load = load(server);
         results.record(side, "messages a second", load.per_second * 1000.0);
-        results.record(side, "MB written a second", load.per_second * load.wal_bytes_each / 1e6);
+        results.record(
+            side,
+            "MB written a second",
+            load.per_second * load.wal_bytes_each / 1e6,
+        );
         results.same_work(side, "WAL bytes a statement", load.wal_bytes_each);
     });
     for _ in 0..options.runs {
-        results.record(DISK, "MB written a second", machine::disk_megabytes_per_second());
+        results.record(
+            DISK,
+            "MB written a second",
+            machine::disk_megabytes_per_second(),
+        );
     }
 }
 
@@ -173,14 +244,24 @@ impl Stored {
         conn.exec("SELECT pg_create_physical_replication_slot('keep', true)");
         let mut emit = |count: u64| {
             conn.exec("SELECT pg_switch_wal()");
-            let sql = format!("SELECT pg_logical_emit_message(true, 'p', repeat('x', 940)) FROM generate_series(1, {count})");
+            let sql = format!(
+                "SELECT pg_logical_emit_message(true, 'p', repeat('x', 940)) FROM generate_series(1, {count})"
+            );
             let positions = conn.rows(&sql);
-            (positions[0].clone(), conn.lsn("SELECT pg_current_wal_flush_lsn()"))
+            (
+                positions[0].clone(),
+                conn.lsn("SELECT pg_current_wal_flush_lsn()"),
+            )
         };
         let ((start, end), (_, beyond)) = (emit(messages), emit(1));
         conn.exec("CHECKPOINT");
         let mut segment = |lsn: String| conn.value(&format!("SELECT pg_walfile_name('{lsn}')"));
-        Stored { first: segment(start), last: segment(end.to_string()), beyond, messages }
+        Stored {
+            first: segment(start),
+            last: segment(end.to_string()),
+            beyond,
+            messages,
+        }
     }
 
     /// Has eight pg_receivewal fetch it at once, and returns the first one's directory.
@@ -189,21 +270,40 @@ impl Stored {
         let mut receivers = [(); 8].map(|()| {
             let dir = scratch_dir();
             // pg_receivewal starts where its own files end.
-            std::fs::write(dir.path().join(format!("{}.partial", self.first)), "").expect("create a file");
+            std::fs::write(dir.path().join(format!("{}.partial", self.first)), "")
+                .expect("create a file");
             let mut command = server.command(Pg::V18, "pg_receivewal");
-            (command.args(["--no-loop", "--no-sync", "-E", &end, "-D"]).arg(dir.path()).start(), dir)
+            (
+                command
+                    .args(["--no-loop", "--no-sync", "-E", &end, "-D"])
+                    .arg(dir.path())
+                    .start(),
+                dir,
+            )
         });
         for (process, dir) in &mut receivers {
             process.wait().ok();
-            assert!(dir.path().join(&self.last).exists(), "a receiver stopped early");
+            assert!(
+                dir.path().join(&self.last).exists(),
+                "a receiver stopped early"
+            );
         }
         let [(_, first), ..] = receivers;
         first
     }
 
     fn assert_all_in(&self, dir: &std::path::Path) {
-        let statistics = Pg::V18.command("pg_waldump").arg("-zp").arg(dir).args([&self.first, &self.last]).ok();
-        let found = statistics.lines().find_map(|line| line.strip_prefix("LogicalMessage")?.split_whitespace().next());
+        let statistics = Pg::V18
+            .command("pg_waldump")
+            .arg("-zp")
+            .arg(dir)
+            .args([&self.first, &self.last])
+            .ok();
+        let found = statistics.lines().find_map(|line| {
+            line.strip_prefix("LogicalMessage")?
+                .split_whitespace()
+                .next()
+        });
         assert_eq!(found, Some(&*self.messages.to_string()), "messages fetched");
     }
 }
@@ -217,7 +317,11 @@ fn catch_up(options: &Options, results: &mut Results) {
         for (side, server, stored) in &mut servers {
             let cpu = server.usage().cpu_seconds;
             let fetched = stored.fetch(server);
-            results.record(side, "seconds of server CPU", server.usage().cpu_seconds - cpu);
+            results.record(
+                side,
+                "seconds of server CPU",
+                server.usage().cpu_seconds - cpu,
+            );
             stored.assert_all_in(fetched.path());
         }
     }
@@ -235,7 +339,11 @@ fn memory(options: &Options, results: &mut Results) {
             let mut before = Usage::memory_bytes(pid);
             let mut record = |figure| {
                 let now = Usage::memory_bytes(pid);
-                results.record(side, figure, (now - std::mem::replace(&mut before, now)) / 1024.0 / SENDERS as f64);
+                results.record(
+                    side,
+                    figure,
+                    (now - std::mem::replace(&mut before, now)) / 1024.0 / SENDERS as f64,
+                );
             };
             idle.grow_to(&server, 1 + SENDERS);
             record("KiB a logical sender");
@@ -256,29 +364,69 @@ fn profile(pid: u32, during: impl FnOnce()) -> f64 {
     let dir = scratch_dir();
     let data = dir.path().join("perf.data");
     let mut record = Command::new("perf");
-    let mut perf = record.args(["record", "-e", "cpu-clock", "-F", "9999", "-p", &pid.to_string(), "-o"]).arg(&data).start();
+    let mut perf = record
+        .args([
+            "record",
+            "-e",
+            "cpu-clock",
+            "-F",
+            "9999",
+            "-p",
+            &pid.to_string(),
+            "-o",
+        ])
+        .arg(&data)
+        .start();
     perf.wait_until("it records", |_| data.exists());
     during();
     perf.stop(Signal::INT);
-    let samples = Command::new("perf").args(["script", "-F", "ip,sym,dso", "-i"]).arg(&data).ok();
-    let counted = ["walrelay::stats", "walrelay..stats", "clock_gettime", "Timespec", "[vdso]"];
-    let in_statistics = samples.lines().filter(|sample| counted.iter().any(|name| sample.contains(name)));
+    let samples = Command::new("perf")
+        .args(["script", "-F", "ip,sym,dso", "-i"])
+        .arg(&data)
+        .ok();
+    let counted = [
+        "walrelay::stats",
+        "walrelay..stats",
+        "clock_gettime",
+        "Timespec",
+        "[vdso]",
+    ];
+    let in_statistics = samples
+        .lines()
+        .filter(|sample| counted.iter().any(|name| sample.contains(name)));
     assert!(samples.contains("walrelay::"), "the profile has no symbols");
     100.0 * in_statistics.count() as f64 / samples.lines().count() as f64
 }
 
 fn statistics(options: &Options, results: &mut Results) {
-    assert!(Command::new("perf").arg("version").output().is_ok(), "this workload needs perf: run integration/install perf");
+    assert!(
+        Command::new("perf").arg("version").output().is_ok(),
+        "this workload needs perf: run integration/install perf"
+    );
     let mut server = Server::primary(WALRELAY, 0, &[]);
     let (runs, pid) = (options.runs as usize, server.pid());
     consumers::create_slots(&server, 0..8 * runs);
     let stored = Stored::write(&server, options.scaled(140_000));
-    let args = ["-o", "messages=true", "--file=/dev/null", "-E", &stored.beyond.to_string()];
+    let args = [
+        "-o",
+        "messages=true",
+        "--file=/dev/null",
+        "-E",
+        &stored.beyond.to_string(),
+    ];
     for run in 0..runs {
         let physical = profile(pid, || drop(stored.fetch(&server)));
-        results.record(WALRELAY, "% of physical senders' CPU in statistics", physical);
+        results.record(
+            WALRELAY,
+            "% of physical senders' CPU in statistics",
+            physical,
+        );
         let logical = profile(pid, || {
-            let start = |index| consumers::command(&server, 8 * run + index).args(args).start();
+            let start = |index| {
+                consumers::command(&server, 8 * run + index)
+                    .args(args)
+                    .start()
+            };
             for mut consumer in std::array::from_fn::<_, 8, _>(start) {
                 consumer.wait().ok();
             }

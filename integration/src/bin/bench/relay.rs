@@ -30,9 +30,21 @@ pub const WORKLOADS: &[Workload] = &[
         title: "500,000 rows, 20 slots on another database",
         run: |options, results| backlog(options, results, "quiet", SLOTS, &ROUTES),
     },
-    Workload { name: "tenants", title: "pgbench on 20 databases, each with a slot", run: tenants },
-    Workload { name: "latency", title: "Commit to logical consumer at 1,000 commits a second", run: latency },
-    Workload { name: "ingest", title: "A relay taking in a backlog", run: ingest },
+    Workload {
+        name: "tenants",
+        title: "pgbench on 20 databases, each with a slot",
+        run: tenants,
+    },
+    Workload {
+        name: "latency",
+        title: "Commit to logical consumer at 1,000 commits a second",
+        run: latency,
+    },
+    Workload {
+        name: "ingest",
+        title: "A relay taking in a backlog",
+        run: ingest,
+    },
 ];
 
 const STANDBY: &str = "PostgreSQL 18 standby";
@@ -42,7 +54,10 @@ const LONG: Duration = Duration::from_secs(3600);
 const PUBLISH: &str = "CREATE PUBLICATION everything FOR ALL TABLES";
 
 fn upstream() -> Server {
-    let server = cluster(SLOTS + 10).set("max_wal_size", "4GB").set("wal_keep_size", "4GB").start();
+    let server = cluster(SLOTS + 10)
+        .set("max_wal_size", "4GB")
+        .set("wal_keep_size", "4GB")
+        .start();
     server.exec("CREATE DATABASE quiet");
     server.db("quiet").exec(PUBLISH);
     server.exec(PUBLISH);
@@ -77,12 +92,20 @@ struct Route {
 impl Route {
     fn new(side: &'static str, upstream: &Endpoint) -> Route {
         let between = match side {
-            STANDBY => Some(Server::Postgres(cluster(SLOTS + 10).set("hot_standby_feedback", "on").standby_of(upstream))),
+            STANDBY => Some(Server::Postgres(
+                cluster(SLOTS + 10)
+                    .set("hot_standby_feedback", "on")
+                    .standby_of(upstream),
+            )),
             WALRELAY => Some(Server::Walrelay(Walrelay::relay(upstream).start())),
             _ => None,
         };
         let endpoint = between.as_deref().unwrap_or(upstream).clone();
-        Route { side, endpoint, between }
+        Route {
+            side,
+            endpoint,
+            between,
+        }
     }
 
     /// A slot for each entry of `databases`.
@@ -113,7 +136,10 @@ impl Route {
     /// Leaves the upstream with no slots and no senders.
     fn close(self, upstream: &Endpoint) {
         drop(self);
-        upstream.wait_value("SELECT count(*) FROM pg_replication_slots WHERE active", "0");
+        upstream.wait_value(
+            "SELECT count(*) FROM pg_replication_slots WHERE active",
+            "0",
+        );
         upstream.exec("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots");
         upstream.exec("CHECKPOINT");
     }
@@ -122,17 +148,28 @@ impl Route {
 /// The Commit messages in pg_recvlogical's output, where a newline follows each message.
 fn commits_in(file: &Path) -> u64 {
     let output = std::fs::read(file).expect("read a consumer's output");
-    let is_commit = |bytes: &&[u8]| bytes.starts_with(b"\nC\0") && bytes[27] == b'\n' && bytes[3..6] == bytes[11..14];
+    let is_commit = |bytes: &&[u8]| {
+        bytes.starts_with(b"\nC\0") && bytes[27] == b'\n' && bytes[3..6] == bytes[11..14]
+    };
     output.windows(28).filter(is_commit).count() as u64
 }
 
 /// Every side's slots exist before one load, so all consumers must get the very same bytes. A
 /// standby or relay is down during the load, so that taking in the WAL counts against it.
-fn backlog(options: &Options, results: &mut Results, database: &str, slots: usize, sides: &[&'static str]) {
+fn backlog(
+    options: &Options,
+    results: &mut Results,
+    database: &str,
+    slots: usize,
+    sides: &[&'static str],
+) {
     let (databases, transactions) = (vec![database.to_owned(); slots], options.scaled(500));
     for _ in 0..options.runs {
         let mut upstream = upstream();
-        let mut routes: Vec<_> = sides.iter().map(|side| Route::new(side, &upstream)).collect();
+        let mut routes: Vec<_> = sides
+            .iter()
+            .map(|side| Route::new(side, &upstream))
+            .collect();
         for route in &mut routes {
             route.create_slots(&upstream, &databases);
             route.between.iter_mut().for_each(Server::stop);
@@ -140,23 +177,45 @@ fn backlog(options: &Options, results: &mut Results, database: &str, slots: usiz
         let end = insert(&upstream, transactions).to_string();
         let mut first_checksum = None;
         for mut route in routes {
-            let dir = if options.scale > 1.0 { disk_dir() } else { scratch_dir() };
+            let dir = if options.scale > 1.0 {
+                disk_dir()
+            } else {
+                scratch_dir()
+            };
             let (started, before) = (Instant::now(), upstream.usage().cpu_seconds);
             route.between.iter_mut().for_each(Server::start);
             let mut outputs = route.consume(&databases, dir.path(), &["-E", &end]);
             for (consumer, _) in &mut outputs {
                 consumer.wait_within(LONG).ok();
             }
-            let between = route.between.as_mut().map(Server::usage).unwrap_or_default();
+            let between = route
+                .between
+                .as_mut()
+                .map(Server::usage)
+                .unwrap_or_default();
             let cpu = upstream.usage().cpu_seconds - before + between.cpu_seconds;
             results.record(route.side, "seconds of server CPU", cpu);
-            results.record(route.side, "seconds until delivered", started.elapsed().as_secs_f64());
+            results.record(
+                route.side,
+                "seconds until delivered",
+                started.elapsed().as_secs_f64(),
+            );
             if route.side == WALRELAY {
-                results.record(WALRELAY, "MiB of memory at most", between.peak_bytes / (1 << 20) as f64);
+                results.record(
+                    WALRELAY,
+                    "MiB of memory at most",
+                    between.peak_bytes / (1 << 20) as f64,
+                );
             }
-            assert_eq!(commits_in(&outputs[0].1), if database == "quiet" { 0 } else { transactions });
+            assert_eq!(
+                commits_in(&outputs[0].1),
+                if database == "quiet" { 0 } else { transactions }
+            );
             for (_, file) in &outputs {
-                let checksum = Command::new("cksum").arg(file).ok().replace(&*file.to_string_lossy(), "");
+                let checksum = Command::new("cksum")
+                    .arg(file)
+                    .ok()
+                    .replace(&*file.to_string_lossy(), "");
                 let expected = first_checksum.get_or_insert_with(|| checksum.clone());
                 assert_eq!(checksum, *expected, "{} delivered other data", route.side);
             }
@@ -168,29 +227,50 @@ fn tenants(options: &Options, results: &mut Results) {
     const NO_SLOTS: &str = "PostgreSQL 18 without slots";
     let upstream = upstream();
     let databases: Vec<_> = (0..SLOTS).map(|index| format!("tenant_{index}")).collect();
-    upstream.db("quiet").command(Pg::V18, "pgbench").args(["-i", "-q"]).ok();
+    upstream
+        .db("quiet")
+        .command(Pg::V18, "pgbench")
+        .args(["-i", "-q"])
+        .ok();
     for database in &databases {
-        upstream.exec(&format!("CREATE DATABASE {database} TEMPLATE quiet STRATEGY file_copy"));
+        upstream.exec(&format!(
+            "CREATE DATABASE {database} TEMPLATE quiet STRATEGY file_copy"
+        ));
     }
     for _ in 0..options.runs {
         for side in [POSTGRES, STANDBY, WALRELAY, NO_SLOTS] {
             let (route, dir) = (Route::new(side, &upstream), scratch_dir());
-            let consumed = if side == NO_SLOTS { &[] } else { &databases[..] };
+            let consumed = if side == NO_SLOTS {
+                &[]
+            } else {
+                &databases[..]
+            };
             route.create_slots(&upstream, consumed);
             let outputs = route.consume(consumed, dir.path(), &[]);
             consumers::wait_for_senders(&route.endpoint, consumed.len());
             // Each side begins just after a checkpoint, and so logs as many full pages.
             upstream.exec("CHECKPOINT");
             let args = ["-Mprepared", &format!("-T{}", options.seconds)];
-            let loads: Vec<_> = databases.iter().map(|name| Pgbench::tpc_b(Pg::V18, &upstream.db(name), &args)).collect();
+            let loads: Vec<_> = databases
+                .iter()
+                .map(|name| Pgbench::tpc_b(Pg::V18, &upstream.db(name), &args))
+                .collect();
             let done: Vec<_> = loads.into_iter().map(Pgbench::finish).collect();
             let finished = Instant::now();
-            results.record(side, "transactions a second", done.iter().map(|(_, rate)| rate).sum());
+            results.record(
+                side,
+                "transactions a second",
+                done.iter().map(|(_, rate)| rate).sum(),
+            );
             for ((_, file), (transactions, _)) in outputs.iter().zip(done) {
                 wait_eq(transactions, || commits_in(file));
             }
             if side != NO_SLOTS {
-                results.record(side, "seconds more until delivered", finished.elapsed().as_secs_f64());
+                results.record(
+                    side,
+                    "seconds more until delivered",
+                    finished.elapsed().as_secs_f64(),
+                );
             }
             drop(outputs);
             route.close(&upstream);
@@ -209,7 +289,8 @@ fn record_percentiles(results: &mut Results, side: &'static str, mut seconds: Ve
 fn age(mut message: &[u8]) -> Option<f64> {
     const POSTGRES_EPOCH: Duration = Duration::from_secs(946_684_800);
     message = message.strip_prefix(b"C")?.get(17..)?;
-    let committed = SystemTime::UNIX_EPOCH + POSTGRES_EPOCH + Duration::from_micros(message.get_u64());
+    let committed =
+        SystemTime::UNIX_EPOCH + POSTGRES_EPOCH + Duration::from_micros(message.get_u64());
     Some(committed.elapsed().unwrap_or_default().as_secs_f64())
 }
 
@@ -241,16 +322,28 @@ fn latency(options: &Options, results: &mut Results) {
 fn ingest(options: &Options, results: &mut Results) {
     let upstream = upstream();
     for _ in 0..options.runs {
-        for (side, senders) in [("walrelay, no senders", 0), ("walrelay, 1,000 idle senders", 1000)] {
+        for (side, senders) in [
+            ("walrelay, no senders", 0),
+            ("walrelay, 1,000 idle senders", 1000),
+        ] {
             let route = Route::new(WALRELAY, &upstream);
             let mut idle = Idle::default();
             idle.grow_to(&route.endpoint, senders);
             // The backlog builds up while the upstream's sender is paused.
             consumers::wait_for_senders(&upstream, 1);
-            let sender = upstream.value("SELECT pid FROM pg_stat_replication").parse().ok().and_then(Pid::from_raw);
-            let signal = |signal| kill_process(sender.expect("a process ID"), signal).expect("signal the sender");
+            let sender = upstream
+                .value("SELECT pid FROM pg_stat_replication")
+                .parse()
+                .ok()
+                .and_then(Pid::from_raw);
+            let signal = |signal| {
+                kill_process(sender.expect("a process ID"), signal).expect("signal the sender")
+            };
             signal(Signal::STOP);
-            let (start, end) = (route.endpoint.flush_lsn(), insert(&upstream, options.scaled(500)));
+            let (start, end) = (
+                route.endpoint.flush_lsn(),
+                insert(&upstream, options.scaled(500)),
+            );
             let mut probe = route.endpoint.physical();
             let started = Instant::now();
             signal(Signal::CONT);
@@ -259,7 +352,11 @@ fn ingest(options: &Options, results: &mut Results) {
                 std::thread::sleep(Duration::from_millis(2));
             }
             let bytes = (end.0 - start.0) as f64;
-            results.record(side, "MB a second", bytes / 1e6 / started.elapsed().as_secs_f64());
+            results.record(
+                side,
+                "MB a second",
+                bytes / 1e6 / started.elapsed().as_secs_f64(),
+            );
             results.same_work(side, "WAL bytes", bytes);
             idle.assert_connected();
             drop(idle);

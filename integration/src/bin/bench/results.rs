@@ -2,7 +2,8 @@
 
 use crate::Workload;
 
-pub const TABLE_HEAD: &str = "| Workload | Figure | Side | Median | Spread | To the first |\n|---|---|---|--:|--:|--:|";
+pub const TABLE_HEAD: &str =
+    "| Workload | Figure | Side | Median | Spread | To the first |\n|---|---|---|--:|--:|--:|";
 
 /// One side's values of a figure, sorted.
 pub struct Series {
@@ -44,15 +45,30 @@ fn index_or_add<T>(items: &mut Vec<T>, is: impl Fn(&T) -> bool, new: T) -> usize
 
 impl Results {
     pub fn new(workload: &'static Workload) -> Results {
-        Results { workload, figures: Vec::new(), headline: None, work: Vec::new() }
+        Results {
+            workload,
+            figures: Vec::new(),
+            headline: None,
+            work: Vec::new(),
+        }
     }
 
     pub fn record(&mut self, side: &'static str, name: &str, value: f64) {
         eprintln!("  {side}: {} {name}", number(value));
-        let new = Figure { name: name.into(), series: Vec::new() };
+        let new = Figure {
+            name: name.into(),
+            series: Vec::new(),
+        };
         let figure = index_or_add(&mut self.figures, |figure| figure.name == name, new);
         let all = &mut self.figures[figure].series;
-        let series = index_or_add(all, |series| series.side == side, Series { side, values: Vec::new() });
+        let series = index_or_add(
+            all,
+            |series| series.side == side,
+            Series {
+                side,
+                values: Vec::new(),
+            },
+        );
         all[series].values.push(value);
         all[series].values.sort_by(f64::total_cmp);
     }
@@ -68,7 +84,11 @@ impl Results {
 
     /// Stops the benchmark unless every side and run gives this measure of work, within 3%.
     pub fn same_work(&mut self, side: &str, measure: &'static str, value: f64) {
-        let first = index_or_add(&mut self.work, |(name, _)| *name == measure, (measure, value));
+        let first = index_or_add(
+            &mut self.work,
+            |(name, _)| *name == measure,
+            (measure, value),
+        );
         let expected = self.work[first].1;
         assert!(
             expected > 0.0 && (value / expected - 1.0).abs() <= 0.03,
@@ -83,7 +103,8 @@ impl Results {
             let (mut name, first) = (figure.name.as_str(), figure.series[0].median());
             for (index, series) in figure.series.iter().enumerate() {
                 let (least, most) = series.range();
-                let ratio = (index > 0 && first > 0.0).then(|| number(series.median() / first) + "×");
+                let ratio =
+                    (index > 0 && first > 0.0).then(|| number(series.median() / first) + "×");
                 table += &format!(
                     "| {} | {} | {} | {} | {} to {} | {} |\n",
                     std::mem::take(&mut title),
@@ -114,7 +135,11 @@ pub fn number(value: f64) -> String {
     for at in (1..=digits.len() - 3).rev().step_by(3) {
         digits.insert(at, ',');
     }
-    if value < 0.0 { format!("-{digits}") } else { digits }
+    if value < 0.0 {
+        format!("-{digits}")
+    } else {
+        digits
+    }
 }
 
 #[cfg(test)]
@@ -124,7 +149,18 @@ mod tests {
     #[test]
     fn rounds_to_three_digits() {
         let shown = [0.0, 0.06666, 1.234, 999.4, 1234.0, 123_456.0, 2_345_678.0].map(number);
-        assert_eq!(shown, ["0", "0.0667", "1.23", "999", "1,230", "123,000", "2,350,000"]);
+        assert_eq!(
+            shown,
+            [
+                "0",
+                "0.0667",
+                "1.23",
+                "999",
+                "1,230",
+                "123,000",
+                "2,350,000"
+            ]
+        );
     }
 
     #[test]
@@ -134,7 +170,11 @@ mod tests {
             results.record("theirs", "rate", theirs);
             results.record("ours", "rate", ours);
         }
-        assert!(results.table().ends_with("| ours | 40.0 | 30.0 to 90.0 | 2.00× |\n"));
+        assert!(
+            results
+                .table()
+                .ends_with("| ours | 40.0 | 30.0 to 90.0 | 2.00× |\n")
+        );
     }
 
     #[test]

@@ -26,11 +26,18 @@ impl Server {
     /// The primary that `side` names, with room for `senders` if it is PostgreSQL.
     pub fn primary(side: &str, senders: usize, settings: &[(&str, &str)]) -> Server {
         if side == POSTGRES {
-            let cluster = settings.iter().fold(cluster(senders), |all, (name, value)| all.set(name, value));
+            let cluster = settings
+                .iter()
+                .fold(cluster(senders), |all, (name, value)| all.set(name, value));
             return Server::Postgres(cluster.start());
         }
         let options = Walrelay::primary().args(&["--pg-version", "18"]);
-        Server::Walrelay(settings.iter().fold(options, |all, (name, value)| all.set(name, value)).start())
+        Server::Walrelay(
+            settings
+                .iter()
+                .fold(options, |all, (name, value)| all.set(name, value))
+                .start(),
+        )
     }
 
     pub fn pid(&mut self) -> u32 {
