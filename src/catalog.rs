@@ -1,5 +1,27 @@
-//! What is known of the databases.
+//! What is known of the databases: a primary's list of them, and a relay's history of catalogs.
+//!
+//! A relay decodes a table's rows with the definition that the table had where they were logged.
+//! For each database with a logical slot, [`bootstrap`] reads the catalogs once over SQL, and a
+//! [`Catalog`] then follows them in the WAL alone. It never asks the upstream about the past, and
+//! what it cannot follow is an error, never a guess. `docs/decoding.md` explains the method.
 
+mod bootstrap;
+mod checks;
 mod databases;
+mod defaults;
+mod define;
+mod field;
+mod follow;
+mod history;
+mod missing;
+mod pages;
+mod publications;
+mod rows;
+mod store;
+mod types;
 
+pub use bootstrap::{Seed, bootstrap, running_ended};
 pub use databases::Databases;
+pub use defaults::Defaults;
+pub use define::Target;
+pub use follow::Catalog;

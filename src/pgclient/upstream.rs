@@ -151,6 +151,13 @@ impl Upstream {
         self.open(&own_options(database, kind)).await
     }
 
+    /// Connects as the relay with the database's own `search_path`, in order to read it.
+    pub async fn connect_unchanged(&self, database: &str) -> PgResult<Client> {
+        let mut options = own_options(database, ConnectionKind::Sql);
+        options.parameters.clear();
+        self.open(&options).await
+    }
+
     /// Like [`Upstream::connect`], but to whichever host is the primary.
     pub async fn connect_primary(&self, database: &str, kind: ConnectionKind) -> PgResult<Client> {
         let mut hosts = self.conninfo().hosts.clone();

@@ -1,0 +1,305 @@
+//! Reads a database's catalogs over SQL, as any role that may connect to it.
+//!
+//! The rows are read at no particular WAL position. They become exact by replaying over them
+//! every catalog change since a redo pointer, because a change writes whole rows and changes to
+//! one row commit in order. Two conditions make that sound: whoever wrote before the redo pointer
+//! had ended when the rows were read, and the replay has passed the position after the reading.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use walrelay_proto::relation::Missing;
+use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId, Xid};
+
+use super::checks;
+use super::history::{CatalogFile, History, Step};
+use super::missing;
+use super::rows::{Attribute, Row, Table, TupleLayout};
+use super::store::{Base, Facts};
+use crate::backend::ConnectionKind;
+use crate::pgclient::{Client, LinkState, Upstream, field};
+use crate::wal::{Holder, Log, Pin};
+
+/// Attempts are spoilt only by a catalog's rewrite, or a failover, at that very moment.
+const ATTEMPTS: usize = 10;
+const LONGEST_POLL: Duration = Duration::from_millis(500);
+
+/// Names arrive as they are stored, values survive a round trip, and waiting is not cut short.
+const SESSION: &str = "SET client_encoding = 'SQL_ASCII'; SET extra_float_digits = 3; \
+    SET datestyle = 'ISO'; SET statement_timeout = 0; SET lock_timeout = 0; \
+    SET idle_session_timeout = 0; SET default_transaction_isolation = 'read committed'";
+
+/// What a database's catalog history starts from.
+pub struct Seed {
+    pub database: Oid,
+    /// Where replay starts.
+    pub redo: Lsn,
+    /// From here on the replayed catalogs are exact. The log has reached it.
+    pub lsn: Lsn,
+    /// Keeps the WAL from `redo` on.
+    pub pin: Pin,
+    pub(super) base: Base,
+}
+
+/// Waits as long as the upstream's oldest writing transaction lasts. Drop it to cancel.
+pub async fn bootstrap(upstream: &Upstream, database: &str, log: &Log) -> PgResult<Seed> {
+    let mut client = connect(upstream, database).await?;
+    for _ in 0..ATTEMPTS {
+        if let Some(seed) = attempt(&mut client, upstream, log).await? {
+            return Ok(seed);
+        }
+    }
+    let message =
+        format!("the catalogs of database \"{database}\" kept moving while they were read");
+    Err(PgError::new(SqlState::OBJECT_IN_USE, message).with_hint("Try again."))
+}
+
+/// Waits for the end of every transaction that has written so far, and returns a position after it.
+pub async fn running_ended(upstream: &Upstream, database: &str) -> PgResult<Lsn> {
+    let mut client = connect(upstream, database).await?;
+    await_writers(&mut client).await?;
+    flushed_position(&mut client).await
+}
+
+async fn connect(upstream: &Upstream, database: &str) -> PgResult<Client> {
+    let mut client = upstream.connect(database, ConnectionKind::Sql).await?;
+    if client.is_standby() {
+        client = upstream
+            .connect_primary(database, ConnectionKind::Sql)
+            .await
+            .map_err(|cause| {
+                let message =
+                    "a logical slot cannot be created while the relay reaches only a standby";
+                PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+                    .with_detail(format!("{}.", cause.message))
+                    .with_hint("List the primary among the hosts of --upstream.")
+            })?;
+    }
+    client.query(SESSION).await?;
+    Ok(client)
+}
+
+async fn attempt(client: &mut Client, upstream: &Upstream, log: &Log) -> PgResult<Option<Seed>> {
+    let pin = pin_redo_pointer(client, log).await?;
+    let files = catalog_files(client).await?;
+    let sql = "SELECT oid, pg_current_wal_insert_lsn(), \
+               ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int8 \
+               FROM pg_database WHERE datname = current_database()";
+    let row = client.query_one(sql).await?;
+    let (database, files_from) = (Oid(field(&row, 0)?), field(&row, 1)?);
+    let timeline = TimelineId(field(&row, 2)?);
+
+    await_writers(client).await?;
+    let mut history = read_rows(client).await?;
+    if catalog_files(client).await? != files {
+        return Ok(None);
+    }
+    let lsn = flushed_position(client).await?;
+    if !await_log(client, upstream, log, timeline, lsn).await? {
+        return Ok(None);
+    }
+
+    files
+        .into_iter()
+        .for_each(|(file, table)| history.apply(Step::Track(file, table)));
+    history.apply(Step::Redo(pin.lsn()));
+    let view = history.view(Xid::INVALID);
+    let layout = |&table: &Table| TupleLayout::new(table, view.under(table.oid()));
+    let layouts = Table::ALL.iter().map(layout).collect();
+    let facts = Facts {
+        database,
+        files_from,
+        exact_from: lsn,
+        layouts,
+    };
+    let base = Base {
+        facts,
+        until: Lsn::INVALID,
+        steps: history.into_steps(),
+    };
+    Ok(Some(Seed {
+        database,
+        redo: pin.lsn(),
+        lsn,
+        pin,
+        base,
+    }))
+}
+
+/// Pauses between polls, briefly at first.
+struct Backoff(Duration);
+
+impl Backoff {
+    fn new() -> Backoff {
+        Backoff(Duration::from_millis(2))
+    }
+
+    async fn pause(&mut self) {
+        tokio::time::sleep(self.0).await;
+        self.0 = LONGEST_POLL.min(self.0 * 3 / 2);
+    }
+}
+
+/// Checks the upstream's settings, and pins its latest checkpoint's redo pointer.
+async fn pin_redo_pointer(client: &mut Client, log: &Log) -> PgResult<Pin> {
+    let sql = "SELECT redo_lsn, current_setting('wal_level') = 'logical', \
+               (full_page_writes AND current_setting('full_page_writes')::bool) \
+               FROM pg_control_checkpoint()";
+    let pin = log.pin_at_least(Lsn::INVALID, Holder::Decoder);
+    let (mut backoff, mut logged) = (Backoff::new(), false);
+    loop {
+        let row = client.query_one(sql).await?;
+        if field::<char>(&row, 1)? != 't' {
+            return Err(checks::wal_level());
+        }
+        if field::<char>(&row, 2)? != 't' {
+            return Err(checks::full_page_writes());
+        }
+        let redo = field(&row, 0)?;
+        if redo >= pin.lsn() {
+            pin.advance(redo);
+            return Ok(pin);
+        }
+        if !std::mem::replace(&mut logged, true) {
+            tracing::warn!(
+                %redo,
+                "a new slot waits for the upstream's next checkpoint, because the relay lacks the \
+                 WAL since its last one; run CHECKPOINT there, or raise the relay's max_wal_size"
+            );
+        }
+        backoff.pause().await;
+    }
+}
+
+async fn catalog_files(client: &mut Client) -> PgResult<Vec<(CatalogFile, Table)>> {
+    let calls = Table::ALL
+        .iter()
+        .map(|table| format!("pg_relation_filenode({})", table.oid()));
+    let row = client
+        .query_one(&format!("SELECT {}", Vec::from_iter(calls).join(", ")))
+        .await?;
+    let file = |(index, &table): (usize, &Table)| {
+        let number = Oid(field(&row, index)?);
+        Ok((
+            CatalogFile {
+                shared: table.is_shared(),
+                number,
+            },
+            table,
+        ))
+    };
+    Table::ALL.iter().enumerate().map(file).collect()
+}
+
+/// Returns once every transaction that has an xid now has ended.
+async fn await_writers(client: &mut Client) -> PgResult<()> {
+    let newest: u64 = field(&client.query_one("SELECT pg_current_xact_id()").await?, 0)?;
+    let mut backoff = Backoff::new();
+    loop {
+        let row = client
+            .query_one("SELECT pg_snapshot_xmin(pg_current_snapshot())")
+            .await?;
+        if field::<u64>(&row, 0)? > newest {
+            return Ok(());
+        }
+        backoff.pause().await;
+    }
+}
+
+/// The upstream's insert position. The empty commit after it has the WAL writer flush that far.
+async fn flushed_position(client: &mut Client) -> PgResult<Lsn> {
+    let sql = "SELECT pg_current_wal_insert_lsn(), pg_current_xact_id()";
+    field(&client.query_one(sql).await?, 0)
+}
+
+/// Waits until the log holds `lsn` as this server wrote it. False if it has left that timeline.
+///
+/// The rows may show commits that were not durable yet. A crash would undo those, and would
+/// also end this connection, so it must still answer afterwards.
+async fn await_log(
+    client: &mut Client,
+    upstream: &Upstream,
+    log: &Log,
+    timeline: TimelineId,
+    lsn: Lsn,
+) -> PgResult<bool> {
+    let mut flushes = log.subscribe();
+    loop {
+        let reached =
+            flushes.wait_for(|flushed| (flushed.timeline, flushed.record_end) >= (timeline, lsn));
+        let reached = async { reached.await.map(|flushed| flushed.timeline) };
+        let reached = tokio::time::timeout(LONGEST_POLL, reached).await;
+        client.query("").await?;
+        if let Ok(reached) = reached {
+            return Ok(reached.is_ok_and(|reached| reached == timeline));
+        }
+        let link = upstream.link();
+        if let (LinkState::Refused, Some(cause)) = (link.state, link.error) {
+            let message =
+                "a logical slot cannot be created while the relay is not following its upstream";
+            return Err(
+                PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+                    .with_detail(cause.to_string()),
+            );
+        }
+    }
+}
+
+async fn read_rows(client: &mut Client) -> PgResult<History> {
+    let mut history = History::default();
+    let mut defaults: Vec<(Attribute, Vec<u8>)> = Vec::new();
+    // The columns come first, since they say which columns this version's catalogs have.
+    let others = Table::ALL
+        .iter()
+        .filter(|table| ![Table::Attribute, Table::FilterChunk].contains(table));
+    for &table in [Table::Attribute].iter().chain(others) {
+        let sql = select(&history, table);
+        let each = |texts: &[Option<&[u8]>]| {
+            let row =
+                table.row_from_text(texts.iter().map(|text| text.map(Cow::from)).collect())?;
+            if let (Row::Attribute(attribute), Some(Some(text))) = (&row, texts.last()) {
+                defaults.push((attribute.clone(), text.to_vec()));
+            }
+            seed(&mut history, row);
+            Ok(())
+        };
+        client.query_each(&sql, each).await?;
+    }
+    let mut learner = missing::Learner::default();
+    for (mut attribute, text) in defaults {
+        let stored = learner
+            .stored_form(client, history.view(Xid::INVALID), &attribute, text)
+            .await?;
+        attribute.attmissingval = stored.map_or(Missing::Unknown, Missing::Value);
+        seed(&mut history, Row::Attribute(attribute));
+    }
+    Ok(history)
+}
+
+fn seed(history: &mut History, row: Row) {
+    row.entries()
+        .into_iter()
+        .for_each(|(key, row)| history.apply(Step::Seed(key, row)));
+}
+
+/// The query for [`Table::columns`].
+fn select(history: &History, table: Table) -> String {
+    let present: Vec<_> = history
+        .view(Xid::INVALID)
+        .under::<Attribute>(table.oid())
+        .collect();
+    let expression = |&column: &&'static str| match column {
+        "attmissingval" => "array_to_string(attmissingval, '')",
+        "typoutput" => "typoutput::oid",
+        "prosrc" => "CASE WHEN prolang IN (12, 13) THEN prosrc END",
+        _ if present.is_empty() || present.iter().any(|known| known.attname == column) => column,
+        _ => "NULL",
+    };
+    let list = Vec::from_iter(table.columns().iter().map(expression)).join(", ");
+    let filter = if table == Table::Attribute {
+        "WHERE attnum > 0"
+    } else {
+        ""
+    };
+    format!("SELECT {list} FROM pg_catalog.{} {filter}", table.name())
+}

@@ -1,0 +1,130 @@
+//! The settings that shape values' text, as the upstream would give them to a new session.
+//!
+//! They are asked for whenever a reader starts, and stored for when the upstream is down.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+use walrelay_proto::values::OutputSettings;
+use walrelay_proto::{PgError, PgResult, SqlState};
+
+use crate::disk::{self, Dir, Format};
+use crate::pgclient::{Upstream, field};
+
+const FORMAT: Format = Format {
+    kind: "defaults",
+    version: 1,
+};
+const DIRECTORY: &str = "defaults";
+/// How long a reader waits for the upstream when there is a stored answer.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// The server's values, then what `ALTER DATABASE` and `ALTER ROLE` put over them, weakest first.
+/// Setting the search path leaves its `reset_val` as it was.
+const QUERY: &str = "SET search_path = ''; SET client_encoding = 'UTF8';
+    SELECT role, name, value FROM (
+        SELECT 0 AS rank, '' AS role, name, reset_val AS value FROM pg_settings
+        WHERE name <> 'client_encoding'
+        UNION ALL
+        SELECT 1 + (setdatabase <> 0)::int + 2 * (setrole <> 0)::int, coalesce(rolname, ''),
+               split_part(item, '=', 1), substr(item, strpos(item, '=') + 1)
+        FROM pg_db_role_setting LEFT JOIN pg_roles ON oid = setrole, unnest(setconfig) AS item
+        WHERE setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database()))
+    ) AS settings WHERE name = ANY (NAMES) ORDER BY rank, role, name";
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Setting {
+    /// Empty for every role.
+    role: String,
+    name: String,
+    value: String,
+}
+
+/// One database's settings, and when the query that gave them began.
+type Answer = Option<(Instant, Vec<Setting>)>;
+
+#[derive(Clone)]
+pub struct Defaults {
+    dir: Dir,
+    upstream: Upstream,
+    databases: Arc<parking_lot::Mutex<HashMap<String, Arc<tokio::sync::Mutex<Answer>>>>>,
+}
+
+impl Defaults {
+    /// `dir` is the data directory.
+    pub fn new(dir: Dir, upstream: Upstream) -> Defaults {
+        Defaults {
+            dir,
+            upstream,
+            databases: Arc::default(),
+        }
+    }
+
+    /// Names and values for [`OutputSettings::set`]. Readers that start together share one query.
+    pub async fn get(&self, database: &str, role: &str) -> PgResult<Vec<(String, String)>> {
+        let asked = Instant::now();
+        let shared = self
+            .databases
+            .lock()
+            .entry(database.into())
+            .or_default()
+            .clone();
+        let mut answer = shared.lock().await;
+        let settings = match &mut *answer {
+            Some((began, settings)) if *began >= asked => settings,
+            stale => {
+                &stale
+                    .insert((Instant::now(), self.refresh(database).await?))
+                    .1
+            }
+        };
+        let own = settings
+            .iter()
+            .filter(|setting| setting.role.is_empty() || setting.role == role);
+        let strongest: BTreeMap<_, _> = own.map(|s| (s.name.clone(), s.value.clone())).collect();
+        Ok(strongest.into_iter().collect())
+    }
+
+    async fn refresh(&self, database: &str) -> PgResult<Vec<Setting>> {
+        let name: String = database.bytes().map(|byte| format!("{byte:02x}")).collect();
+        let (dir, file) = (self.dir.sub(DIRECTORY), name.clone());
+        let stored: Option<Vec<Setting>> = disk::blocking(move || dir.load(&file, FORMAT)).await?;
+        let fresh = match &stored {
+            None => self.ask(database).await?,
+            Some(stored) if !self.upstream.link().state.is_connected() => return Ok(stored.clone()),
+            Some(stored) => match tokio::time::timeout(PATIENCE, self.ask(database)).await {
+                Ok(Ok(fresh)) => fresh,
+                _ => return Ok(stored.clone()),
+            },
+        };
+        if stored.as_ref() != Some(&fresh) {
+            let (dir, fresh) = (self.dir.clone(), fresh.clone());
+            disk::blocking(move || dir.ensure_sub(DIRECTORY)?.store(&name, FORMAT, &fresh)).await?;
+        }
+        Ok(fresh)
+    }
+
+    async fn ask(&self, database: &str) -> PgResult<Vec<Setting>> {
+        let names = format!("'{{{}}}'", OutputSettings::NAMES.join(","));
+        let rows = async {
+            let mut client = self.upstream.connect_unchanged(database).await?;
+            client.query(&QUERY.replace("NAMES", &names)).await
+        };
+        let rows = rows.await.map_err(|cause| {
+            let message =
+                format!("could not read the upstream's settings for database \"{database}\"");
+            PgError::new(SqlState::CONNECTION_FAILURE, message).with_detail(cause.to_string())
+        })?;
+        let setting = |row| {
+            Ok(Setting {
+                role: field(row, 0)?,
+                name: field(row, 1)?,
+                value: field(row, 2)?,
+            })
+        };
+        rows.iter().map(setting).collect()
+    }
+}

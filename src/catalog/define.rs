@@ -1,0 +1,192 @@
+//! Builds table definitions from catalog rows, and keeps them while those rows stand.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use walrelay_proto::heap::Datum;
+use walrelay_proto::relation::{
+    Column, Generated, Missing, Relation, RelationKind, ReplicaIdentity,
+};
+use walrelay_proto::wal::RelFile;
+use walrelay_proto::{Oid, PgError, PgResult, SqlState};
+
+use super::history::View;
+use super::publications;
+use super::rows::{self, Attribute, Class, Index, Inherits, Space};
+use super::types::{Types, schema_name};
+
+/// Lower OIDs are the catalogs themselves.
+const FIRST_UNPINNED_OID: Oid = Oid(12000);
+/// Deeper partition trees would have to be cyclic.
+const MAX_ANCESTORS: usize = 1000;
+
+/// What a change to a file or a relation means for decoding.
+#[derive(Clone, Debug)]
+pub enum Target {
+    Table(Arc<Relation>),
+    /// Chunks of values, for a row that follows.
+    Toast,
+    /// A catalog, or the copy that a rewrite fills.
+    Ignored,
+    /// No row of `pg_class` names it, which is right only for a mapped catalog.
+    Unknown,
+}
+
+/// The last definition of each table.
+type Latest = HashMap<Oid, Arc<Relation>>;
+
+/// What has been derived from one view of the catalogs.
+#[derive(Default)]
+pub struct Definitions {
+    files: HashMap<RelFile, Target>,
+    types: Types,
+}
+
+impl Definitions {
+    #[inline]
+    pub fn by_file<'a>(
+        &mut self,
+        view: impl FnOnce() -> View<'a>,
+        file: RelFile,
+        default_tablespace: Oid,
+        latest: &mut Latest,
+    ) -> PgResult<&Target> {
+        let vacant = match self.files.entry(file) {
+            Entry::Occupied(known) => return Ok(known.into_mut()),
+            Entry::Vacant(vacant) => vacant,
+        };
+        let view = view();
+        let tablespace = if file.tablespace == default_tablespace {
+            Oid(0)
+        } else {
+            file.tablespace
+        };
+        let mut classes = view.linked::<Class>(Space::ClassByFile, file.number.0);
+        let class = classes.find(|class| class.reltablespace == tablespace);
+        Ok(vacant.insert(target(view, class, &mut self.types, latest)?))
+    }
+
+    pub fn by_oid(&mut self, view: View<'_>, oid: Oid, latest: &mut Latest) -> PgResult<Target> {
+        target(view, view.get(oid), &mut self.types, latest)
+    }
+}
+
+fn target(
+    view: View<'_>,
+    class: Option<&Class>,
+    types: &mut Types,
+    latest: &mut Latest,
+) -> PgResult<Target> {
+    let Some(class) = class else {
+        return Ok(Target::Unknown);
+    };
+    if class.oid < FIRST_UNPINNED_OID || class.relrewrite.0 != 0 || class.relpersistence != b'p' {
+        return Ok(Target::Ignored);
+    }
+    match class.relkind {
+        b't' => return Ok(Target::Toast),
+        b'r' | b'p' | b'm' => {}
+        _ => return Ok(Target::Ignored),
+    }
+    let mut relation = describe(view, class, types)?;
+    let ancestors = ancestors(view, class);
+    for ancestor in &ancestors {
+        relation
+            .ancestors
+            .push(describe(view, ancestor, types)?.into());
+    }
+    (relation.publications, relation.other_publications) =
+        publications::of(view, class, &ancestors);
+    let relation = match latest.get(&class.oid) {
+        Some(same) if **same == relation => same.clone(),
+        _ => Arc::new(relation),
+    };
+    latest.insert(class.oid, relation.clone());
+    Ok(Target::Table(relation))
+}
+
+/// The tables that this one is a partition of, parent first.
+fn ancestors<'a>(view: View<'a>, class: &'a Class) -> Vec<&'a Class> {
+    let parent = |child: &&Class| {
+        let link = view.under::<Inherits>(child.oid).next()?;
+        view.get(link.inhparent)
+            .filter(|_| child.relispartition && !link.inhdetachpending)
+    };
+    std::iter::successors(Some(class), parent)
+        .skip(1)
+        .take(MAX_ANCESTORS)
+        .collect()
+}
+
+/// A table by itself, without its ancestors and publications.
+pub fn describe(view: View<'_>, class: &Class, types: &mut Types) -> PgResult<Relation> {
+    let identity = ReplicaIdentity::from_code(class.relreplident).unwrap_or_default();
+    let keys = |is_wanted: fn(&Index) -> bool| {
+        let mut indexes = view.under::<Index>(class.oid);
+        let index = indexes.find(|index| index.indislive && index.indisvalid && is_wanted(index));
+        let keys = index.and_then(|index| index.indkey.get(..index.indnkeyatts as usize));
+        keys.unwrap_or_default()
+    };
+    let primary_key = keys(|index| index.indisprimary);
+    let identity_key = match identity {
+        ReplicaIdentity::Default => keys(|index| index.indisprimary && index.indimmediate),
+        ReplicaIdentity::Index => keys(|index| index.indisreplident && index.indimmediate),
+        ReplicaIdentity::Full | ReplicaIdentity::Nothing => &[],
+    };
+    let mut columns = Vec::new();
+    for (attribute, number) in view.under::<Attribute>(class.oid).zip(1..) {
+        if attribute.attnum != number {
+            let message = format!(
+                "the catalog history lacks column {number} of table \"{}\"",
+                class.relname
+            );
+            return Err(PgError::new(SqlState::DATA_CORRUPTED, message));
+        }
+        columns.push(Column {
+            name: attribute.attname.clone(),
+            ty: types.of_attribute(view, attribute),
+            typmod: attribute.atttypmod,
+            collation: attribute.attcollation,
+            len: attribute.attlen,
+            align: rows::align(attribute.attalign),
+            not_null: attribute.attnotnull,
+            generated: match attribute.attgenerated {
+                b's' => Generated::Stored,
+                b'v' => Generated::Virtual,
+                _ => Generated::No,
+            },
+            missing: missing_value(attribute),
+            identity_key: identity_key.contains(&number),
+            primary_key: primary_key.contains(&number),
+        });
+    }
+    Ok(Relation {
+        oid: class.oid,
+        namespace: schema_name(view, class.relnamespace),
+        name: class.relname.clone(),
+        kind: match class.relkind {
+            b'p' => RelationKind::Partitioned,
+            b'm' => RelationKind::MaterializedView,
+            _ => RelationKind::Table,
+        },
+        identity,
+        columns,
+        ..Relation::default()
+    })
+}
+
+/// Takes the value out of its varlena header and padding.
+fn missing_value(attribute: &Attribute) -> Missing {
+    let element = match &attribute.attmissingval {
+        _ if attribute.attisdropped => return Missing::Null,
+        Missing::Value(element) => element,
+        other => return other.clone(),
+    };
+    let value = match (usize::try_from(attribute.attlen), Datum::varlena(element)) {
+        (Ok(len), _) => element.get(..len),
+        (_, Ok((Datum::Inline(payload), _))) => Some(payload),
+        _ => None,
+    };
+    value.map_or(Missing::Unknown, |value| Missing::Value(value.into()))
+}

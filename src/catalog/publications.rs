@@ -1,0 +1,62 @@
+//! Which publications cover a table, and on what terms.
+
+use walrelay_proto::Oid;
+use walrelay_proto::relation::{Actions, Coverage};
+use walrelay_proto::values::Name;
+
+use super::history::View;
+use super::rows::{Class, Publication, PublishedRel, PublishedSchema};
+
+/// Lower OIDs were made by `initdb`, and are never published.
+pub const FIRST_USER_OID: Oid = Oid(16384);
+
+/// The publications that cover a table, and the names of the others. `ancestors` start with
+/// its parent.
+pub fn of(view: View<'_>, class: &Class, ancestors: &[&Class]) -> (Vec<Coverage>, Vec<Name>) {
+    let lineage = [&[class], ancestors].concat();
+    let (mut covering, mut others) = (Vec::new(), Vec::new());
+    for publication in view.all::<Publication>() {
+        match coverage(view, publication, &lineage) {
+            Some(coverage) => covering.push(coverage),
+            None => others.push(publication.pubname.clone()),
+        }
+    }
+    (covering, others)
+}
+
+/// `lineage` is the table and then its ancestors.
+fn coverage(view: View<'_>, publication: &Publication, lineage: &[&Class]) -> Option<Coverage> {
+    // A partitioned table has no changes of its own but TRUNCATE, which its partitions report.
+    let kind = lineage[0].relkind;
+    if lineage[0].oid < FIRST_USER_OID || !(kind == b'r' || kind == b'p' && publication.pubviaroot)
+    {
+        return None;
+    }
+    let listing = |table: &Class| view.pair::<PublishedRel>(table.oid, publication.oid);
+    let is_wholesale = |table: &Class| {
+        publication.puballtables
+            || view
+                .pair::<PublishedSchema>(table.relnamespace, publication.oid)
+                .is_some()
+    };
+    let topmost = lineage
+        .iter()
+        .rposition(|table| is_wholesale(table) || listing(table).is_some())?;
+    let level = if publication.pubviaroot { topmost } else { 0 };
+    let terms = listing(lineage[level]);
+    Some(Coverage {
+        publication: publication.pubname.clone(),
+        actions: Actions {
+            insert: publication.pubinsert,
+            update: publication.pubupdate,
+            delete: publication.pubdelete,
+            truncate: publication.pubtruncate,
+        },
+        level,
+        columns: terms.and_then(|terms| terms.prattrs.clone()),
+        filter: terms
+            .filter(|_| !is_wholesale(lineage[level]))
+            .and_then(|terms| terms.prqual.clone()),
+        generated: publication.pubgencols == b's',
+    })
+}
