@@ -8,6 +8,7 @@
 mod clients;
 mod cluster;
 mod conn;
+pub mod differential;
 mod endpoint;
 mod lsn;
 mod metrics;
