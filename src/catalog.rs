@@ -21,7 +21,7 @@ mod store;
 mod types;
 
 pub use bootstrap::{Seed, bootstrap, running_ended};
-pub use databases::Databases;
+pub use databases::{ADMIN_DATABASE, Databases};
 pub use defaults::Defaults;
 pub use define::Target;
 pub use follow::Catalog;

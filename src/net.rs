@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -51,7 +52,7 @@ pub struct Connection {
 }
 
 /// The error for a connection that is gone. See [`is_disconnect`].
-fn lost(cause: impl std::fmt::Display) -> PgError {
+pub fn lost(cause: impl std::fmt::Display) -> PgError {
     let message = format!("connection to client lost: {cause}");
     PgError::fatal(SqlState::CONNECTION_FAILURE, message)
 }
@@ -97,11 +98,13 @@ impl Connection {
 
     /// Runs the TLS handshake. The caller has made sure that there is no input, which would have
     /// come unencrypted.
-    pub async fn start_tls(mut self, acceptor: &TlsAcceptor) -> io::Result<Connection> {
-        if let Either::Left(plain) = self.stream {
-            self.stream = Either::Right(Box::new(acceptor.accept(plain).await?));
+    pub async fn start_tls(&mut self, acceptor: &TlsAcceptor) -> io::Result<()> {
+        if let Either::Left(plain) = &self.stream {
+            // The handshake takes its stream for good, so it is given a second handle.
+            let second = TcpStream::from_std(plain.as_fd().try_clone_to_owned()?.into())?;
+            self.stream = Either::Right(Box::new(acceptor.accept(second).await?));
         }
-        Ok(self)
+        Ok(())
     }
 
     /// The body of a start-up packet.
@@ -187,6 +190,28 @@ impl Connection {
     #[inline]
     pub fn has_output(&self) -> bool {
         !self.out.is_empty() || !self.queue.is_empty() || self.unflushed
+    }
+
+    /// Whether so much unshared output waits that a caller who can should add no more.
+    #[inline]
+    pub fn is_congested(&self) -> bool {
+        self.out.len() >= MAX_IDLE_BUFFER_BYTES / 4
+    }
+
+    /// Forgets the output, for a client that will never read it. Only closing may follow.
+    pub fn abandon(&mut self) {
+        self.queue.clear();
+        self.out.clear();
+        self.unflushed = false;
+    }
+
+    /// A second handle on the socket, for writing past the buffers while they are empty. `None`
+    /// with TLS, or if the process has no descriptor to spare.
+    pub fn plain_socket(&self) -> Option<OwnedFd> {
+        match &self.stream {
+            Either::Left(plain) => plain.as_fd().try_clone_to_owned().ok(),
+            Either::Right(_) => None,
+        }
     }
 
     /// All bytes that have been written so far.

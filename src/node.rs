@@ -104,10 +104,16 @@ impl Node {
         Ok(tidied.await?)
     }
 
-    /// Makes all state durable, which lets go of as much WAL as possible.
+    /// `CHECKPOINT`.
     pub async fn checkpoint(&self) -> PgResult<()> {
+        self.log.flush(self.log.end()).await;
+        self.save_state().await
+    }
+
+    /// Makes all state durable, which lets go of as much WAL as possible. It waits for no flush, so
+    /// it also ends on a full disk.
+    pub async fn save_state(&self) -> PgResult<()> {
         let log = self.log.clone();
-        log.flush(log.end()).await;
         disk::blocking(move || log.record_mark()).await?;
         self.stats.wal.checkpoints.increment();
         self.tidy().await

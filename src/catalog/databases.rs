@@ -17,6 +17,10 @@ const FORMAT: Format = Format {
 /// The identifiers that PostgreSQL gives `postgres` and the first object that a user creates.
 const POSTGRES: Oid = Oid(5);
 const FIRST_USER_OID: Oid = Oid(16384);
+const ADMIN: Oid = Oid(6);
+
+/// The console that every user may enter, in a primary and in a relay.
+pub const ADMIN_DATABASE: &str = "walrelay";
 
 #[derive(Clone)]
 pub struct Databases(Arc<Shared>);
@@ -39,7 +43,11 @@ impl Databases {
     /// Blocks.
     pub fn open(dir: &Dir) -> DiskResult<Databases> {
         let list = dir.load(NAME, FORMAT)?.unwrap_or_else(|| List {
-            oids: [("postgres".to_owned(), POSTGRES)].into(),
+            oids: [
+                ("postgres".to_owned(), POSTGRES),
+                (ADMIN_DATABASE.to_owned(), ADMIN),
+            ]
+            .into(),
             next: FIRST_USER_OID,
         });
         Ok(Databases(Arc::new(Shared {
@@ -89,6 +97,10 @@ impl Databases {
 
     /// Blocks. The caller has dealt with the database's connections and slots.
     pub fn remove(&self, name: &str) -> PgResult<Oid> {
+        if name == ADMIN_DATABASE {
+            let message = format!("cannot drop database \"{name}\": it is the admin console");
+            return Err(PgError::new(SqlState::WRONG_OBJECT_TYPE, message));
+        }
         self.change(|list| list.oids.remove(name).ok_or_else(|| missing(name)))
     }
 

@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use walrelay_proto::{FullXid, Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
 
+use crate::auth::Identity;
+
 const MAX_NAME_BYTES: usize = 63;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,6 +109,15 @@ impl SlotState {
         match &mut self.kind {
             SlotKind::Physical(_) => None,
             SlotKind::Logical(slot) => Some(slot),
+        }
+    }
+
+    /// Fails unless `identity` may alter, advance or drop this slot.
+    pub fn authorize(&self, identity: &Identity) -> PgResult<()> {
+        match &self.kind {
+            _ if identity.rights.admin => Ok(()),
+            SlotKind::Physical(_) => identity.require_physical("use a physical replication slot"),
+            SlotKind::Logical(slot) => identity.require_database(&slot.database_name),
         }
     }
 

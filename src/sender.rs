@@ -1,0 +1,90 @@
+//! The WAL sender: what a replication connection does for each replication command.
+//!
+//! A command runs on its connection's task. `START_REPLICATION` hands a [`Feed`] to the one
+//! streaming loop, which owns feedback, keepalives, time-outs and shutdown for both kinds.
+
+mod commands;
+mod liveness;
+mod physical;
+mod sendfile;
+mod stream;
+
+use std::sync::Arc;
+
+pub use stream::{Ending, Feed, Filled};
+use walrelay_proto::replication::Command;
+use walrelay_proto::wire::reply;
+use walrelay_proto::{PgError, PgResult, SqlState};
+
+use crate::auth::Identity;
+use crate::backend::Backend;
+use crate::net::Connection;
+use crate::node::Node;
+use crate::settings::SessionSettings;
+use crate::stats::SenderStats;
+
+/// A replication connection, for the length of one command.
+pub struct Sender<'a> {
+    pub node: &'a Arc<Node>,
+    pub client: &'a mut Connection,
+    pub backend: &'a Arc<Backend>,
+    pub identity: &'a Identity,
+    pub settings: &'a SessionSettings,
+    pub stats: &'a mut SenderStats,
+}
+
+/// What the connection does after a command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Next {
+    Ready,
+    /// Sends what is buffered and closes, with no ReadyForQuery.
+    Close,
+}
+
+impl Sender<'_> {
+    /// Runs a command, up to and including its CommandComplete.
+    pub async fn execute(&mut self, command: Command) -> PgResult<Next> {
+        let tag = command.tag();
+        match command {
+            Command::IdentifySystem => self.identify_system(),
+            Command::Show(name) => self.show(&name)?,
+            Command::TimelineHistory(timeline) => self.timeline_history(timeline).await?,
+            Command::CreateSlot(request) => self.create_slot(request).await?,
+            Command::ReadSlot(name) => self.read_slot(&name)?,
+            Command::AlterSlot {
+                name,
+                failover,
+                two_phase,
+            } => self.alter_slot(&name, failover, two_phase).await?,
+            Command::DropSlot { name, wait } => self.drop_slot(&name, wait).await?,
+            Command::StartPhysical {
+                slot,
+                start,
+                timeline,
+            } => {
+                if self
+                    .start_physical(slot.as_deref(), start, timeline)
+                    .await?
+                    == Next::Close
+                {
+                    return Ok(Next::Close);
+                }
+            }
+            Command::StartLogical { .. } => return Err(unsupported("logical decoding")),
+            Command::BaseBackup | Command::UploadManifest => {
+                return Err(
+                    unsupported(tag).with_detail("A walrelay primary has WAL, but no data files.")
+                );
+            }
+        }
+        reply::command_complete(self.client.out(), tag);
+        Ok(Next::Ready)
+    }
+}
+
+fn unsupported(what: &str) -> PgError {
+    PgError::new(
+        SqlState::FEATURE_NOT_SUPPORTED,
+        format!("{what} is not supported"),
+    )
+}

@@ -1,0 +1,79 @@
+//! Sends stored WAL to a socket without copying it through this process.
+//!
+//! It runs on a blocking thread, because the file's pages may have to be read, but never waits for
+//! the socket: when that is full, the rest of the message in hand is returned for the usual output.
+
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant, SystemTime};
+
+use bytes::Bytes;
+use rustix::net::SendFlags;
+use walrelay_proto::replication::xlog_data_header;
+use walrelay_proto::{Lsn, PgResult};
+
+use super::physical::MESSAGE_BYTES;
+use crate::disk::OpenFile;
+use crate::net;
+use crate::wal::LogReader;
+
+/// The most that one call sends, so that the stream gets back to its feedback.
+const MAX_BYTES: u64 = 8 << 20;
+
+#[derive(Default)]
+pub(super) struct Sent {
+    /// Of WAL, `unsent` included.
+    pub bytes: u64,
+    pub messages: u64,
+    pub time: Duration,
+    /// The end of the last message, which the socket did not take.
+    pub unsent: Bytes,
+}
+
+/// Sends at least one message of the WAL from `from` to `limit`, or none if it fails.
+pub(super) fn send(
+    socket: &OwnedFd,
+    reader: &mut LogReader,
+    from: Lsn,
+    limit: Lsn,
+) -> PgResult<Sent> {
+    let (started, mut sent) = (Instant::now(), Sent::default());
+    while sent.unsent.is_empty() && sent.bytes < MAX_BYTES.min(limit.since(from)) {
+        let at = from + sent.bytes;
+        let (file, offset, len) = match reader.locate(at, limit, MESSAGE_BYTES) {
+            // The next call fails in the same way, once the caller has counted what was sent.
+            Err(_) if sent.messages > 0 => break,
+            located => located?,
+        };
+        let header = xlog_data_header(at, limit, SystemTime::now().into(), len);
+        sent.unsent = send_message(socket, &header, &file, offset, len)?;
+        sent.bytes += len as u64;
+        sent.messages += 1;
+    }
+    sent.time = started.elapsed();
+    Ok(sent)
+}
+
+/// Returns what the socket did not take. Whatever its fault is, the next ordinary write meets it.
+fn send_message(
+    socket: &OwnedFd,
+    header: &[u8],
+    file: &OpenFile,
+    mut offset: u64,
+    len: usize,
+) -> PgResult<Bytes> {
+    let end = offset + len as u64;
+    let taken =
+        rustix::net::send(socket, header, SendFlags::MORE | SendFlags::NOSIGNAL).unwrap_or(0);
+    if let Some(fd) = file.fd().filter(|_| taken == header.len()) {
+        let _ = rustix::fs::sendfile(socket, fd, Some(&mut offset), len);
+    }
+    let mut unsent = header[taken..].to_vec();
+    let start = unsent.len();
+    unsent.resize(start + (end - offset) as usize, 0);
+    if let Err(error) = file.read_exact_at(&mut unsent[start..], offset) {
+        // Part of a message is out, so the client could not read an error.
+        tracing::error!("could not send WAL: {error}");
+        return Err(net::lost(error));
+    }
+    Ok(unsent.into())
+}

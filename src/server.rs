@@ -1,0 +1,216 @@
+//! The process: start-up, the listeners, periodic upkeep and shutdown.
+//!
+//! Shutdown goes in this order, so that all that was committed reaches the consumers: refuse new
+//! connections and end those that write, flush the log, let senders deliver and be acknowledged
+//! within `shutdown_timeout`, then save the slots and the durable mark.
+
+mod connection;
+mod data_dir;
+mod listener;
+mod login;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Context;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout_at};
+use walrelay_proto::PgVersion;
+use walrelay_proto::wal::Layout;
+
+use self::listener::Connections;
+use crate::auth::{self, Access};
+use crate::backend::Backends;
+use crate::catalog::Databases;
+use crate::disk::{self, Dir, DiskError};
+use crate::node::{Node, Phase, Source};
+use crate::settings::SharedSettings;
+use crate::slots::Slots;
+use crate::stats::Stats;
+use crate::syncrep::SyncRep;
+use crate::wal::{Health, Log, Primary};
+
+/// How often slots are saved and old WAL is removed.
+const TIDY_INTERVAL: Duration = Duration::from_secs(1);
+/// How long connections get to say their last words, once they have been told to end.
+const GOODBYE_TIMEOUT: Duration = Duration::from_millis(500);
+
+pub struct ServeOptions {
+    pub data_dir: PathBuf,
+    pub listen: SocketAddr,
+    pub metrics_listen: SocketAddr,
+    pub upstream: Option<String>,
+    pub pg_version: Option<PgVersion>,
+    pub trust: bool,
+    pub settings: SharedSettings,
+}
+
+/// What there is to tell once the server takes connections.
+#[derive(Clone, Copy, Debug)]
+pub struct Ready {
+    pub listen: SocketAddr,
+    pub metrics_listen: SocketAddr,
+    pub layout: Layout,
+    pub relay: bool,
+}
+
+/// Runs until SIGTERM or SIGINT, or until the log fails.
+pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
+    let mut hangup = signal(SignalKind::hangup())?;
+    let mut stop_requested = async || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    anyhow::ensure!(options.upstream.is_none(), "--upstream is not supported");
+
+    // What can be wrong with the command line comes first, so that it leaves no directory behind.
+    let access = Access::new(options.settings.clone(), options.trust, auth::Mode::Primary)?;
+    access.check_listen(options.listen)?;
+    let clients = listener::bind(options.listen, "--listen")?;
+    let metrics: TcpListener = listener::bind(options.metrics_listen, "--metrics-listen")?;
+    let _lock = data_dir::lock(&options.data_dir)?;
+    let node = open(&options, access).await?;
+
+    let ready = Ready {
+        listen: clients.local_addr()?,
+        metrics_listen: metrics.local_addr()?,
+        layout: node.log.layout(),
+        relay: node.upstream().is_some(),
+    };
+    let connections = Connections::accept(clients, node.clone());
+    let upkeep = tokio::spawn(keep_up(node.clone()));
+    let flushed = node.log.flushed();
+    tracing::info!(mode = %node.log.mode(), lsn = %flushed.lsn, listen = %ready.listen, metrics = %ready.metrics_listen, "ready to accept connections");
+    on_ready(ready);
+
+    loop {
+        tokio::select! {
+            () = stop_requested() => break,
+            _ = hangup.recv() => node.reload().await,
+            error = failure(&node.log) => {
+                return Err(error).context("stopping, since the log cannot be trusted until it has been recovered");
+            }
+        }
+    }
+    tracing::info!("shutting down");
+    tokio::select! {
+        () = drain(&node, &connections) => {}
+        () = stop_requested() => tracing::info!("no longer waiting for consumers"),
+    }
+    connections.end_all(Instant::now() + GOODBYE_TIMEOUT).await;
+    upkeep.abort();
+    close(&node).await?;
+    tracing::info!(lsn = %node.log.flushed().lsn, "shut down");
+    Ok(())
+}
+
+async fn open(options: &ServeOptions, access: Access) -> anyhow::Result<Arc<Node>> {
+    let (dir, settings) = (Dir::os(&options.data_dir), options.settings.clone());
+    let (stats, backends) = (Stats::default(), Backends::default());
+    data_dir::prepare_primary(&dir, options.pg_version, &settings.get())?;
+    let log = Log::open(&dir, settings.clone(), stats.clone())?;
+    let slots = Slots::open(
+        &dir,
+        log.clone(),
+        settings.clone(),
+        stats.clone(),
+        backends.clone(),
+    )?;
+    let source = Source::Primary {
+        databases: Databases::open(&dir)?,
+        primary: Primary::new(log.clone()),
+    };
+    // A full disk must not keep consumers from reading, which is what makes room.
+    if let Err(crate::wal::FlushError::Failed(error)) = log.flush_now() {
+        return Err(error.into());
+    }
+    log.start().context("could not start the WAL writer")?;
+    Ok(Arc::new(Node {
+        syncrep: SyncRep::start(settings.clone(), stats.clone()),
+        phase: watch::Sender::new(Phase::Running),
+        started: SystemTime::now().into(),
+        dir,
+        settings,
+        stats,
+        backends,
+        access,
+        log,
+        source,
+        slots,
+    }))
+}
+
+async fn failure(log: &Log) -> DiskError {
+    let mut health = log.health();
+    loop {
+        if let Health::Failed(error) = &*health.borrow_and_update() {
+            return error.clone();
+        }
+        // `log` holds the sending side, so the wait cannot fail.
+        let _ = health.changed().await;
+    }
+}
+
+async fn keep_up(node: Arc<Node>) {
+    let (mut checkpointed, mut failing) = (Instant::now(), false);
+    loop {
+        sleep(TIDY_INTERVAL).await;
+        let mut result = node.tidy().await;
+        if result.is_ok() && checkpointed.elapsed() >= node.settings.get().checkpoint_timeout {
+            checkpointed = Instant::now();
+            result = node.save_state().await;
+        }
+        match &result {
+            Err(error) if !failing => {
+                tracing::error!("could not save the state or remove old WAL: {error}")
+            }
+            Ok(()) if failing => tracing::info!("the state is being saved again"),
+            _ => {}
+        }
+        failing = result.is_err();
+    }
+}
+
+/// Ends the writers, then gives the consumers a bounded time to take the whole log.
+async fn drain(node: &Node, connections: &Connections) {
+    let deadline = Instant::now() + node.settings.get().shutdown_timeout;
+    node.phase.send_replace(Phase::Closing);
+    let delivered = timeout_at(deadline, async {
+        connections
+            .end_writers(deadline.min(Instant::now() + GOODBYE_TIMEOUT))
+            .await;
+        node.log.flush(node.log.end()).await;
+        node.phase.send_replace(Phase::Draining);
+        connections.ended().await;
+    });
+    if delivered.await.is_err() {
+        let waiting = node.stats.senders().len();
+        tracing::warn!(
+            waiting,
+            "shutdown_timeout passed before every consumer had acknowledged the whole log"
+        );
+    }
+}
+
+async fn close(node: &Node) -> anyhow::Result<()> {
+    let (log, slots) = (node.log.clone(), node.slots.clone());
+    let closed = disk::blocking(move || match log.stop() {
+        // What could not be written was never acknowledged as durable.
+        Err(error) if error.is_full() => {
+            tracing::warn!("the last WAL could not be flushed: {error}");
+            slots.save_now()
+        }
+        stopped => slots.save_now().and(stopped),
+    });
+    closed.await.context("could not shut down cleanly")
+}

@@ -1,0 +1,129 @@
+//! Accepts clients, gives each a task, and ends those tasks at shutdown.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use rustix::net::sockopt;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::time::{Instant, sleep, timeout_at};
+use tokio_util::task::TaskTracker;
+
+use super::connection;
+use crate::backend::ConnectionKind;
+use crate::net::Connection;
+use crate::node::Node;
+
+/// Thousands of consumers come back at once after a restart.
+const BACKLOG: u32 = 4096;
+/// Connections beyond the limits that are let in far enough to be told so.
+const SPARE_CONNECTIONS: usize = 256;
+/// A shortage of descriptors does not end by trying again at once.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+pub(super) fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
+    let bind = || {
+        let socket = if address.is_ipv4() {
+            TcpSocket::new_v4()
+        } else {
+            TcpSocket::new_v6()
+        }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    bind().with_context(|| format!("could not listen on {address} ({flag})"))
+}
+
+/// A peer that vanished is noticed within two minutes, also on a connection that is idle but
+/// holds a temporary slot or a transaction.
+fn configure(stream: &TcpStream) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    sockopt::set_socket_keepalive(stream, true)?;
+    sockopt::set_tcp_keepidle(stream, Duration::from_secs(60))?;
+    sockopt::set_tcp_keepintvl(stream, Duration::from_secs(10))?;
+    Ok(sockopt::set_tcp_keepcnt(stream, 6)?)
+}
+
+#[derive(Clone)]
+pub(super) struct Connections {
+    node: Arc<Node>,
+    all: TaskTracker,
+    /// Has a token for each ordinary connection that is logged in.
+    writers: TaskTracker,
+}
+
+impl Connections {
+    pub fn accept(listener: TcpListener, node: Arc<Node>) -> Connections {
+        let connections = Connections {
+            node,
+            all: TaskTracker::new(),
+            writers: TaskTracker::new(),
+        };
+        // A closed tracker still takes tasks. Closing only lets a wait end when there are none.
+        connections.all.close();
+        connections.writers.close();
+        tokio::spawn(connections.clone().run(listener));
+        connections
+    }
+
+    async fn run(self, listener: TcpListener) {
+        let mut failing = false;
+        loop {
+            match listener.accept().await {
+                Ok((stream, peer)) => {
+                    failing = false;
+                    self.admit(stream, peer);
+                }
+                Err(error) => {
+                    if !std::mem::replace(&mut failing, true) {
+                        tracing::error!("could not accept a connection: {error}");
+                    }
+                    sleep(ACCEPT_RETRY).await;
+                }
+            }
+        }
+    }
+
+    fn admit(&self, stream: TcpStream, peer: SocketAddr) {
+        let (settings, stats) = (self.node.settings.get(), &self.node.stats.connections);
+        stats.accepted.increment();
+        let limit = settings.max_connections + settings.max_wal_senders + SPARE_CONNECTIONS;
+        if self.all.len() >= limit || configure(&stream).is_err() {
+            return stats.refused.increment();
+        }
+        let client = Connection::new(stream, peer);
+        self.all.spawn(connection::run(
+            self.node.clone(),
+            client,
+            self.writers.clone(),
+        ));
+    }
+
+    /// Ends the ordinary connections, and waits for them until `deadline`.
+    pub async fn end_writers(&self, deadline: Instant) {
+        let backends = self.node.backends.list().into_iter();
+        backends
+            .filter(|backend| backend.client.kind == ConnectionKind::Sql)
+            .for_each(|backend| backend.terminate());
+        // One that is stuck writing to its client appends nothing more either.
+        let _ = timeout_at(deadline, self.writers.wait()).await;
+    }
+
+    /// Waits until there are no connections.
+    pub async fn ended(&self) {
+        self.all.wait().await;
+    }
+
+    /// Ends every connection, and waits for them until `deadline`.
+    pub async fn end_all(&self, deadline: Instant) {
+        self.node
+            .backends
+            .list()
+            .iter()
+            .for_each(|backend| backend.terminate());
+        let _ = timeout_at(deadline, self.ended()).await;
+    }
+}

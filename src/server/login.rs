@@ -1,0 +1,186 @@
+//! From a connection's first byte to a logged-in backend.
+
+use std::sync::Arc;
+
+use bytes::BufMut;
+use walrelay_proto::wire::{ProtocolVersion, Startup, reply};
+use walrelay_proto::{PgError, PgResult, Severity, SqlState};
+
+use crate::auth::Identity;
+use crate::backend::{Client, ConnectionKind, Limits, Pid, Registered};
+use crate::catalog::ADMIN_DATABASE;
+use crate::net::{self, Connection};
+use crate::node::{Node, Phase, Source};
+use crate::settings::{ServerFacts, SessionSettings};
+
+/// PostgreSQL cuts longer user and database names to this.
+const MAX_NAME_BYTES: usize = 63;
+
+pub(super) struct Login {
+    pub backend: Registered,
+    pub identity: Identity,
+    pub settings: SessionSettings,
+}
+
+type Parameters = Vec<(String, String)>;
+
+/// `None` for a cancel request, which has been acted on. Every error is fatal.
+pub(super) async fn log_in(node: &Arc<Node>, client: &mut Connection) -> PgResult<Option<Login>> {
+    let login = match read_startup(node, client).await? {
+        Some((version, parameters)) => admit(node, client, version, parameters).await,
+        None => return Ok(None),
+    };
+    login
+        .map(Some)
+        .map_err(|error| error.with_severity(Severity::Fatal))
+}
+
+/// Settles encryption, which a client may ask about once for each kind.
+async fn read_startup(
+    node: &Node,
+    client: &mut Connection,
+) -> PgResult<Option<(ProtocolVersion, Parameters)>> {
+    let (mut asked_ssl, mut asked_gss) = (false, false);
+    loop {
+        let (asked, acceptor) = match Startup::parse(&client.read_startup().await?)? {
+            Startup::Start {
+                version,
+                parameters,
+            } => return Ok(Some((version, parameters))),
+            Startup::Cancel { pid, key } => {
+                node.backends.cancel_with_key(Pid(pid), &key);
+                return Ok(None);
+            }
+            Startup::SslRequest => (&mut asked_ssl, node.access.tls()),
+            Startup::GssEncRequest => (&mut asked_gss, None),
+        };
+        let violation = |message| Err(PgError::fatal(SqlState::PROTOCOL_VIOLATION, message));
+        if std::mem::replace(asked, true) {
+            return violation("encryption was requested twice");
+        }
+        if acceptor.is_some() && client.has_input() {
+            return violation("received unencrypted data after SSL request");
+        }
+        client
+            .out()
+            .put_u8(if acceptor.is_some() { b'S' } else { b'N' });
+        client.flush().await?;
+        if let Some(acceptor) = acceptor {
+            client.start_tls(&acceptor).await.map_err(|error| {
+                tracing::warn!(peer = %client.peer(), "could not accept SSL connection: {error}");
+                net::lost(error)
+            })?;
+        }
+    }
+}
+
+async fn admit(
+    node: &Arc<Node>,
+    client: &mut Connection,
+    asked: ProtocolVersion,
+    mut parameters: Parameters,
+) -> PgResult<Login> {
+    let version = match asked {
+        _ if asked >= ProtocolVersion::V3_2 => ProtocolVersion::V3_2,
+        _ => asked,
+    };
+    let extensions = parameters.extract_if(.., |(name, _)| name.starts_with("_pq_."));
+    let extensions: Vec<_> = extensions.map(|(name, _)| name).collect();
+    if version != asked || !extensions.is_empty() {
+        reply::negotiate_protocol_version(client.out(), version, &extensions);
+    }
+    let mut who = identify(client, &parameters)?;
+    refuse_if_closing(node)?;
+
+    let identity = node.access.authenticate(client, &who.user).await?;
+    match (&who.database, &node.source) {
+        (None, _) => identity.require_physical("start a physical WAL sender")?,
+        (Some(database), source) => {
+            if database != ADMIN_DATABASE {
+                identity.require_database(database)?;
+            }
+            if let Source::Primary { databases, .. } = source {
+                who.database_oid = Some(databases.oid(database)?);
+            }
+        }
+    }
+    let layout = node.log.layout();
+    let facts = ServerFacts {
+        version: layout.version,
+        segment_size: layout.segment_size.bytes(),
+        user: who.user.clone(),
+        is_superuser: identity.rights.admin,
+        relay: node.upstream().is_some(),
+        reported: Vec::new(),
+    };
+    let settings = SessionSettings::new(node.settings.clone(), facts, &parameters)?;
+
+    let shared = node.settings.get();
+    let limits = Limits {
+        max_connections: shared.max_connections,
+        max_wal_senders: shared.max_wal_senders,
+    };
+    let key_len = if version >= ProtocolVersion::V3_2 {
+        32
+    } else {
+        4
+    };
+    let backend = node.backends.register(who, key_len, limits)?;
+    // Shutdown and DROP DATABASE look at the registry, and may have done so just before this entry.
+    refuse_if_closing(node)?;
+    if let (Some(database), Source::Primary { databases, .. }) =
+        (&backend.client.database, &node.source)
+    {
+        databases.oid(database)?;
+    }
+    settings
+        .application_name()
+        .clone_into(&mut backend.application_name.lock());
+    client.set_max_message_bytes(shared.max_message_size as usize);
+    Ok(Login {
+        backend,
+        identity,
+        settings,
+    })
+}
+
+fn refuse_if_closing(node: &Node) -> PgResult<()> {
+    match *node.phase.borrow() {
+        Phase::Running => Ok(()),
+        _ => Err(PgError::new(
+            SqlState::CANNOT_CONNECT_NOW,
+            "the database system is shutting down",
+        )),
+    }
+}
+
+fn identify(client: &Connection, parameters: &Parameters) -> PgResult<Client> {
+    let get = |wanted: &str| {
+        let (_, value) = parameters.iter().rfind(|(name, _)| name == wanted)?;
+        Some(&value[..value.floor_char_boundary(MAX_NAME_BYTES)]).filter(|value| !value.is_empty())
+    };
+    let user = get("user").ok_or_else(|| {
+        PgError::new(
+            SqlState::INVALID_AUTHORIZATION_SPECIFICATION,
+            "no PostgreSQL user name specified in startup packet",
+        )
+    })?;
+    let kind = match get("replication").map(str::to_ascii_lowercase).as_deref() {
+        None | Some("false" | "f" | "off" | "no" | "n" | "0") => ConnectionKind::Sql,
+        Some("true" | "t" | "on" | "yes" | "y" | "1") => ConnectionKind::Physical,
+        Some("database") => ConnectionKind::Logical,
+        Some(other) => {
+            let message = format!("invalid value for parameter \"replication\": \"{other}\"");
+            return Err(PgError::new(SqlState::INVALID_PARAMETER_VALUE, message)
+                .with_hint("Valid values are: \"false\", 0, \"true\", 1, \"database\"."));
+        }
+    };
+    Ok(Client {
+        kind,
+        user: user.to_owned(),
+        database: (kind != ConnectionKind::Physical)
+            .then(|| get("database").unwrap_or(user).to_owned()),
+        database_oid: None,
+        address: client.peer(),
+    })
+}
