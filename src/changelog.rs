@@ -31,7 +31,7 @@ pub use entry::{
     Action, Change, ChangeKind, Definition, DefinitionId, Entry, EntryKind, Origin, Prepared, Row,
     Stamp, Stop, Toasted, Use,
 };
-pub use reader::{Found, Io, Place, ReadError, ReadResult, Reader, Reads};
+pub use reader::{Found, Io, Place, READ_BYTES, ReadError, ReadResult, Reader, Reads};
 pub use verify::verify;
 pub use writer::{Mark, Unsynced, Writer};
 

@@ -11,6 +11,7 @@ pub mod changelog;
 pub mod disk;
 pub mod net;
 pub mod node;
+pub mod output;
 pub mod pgclient;
 pub mod sender;
 pub mod server;

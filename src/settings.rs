@@ -14,7 +14,7 @@ mod table;
 mod units;
 
 pub use file::read_text;
-pub use kinds::{LogFormat, LogLevel, SynchronousCommit};
+pub use kinds::{LogFormat, LogLevel, SynchronousCommit, parse_bool};
 pub use session::{Savepoint, ServerFacts, SessionSettings, Shown};
 pub use shared::{ALTERED_FILE, SharedSettings, Sources};
 pub use standby_names::{Method, StandbyNames};

@@ -14,7 +14,8 @@ use super::segment::{self, FileName, Segment};
 use super::{ChangeLog, Mark, State};
 use crate::disk::{DiskError, Open, OpenFile};
 
-const READ_BYTES: usize = 256 << 10;
+/// How much is read from a file at a time, unless a frame is longer.
+pub const READ_BYTES: usize = 256 << 10;
 
 /// A point between two entries. Places of one log are ordered as its entries are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -106,6 +107,14 @@ pub struct Reads {
     pub disk_time: Duration,
 }
 
+impl Reads {
+    pub fn add(&mut self, more: Reads) {
+        self.memory_bytes += more.memory_bytes;
+        self.disk_bytes += more.disk_bytes;
+        self.disk_time += more.disk_time;
+    }
+}
+
 /// Some bytes of one file.
 #[derive(Default)]
 struct Window {
@@ -180,6 +189,13 @@ impl Reader {
     /// What has been fetched since the last call.
     pub fn take_reads(&mut self) -> Reads {
         std::mem::take(&mut self.reads)
+    }
+
+    /// Gives up its buffers, so that a reader that stalls holds none.
+    pub fn release_buffers(&mut self) {
+        for window in &mut self.windows {
+            window.bytes = Bytes::new();
+        }
     }
 
     /// Gives up its buffers and files, for a while with nothing to read.

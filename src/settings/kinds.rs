@@ -167,6 +167,14 @@ impl<K: Kind> Kind for Or<K> {
     }
 }
 
+/// Any unambiguous start of one of PostgreSQL's words for true or false.
+pub fn parse_bool(text: &str) -> Option<bool> {
+    let text = text.trim().to_ascii_lowercase();
+    let starts = |words: [&str; 4]| words.iter().any(|word| word.starts_with(&text));
+    let yes = starts(["on", "true", "yes", "1"]);
+    (yes != starts(["off", "false", "no", "0"])).then_some(yes)
+}
+
 pub struct Boolean;
 
 impl Kind for Boolean {
@@ -177,15 +185,7 @@ impl Kind for Boolean {
     }
 
     fn parse(&self, text: &str) -> Result<bool, Invalid> {
-        let text = text.trim().to_ascii_lowercase();
-        let starts = |words: [&str; 4]| words.iter().any(|word| word.starts_with(&text));
-        match (
-            starts(["on", "true", "yes", "1"]),
-            starts(["off", "false", "no", "0"]),
-        ) {
-            (yes, no) if yes != no => Ok(yes),
-            _ => Err(Invalid::NotBoolean),
-        }
+        parse_bool(text).ok_or(Invalid::NotBoolean)
     }
 
     fn show(&self, value: &bool) -> String {

@@ -1,0 +1,106 @@
+//! Output plugins: what a change log's entries look like to a consumer.
+//!
+//! A [`Format`] is a plugin with its options and its reader's settings. What it renders from a
+//! place in a change log depends on nothing else, so the [`Stream`]s of equal formats render each
+//! [`Chunk`] once between them. Only what a reader has been told about tables is kept per reader.
+
+mod chunk;
+mod pgoutput;
+pub mod plugin;
+mod render;
+mod share;
+mod stream;
+mod test_decoding;
+
+use std::sync::Arc;
+
+use walrelay_proto::replication::PluginOption;
+use walrelay_proto::values::OutputSettings;
+use walrelay_proto::{PgError, PgResult, PgVersion, SqlState};
+
+pub use chunk::{Announced, Announcement, Chunk, Counts, Framing, Out};
+pub use render::Limits;
+pub use share::Renderings;
+pub use stream::{Next, Stream};
+
+use plugin::{Plugin, TwoPhase};
+use render::{Render, Renderer};
+
+/// All that decides what a reader is sent.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Request {
+    pub plugin: String,
+    pub options: Vec<PluginOption>,
+    pub version: PgVersion,
+    pub settings: OutputSettings,
+    pub framing: Framing,
+    /// Whether the slot already has two-phase decoding on.
+    pub two_phase: bool,
+}
+
+type Start = fn(Request) -> PgResult<Format>;
+
+const PLUGINS: [(&str, Start); 2] = [
+    ("pgoutput", Format::of::<pgoutput::PgOutput>),
+    ("test_decoding", Format::of::<test_decoding::TestDecoding>),
+];
+
+fn find(plugin: &str) -> PgResult<Start> {
+    let found = PLUGINS.iter().find(|(name, _)| *name == plugin);
+    found.map(|(_, start)| *start).ok_or_else(|| {
+        let message = format!("could not access file \"{plugin}\": No such file or directory");
+        let names = PLUGINS.map(|(name, _)| name).join(", ");
+        PgError::new(SqlState::UNDEFINED_FILE, message)
+            .with_hint(format!("walrelay has these output plugins: {names}."))
+    })
+}
+
+/// Fails unless walrelay has a plugin of this name.
+pub fn check_plugin(plugin: &str) -> PgResult<()> {
+    find(plugin).map(drop)
+}
+
+/// A plugin that has accepted its options.
+#[derive(Clone)]
+pub struct Format {
+    request: Request,
+    render: Arc<dyn Render>,
+    binary: bool,
+    two_phase: bool,
+}
+
+impl Format {
+    pub fn new(request: Request) -> PgResult<Format> {
+        find(&request.plugin)?(request)
+    }
+
+    fn of<P: Plugin>(request: Request) -> PgResult<Format> {
+        let plugin = P::start(&request)?;
+        let two_phase = match plugin.two_phase() {
+            TwoPhase::Never => false,
+            TwoPhase::AsSlot => request.two_phase,
+            TwoPhase::Requested => true,
+        };
+        Ok(Format {
+            binary: plugin.is_binary(),
+            render: Arc::new(Renderer::new(
+                plugin,
+                request.version,
+                request.framing,
+                two_phase,
+            )),
+            two_phase,
+            request,
+        })
+    }
+
+    /// Whether its messages are not text.
+    pub fn is_binary(&self) -> bool {
+        self.binary
+    }
+
+    /// Whether it sends a prepared transaction at its prepare.
+    pub fn is_two_phase(&self) -> bool {
+        self.two_phase
+    }
+}

@@ -1,0 +1,117 @@
+//! pgoutput's options. Those of version 18 are accepted whatever the WAL's version.
+
+use walrelay_proto::replication::PluginOption;
+use walrelay_proto::values::Name;
+use walrelay_proto::{PgError, PgResult, SqlState};
+
+use crate::output::plugin::invalid_option;
+
+const MAX_PROTOCOL: u32 = 4;
+
+#[derive(Default)]
+pub struct Options {
+    /// As the reader wrote them, in UTF-8.
+    pub publications: Vec<Name>,
+    pub binary: bool,
+    pub messages: bool,
+    pub two_phase: bool,
+    /// `origin 'none'`.
+    pub only_local: bool,
+}
+
+fn syntax_error(message: impl Into<String>) -> PgError {
+    PgError::new(SqlState::SYNTAX_ERROR, message)
+}
+
+/// Unlike other plugins, pgoutput takes only these four words.
+fn boolean(value: Option<&str>) -> Option<bool> {
+    match value.map(str::to_ascii_lowercase).as_deref() {
+        None | Some("true" | "on") => Some(true),
+        Some("false" | "off") => Some(false),
+        Some(_) => None,
+    }
+}
+
+fn protocol(text: &str) -> PgResult<u32> {
+    let number: u64 = text
+        .trim_start()
+        .parse()
+        .map_err(|_| invalid_option("invalid proto_version".into()))?;
+    u32::try_from(number)
+        .map_err(|_| invalid_option(format!("proto_version \"{text}\" out of range")))
+}
+
+impl Options {
+    pub fn parse(given: &[PluginOption]) -> PgResult<Options> {
+        let mut options = Options::default();
+        let (mut version, mut streaming, mut parallel) = (None, false, false);
+        for (index, (name, value)) in given.iter().enumerate() {
+            if given[..index].iter().any(|(earlier, _)| earlier == name) {
+                return Err(syntax_error("conflicting or redundant options"));
+            }
+            let value = value.as_deref();
+            let text = || value.ok_or_else(|| syntax_error(format!("{name} requires a parameter")));
+            let on = |or: &str| {
+                boolean(value)
+                    .ok_or_else(|| syntax_error(format!("{name} requires a Boolean value{or}")))
+            };
+            let is = |word: &str| value.is_some_and(|value| value.eq_ignore_ascii_case(word));
+            match name.as_str() {
+                "proto_version" => version = Some(protocol(text()?)?),
+                "publication_names" => {
+                    options.publications = Name::parse_list(text()?).ok_or_else(|| {
+                        PgError::new(SqlState::INVALID_NAME, "invalid publication_names syntax")
+                    })?;
+                }
+                "binary" => options.binary = on("")?,
+                "messages" => options.messages = on("")?,
+                "two_phase" => options.two_phase = on("")?,
+                // Accepted, though transactions are sent whole at their end, as the protocol allows.
+                "streaming" if is("parallel") => parallel = true,
+                "streaming" => streaming = on(" or \"parallel\"")?,
+                "origin" if is("none") || is("any") => options.only_local = is("none"),
+                "origin" => {
+                    return Err(invalid_option(format!(
+                        "unrecognized origin value: \"{}\"",
+                        text()?
+                    )));
+                }
+                _ => {
+                    let message = format!("unrecognized pgoutput option: {name}");
+                    return Err(PgError::new(SqlState::INTERNAL_ERROR, message));
+                }
+            }
+        }
+        let missing = |name| invalid_option(format!("option \"{name}\" missing"));
+        let version = version.ok_or_else(|| missing("proto_version"))?;
+        if options.publications.is_empty() {
+            return Err(missing("publication_names"));
+        }
+        let features = [
+            (streaming, "streaming", 2),
+            (parallel, "parallel streaming", 4),
+            (options.two_phase, "two-phase commit", 3),
+        ];
+        check_protocol(version, features)?;
+        Ok(options)
+    }
+}
+
+/// Each feature comes with whether it was asked for, and the first protocol that has it.
+fn check_protocol(version: u32, features: [(bool, &str, u32); 3]) -> PgResult<()> {
+    let supports = format!("client sent proto_version={version} but server only supports protocol");
+    let lacking = features
+        .into_iter()
+        .find(|&(wanted, _, since)| wanted && version < since);
+    let message = match (version, lacking) {
+        (0, _) => format!("{supports} 1 or higher"),
+        _ if version > MAX_PROTOCOL => format!("{supports} {MAX_PROTOCOL} or lower"),
+        (_, Some((_, feature, since))) => {
+            format!(
+                "requested proto_version={version} does not support {feature}, need {since} or higher"
+            )
+        }
+        (_, None) => return Ok(()),
+    };
+    Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message))
+}

@@ -1,0 +1,201 @@
+//! What an output plugin implements, and what it is given.
+//!
+//! A plugin keeps no state between calls but a transaction's [`Progress`]: any reader may take up
+//! a transaction where another's rendering ended.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use walrelay_proto::heap::{Compressed, Datum, Tuple};
+use walrelay_proto::relation::{Column, Relation};
+use walrelay_proto::values::{self, OutputSettings};
+use walrelay_proto::{Lsn, PgError, PgResult, SqlState, Xid};
+
+use super::Request;
+use super::chunk::Out;
+use crate::changelog::{Action, Prepared, Stamp, Toasted};
+
+/// Whether a plugin sends prepared transactions at their prepare.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TwoPhase {
+    Never,
+    AsSlot,
+    /// An option turns it on, for the slot too.
+    Requested,
+}
+
+/// What a plugin has sent of a transaction. It alone sets these.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    pub begun: bool,
+    pub has_changes: bool,
+}
+
+pub struct Transaction<'a> {
+    pub xid: Xid,
+    /// The record that ends it: its commit, or its prepare if it has a `gid`.
+    pub at: &'a Stamp,
+    /// Set if it is sent as a prepared transaction.
+    pub gid: Option<&'a [u8]>,
+    pub progress: Progress,
+}
+
+/// The end of a transaction that was sent at its prepare.
+pub struct Outcome<'a> {
+    pub xid: Xid,
+    pub committed: bool,
+    pub at: &'a Stamp,
+    pub prepared: &'a Prepared,
+}
+
+pub struct Message<'a> {
+    pub lsn: Lsn,
+    pub prefix: &'a [u8],
+    pub content: &'a [u8],
+}
+
+pub struct Truncate<T> {
+    pub tables: Vec<Arc<T>>,
+    pub cascade: bool,
+    pub restart_identity: bool,
+}
+
+/// An insert, update or delete.
+pub struct RowChange<'a> {
+    pub action: Action,
+    /// The replica identity, where PostgreSQL logged it.
+    pub old: Option<Tuple<'a>>,
+    pub new: Option<Tuple<'a>>,
+    pub toasted: Toasted<'a>,
+}
+
+pub enum Value<'a> {
+    Null,
+    /// A value in the TOAST table that the change left alone, and so did not log.
+    Unchanged,
+    /// As [`values::text`] takes it.
+    Stored(Cow<'a, [u8]>),
+}
+
+impl<'a> RowChange<'a> {
+    /// Fetches and decompresses a field of one of its tuples.
+    #[inline]
+    pub fn value(&self, datum: Datum<'a>) -> PgResult<Value<'a>> {
+        let compressed = match datum {
+            Datum::Null => return Ok(Value::Null),
+            Datum::Inline(stored) => return Ok(Value::Stored(stored.into())),
+            Datum::Compressed(compressed) => compressed,
+            Datum::External(pointer) => match self.toasted.get(pointer.value) {
+                None => return Ok(Value::Unchanged),
+                Some(stored) if pointer.is_compressed() => Compressed(stored),
+                Some(stored) => return Ok(Value::Stored(stored.into())),
+            },
+        };
+        let mut stored = Vec::new();
+        compressed.decompress(&mut stored)?;
+        Ok(Value::Stored(stored.into()))
+    }
+}
+
+pub trait Plugin: Sized + Send + Sync + 'static {
+    /// What it works out once for each definition of a table.
+    type Table: Send + Sync;
+
+    fn start(request: &Request) -> PgResult<Self>;
+
+    fn is_binary(&self) -> bool;
+
+    fn two_phase(&self) -> TwoPhase;
+
+    /// Whether this prepared transaction is to wait for its commit all the same.
+    fn defers(&self, _gid: &[u8]) -> bool {
+        false
+    }
+
+    /// Whether it leaves out what was replayed from this replication origin, which is zero for
+    /// the server's own changes.
+    fn skips_origin(&self, origin: u16) -> bool;
+
+    /// An error, here or from [`Plugin::check`], stops the slot before the transaction.
+    fn table(&self, relation: Relation) -> PgResult<Self::Table>;
+
+    /// Fails if it would have to send this action on this table, and cannot do so exactly.
+    fn check(&self, table: &Self::Table, action: Action) -> PgResult<()>;
+
+    fn begin(&self, transaction: &mut Transaction<'_>, out: &mut Out) -> PgResult<()>;
+
+    fn row(
+        &self,
+        transaction: &mut Transaction<'_>,
+        table: &Self::Table,
+        row: &RowChange<'_>,
+        out: &mut Out,
+    ) -> PgResult<()>;
+
+    fn truncate(
+        &self,
+        transaction: &mut Transaction<'_>,
+        truncate: &Truncate<Self::Table>,
+        out: &mut Out,
+    ) -> PgResult<()>;
+
+    /// A message that is not transactional comes without a transaction.
+    fn message(
+        &self,
+        transaction: Option<&mut Transaction<'_>>,
+        message: &Message<'_>,
+        out: &mut Out,
+    ) -> PgResult<()>;
+
+    /// The commit, or the prepare.
+    fn end(&self, transaction: &mut Transaction<'_>, out: &mut Out) -> PgResult<()>;
+
+    fn outcome(&self, outcome: &Outcome<'_>, out: &mut Out) -> PgResult<()>;
+}
+
+/// Fails, naming table, column and remedy, unless every value of `column` can be printed.
+pub fn check_column(
+    relation: &Relation,
+    column: &Column,
+    format: values::Format,
+    settings: &OutputSettings,
+) -> PgResult<()> {
+    let Some(ty) = &column.ty else {
+        return Ok(());
+    };
+    values::supported(ty, format, settings).map_err(|cause| {
+        let message = format!(
+            "cannot decode column \"{}\" of table \"{}.{}\"",
+            column.name, relation.namespace, relation.name
+        );
+        PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message)
+            .with_detail(format!("{}.", cause.message))
+            .with_hint(
+                "Read a publication without this column, or change its type and move the slot \
+                 past its changes with pg_replication_slot_advance().",
+            )
+    })
+}
+
+/// The error for an option whose value makes no sense.
+pub fn invalid_option(message: String) -> PgError {
+    PgError::new(SqlState::INVALID_PARAMETER_VALUE, message)
+}
+
+/// An option that is true if it has no value, and otherwise any of SQL's spellings of a Boolean.
+pub fn flag(name: &str, value: Option<&str>) -> PgResult<bool> {
+    let Some(value) = value else {
+        return Ok(true);
+    };
+    crate::settings::parse_bool(value).ok_or_else(|| {
+        invalid_option(format!(
+            "could not parse value \"{value}\" for parameter \"{name}\""
+        ))
+    })
+}
+
+/// The error for an option that a plugin does not have.
+pub fn unknown_option(name: &str, value: Option<&str>) -> PgError {
+    let value = value.unwrap_or("(null)");
+    invalid_option(format!("option \"{name}\" = \"{value}\" is unknown"))
+}

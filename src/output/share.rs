@@ -1,0 +1,157 @@
+//! The chunks that one reader has rendered and others have yet to send.
+//!
+//! A chunk is kept until as many readers have taken it as its group has, or until newer chunks
+//! need the memory. Nobody waits for a slower reader: that one renders the chunk again.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+use super::chunk::Chunk;
+use super::render::Cursor;
+use super::{Format, Request};
+use crate::changelog::{ChangeLog, Place};
+use crate::stats::Stats;
+
+/// For all groups together.
+const MAX_BYTES: usize = 64 << 20;
+/// About what a chunk takes besides its output.
+const OVERHEAD_BYTES: usize = 512;
+
+/// The readers of one change log in one format. Each holds one reference.
+pub(super) struct Group {
+    id: u64,
+    log: ChangeLog,
+    pub format: Format,
+}
+
+/// A group, and where a chunk starts.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Key(u64, Place, Option<u64>);
+
+impl Group {
+    pub fn key(&self, cursor: &Cursor) -> Key {
+        Key(
+            self.id,
+            cursor.place,
+            cursor.within.map(|(offset, _)| offset),
+        )
+    }
+}
+
+/// Whoever locks it while it is empty renders the chunk, and the others wait for that.
+pub(super) type Cell = Arc<tokio::sync::Mutex<Option<Arc<Chunk>>>>;
+
+struct Kept {
+    cell: Cell,
+    age: u64,
+    bytes: usize,
+    takers: usize,
+}
+
+#[derive(Default)]
+struct State {
+    groups: HashMap<Request, Vec<Weak<Group>>>,
+    kept: HashMap<Key, Kept>,
+    by_age: BTreeMap<u64, Key>,
+    bytes: usize,
+    /// Numbers groups and chunks.
+    counter: u64,
+}
+
+impl State {
+    fn forget(&mut self, key: Key) {
+        if let Some(kept) = self.kept.remove(&key) {
+            self.by_age.remove(&kept.age);
+            self.bytes -= kept.bytes;
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Renderings {
+    state: Arc<Mutex<State>>,
+    pub(super) stats: Stats,
+}
+
+impl Renderings {
+    pub fn new(stats: Stats) -> Renderings {
+        let state = Arc::default();
+        Renderings { state, stats }
+    }
+
+    pub(super) fn join(&self, log: &ChangeLog, format: Format) -> Arc<Group> {
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        let groups = state.groups.get(&format.request).into_iter().flatten();
+        if let Some(group) = groups
+            .filter_map(Weak::upgrade)
+            .find(|group| group.log.is_same(log))
+        {
+            return group;
+        }
+        state.counter += 1;
+        let request = format.request.clone();
+        let (id, log) = (state.counter, log.clone());
+        let group = Arc::new(Group { id, log, format });
+        state.groups.retain(|_, groups| {
+            groups.retain(|group| group.strong_count() > 0);
+            !groups.is_empty()
+        });
+        state
+            .groups
+            .entry(request)
+            .or_default()
+            .push(Arc::downgrade(&group));
+        group
+    }
+
+    /// Drops what was kept for a group that its last reader is leaving.
+    pub(super) fn disband(&self, group: &Group) {
+        let mut state = self.state.lock();
+        let keys = state.kept.keys().filter(|key| key.0 == group.id);
+        for key in keys.copied().collect::<Vec<_>>() {
+            state.forget(key);
+        }
+    }
+
+    /// The cell for the chunk at `key`.
+    pub(super) fn cell(&self, key: Key) -> Cell {
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        let kept = state.kept.entry(key).or_insert_with(|| {
+            state.counter += 1;
+            state.by_age.insert(state.counter, key);
+            state.bytes += OVERHEAD_BYTES;
+            Kept {
+                cell: Cell::default(),
+                age: state.counter,
+                bytes: OVERHEAD_BYTES,
+                takers: 0,
+            }
+        });
+        kept.cell.clone()
+    }
+
+    /// Notes that one of `readers` is done with the cell at `key`, and has added `bytes` to it.
+    pub(super) fn taken(&self, key: Key, bytes: usize, readers: usize) {
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        let Some(kept) = state.kept.get_mut(&key) else {
+            return;
+        };
+        kept.takers += 1;
+        kept.bytes += bytes;
+        state.bytes += bytes;
+        if kept.takers >= readers {
+            state.forget(key);
+        }
+        while state.bytes > MAX_BYTES
+            && let Some((_, &oldest)) = state.by_age.first_key_value()
+        {
+            state.forget(oldest);
+        }
+    }
+}
