@@ -8,6 +8,7 @@ pub mod auth;
 pub mod backend;
 pub mod catalog;
 pub mod changelog;
+pub mod decode;
 pub mod disk;
 pub mod net;
 pub mod node;

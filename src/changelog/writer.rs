@@ -230,6 +230,11 @@ impl Writer {
         true
     }
 
+    /// What has been appended since the last [`Writer::publish`], entries' own files aside.
+    pub fn unpublished_bytes(&self) -> u64 {
+        (self.pending.len() - self.published) as u64
+    }
+
     /// Lets readers see what has been appended, and wakes them.
     pub fn publish(&mut self) -> DiskResult<()> {
         let Some(&(newest, ..)) = self.new_entries.last() else {

@@ -41,7 +41,13 @@ struct Job {
     renderings: Renderings,
     cursor: Cursor,
     limits: Limits,
-    turn: Option<(Key, usize, OwnedMutexGuard<Option<Arc<Chunk>>>)>,
+    turn: Option<Turn>,
+}
+
+struct Turn {
+    key: Key,
+    readers: usize,
+    cell: OwnedMutexGuard<Option<Arc<Chunk>>>,
 }
 
 impl Job {
@@ -49,7 +55,12 @@ impl Job {
         let chunk = Arc::new(self.render.render(reader, self.cursor, self.limits, io)?);
         let stats = &self.renderings.stats.decoder;
         stats.rendered_bytes.add(chunk.len() as u64);
-        if let Some((key, readers, mut cell)) = self.turn.take() {
+        if let Some(Turn {
+            key,
+            readers,
+            mut cell,
+        }) = self.turn.take()
+        {
             let common = chunk.error.is_none() && chunk.oldest_prepare >= self.limits.two_phase_at;
             *cell = common.then(|| chunk.clone());
             let bytes = if common { chunk.output.weight } else { 0 };
@@ -103,9 +114,9 @@ impl Stream {
         self.cursor.finished.max(self.limits.from)
     }
 
-    /// No position in what has been returned is later than this.
+    /// No position in what has been returned is later than this. BEGIN can name its commit's.
     pub fn reached(&self) -> Lsn {
-        self.cursor.reached.max(self.position())
+        self.cursor.finished.max(self.cursor.reached + 1)
     }
 
     /// Lets no further entry begin once `messages` more have been made.
@@ -173,7 +184,7 @@ impl Stream {
                     return Ok(Some(chunk.clone()));
                 }
                 Some(_) => {}
-                None => job.turn = Some((key, readers, cell)),
+                None => job.turn = Some(Turn { key, readers, cell }),
             }
         }
         let mut reader = self.reader.take().unwrap_or_else(|| self.log.reader());

@@ -1,0 +1,203 @@
+//! The one decoder: it reads the WAL once, for all databases, into their change logs.
+//!
+//! Only databases that have a logical slot are decoded, and while none has, the WAL is not read
+//! at all. Entries are published as soon as they are decoded. Checkpoints make them durable later,
+//! and until then the WAL that they came from is pinned, so that a crash only repeats work.
+//!
+//! [`Engine`] holds the logic, a thread steps it, and [`Decoder`] is the handle of that thread.
+
+mod database;
+mod engine;
+mod reassembly;
+mod rewind;
+mod seeded;
+mod state;
+mod tables;
+mod toast;
+mod transactions;
+mod worker;
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use tokio::sync::{mpsc, oneshot, watch};
+use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
+
+pub use database::Captured;
+pub use engine::{Engine, Step};
+pub use seeded::Seeded;
+pub use state::{Coverage, verify};
+
+use crate::disk::Dir;
+use crate::settings::SharedSettings;
+use crate::stats::Stats;
+use crate::wal::{Log, Mode};
+
+const MAX_QUEUED_COMMANDS: usize = 16;
+
+/// The databases that are decoded.
+#[derive(Default)]
+pub struct View {
+    /// Rises whenever the decoder recovers, which closes every change log and opens it anew.
+    pub epoch: u64,
+    pub timeline: TimelineId,
+    pub databases: HashMap<Oid, Captured>,
+    /// Why the decoder last failed, until it has caught up since.
+    pub failure: Option<PgError>,
+}
+
+#[derive(Default)]
+struct Published {
+    view: watch::Sender<View>,
+    position: watch::Sender<Lsn>,
+}
+
+type Work = Box<dyn FnOnce(&mut Engine, &Published) -> PgResult<()> + Send>;
+
+enum Command {
+    /// An error has the decoder recover.
+    Run(Work),
+    /// The sender is dropped when that is done.
+    Stop(oneshot::Sender<()>),
+}
+
+#[derive(Clone)]
+pub struct Decoder {
+    published: Arc<Published>,
+    commands: mpsc::Sender<Command>,
+    limit: watch::Sender<Option<Lsn>>,
+}
+
+/// The error for work that the decoder's recovery has cut short.
+pub fn interrupted() -> PgError {
+    let message = "logical decoding had to start over, after an error or a change of timeline";
+    PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).with_hint("Try again.")
+}
+
+impl Decoder {
+    /// Recovers, pins the WAL that is needed, and starts the thread. Blocks.
+    pub fn start(
+        dir: &Dir,
+        log: Log,
+        settings: SharedSettings,
+        stats: Stats,
+        runtime: tokio::runtime::Handle,
+    ) -> PgResult<Decoder> {
+        let held =
+            log.mode() == Mode::Relay && !settings.get().synchronized_standby_slots.is_empty();
+        let open = {
+            let (dir, log) = (dir.clone(), log.clone());
+            move || Engine::open(&dir, log.clone(), settings.clone(), stats.clone())
+        };
+        let engine = open()?;
+        let published = Arc::<Published>::default();
+        published.open(&engine);
+        let (commands, received) = mpsc::channel(MAX_QUEUED_COMMANDS);
+        let limit = watch::Sender::new(held.then_some(Lsn::INVALID));
+        let worker = worker::Worker {
+            open: Box::new(open),
+            log,
+            published: published.clone(),
+            commands: received,
+            limit: limit.subscribe(),
+            runtime,
+        };
+        let thread = std::thread::Builder::new().name("decoder".to_owned());
+        thread.spawn(move || worker.run(engine)).map_err(|error| {
+            PgError::new(
+                SqlState::INTERNAL_ERROR,
+                format!("could not start the decoder: {error}"),
+            )
+        })?;
+        Ok(Decoder {
+            published,
+            commands,
+            limit,
+        })
+    }
+
+    /// Every entry of a record before this is in its change log. It stands still while no
+    /// database is decoded.
+    #[inline]
+    pub fn position(&self) -> Lsn {
+        *self.published.position.borrow()
+    }
+
+    /// Changes with every flush, so only those who must know each one wait on it.
+    pub fn subscribe_position(&self) -> watch::Receiver<Lsn> {
+        self.published.position.subscribe()
+    }
+
+    pub fn view(&self) -> watch::Receiver<View> {
+        self.published.view.subscribe()
+    }
+
+    pub fn database(&self, database: Oid) -> Option<Captured> {
+        self.published
+            .view
+            .borrow()
+            .databases
+            .get(&database)
+            .cloned()
+    }
+
+    /// Why the decoder last failed, unless it has got over that.
+    pub fn failure(&self) -> Option<PgError> {
+        self.published.view.borrow().failure.clone()
+    }
+
+    /// Decodes nothing past `limit`, which holds back all logical output and its keepalives.
+    pub fn hold_at(&self, limit: Option<Lsn>) {
+        self.limit
+            .send_if_modified(|known| std::mem::replace(known, limit) != limit);
+    }
+
+    /// Waits until `lsn`, the end of a flushed record, is decoded. Some database has a slot.
+    pub async fn reach(&self, lsn: Lsn) -> PgResult<()> {
+        let (mut position, mut view) = (self.subscribe_position(), self.view());
+        loop {
+            if *position.borrow_and_update() >= lsn {
+                return Ok(());
+            }
+            tokio::select! {
+                _ = position.changed() => {}
+                _ = view.changed() => self.failure().map_or(Ok(()), Err)?,
+            }
+        }
+    }
+
+    /// Runs `work` on the decoder's thread, between two steps. If it fails, the decoder recovers.
+    pub async fn call<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Engine) -> PgResult<T> + Send + 'static,
+    ) -> PgResult<T> {
+        let (reply, answer) = oneshot::channel();
+        let work: Work = Box::new(move |engine, published| {
+            let result = work(engine);
+            let outcome = result.as_ref().map(drop).map_err(PgError::clone);
+            if outcome.is_ok() {
+                published.follow(engine);
+            }
+            // The caller may have been cancelled.
+            let _ = reply.send(result);
+            outcome
+        });
+        // Either way, a command that is not run drops `reply`.
+        let _ = self.commands.send(Command::Run(work)).await;
+        answer
+            .await
+            .unwrap_or_else(|_| Err(self.failure().unwrap_or_else(interrupted)))
+    }
+
+    pub async fn checkpoint(&self) -> PgResult<()> {
+        self.call(Engine::checkpoint).await
+    }
+
+    /// Makes a last checkpoint and ends the thread.
+    pub async fn stop(&self) {
+        let (done, stopped) = oneshot::channel();
+        // Both fail once the thread has ended, which is what this waits for.
+        let _ = self.commands.send(Command::Stop(done)).await;
+        let _ = stopped.await;
+    }
+}

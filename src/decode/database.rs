@@ -1,0 +1,136 @@
+//! One database that has logical slots: its change log, and in a relay its catalogs.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use walrelay_proto::relation::Relation;
+use walrelay_proto::wal::{Contents, Record};
+use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, Xid};
+
+use super::state::{Coverage, Gap};
+use crate::catalog::Catalog;
+use crate::changelog::{Body, ChangeLog, Definition, Entry, EntryKind, Stamp, Stop, Writer};
+use crate::disk::DiskResult;
+
+pub struct Database {
+    pub coverage: Coverage,
+    pub writer: Writer,
+    /// A primary's databases have none, nor has one that is lost.
+    pub catalog: Option<Catalog>,
+    /// The catalog is shown the records from here on.
+    pub catalog_from: Lsn,
+    pub definitions: Definitions,
+    /// The oldest position that a slot may ask for.
+    pub needed: Lsn,
+}
+
+/// What readers know of a database.
+#[derive(Clone)]
+pub struct Captured {
+    pub coverage: Coverage,
+    pub log: ChangeLog,
+    /// In a relay, as of when this was published.
+    pub name: Option<String>,
+}
+
+/// The stored form of each table's latest definition.
+#[derive(Default)]
+pub struct Definitions(HashMap<Oid, (Arc<Relation>, Arc<Definition>)>);
+
+impl Definitions {
+    #[inline]
+    pub fn of(&mut self, relation: &Arc<Relation>) -> PgResult<&Arc<Definition>> {
+        let known = self.0.get(&relation.oid);
+        if !known.is_some_and(|(known, _)| Arc::ptr_eq(known, relation)) {
+            let content = serde_json::to_vec(relation)
+                .map_err(|error| PgError::new(SqlState::INTERNAL_ERROR, error.to_string()))?;
+            let definition = Arc::new(Definition::new(content));
+            self.0.insert(relation.oid, (relation.clone(), definition));
+        }
+        Ok(&self.0[&relation.oid].1)
+    }
+
+    /// Forgets the definitions that the catalog has let go of.
+    pub fn prune(&mut self) {
+        self.0
+            .retain(|_, (relation, _)| Arc::strong_count(relation) > 1);
+    }
+}
+
+impl Database {
+    pub fn new(coverage: Coverage, writer: Writer) -> Database {
+        Database {
+            coverage,
+            writer,
+            catalog: None,
+            catalog_from: Lsn::MAX,
+            definitions: Definitions::default(),
+            needed: Lsn::INVALID,
+        }
+    }
+
+    /// Whether the record at `lsn` is decoded.
+    #[inline]
+    pub fn decodes(&self, lsn: Lsn) -> bool {
+        lsn >= self.coverage.from && !self.coverage.is_lost()
+    }
+
+    /// Whether a transaction that ends at `lsn` was seen whole.
+    #[inline]
+    pub fn delivers(&self, lsn: Lsn) -> bool {
+        self.coverage.open_from().is_some_and(|from| lsn >= from)
+    }
+
+    /// Shows the catalog a record. Returns whether that has stopped the database's decoding.
+    #[inline]
+    pub fn observe(
+        &mut self,
+        record: &Record<'_>,
+        contents: &Contents<'_>,
+        decoded: Lsn,
+    ) -> DiskResult<bool> {
+        if record.start >= self.catalog_from
+            && let Some(catalog) = &mut self.catalog
+            && let Err(error) = catalog.observe(record, contents)
+        {
+            self.lose(record.start.max(decoded), error)?;
+            return Ok(true);
+        }
+        Ok(false)
+    }
+
+    /// Stops every slot of the database at `lsn`.
+    #[cold]
+    pub fn lose(&mut self, lsn: Lsn, error: PgError) -> DiskResult<()> {
+        let (database, lsn) = (self.coverage.database, lsn.max(self.coverage.from));
+        tracing::error!(%database, %lsn, "logical decoding of a database has stopped: {error}");
+        let stop = Stop::from(error);
+        let entry = Entry {
+            kind: EntryKind::Stop(Box::new(stop.clone())),
+            xid: Xid::INVALID,
+            first: lsn,
+            at: Stamp {
+                start: lsn,
+                end: lsn + 1,
+                ..Stamp::default()
+            },
+        };
+        self.catalog = None;
+        self.coverage.gaps.push(Gap {
+            from: lsn,
+            until: None,
+            stop,
+        });
+        self.writer.append(&entry, Body::default())?;
+        self.writer.publish()
+    }
+
+    pub fn captured(&self) -> Captured {
+        let catalog = self.catalog.as_ref();
+        Captured {
+            coverage: self.coverage.clone(),
+            log: self.writer.log().clone(),
+            name: catalog.map(|catalog| catalog.database_name().to_string()),
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! The decoder's thread: it steps the [`Engine`], runs commands on it between steps, and tells
+//! readers where it is.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, Sleep, sleep_until};
+use walrelay_proto::{Lsn, PgError, PgResult};
+
+use super::engine::{Engine, Step, Synced};
+use super::{Command, Published, View};
+use crate::disk::{self, DiskResult};
+use crate::wal::{Flushed, Holder, Log, Mode};
+
+/// A checkpoint bounds what a crash makes the decoder read again, and the WAL that it pins.
+const CHECKPOINT_BYTES: u64 = 128 << 20;
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(10);
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+
+pub struct Worker {
+    pub open: Box<dyn Fn() -> PgResult<Engine> + Send>,
+    pub log: Log,
+    pub published: Arc<Published>,
+    pub commands: mpsc::Receiver<Command>,
+    pub limit: watch::Receiver<Option<Lsn>>,
+    pub runtime: Handle,
+}
+
+/// One engine's time, from opening to an error, a fork or the end.
+struct Run {
+    engine: Engine,
+    flushed: watch::Receiver<Flushed>,
+    syncing: Option<JoinHandle<DiskResult<Synced>>>,
+    /// When the next checkpoint is due, or decoding is tried again after an error.
+    timer: std::pin::Pin<Box<Sleep>>,
+    paused: bool,
+    /// An error has been reported, and the engine has not caught up since.
+    recovering: bool,
+}
+
+enum Event {
+    Wal,
+    Timer,
+    Synced(DiskResult<Synced>),
+    Command(Option<Command>),
+}
+
+enum End {
+    Forked,
+    Stopped,
+}
+
+impl Published {
+    /// The position goes last, so that it never passes a stop that readers cannot see.
+    pub(super) fn follow(&self, engine: &mut Engine) {
+        if engine.take_changed() {
+            self.view
+                .send_modify(|view| view.databases = engine.databases());
+        }
+        let position = engine.position();
+        self.position
+            .send_if_modified(|known| std::mem::replace(known, position) != position);
+    }
+
+    /// The position goes first, so that no reader of the new logs has one from the old.
+    pub(super) fn open(&self, engine: &Engine) {
+        self.position.send_replace(engine.position());
+        self.view.send_modify(|view| {
+            *view = View {
+                epoch: view.epoch + 1,
+                timeline: engine.timeline(),
+                databases: engine.databases(),
+                failure: view.failure.take(),
+            }
+        });
+    }
+
+    fn set_failure(&self, failure: Option<PgError>) {
+        self.view.send_if_modified(|view| {
+            let changed = view.failure != failure;
+            view.failure = failure;
+            changed
+        });
+    }
+}
+
+impl Worker {
+    pub fn run(mut self, mut engine: Engine) {
+        let runtime = self.runtime.clone();
+        let _context = runtime.enter();
+        let mut paused = false;
+        loop {
+            let delay = if paused {
+                RETRY_INTERVAL
+            } else {
+                CHECKPOINT_INTERVAL
+            };
+            let mut run = Run {
+                engine,
+                flushed: self.log.subscribe(),
+                syncing: None,
+                timer: Box::pin(sleep_until(Instant::now() + delay)),
+                paused,
+                recovering: true,
+            };
+            let ended = self.serve(&mut run);
+            if let Some(syncing) = &mut run.syncing {
+                // Recovery does not depend on its result, only on its being over.
+                drop(runtime.block_on(disk::joined(syncing)));
+            }
+            paused = match ended {
+                Ok(End::Stopped) => return,
+                Ok(End::Forked) => false,
+                Err(error) => self.fail(error),
+            };
+            let _pin = self.log.pin_at_least(Lsn::INVALID, Holder::Decoder);
+            drop(run);
+            engine = loop {
+                match (self.open)() {
+                    Ok(engine) => break engine,
+                    Err(error) => paused = self.fail(error),
+                }
+                if !self.refuse_commands() {
+                    return;
+                }
+            };
+            self.published.open(&engine);
+        }
+    }
+
+    /// Returns true, for the pause that follows.
+    fn fail(&self, error: PgError) -> bool {
+        tracing::error!(
+            "logical decoding failed, and will start again from its checkpoint: {error}"
+        );
+        self.published.set_failure(Some(error));
+        true
+    }
+
+    /// Waits a while without an engine. Returns whether to go on.
+    fn refuse_commands(&mut self) -> bool {
+        let refuse = async { while let Some(Command::Run(_)) = self.commands.recv().await {} };
+        self.runtime
+            .block_on(tokio::time::timeout(RETRY_INTERVAL, refuse))
+            .is_err()
+    }
+
+    fn serve(&mut self, run: &mut Run) -> PgResult<End> {
+        loop {
+            run.flushed.mark_unchanged();
+            let limit = self.limit.borrow_and_update().unwrap_or(Lsn::MAX);
+            let step = if run.paused {
+                Step::Idle
+            } else {
+                run.engine.step(limit)?
+            };
+            if step == Step::Idle && !run.paused && std::mem::take(&mut run.recovering) {
+                self.published.set_failure(None);
+            }
+            self.published.follow(&mut run.engine);
+            if step == Step::Forked {
+                return Ok(End::Forked);
+            }
+            if run.syncing.is_none() && run.engine.unsaved_bytes() >= CHECKPOINT_BYTES {
+                run.checkpoint()?;
+            }
+            match self.runtime.clone().block_on(self.next(run, step)) {
+                Event::Wal => {}
+                Event::Timer if run.paused => run.paused = false,
+                Event::Timer => run.checkpoint()?,
+                Event::Synced(synced) => {
+                    run.syncing = None;
+                    run.engine.finish_checkpoint(synced?)?;
+                }
+                Event::Command(Some(Command::Run(command))) => {
+                    command(&mut run.engine, &self.published)?
+                }
+                Event::Command(Some(Command::Stop(_done))) => {
+                    if let Err(error) = run.engine.checkpoint() {
+                        tracing::error!("the decoder's last checkpoint failed: {error}");
+                    }
+                    return Ok(End::Stopped);
+                }
+                Event::Command(None) => return Ok(End::Stopped),
+            }
+        }
+    }
+
+    async fn next(&mut self, run: &mut Run, step: Step) -> Event {
+        // Whatever stores the state waits for a checkpoint that is doing so.
+        let free = run.syncing.is_none();
+        let timed = run.paused || (free && run.engine.unsaved_bytes() > 0);
+        // With nothing to decode there is still a relay's timeline to follow.
+        let awake = !run.paused && (!run.engine.is_idle() || self.log.mode() == Mode::Relay);
+        let Run {
+            syncing,
+            flushed,
+            timer,
+            ..
+        } = run;
+        let synced = async {
+            match syncing {
+                Some(syncing) => disk::joined(syncing).await,
+                None => pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            synced = synced => Event::Synced(synced),
+            command = self.commands.recv(), if free => Event::Command(command),
+            () = timer, if timed => Event::Timer,
+            () = async {}, if step == Step::Decoded => Event::Wal,
+            _ = flushed.changed(), if awake => Event::Wal,
+            Ok(()) = self.limit.changed() => Event::Wal,
+        }
+    }
+}
+
+impl Run {
+    /// Syncing goes on beside decoding, which keeps it out of a commit's way to its consumers.
+    fn checkpoint(&mut self) -> PgResult<()> {
+        self.timer
+            .as_mut()
+            .reset(Instant::now() + CHECKPOINT_INTERVAL);
+        if let Some(checkpoint) = self.engine.begin_checkpoint()? {
+            self.syncing = Some(tokio::task::spawn_blocking(|| checkpoint.sync()));
+        }
+        Ok(())
+    }
+}
