@@ -9,6 +9,7 @@ pub mod backend;
 pub mod catalog;
 pub mod changelog;
 pub mod decode;
+pub mod cli;
 pub mod disk;
 pub mod net;
 pub mod node;

@@ -1,5 +1,8 @@
 //! One running walrelay: the handles that connections share, and the steps that involve several.
 
+mod status;
+
+pub use status::{SenderStatus, SlotCondition, SlotStatus, Status};
 use tokio::sync::watch;
 use walrelay_proto::{Lsn, PgError, PgResult, Timestamp};
 

@@ -6,12 +6,14 @@
 
 mod connection;
 mod data_dir;
+mod http;
 mod listener;
 mod login;
+mod metrics;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
@@ -79,11 +81,14 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
     let clients = listener::bind(options.listen, "--listen")?;
     let metrics: TcpListener = listener::bind(options.metrics_listen, "--metrics-listen")?;
     let _lock = data_dir::lock(&options.data_dir)?;
+    let (metrics_listen, opened) = (metrics.local_addr()?, Arc::new(OnceLock::new()));
+    tokio::spawn(http::serve(metrics, opened.clone()));
     let node = open(&options, access).await?;
+    opened.get_or_init(|| node.clone());
 
     let ready = Ready {
         listen: clients.local_addr()?,
-        metrics_listen: metrics.local_addr()?,
+        metrics_listen,
         layout: node.log.layout(),
         relay: node.upstream().is_some(),
     };

@@ -15,7 +15,7 @@ use super::{SETTINGS, Scope, Setting, Settings, file};
 use crate::disk::{Dir, Format};
 
 /// The file in the data directory that `ALTER SYSTEM` writes.
-pub const ALTERED_FILE: &str = "settings";
+const ALTERED_FILE: &str = "settings";
 const FORMAT: Format = Format {
     kind: "settings",
     version: 1,

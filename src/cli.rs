@@ -1,0 +1,114 @@
+//! The command line. Each subcommand has a module; this one parses and reports failure.
+//!
+//! The exit status is 0 for success, 1 for failure and 2 for a wrong command line.
+
+mod connect;
+mod logging;
+mod report;
+mod serve;
+mod slots;
+mod status;
+mod verify;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+const DATA_DIR: &str = "walrelay-data";
+
+/// PostgreSQL's WAL sender as a service of its own
+#[derive(Parser)]
+#[command(name = "walrelay", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a primary, or with --upstream a relay
+    Serve(serve::Serve),
+    /// Show a running server's source, positions, senders and slots
+    Status(status::ShowStatus),
+    /// List, create and drop a running server's slots
+    Slots(slots::Slots),
+    /// Check the files of a stopped server
+    Verify(verify::Verify),
+    /// Print a script that completes walrelay's arguments in a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+pub fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Serve(serve) => return serve.run(),
+        Command::Status(status) => connect::block_on(status.run()),
+        Command::Slots(slots) => connect::block_on(slots.run()),
+        Command::Verify(verify) => verify.run(),
+        Command::Completions { shell } => completions(shell),
+    };
+    result.map_or_else(|error| failure(&error), |()| ExitCode::SUCCESS)
+}
+
+fn failure(error: &anyhow::Error) -> ExitCode {
+    // A reader such as `head` that has seen enough is no failure.
+    let kind = error.downcast_ref().map(io::Error::kind);
+    if kind == Some(io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    let _ = writeln!(io::stderr(), "walrelay: {error:#}");
+    ExitCode::FAILURE
+}
+
+/// `text` with its control characters escaped, so that it cannot drive a terminal or start a line.
+fn printable(text: &str) -> String {
+    let mut clean = String::with_capacity(text.len());
+    for c in text.chars() {
+        match c.is_control() {
+            true => clean.extend(c.escape_default()),
+            false => clean.push(c),
+        }
+    }
+    clean
+}
+
+/// The variables that stand for flags, of all subcommands.
+fn flag_variables() -> Vec<String> {
+    let (mut variables, mut commands) = (Vec::new(), vec![Cli::command()]);
+    while let Some(command) = commands.pop() {
+        let names = command.get_arguments().filter_map(|flag| flag.get_env());
+        variables.extend(names.map(|name| name.to_string_lossy().into_owned()));
+        commands.extend(command.get_subcommands().cloned());
+    }
+    variables
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "walrelay", &mut script);
+    Ok(io::stdout().write_all(&script)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check_variables(command: &clap::Command) {
+        for flag in command.get_arguments() {
+            // `-c` has a variable for each setting.
+            let Some(long) = flag.get_long() else {
+                continue;
+            };
+            let variable = flag.get_env().and_then(|name| name.to_str());
+            let named = variable.is_some_and(|name| name.starts_with("WALRELAY_"));
+            assert!(named, "{} --{long} has no variable", command.get_name());
+        }
+        command.get_subcommands().for_each(check_variables);
+    }
+
+    #[test]
+    fn every_flag_has_a_variable() {
+        Cli::command().debug_assert();
+        check_variables(&Cli::command());
+    }
+}

@@ -1,0 +1,50 @@
+//! How the client subcommands reach a running server.
+
+use anyhow::Context;
+use clap::Args;
+
+use crate::backend::ConnectionKind;
+use crate::catalog::ADMIN_DATABASE;
+use crate::node::Status;
+use crate::pgclient::{Client, ConnectOptions, Conninfo, field};
+
+#[derive(Args)]
+pub struct Server {
+    /// A connection string or URI; the PG* variables and ~/.pgpass fill in the rest
+    /// [default: host=127.0.0.1 port=7432]
+    #[arg(
+        long,
+        env = "WALRELAY_SERVER",
+        value_name = "CONNINFO",
+        hide_env_values = true,
+        global = true
+    )]
+    server: Option<String>,
+}
+
+impl Server {
+    pub fn conninfo(&self) -> anyhow::Result<Conninfo> {
+        let defaults = [("host", "127.0.0.1"), ("port", "7432")];
+        let text = self.server.as_deref().unwrap_or_default();
+        Ok(Conninfo::with_defaults(text, &defaults)?)
+    }
+
+    /// Connects to `database`, or without one to the admin console.
+    pub async fn connect(&self, database: Option<&str>) -> anyhow::Result<Client> {
+        let mut options = ConnectOptions::new(ConnectionKind::Sql);
+        options.database = Some(database.unwrap_or(ADMIN_DATABASE).to_owned());
+        Ok(Client::connect(&self.conninfo()?, &options).await?)
+    }
+}
+
+pub async fn fetch_status(client: &mut Client) -> anyhow::Result<Status> {
+    let json: String = field(&client.query_one("SELECT walrelay_status()").await?, 0)?;
+    serde_json::from_str(&json)
+        .context("the server's status is not in a form that this version knows")
+}
+
+/// Runs a client subcommand to its end.
+pub fn block_on(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_all().build()?.block_on(command)
+}

@@ -1,0 +1,163 @@
+//! The server at one moment, as `walrelay status` and the metrics show it.
+//!
+//! Its JSON is what `walrelay_status()` returns and `walrelay status --json` prints, so field
+//! names are part of the released interface.
+
+mod gather;
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use walrelay_proto::{Lsn, PgError};
+
+use crate::stats::SenderIo;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    /// `primary` or `relay`.
+    pub mode: String,
+    pub pg_version: u32,
+    /// Text, since many JSON readers round numbers this large.
+    pub system_id: String,
+    /// Why `/readyz` fails, if it does.
+    pub not_ready: Option<String>,
+    pub timeline: u32,
+    pub oldest_lsn: Position,
+    pub flushed_lsn: Position,
+    /// `None` while there are no logical slots.
+    pub decoded_lsn: Option<Position>,
+    pub wal_bytes: u64,
+    pub changelogs: Vec<ChangeLogStatus>,
+    pub disk_size_bytes: Option<u64>,
+    pub disk_available_bytes: Option<u64>,
+    pub synchronous: Option<SynchronousStatus>,
+    pub upstream: Option<UpstreamStatus>,
+    pub senders: Vec<SenderStatus>,
+    pub slots: Vec<SlotStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ChangeLogStatus {
+    pub database: String,
+    pub bytes: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SynchronousStatus {
+    pub standby_names: String,
+    pub quorum_missing: bool,
+    pub waiting_commits: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct UpstreamStatus {
+    pub state: String,
+    pub error: Option<String>,
+    pub host: Option<String>,
+    pub slot: String,
+    /// WAL that the upstream is known to have, and the relay has not received or acknowledged.
+    pub lag_bytes: u64,
+    pub unacknowledged_bytes: u64,
+    pub silent_seconds: Option<f64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SenderStatus {
+    pub pid: i32,
+    pub application_name: String,
+    pub user: String,
+    pub client: String,
+    pub kind: String,
+    pub slot: Option<String>,
+    pub state: String,
+    pub sync_state: String,
+    pub sent_lsn: Option<Position>,
+    pub write: Option<Stage>,
+    pub flush: Option<Stage>,
+    pub apply: Option<Stage>,
+    pub sent_bytes: u64,
+    #[serde(skip)]
+    pub io: SenderIo,
+}
+
+impl SenderStatus {
+    pub fn stages(&self) -> [Option<Stage>; 3] {
+        [self.write, self.flush, self.apply]
+    }
+}
+
+/// A position that a consumer has reported, and how far that is behind the log.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Stage {
+    pub lsn: Position,
+    pub lag_bytes: u64,
+    pub lag_seconds: f64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SlotStatus {
+    pub name: String,
+    pub kind: String,
+    pub database: Option<String>,
+    pub plugin: Option<String>,
+    pub temporary: bool,
+    pub state: SlotCondition,
+    /// Why it is invalidated or stopped.
+    pub reason: Option<String>,
+    pub active_pid: Option<i32>,
+    pub lsn: Option<Position>,
+    pub lag_bytes: Option<u64>,
+    /// WAL for a physical slot, and change log for a logical one.
+    pub retained_bytes: u64,
+    /// How much more it may hold, if there is a cap.
+    pub safe_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SlotCondition {
+    Active,
+    Inactive,
+    /// At a change that cannot be decoded.
+    Stopped,
+    Invalidated,
+}
+
+impl SlotCondition {
+    pub const ALL: [Self; 4] = [
+        Self::Active,
+        Self::Inactive,
+        Self::Stopped,
+        Self::Invalidated,
+    ];
+
+    pub fn as_str(self) -> &'static str {
+        ["active", "inactive", "stopped", "invalidated"][self as usize]
+    }
+}
+
+/// An LSN that JSON holds in PostgreSQL's notation.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Position(pub Lsn);
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl From<Position> for String {
+    fn from(position: Position) -> String {
+        position.to_string()
+    }
+}
+
+impl TryFrom<String> for Position {
+    type Error = PgError;
+
+    fn try_from(text: String) -> Result<Position, PgError> {
+        text.parse().map(Position)
+    }
+}

@@ -1,0 +1,136 @@
+//! Reads a [`Status`] off a running node.
+
+use std::time::SystemTime;
+
+use walrelay_proto::{Lsn, Timestamp};
+
+use super::{
+    Position, SenderStatus, SlotCondition, SlotStatus, Stage, Status, SynchronousStatus,
+    UpstreamStatus,
+};
+use crate::node::{Node, Phase};
+use crate::pgclient::Link;
+use crate::slots::SlotInfo;
+use crate::stats::SenderSnapshot;
+use crate::syncrep::{Quorum, SyncState};
+use crate::wal::Health;
+
+impl Node {
+    /// Why the server should not be given new work. A relay without its upstream still serves.
+    pub fn unreadiness(&self) -> Option<String> {
+        match &*self.log.health().borrow() {
+            _ if *self.phase.borrow() != Phase::Running => Some("shutting down".into()),
+            Health::Good => None,
+            Health::Full(error) => Some(format!("the disk is full: {error}")),
+            Health::Failed(error) => Some(format!("the log has failed: {error}")),
+        }
+    }
+
+    /// Waits on the disk.
+    pub fn status(&self) -> Status {
+        let (senders, slots) = (self.stats.senders(), self.slots.list());
+        // Read after the consumers, so that none of them is ahead of it.
+        let flushed = self.log.flushed();
+        let (layout, oldest) = (self.log.layout(), self.log.oldest());
+        let (space, sync_states) = (self.dir.space().ok(), self.syncrep.states());
+        let sender = |snapshot: SenderSnapshot| {
+            let state = sync_states.get(&snapshot.backend.pid).copied();
+            sender_status(snapshot, state.unwrap_or_default().1, flushed.lsn)
+        };
+        let slot = |info| slot_status(info, flushed.lsn);
+        let names = self.settings.get().synchronous_standby_names.clone();
+        Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            mode: self.log.mode().to_string(),
+            pg_version: layout.version.major(),
+            system_id: layout.system_id.to_string(),
+            not_ready: self.unreadiness(),
+            timeline: flushed.timeline.0,
+            oldest_lsn: Position(oldest),
+            flushed_lsn: Position(flushed.lsn),
+            decoded_lsn: None,
+            wal_bytes: flushed.lsn.since(oldest),
+            changelogs: Vec::new(),
+            disk_size_bytes: space.map(|space| space.total),
+            disk_available_bytes: space.map(|space| space.available),
+            synchronous: names.map(|names| SynchronousStatus {
+                standby_names: names.to_string(),
+                quorum_missing: self.syncrep.quorum() == Quorum::Missing,
+                waiting_commits: self.syncrep.waiting(),
+            }),
+            upstream: self.upstream().map(|upstream| link_status(upstream.link())),
+            senders: senders.into_iter().map(sender).collect(),
+            slots: slots.into_iter().map(slot).collect(),
+        }
+    }
+}
+
+fn link_status(link: Link) -> UpstreamStatus {
+    let now = Timestamp::from(SystemTime::now());
+    let silence = |last: Timestamp| now.0.saturating_sub(last.0).max(0) as f64 / 1e6;
+    let end = link.upstream_end.max(link.received);
+    UpstreamStatus {
+        state: link.state.as_str().into(),
+        error: link.error.as_ref().map(ToString::to_string),
+        host: link.host.as_ref().map(ToString::to_string),
+        lag_bytes: link.lag_bytes(),
+        unacknowledged_bytes: end.since(link.acknowledged.valid().unwrap_or(link.start)),
+        silent_seconds: link.last_received.map(silence),
+        slot: link.slot_name,
+    }
+}
+
+fn sender_status(sender: SenderSnapshot, sync_state: SyncState, end: Lsn) -> SenderStatus {
+    let [write, flush, apply] = [0, 1, 2].map(|level| {
+        let lsn = sender.acknowledged.to_array()[level].valid()?;
+        Some(Stage {
+            lsn: Position(lsn),
+            lag_bytes: end.since(lsn),
+            lag_seconds: sender.lag[level].unwrap_or_default().as_secs_f64(),
+        })
+    });
+    let backend = &sender.backend;
+    SenderStatus {
+        pid: backend.pid.0,
+        application_name: backend.application_name.lock().clone(),
+        user: backend.client.user.clone(),
+        client: backend.client.address.to_string(),
+        kind: sender.kind.as_str().into(),
+        slot: sender.slot,
+        state: sender.state.as_str().into(),
+        sync_state: sync_state.as_str().into(),
+        sent_lsn: sender.sent.valid().map(Position),
+        write,
+        flush,
+        apply,
+        sent_bytes: sender.io.sent_bytes,
+        io: sender.io,
+    }
+}
+
+fn slot_status(info: SlotInfo, end: Lsn) -> SlotStatus {
+    let slot = &info.state;
+    let (state, reason) = match (&slot.invalidated, info.owner) {
+        (Some(invalidation), _) => (
+            SlotCondition::Invalidated,
+            Some(invalidation.detail.clone()),
+        ),
+        (None, Some(_)) => (SlotCondition::Active, None),
+        (None, None) => (SlotCondition::Inactive, None),
+    };
+    let logical = slot.logical();
+    SlotStatus {
+        name: slot.name.clone(),
+        kind: logical.map_or("physical", |_| "logical").into(),
+        database: logical.map(|slot| slot.database_name.clone()),
+        plugin: logical.map(|slot| slot.plugin.clone()),
+        temporary: slot.temporary,
+        state,
+        reason,
+        active_pid: info.owner.map(|pid| pid.0),
+        lsn: slot.position().map(Position),
+        lag_bytes: slot.position().map(|lsn| end.since(lsn)),
+        retained_bytes: info.retention.bytes,
+        safe_bytes: info.retention.safe_bytes.map(|bytes| bytes.max(0) as u64),
+    }
+}
