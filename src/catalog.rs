@@ -14,6 +14,7 @@ mod field;
 mod follow;
 mod history;
 mod missing;
+mod objects;
 mod pages;
 mod publications;
 mod rows;

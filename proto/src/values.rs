@@ -18,6 +18,7 @@ mod names;
 mod nested;
 mod network;
 mod numeric;
+mod objects;
 mod put;
 mod range;
 mod record;
@@ -35,6 +36,7 @@ pub use interval::{Interval, interval};
 pub use jsonb::json_string;
 pub use names::{Name, quote_identifier, type_name};
 pub use numeric::Numeric;
+pub use objects::{Naming, Object, Objects};
 pub use put::{Put, quote_tail};
 pub use scalar::bytea;
 pub use settings::OutputSettings;
@@ -86,6 +88,7 @@ pub fn supported(ty: &Type, format: Format, settings: &OutputSettings) -> PgResu
             .iter()
             .filter_map(|field| field.ty.as_ref())
             .try_for_each(|ty| supported(ty, format, settings)),
+        Kind::Named(objects) => objects.supported(format).map_err(|f| f.explain(ty)),
         Kind::Unknown => Err(UNKNOWN_FORMAT.explain(ty)),
     }
 }
@@ -100,6 +103,7 @@ fn write_text(ty: &Type, stored: &[u8], settings: &OutputSettings, out: &mut Vec
         Kind::Range(subtype) => range::text(subtype, stored, settings, out),
         Kind::Multirange(range) => range::multi_text(range, stored, settings, out),
         Kind::Composite(fields) => record::text(fields, stored, settings, out),
+        Kind::Named(objects) => objects.text(stored, settings, out),
         Kind::Unknown => Err(UNKNOWN_FORMAT),
     }
 }
@@ -114,6 +118,7 @@ fn write_binary(ty: &Type, stored: &[u8], settings: &OutputSettings, out: &mut V
         Kind::Range(subtype) => range::binary(subtype, stored, settings, out),
         Kind::Multirange(range) => range::multi_binary(range, stored, settings, out),
         Kind::Composite(fields) => record::binary(fields, stored, settings, out),
+        Kind::Named(objects) => objects.binary(stored, out),
         Kind::Unknown => Err(UNKNOWN_FORMAT),
     }
 }

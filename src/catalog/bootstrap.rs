@@ -296,10 +296,10 @@ fn select(history: &History, table: Table) -> String {
         _ => "NULL",
     };
     let list = Vec::from_iter(table.columns().iter().map(expression)).join(", ");
-    let filter = if table == Table::Attribute {
-        "WHERE attnum > 0"
-    } else {
-        ""
-    };
-    format!("SELECT {list} FROM pg_catalog.{} {filter}", table.name())
+    match table {
+        Table::Attribute => format!("SELECT {list} FROM pg_attribute WHERE attnum > 0"),
+        // The catalog itself is for superusers.
+        Table::Role => format!("SELECT {list} FROM pg_roles"),
+        _ => format!("SELECT {list} FROM {}", table.name()),
+    }
 }

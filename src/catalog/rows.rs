@@ -113,6 +113,13 @@ catalogs! {
     /// Part of a long row filter. It is kept only until its transaction ends.
     FilterChunk "pg_toast_6106" 6228 { chunk_id: Oid, chunk_seq: u32, chunk_data: Bytes }
     PublishedSchema "pg_publication_namespace" 6237 { pnnspid: Oid, pnpubid: Oid }
+    Operator "pg_operator" 2617 {
+        oid: Oid, oprname: Name, oprnamespace: Oid, oprleft: Oid, oprright: Oid,
+    }
+    Collation "pg_collation" 3456 { oid: Oid, collname: Name, collnamespace: Oid, collencoding: i32 }
+    SearchConfiguration "pg_ts_config" 3602 { oid: Oid, cfgname: Name, cfgnamespace: Oid }
+    SearchDictionary "pg_ts_dict" 3600 { oid: Oid, dictname: Name, dictnamespace: Oid }
+    Role "pg_authid" 1260 { oid: Oid, rolname: Name }
     Database "pg_database" 1262 { oid: Oid, datname: Name, encoding: i32, dattablespace: Oid }
     Origin "pg_replication_origin" 6000 { roident: Oid, roname: Option<Name> }
 }
@@ -143,7 +150,7 @@ impl Table {
 
     /// Whether all databases have it in common.
     pub fn is_shared(self) -> bool {
-        matches!(self, Table::Database | Table::Origin)
+        matches!(self, Table::Role | Table::Database | Table::Origin)
     }
 
     /// Reads a row from SQL's texts for [`Table::columns`].
@@ -275,6 +282,11 @@ impl Row {
             Row::PublishedRel(row) => key(row, row.prrelid, row.prpubid.0),
             Row::FilterChunk(row) => key(row, row.chunk_id, row.chunk_seq),
             Row::PublishedSchema(row) => key(row, row.pnnspid, row.pnpubid.0),
+            Row::Operator(row) => key(row, row.oid, 0),
+            Row::Collation(row) => key(row, row.oid, 0),
+            Row::SearchConfiguration(row) => key(row, row.oid, 0),
+            Row::SearchDictionary(row) => key(row, row.oid, 0),
+            Row::Role(row) => key(row, row.oid, 0),
             Row::Database(row) => key(row, row.oid, 0),
             Row::Origin(row) => key(row, row.roident, 0),
             Row::Attribute(_) | Row::Link => return Vec::new(),

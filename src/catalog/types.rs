@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use walrelay_proto::Oid;
-use walrelay_proto::values::{Align, Base, Field, Kind, Name, Type};
+use walrelay_proto::values::{Align, Base, Field, Kind, Name, Naming, Type};
 
 use super::history::View;
+use super::objects;
 use super::rows::{self, Attribute, Enum, Function, Namespace, Range, Space};
 
 /// Types nested deeper count as unknown, which bounds the recursion of all that reads them.
@@ -75,6 +76,9 @@ impl Types {
             ty
         };
         let kind = match row.typtype {
+            b'b' if let Some(naming) = Naming::of_type(row.oid) => {
+                Some(Kind::Named(objects::list(view, naming)))
+            }
             b'b' => match Base::builtin(row.oid) {
                 Some(base) => Some(Kind::Base(base)),
                 None if is_array(view, row) => Some(Kind::Array(inner(row.typelem))),
@@ -119,7 +123,7 @@ impl Types {
 }
 
 /// Other types can have an element type too, for subscripting.
-fn is_array(view: View<'_>, row: &rows::Type) -> bool {
+pub fn is_array(view: View<'_>, row: &rows::Type) -> bool {
     view.get::<rows::Type>(row.typelem)
         .is_some_and(|element| element.typarray == row.oid)
 }

@@ -20,7 +20,7 @@ pub struct OutputSettings {
     /// Whether lc_monetary prints amounts as `-$1,234.56`.
     pub(super) dollars: bool,
     /// With the implicit `pg_catalog`.
-    search_path: Vec<Name>,
+    pub(super) search_path: Vec<Name>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

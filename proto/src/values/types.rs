@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Name;
+use super::{Name, Objects};
 use crate::Oid;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,6 +39,8 @@ pub enum Kind {
     /// Holds the range type.
     Multirange(Arc<Type>),
     Composite(Vec<Field>),
+    /// A `reg*` type or `aclitem`, with the objects that its values can name.
+    Named(Objects),
     Unknown,
 }
 
