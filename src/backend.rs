@@ -14,7 +14,7 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 use tokio::sync::Notify;
-use walrelay_proto::{Oid, PgError, PgResult, SqlState, Timestamp};
+use walrelay_proto::{FullXid, Oid, PgError, PgResult, SqlState, Timestamp};
 
 /// Linux gives no process a higher number, so ours never name one of the upstream's.
 const LAST_SYSTEM_PID: i32 = 1 << 22;
@@ -55,12 +55,24 @@ pub struct Client {
     pub address: SocketAddr,
 }
 
+/// What a connection is doing, for `pg_stat_activity`.
+#[derive(Clone, Debug, Default)]
+pub struct Activity {
+    /// The running statement or else the last, and when it began.
+    pub query: Option<(Arc<str>, Timestamp)>,
+    pub running: bool,
+    pub transaction_start: Option<Timestamp>,
+    pub transaction_failed: bool,
+    pub xid: Option<FullXid>,
+}
+
 pub struct Backend {
     pub pid: Pid,
     pub client: Client,
     pub started: Timestamp,
     pub cancel_key: Vec<u8>,
     pub application_name: Mutex<String>,
+    pub activity: Mutex<Activity>,
     cancel: AtomicBool,
     terminate: AtomicBool,
     interrupt: Notify,
@@ -168,6 +180,7 @@ impl Backends {
             started: SystemTime::now().into(),
             cancel_key,
             application_name: Mutex::default(),
+            activity: Mutex::default(),
             cancel: AtomicBool::new(false),
             terminate: AtomicBool::new(false),
             interrupt: Notify::new(),

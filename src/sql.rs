@@ -1,56 +1,39 @@
-//! A connection's SQL session.
+//! The SQL that concerns walrelay itself, over the simple and the extended protocol.
+//!
+//! Text becomes a [`statement`] by way of [`lexer`], [`parser`] and [`binder`], once. A [`cursor`]
+//! runs its [`plan`], whose expressions [`eval`] computes. [`functions`] and [`views`] are all that
+//! a query can name. [`session`] speaks the protocol.
 
-use std::sync::Arc;
+mod aggregate;
+mod ast;
+mod binder;
+mod context;
+mod cursor;
+mod eval;
+mod functions;
+mod input;
+mod lexer;
+mod numeric;
+mod operators;
+mod output;
+mod parser;
+mod plan;
+mod session;
+mod statement;
+mod time;
+mod transaction;
+mod types;
+mod utility;
+mod value;
+mod views;
 
-use walrelay_proto::wire::Frame;
-use walrelay_proto::wire::reply::{self, TransactionStatus};
-use walrelay_proto::{PgError, PgResult, SqlState};
+pub use session::Session;
+use walrelay_proto::{PgError, SqlState};
 
-use crate::auth::Identity;
-use crate::backend::Backend;
-use crate::net::Connection;
-use crate::node::Node;
-use crate::settings::SessionSettings;
-
-pub struct Session {
-    identity: Identity,
-    settings: SessionSettings,
-}
-
-impl Session {
-    pub fn new(
-        _: Arc<Node>,
-        _: Arc<Backend>,
-        identity: Identity,
-        settings: SessionSettings,
-    ) -> Session {
-        Session { identity, settings }
-    }
-
-    pub async fn handle(&mut self, frame: Frame, client: &mut Connection) -> PgResult<()> {
-        if matches!(frame.tag, b'Q' | b'S') {
-            reply::report(
-                client.out(),
-                &PgError::new(SqlState::FEATURE_NOT_SUPPORTED, "SQL is not supported"),
-            );
-            reply::ready_for_query(client.out(), self.transaction_status());
-        }
-        Ok(())
-    }
-
-    pub async fn close(&mut self) {}
-
-    pub fn command_failed(&mut self) {}
-
-    pub fn transaction_status(&self) -> TransactionStatus {
-        TransactionStatus::Idle
-    }
-
-    pub fn identity(&self) -> &Identity {
-        &self.identity
-    }
-
-    pub fn settings(&self) -> &SessionSettings {
-        &self.settings
-    }
+/// The error for SQL that PostgreSQL has and walrelay has not.
+fn unsupported(what: &str) -> PgError {
+    PgError::new(
+        SqlState::FEATURE_NOT_SUPPORTED,
+        format!("{what} is not supported by walrelay"),
+    )
 }

@@ -84,8 +84,7 @@ async fn serve(node: &Arc<Node>, client: &mut Connection, login: Login) -> PgRes
         backend: &backend,
     };
     let result = served.run().await;
-    served.session.close().await;
-    node.slots.drop_temporary(backend.pid);
+    drop(served);
     match &result {
         Err(error) if !net::is_disconnect(error) && error.code != SqlState::ADMIN_SHUTDOWN => {
             tracing::warn!(reason = ?error.to_string(), "ended a connection");
@@ -153,12 +152,10 @@ impl Served<'_> {
             Err(error) if error.is_fatal() => return Err(error),
             Err(error) => {
                 tracing::info!(reason = ?error.to_string(), "a replication command failed");
-                reply::report(self.client.out(), &error);
-                self.session.command_failed();
-                self.node.slots.drop_temporary(self.backend.pid);
+                self.session.report(error, self.client.out())?;
             }
         }
-        reply::ready_for_query(self.client.out(), self.session.transaction_status());
+        self.session.ready(self.client.out());
         Ok(Next::Ready)
     }
 

@@ -1,0 +1,169 @@
+//! What a statement can see and change: the server, and the state of its connection.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use walrelay_proto::values::OutputSettings;
+use walrelay_proto::wire::reply::TransactionStatus;
+use walrelay_proto::{Lsn, PgError, PgResult, PgVersion, Severity, SqlState, Timestamp};
+
+use super::output::{MAX_ROW_BYTES, Printer, STYLE_SETTINGS, row_too_long};
+use super::transaction::Transaction;
+use crate::auth::Identity;
+use crate::backend::Backend;
+use crate::node::Node;
+use crate::settings::{SessionSettings, SynchronousCommit};
+use crate::wal::Primary;
+
+/// The least that `max_message_size` can be, so shorter values need no look at it.
+const ALWAYS_FITS_BYTES: usize = 64 << 10;
+/// How many notices may wait for the next row.
+const MAX_NOTICES: usize = 1000;
+
+pub struct Context {
+    pub node: Arc<Node>,
+    pub backend: Arc<Backend>,
+    pub identity: Identity,
+    pub settings: SessionSettings,
+    pub transaction: Transaction,
+    /// To be sent ahead of the next row or completion.
+    pub notices: Vec<PgError>,
+    /// The lengths of the values that functions have built for the current row.
+    pub built_bytes: usize,
+    style: Option<Box<OutputSettings>>,
+}
+
+impl Context {
+    pub fn new(
+        node: Arc<Node>,
+        backend: Arc<Backend>,
+        identity: Identity,
+        settings: SessionSettings,
+    ) -> Context {
+        let database = backend.client.database_oid.unwrap_or_default();
+        Context {
+            transaction: Transaction::new(node.primary().cloned(), database),
+            node,
+            backend,
+            identity,
+            settings,
+            notices: Vec::new(),
+            built_bytes: 0,
+            style: None,
+        }
+    }
+
+    pub fn version(&self) -> PgVersion {
+        self.node.log.layout().version
+    }
+
+    pub fn database(&self) -> &str {
+        self.backend.client.database.as_deref().unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn printer(&mut self) -> Printer<'_> {
+        Printer {
+            settings: &self.settings,
+            style: &mut self.style,
+        }
+    }
+
+    /// The log's writing side, for a user who may write to it.
+    #[inline]
+    pub fn writer(&self, function: &str) -> PgResult<&Primary> {
+        let primary = self.node.primary().ok_or_else(|| {
+            let message = format!("{function} cannot run on a relay, whose WAL is its upstream's");
+            PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message)
+                .with_hint("Call it in one of the upstream's databases, in a statement of its own.")
+        })?;
+        self.identity.require_write("write WAL")?;
+        Ok(primary)
+    }
+
+    /// Call before building a value of this length.
+    #[inline]
+    pub fn check_length(&mut self, bytes: usize) -> PgResult<()> {
+        if bytes > ALWAYS_FITS_BYTES && bytes as u64 > self.node.settings.get().max_message_size {
+            return Err(PgError::new(
+                SqlState::PROGRAM_LIMIT_EXCEEDED,
+                "requested length too large",
+            )
+            .with_detail(format!("{bytes} bytes is more than \"max_message_size\".")));
+        }
+        self.built_bytes += bytes;
+        if self.built_bytes > MAX_ROW_BYTES {
+            Err(row_too_long())
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn notify(&mut self, notice: PgError) {
+        let hidden = match self.settings.explicit("client_min_messages") {
+            Some("error") => true,
+            Some("warning") => notice.severity < Severity::Warning,
+            _ => false,
+        };
+        if !hidden && self.notices.len() < MAX_NOTICES {
+            self.notices.push(notice);
+        }
+    }
+
+    pub fn warn(&mut self, code: SqlState, message: impl Into<String>) {
+        self.notify(PgError::new(code, message).with_severity(Severity::Warning));
+    }
+
+    /// `None` returns to the default.
+    pub fn set(&mut self, name: &str, value: Option<&str>, local: bool) -> PgResult<()> {
+        self.style = None;
+        match value {
+            Some(value) => self.settings.set(name, value, local)?,
+            None => self.settings.reset(name, local)?,
+        }
+        // Only the printer knows which time zones exist. A relay's upstream may know more.
+        if self.node.primary().is_some()
+            && STYLE_SETTINGS.iter().any(|s| s.eq_ignore_ascii_case(name))
+        {
+            self.printer().style()?;
+        }
+        Ok(())
+    }
+
+    /// Opens an implicit transaction, unless there is a transaction. Returns the time.
+    #[inline]
+    pub fn begin_statement(&mut self) -> Timestamp {
+        let now = SystemTime::now().into();
+        self.transaction.started.get_or_insert(now);
+        self.style = None;
+        now
+    }
+
+    pub fn in_block(&self) -> bool {
+        self.transaction.status != TransactionStatus::Idle
+    }
+
+    /// Ends the transaction, and waits as long as `synchronous_commit` asks.
+    #[inline]
+    pub async fn commit(&mut self) {
+        let level = self.settings.synchronous_commit();
+        let end: Option<Lsn> = self.transaction.commit(level != SynchronousCommit::Off);
+        if let Some(end) = end
+            && let Some(warning) = self.node.await_commit(end, level, &self.backend).await
+        {
+            self.notices.push(warning);
+        }
+        self.settings.commit();
+    }
+
+    pub fn rollback(&mut self) {
+        self.transaction.abort();
+        self.settings.rollback();
+    }
+
+    /// What any error does to a connection.
+    pub fn fail(&mut self) {
+        self.transaction.fail(&mut self.settings);
+        self.node.slots.drop_temporary(self.backend.pid);
+    }
+}

@@ -1,0 +1,471 @@
+//! Runs a plan one row at a time.
+//!
+//! Rows stream through in constant memory, except where they must be sorted, grouped or joined.
+//! What is kept for that counts against the statement's bound. A cursor does not borrow its plan,
+//! so a portal can hold both between Execute messages.
+
+use std::cmp::Ordering;
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::TryStreamExt;
+use futures::future::BoxFuture;
+use walrelay_proto::{PgError, PgResult, SqlState};
+
+use super::aggregate::Accumulator;
+use super::ast::Direction;
+use super::eval::Machine;
+use super::functions::{Batches, Body};
+use super::plan::{AggregateCall, Code, Grouping, Join, Query, Source};
+use super::value::{Row, Value};
+
+#[derive(Default)]
+pub struct Cursor {
+    input: Input,
+    /// The flat input row.
+    row: Row,
+    /// The row last returned.
+    output: Row,
+    /// The results, if they had to be made all at once.
+    finished: Option<std::vec::IntoIter<Row>>,
+    skip: u64,
+    remaining: u64,
+}
+
+#[derive(Default)]
+enum Input {
+    #[default]
+    Exhausted,
+    /// The single row of a SELECT without FROM.
+    Once,
+    Series {
+        next: i128,
+        last: i128,
+        step: i128,
+    },
+    Rows(std::vec::IntoIter<Row>),
+    Batches(std::vec::IntoIter<Row>, Batches),
+    Subquery(Box<Cursor>),
+}
+
+impl Input {
+    fn open<'f>(
+        source: &'f Source,
+        outer: &'f [Value],
+        machine: &'f mut Machine<'_>,
+    ) -> BoxFuture<'f, PgResult<Input>> {
+        Box::pin(async move {
+            let rows = match source {
+                Source::View(view, positions) => {
+                    let pick =
+                        |row: Row| positions.iter().map(|&index| row[index].clone()).collect();
+                    (view.rows)(machine.context)?
+                        .into_iter()
+                        .map(pick)
+                        .collect()
+                }
+                Source::Series(code) => {
+                    return Input::series(machine.eval(code, outer).await?.list());
+                }
+                Source::Rows(function, code) => {
+                    let args = machine.eval(code, outer).await?;
+                    let batches = match function.body {
+                        _ if function.strict && args.list().iter().any(Value::is_null) => {
+                            return Ok(Input::Exhausted);
+                        }
+                        Body::Rows(body) => body(machine.context, args.list()).await?,
+                        _ => unreachable!("the function returns rows"),
+                    };
+                    return Ok(Input::Batches(Vec::new().into_iter(), batches));
+                }
+                Source::Value(code, width) => {
+                    vec![match (machine.eval(code, outer).await?, width) {
+                        (Value::Null, Some(width)) => vec![Value::Null; *width],
+                        (record, Some(_)) => record.list().to_vec(),
+                        (value, None) => vec![value],
+                    }]
+                }
+                Source::Subquery(query) => {
+                    let mut cursor = Box::<Cursor>::default();
+                    cursor.open(query, outer, machine).await?;
+                    return Ok(Input::Subquery(cursor));
+                }
+                Source::Join(join) => joined(join, outer, machine).await?,
+            };
+            Ok(Input::Rows(rows.into_iter()))
+        })
+    }
+
+    fn series(args: &[Value]) -> PgResult<Input> {
+        match *args {
+            [_, _, Value::Int(0)] => Err(PgError::new(
+                SqlState::INVALID_PARAMETER_VALUE,
+                "step size cannot equal zero",
+            )),
+            [Value::Int(first), Value::Int(last), Value::Int(step)] => Ok(Input::Series {
+                next: first.into(),
+                last: last.into(),
+                step: step.into(),
+            }),
+            _ => Ok(Input::Exhausted),
+        }
+    }
+
+    /// Appends the next row's columns to `row`, if there is one.
+    #[inline]
+    async fn next(
+        &mut self,
+        source: Option<&Source>,
+        row: &mut Row,
+        machine: &mut Machine<'_>,
+    ) -> PgResult<bool> {
+        if machine.count_row() {
+            machine.pause().await?;
+        }
+        Ok(match (&mut *self, source) {
+            (Input::Once, _) => {
+                *self = Input::Exhausted;
+                true
+            }
+            (Input::Series { next, last, step }, _) if (*last - *next) * step.signum() >= 0 => {
+                row.push(Value::Int(*next as i64));
+                *next += *step;
+                true
+            }
+            (Input::Rows(rows), _) => rows.next().map(|found| row.extend(found)).is_some(),
+            (Input::Batches(rows, batches), _) => {
+                while rows.len() == 0 {
+                    let Some(batch) = machine
+                        .context
+                        .backend
+                        .interruptible(batches.try_next())
+                        .await?
+                    else {
+                        *self = Input::Exhausted;
+                        return Ok(false);
+                    };
+                    *rows = batch.into_iter();
+                }
+                row.extend(rows.next().into_iter().flatten());
+                true
+            }
+            (Input::Subquery(cursor), Some(Source::Subquery(query))) => {
+                let found = cursor.next_boxed(query, machine).await?;
+                found.map(|found| row.extend_from_slice(found)).is_some()
+            }
+            _ => false,
+        })
+    }
+}
+
+async fn all_rows(
+    source: &Source,
+    outer: &[Value],
+    machine: &mut Machine<'_>,
+) -> PgResult<Vec<Row>> {
+    let mut input = Input::open(source, outer, machine).await?;
+    let (mut rows, mut row) = (Vec::new(), Row::new());
+    while input.next(Some(source), &mut row, machine).await? {
+        machine.keep(&row)?;
+        rows.push(std::mem::take(&mut row));
+    }
+    Ok(rows)
+}
+
+async fn joined(join: &Join, outer: &[Value], machine: &mut Machine<'_>) -> PgResult<Vec<Row>> {
+    let (mut rows, mut right_rows) = (Vec::new(), None);
+    for left in all_rows(&join.left, outer, machine).await? {
+        let mut row = [outer, &left].concat();
+        let (middle, before) = (row.len(), rows.len());
+        if join.lateral || right_rows.is_none() {
+            right_rows = Some(all_rows(&join.right, &row, machine).await?);
+        }
+        for right in right_rows.iter().flatten() {
+            if machine.count_row() {
+                machine.pause().await?;
+            }
+            row.extend_from_slice(right);
+            if machine.holds(join.condition.as_deref(), &row).await? {
+                machine.keep(&row)?;
+                rows.push(row[outer.len()..].to_vec());
+            }
+            row.truncate(middle);
+        }
+        if let Some(padding) = join.padding.filter(|_| rows.len() == before) {
+            rows.push(left.into_iter().chain(vec![Value::Null; padding]).collect());
+        }
+    }
+    Ok(rows)
+}
+
+impl Cursor {
+    /// Starts `query` within the row `outer`. The buffers of an earlier run are used again.
+    pub async fn open(
+        &mut self,
+        query: &Query,
+        outer: &[Value],
+        machine: &mut Machine<'_>,
+    ) -> PgResult<()> {
+        self.close();
+        self.row.extend_from_slice(&outer[..query.outer_width]);
+        (self.skip, self.remaining) = (0, u64::MAX);
+        if query.offset.is_some() || query.limit.is_some() {
+            self.read_bounds(query, machine).await?;
+        }
+        self.input = match &query.source {
+            Some(source) => Input::open(source, &self.row, machine).await?,
+            None => Input::Once,
+        };
+        if self.remaining > 0
+            && (query.grouping.is_some() || query.distinct || !query.order.is_empty())
+        {
+            self.finished = Some(self.finish(query, machine).await?.into_iter());
+        }
+        Ok(())
+    }
+
+    /// Lets go of all rows.
+    pub fn close(&mut self) {
+        (self.input, self.finished) = (Input::Exhausted, None);
+        self.row.clear();
+        self.output.clear();
+    }
+
+    fn read_bounds<'f>(
+        &'f mut self,
+        query: &'f Query,
+        machine: &'f mut Machine<'_>,
+    ) -> BoxFuture<'f, PgResult<()>> {
+        Box::pin(async move {
+            let bounds = [
+                (
+                    &query.offset,
+                    &mut self.skip,
+                    "OFFSET",
+                    SqlState::INVALID_ROW_COUNT_IN_RESULT_OFFSET_CLAUSE,
+                ),
+                (
+                    &query.limit,
+                    &mut self.remaining,
+                    "LIMIT",
+                    SqlState::INVALID_ROW_COUNT_IN_LIMIT_CLAUSE,
+                ),
+            ];
+            for (code, bound, clause, state) in bounds {
+                if let Some(code) = code
+                    && let Value::Int(count) = machine.eval(code, &self.row).await?
+                {
+                    let negative =
+                        |_| PgError::new(state, format!("{clause} must not be negative"));
+                    *bound = count.try_into().map_err(negative)?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    pub async fn next(
+        &mut self,
+        query: &Query,
+        machine: &mut Machine<'_>,
+    ) -> PgResult<Option<&[Value]>> {
+        while self.remaining > 0 {
+            if let Some(rows) = &mut self.finished {
+                let Some(row) = rows.next() else { break };
+                self.output = row;
+            } else if self.advance(query, machine).await? {
+                self.output.clear();
+                for code in &query.outputs {
+                    self.output.push(machine.eval(code, &self.row).await?);
+                }
+            } else {
+                break;
+            }
+            if self.skip == 0 {
+                self.remaining -= 1;
+                return Ok(Some(&self.output));
+            }
+            self.skip -= 1;
+        }
+        Ok(None)
+    }
+
+    /// For a query within another, where the future would otherwise contain itself.
+    pub fn next_boxed<'f, 'c: 'f>(
+        &'c mut self,
+        query: &'f Query,
+        machine: &'f mut Machine<'_>,
+    ) -> BoxFuture<'f, PgResult<Option<&'c [Value]>>> {
+        Box::pin(self.next(query, machine))
+    }
+
+    /// Moves to the next input row that passes the filter.
+    #[inline]
+    async fn advance(&mut self, query: &Query, machine: &mut Machine<'_>) -> PgResult<bool> {
+        loop {
+            self.row.truncate(query.outer_width);
+            if !self
+                .input
+                .next(query.source.as_ref(), &mut self.row, machine)
+                .await?
+            {
+                return Ok(false);
+            }
+            if query.filter.is_none() || machine.holds(query.filter.as_deref(), &self.row).await? {
+                return Ok(true);
+            }
+        }
+    }
+
+    fn finish<'f>(
+        &'f mut self,
+        query: &'f Query,
+        machine: &'f mut Machine<'_>,
+    ) -> BoxFuture<'f, PgResult<Vec<Row>>> {
+        Box::pin(async move {
+            let mut rows = Vec::new();
+            if let Some(grouping) = &query.grouping {
+                for row in self.groups(query, grouping, machine).await? {
+                    if machine.holds(grouping.having.as_deref(), &row).await? {
+                        rows.push(kept(&query.outputs, &row, machine).await?);
+                    }
+                }
+            }
+            while query.grouping.is_none() && self.advance(query, machine).await? {
+                rows.push(kept(&query.outputs, &self.row, machine).await?);
+            }
+            arrange(&mut rows, query.distinct, &query.order);
+            rows.iter_mut()
+                .for_each(|row| row.truncate(query.columns.len()));
+            Ok(rows)
+        })
+    }
+
+    /// For each group, its first row and then its aggregates.
+    async fn groups(
+        &mut self,
+        query: &Query,
+        grouping: &Grouping,
+        machine: &mut Machine<'_>,
+    ) -> PgResult<Vec<Row>> {
+        let new_group = |row: &Row| {
+            (
+                row.clone(),
+                grouping
+                    .aggregates
+                    .iter()
+                    .map(|_| Fold::default())
+                    .collect(),
+            )
+        };
+        let mut groups: BTreeMap<Row, (Row, Vec<Fold>)> = BTreeMap::new();
+        let (mut key, mut inputs) = (Row::new(), Row::new());
+        while self.advance(query, machine).await? {
+            evaluate(&grouping.keys, &self.row, &mut key, machine).await?;
+            if !groups.contains_key(&key) {
+                machine.keep(&key)?;
+                machine.keep(&vec![
+                    Value::Null;
+                    self.row.len() + 4 * grouping.aggregates.len()
+                ])?;
+                groups.insert(key.clone(), new_group(&self.row));
+            }
+            let folds = groups
+                .get_mut(&key)
+                .map(|group| &mut group.1[..])
+                .unwrap_or_default();
+            for (call, fold) in grouping.aggregates.iter().zip(folds) {
+                if machine.holds(call.filter.as_deref(), &self.row).await? {
+                    evaluate(&call.inputs, &self.row, &mut inputs, machine).await?;
+                    fold.add(call, &inputs, machine)?;
+                }
+            }
+        }
+        if groups.is_empty() && grouping.keys.is_empty() {
+            self.row.resize(grouping.width, Value::Null);
+            groups.insert(key, new_group(&self.row));
+        }
+        let finish = |(mut row, folds): (Row, Vec<Fold>)| {
+            for (call, fold) in grouping.aggregates.iter().zip(folds) {
+                row.push(fold.finish(call)?);
+            }
+            Ok(row)
+        };
+        groups.into_values().map(finish).collect()
+    }
+}
+
+/// An aggregate, and the inputs that wait for its DISTINCT or ORDER BY.
+#[derive(Default)]
+struct Fold {
+    accumulator: Accumulator,
+    waiting: Vec<Row>,
+}
+
+impl Fold {
+    fn add(
+        &mut self,
+        call: &AggregateCall,
+        inputs: &[Value],
+        machine: &mut Machine<'_>,
+    ) -> PgResult<()> {
+        let waits = call.distinct || !call.order.is_empty();
+        if waits || call.aggregate.collects() {
+            machine.keep(inputs)?;
+        }
+        if waits {
+            self.waiting.push(inputs.to_vec());
+            return Ok(());
+        }
+        self.accumulator.add(call.aggregate, call.ty, inputs)
+    }
+
+    fn finish(mut self, call: &AggregateCall) -> PgResult<Value> {
+        arrange(&mut self.waiting, call.distinct, &call.order);
+        for inputs in &self.waiting {
+            self.accumulator.add(call.aggregate, call.ty, inputs)?;
+        }
+        self.accumulator.finish(call.aggregate, call.ty)
+    }
+}
+
+async fn evaluate(
+    codes: &[Code],
+    row: &[Value],
+    values: &mut Row,
+    machine: &mut Machine<'_>,
+) -> PgResult<()> {
+    values.clear();
+    for code in codes {
+        values.push(machine.eval(code, row).await?);
+    }
+    Ok(())
+}
+
+async fn kept(codes: &[Code], row: &[Value], machine: &mut Machine<'_>) -> PgResult<Row> {
+    let mut values = Row::with_capacity(codes.len());
+    evaluate(codes, row, &mut values, machine).await?;
+    machine.keep(&values)?;
+    Ok(values)
+}
+
+fn arrange(rows: &mut Vec<Row>, distinct: bool, order: &[(usize, Direction)]) {
+    if distinct {
+        *rows = BTreeSet::from_iter(rows.drain(..)).into_iter().collect();
+    }
+    rows.sort_by(|a, b| {
+        let compare = |&(index, direction): &(usize, Direction)| {
+            let (a, b) = (&a[index], &b[index]);
+            let reversed = if a.is_null() || b.is_null() {
+                direction.nulls_first
+            } else {
+                direction.descending
+            };
+            if reversed { b.cmp(a) } else { a.cmp(b) }
+        };
+        order
+            .iter()
+            .map(compare)
+            .find(|ordering| ordering.is_ne())
+            .unwrap_or(Ordering::Equal)
+    });
+}

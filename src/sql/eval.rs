@@ -1,0 +1,247 @@
+//! The stack machine that runs compiled expressions.
+
+use bytes::BytesMut;
+use walrelay_proto::{PgError, PgResult, SqlState};
+
+use super::context::Context;
+use super::cursor::Cursor;
+use super::functions::{Body, Function, wal};
+use super::operators::{Comparison, arithmetic, cast, connect};
+use super::plan::{Gather, Op, Query};
+use super::value::Value;
+
+/// What one statement may keep in memory to sort, group, join or gather rows.
+const MAX_KEPT_BYTES: usize = 256 << 20;
+/// How many rows pass between looks at interrupts, when other tasks get a turn too.
+const ROWS_PER_TURN: u32 = 1024;
+
+/// Runs the expressions of one statement.
+pub struct Machine<'a> {
+    pub context: &'a mut Context,
+    pub parameters: &'a [Value],
+    pub stack: &'a mut Vec<Value>,
+    kept_bytes: usize,
+    rows: u32,
+}
+
+impl<'a> Machine<'a> {
+    pub fn new(
+        context: &'a mut Context,
+        parameters: &'a [Value],
+        stack: &'a mut Vec<Value>,
+    ) -> Machine<'a> {
+        stack.clear();
+        Machine {
+            context,
+            parameters,
+            stack,
+            kept_bytes: 0,
+            rows: 0,
+        }
+    }
+
+    /// Accounts for values that stay in memory.
+    pub fn keep(&mut self, values: &[Value]) -> PgResult<()> {
+        self.kept_bytes +=
+            size_of::<Vec<Value>>() + values.iter().map(Value::footprint).sum::<usize>();
+        if self.kept_bytes > MAX_KEPT_BYTES {
+            let message = format!(
+                "statement needs more than {} MB of memory",
+                MAX_KEPT_BYTES >> 20
+            );
+            return Err(PgError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
+        }
+        Ok(())
+    }
+
+    /// Counts a row, and says whether it is time for [`Machine::pause`].
+    #[inline]
+    pub fn count_row(&mut self) -> bool {
+        self.context.built_bytes = 0;
+        self.rows = self.rows.wrapping_add(1);
+        self.rows.is_multiple_of(ROWS_PER_TURN)
+    }
+
+    pub async fn pause(&mut self) -> PgResult<()> {
+        tokio::task::yield_now().await;
+        self.context.backend.check_interrupts()
+    }
+
+    pub async fn eval(&mut self, mut code: &[Op], row: &[Value]) -> PgResult<Value> {
+        while let Some(waiting) = self.run(&mut code, row)? {
+            let value = match waiting {
+                Op::Subquery(query, gather) => Box::pin(self.subquery(query, *gather, row)).await?,
+                &Op::Call(function, count) => {
+                    let start = self.stack.len() - count;
+                    let args = &self.stack[start..];
+                    let value = match function.body {
+                        Body::Waits(body) => body(self.context, args).await?,
+                        _ => wal::emit_when_possible(self.context, args).await?,
+                    };
+                    self.stack.truncate(start);
+                    value
+                }
+                _ => unreachable!("no other step waits"),
+            };
+            self.stack.push(value);
+        }
+        Ok(self.pop())
+    }
+
+    /// Whether a condition is true, or absent.
+    pub async fn holds(&mut self, condition: Option<&[Op]>, row: &[Value]) -> PgResult<bool> {
+        match condition {
+            Some(code) => Ok(self.eval(code, row).await?.is_true()),
+            None => Ok(true),
+        }
+    }
+
+    #[inline]
+    fn pop(&mut self) -> Value {
+        self.stack.pop().expect("each step finds its operands")
+    }
+
+    fn pop_two(&mut self) -> (Value, Value) {
+        let right = self.pop();
+        (self.pop(), right)
+    }
+
+    /// Runs steps until the program ends, or up to one that must wait, which it returns.
+    fn run<'c>(&mut self, code: &mut &'c [Op], row: &[Value]) -> PgResult<Option<&'c Op>> {
+        while let Some(op) = code.split_off_first() {
+            let value = match *op {
+                Op::Constant(ref value) => value.clone(),
+                Op::Parameter(index) => self.parameters[index].clone(),
+                Op::Column(index) => row[index].clone(),
+                Op::Call(function, count) => match self.call(function, count)? {
+                    Some(value) => value,
+                    None => return Ok(Some(op)),
+                },
+                Op::Subquery(..) => return Ok(Some(op)),
+                Op::Jump(_)
+                | Op::JumpUnless(_)
+                | Op::JumpIfEqual(..)
+                | Op::JumpIfPresent(_)
+                | Op::Discard => {
+                    *code = &code[self.branch(op)..];
+                    continue;
+                }
+                _ => self.compute(op)?,
+            };
+            self.stack.push(value);
+        }
+        Ok(None)
+    }
+
+    /// `None`, with the arguments left on the stack, if the call must wait.
+    #[inline]
+    fn call(&mut self, function: &Function, count: usize) -> PgResult<Option<Value>> {
+        let start = self.stack.len() - count;
+        let args = &self.stack[start..];
+        let value = match function.body {
+            _ if function.strict && args.iter().any(Value::is_null) => Some(Value::Null),
+            Body::Immediate(body) => Some(body(self.context, args)?),
+            Body::Emit => wal::try_emit(self.context, args)?,
+            _ => None,
+        };
+        if value.is_some() {
+            self.stack.truncate(start);
+        }
+        Ok(value)
+    }
+
+    /// How many steps to skip.
+    fn branch(&mut self, op: &Op) -> usize {
+        let top = self.stack.last().unwrap_or(&Value::Null);
+        match *op {
+            Op::Jump(skip) => skip,
+            Op::JumpIfEqual(truth, skip) => {
+                skip * usize::from(matches!(*top, Value::Bool(b) if b == truth))
+            }
+            Op::JumpIfPresent(skip) if !top.is_null() => skip,
+            Op::JumpUnless(skip) => skip * usize::from(!self.pop().is_true()),
+            _ => {
+                self.pop();
+                0
+            }
+        }
+    }
+
+    fn compute(&mut self, op: &Op) -> PgResult<Value> {
+        Ok(match *op {
+            Op::Field(index) => self
+                .pop()
+                .present()
+                .map_or(Value::Null, |record| record.list()[index].clone()),
+            Op::List(count) => Value::List(self.stack.drain(self.stack.len() - count..).collect()),
+            Op::Cast(from, to) => cast(self.pop(), from, to, &mut self.context.printer())?,
+            Op::Print(ty) => {
+                let (value, mut text) = (self.pop(), BytesMut::new());
+                self.context.printer().text(&value, ty, &mut text)?;
+                if value.is_null() {
+                    value
+                } else {
+                    Value::Bytes(text.freeze())
+                }
+            }
+            Op::IsNull => self.pop().is_null().into(),
+            Op::Is(truth) => matches!(self.pop(), Value::Bool(value) if value == truth).into(),
+            Op::Not => self.pop().present().map(|value| !value.is_true()).into(),
+            Op::Duplicate => self.stack.last().cloned().unwrap_or_default(),
+            Op::Between => {
+                let ((low, high), value) = (self.pop_two(), self.pop());
+                let at_most = Comparison::AT_MOST;
+                connect(
+                    at_most.apply(&low, &value),
+                    at_most.apply(&value, &high),
+                    false,
+                )
+            }
+            _ => {
+                let (left, right) = self.pop_two();
+                binary(op, left, right)?
+            }
+        })
+    }
+
+    async fn subquery(&mut self, query: &Query, gather: Gather, row: &[Value]) -> PgResult<Value> {
+        let kept_before = self.kept_bytes;
+        let (mut cursor, mut values) = (Cursor::default(), Vec::new());
+        cursor.open(query, row, self).await?;
+        while let Some(found) = cursor.next_boxed(query, self).await? {
+            if gather == Gather::Scalar && !values.is_empty() {
+                let message = "more than one row returned by a subquery used as an expression";
+                return Err(PgError::new(SqlState::CARDINALITY_VIOLATION, message));
+            }
+            self.keep(found)?;
+            values.push(found.first().cloned().unwrap_or_default());
+            if gather == Gather::Exists {
+                break;
+            }
+        }
+        self.kept_bytes = kept_before;
+        Ok(match gather {
+            Gather::Exists => (!values.is_empty()).into(),
+            Gather::Scalar => values.pop().into(),
+            Gather::Array => values.into(),
+        })
+    }
+}
+
+fn binary(op: &Op, left: Value, right: Value) -> PgResult<Value> {
+    Ok(match *op {
+        Op::Arithmetic(operator, ty) => arithmetic(operator, &left, &right, ty)?,
+        Op::Compare(comparison) => comparison.apply(&left, &right),
+        Op::Quantify(comparison, all) => right
+            .present()
+            .map(|array| comparison.quantify(&left, array.list(), all))
+            .into(),
+        Op::IsDistinct => (left != right).into(),
+        Op::Connect(decisive) => connect(left, right, decisive),
+        Op::NullIf => (left != right).then_some(left).into(),
+        // NULL sorts last, so only the greatest has to avoid it.
+        Op::Extreme(true) if !left.is_null() && !right.is_null() => left.max(right),
+        Op::Extreme(_) => left.min(right),
+        _ => unreachable!("the step does not take two operands"),
+    })
+}

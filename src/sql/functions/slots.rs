@@ -1,0 +1,126 @@
+//! Functions on replication slots.
+//!
+//! A physical slot takes the right to stream WAL, and a logical one the right to its database.
+
+use walrelay_proto::{Lsn, PgError, PgResult, SqlState};
+
+use crate::slots::{self, PhysicalSlot, SlotInfo, SlotKind, SlotState};
+use crate::sql::context::Context;
+use crate::sql::types::Type;
+use crate::sql::value::{Value, row};
+
+const CREATED: Type = Type::Record(&(&[("slot_name", Type::Name), ("lsn", Type::Lsn)] as _));
+const ADVANCED: Type = Type::Record(&(&[("slot_name", Type::Name), ("end_lsn", Type::Lsn)] as _));
+
+const USE_PHYSICAL: &str = "use a physical replication slot";
+
+functions! {
+    "pg_create_physical_replication_slot"(
+        slot_name: Name, immediately_reserve: Bool = "false", temporary: Bool = "false"
+    ) -> CREATED = Waits(|c, a| Box::pin(create_physical(c, a)));
+    #[takes_nulls] "pg_copy_physical_replication_slot"(
+        src_slot_name: Name, dst_slot_name: Name, temporary: Bool = "NULL"
+    ) -> CREATED = Waits(|c, a| Box::pin(copy_physical(c, a)));
+    "pg_drop_replication_slot"(slot_name: Name) -> Void = Waits(|c, a| Box::pin(drop_slot(c, a)));
+    "pg_replication_slot_advance"(slot_name: Name, upto_lsn: Lsn) -> ADVANCED =
+        Waits(|c, a| Box::pin(advance(c, a)));
+    #[takes_nulls] "pg_stat_reset_replication_slot"(target: Text) -> Void = Immediate(reset_statistics);
+}
+
+/// A slot that the user has the right to.
+fn usable(context: &Context, name: &str) -> PgResult<SlotInfo> {
+    let slot = context
+        .node
+        .slots
+        .get(name)
+        .ok_or_else(|| slots::missing(name))?;
+    slot.state.authorize(&context.identity)?;
+    Ok(slot)
+}
+
+async fn create_physical(context: &mut Context, args: &[Value]) -> PgResult<Value> {
+    context.identity.require_physical(USE_PHYSICAL)?;
+    let (name, reserve, temporary) = (args[0].text()?, args[1].is_true(), args[2].is_true());
+    let slot = context
+        .node
+        .slots
+        .create_physical(name, reserve, temporary, context.backend.pid)
+        .await?;
+    Ok(row![name, slot.position()].into())
+}
+
+async fn copy_physical(context: &mut Context, args: &[Value]) -> PgResult<Value> {
+    if args[..2].iter().any(Value::is_null) {
+        return Ok(Value::Null);
+    }
+    let (from, to) = (args[0].text()?, args[1].text()?);
+    context.identity.require_physical(USE_PHYSICAL)?;
+    let source = usable(context, from)?.state;
+    if source.physical().is_none() {
+        let message = format!(
+            "cannot copy logical replication slot \"{from}\" as a physical replication slot"
+        );
+        return Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message));
+    }
+    let Some(restart) = source.position() else {
+        let message = "cannot copy a replication slot that doesn't reserve WAL";
+        return Err(PgError::new(
+            SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+            message,
+        ));
+    };
+    let kind = SlotKind::Physical(PhysicalSlot {
+        restart: Some(restart),
+        ..PhysicalSlot::default()
+    });
+    let temporary = args[2].present().map_or(source.temporary, Value::is_true);
+    let copy = context
+        .node
+        .slots
+        .create(SlotState::new(to, temporary, kind), context.backend.pid)?;
+    copy.persist().await?;
+    Ok(row![to, Value::Null].into())
+}
+
+async fn drop_slot(context: &mut Context, args: &[Value]) -> PgResult<Value> {
+    let name = args[0].text()?;
+    usable(context, name)?;
+    context
+        .node
+        .slots
+        .drop_slot(name, context.backend.pid, false)
+        .await?;
+    Ok(Value::VOID)
+}
+
+async fn advance(context: &mut Context, args: &[Value]) -> PgResult<Value> {
+    let (name, target) = (args[0].text()?, args[1].lsn());
+    if target == Lsn::INVALID {
+        return Err(PgError::new(
+            SqlState::INVALID_PARAMETER_VALUE,
+            "invalid target WAL LSN",
+        ));
+    }
+    usable(context, name)?;
+    let slot = context.node.slots.acquire(name, context.backend.pid)?;
+    let reached = slot.advance_physical(target)?;
+    slot.save().await?;
+    Ok(row![name, reached].into())
+}
+
+fn reset_statistics(context: &mut Context, args: &[Value]) -> PgResult<Value> {
+    context.identity.require_admin("reset statistics")?;
+    let slots = match args[0].present().map(Value::text).transpose()? {
+        None => context.node.slots.list(),
+        Some(name) => vec![context.node.slots.get(name).ok_or_else(|| {
+            PgError::new(
+                SqlState::INVALID_PARAMETER_VALUE,
+                slots::missing(name).message.clone(),
+            )
+        })?],
+    };
+    for slot in slots.iter().filter(|slot| slot.state.logical().is_some()) {
+        context.node.stats.slot(&slot.state.name).reset();
+    }
+    Ok(Value::VOID)
+}

@@ -1,0 +1,268 @@
+//! Functions and operators on strings and bytes.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use walrelay_proto::values::quote_identifier;
+use walrelay_proto::{PgError, PgResult, SqlState};
+
+use crate::sql::context::Context;
+use crate::sql::types::Type;
+use crate::sql::value::{Value, utf8};
+use crate::sql::{input, unsupported};
+
+const ANYTHING: Type = Type::Array(&Type::Unknown);
+/// Bounds the time of a LIKE, which cannot be cancelled.
+const MAX_LIKE_STEPS: usize = 10_000_000;
+
+functions! {
+    "||"(left: Text, right: Text) -> Text = Immediate(join);
+    "||"(left: Bytea, right: Bytea) -> Bytea = Immediate(join);
+    "~~"(text: Text, pattern: Text) -> Bool = Immediate(|_, a| like(a[0].text()?, a[1].text()?));
+    "~~*"(text: Text, pattern: Text) -> Bool =
+        Immediate(|_, a| like(&a[0].text()?.to_lowercase(), &a[1].text()?.to_lowercase()));
+    #[takes_nulls] "concat"(#[variadic] values: ANYTHING) -> Text =
+        Immediate(|c, a| join(c, a[0].present().map_or(&[], Value::list)));
+    "repeat"(text: Text, count: Int4) -> Text = Immediate(repeat);
+    "length"(text: Text) -> Int4 = Immediate(|_, a| Ok(count(a[0].text()?.chars().count())));
+    "length"(bytes: Bytea) -> Int4 = Immediate(|_, a| Ok(count(a[0].bytes().len())));
+    "octet_length"(text: Text) -> Int4 = Immediate(|_, a| Ok(count(a[0].bytes().len())));
+    "octet_length"(bytes: Bytea) -> Int4 = Immediate(|_, a| Ok(count(a[0].bytes().len())));
+    "lower"(text: Text) -> Text = Immediate(|_, a| Ok(a[0].text()?.to_lowercase().into()));
+    "upper"(text: Text) -> Text = Immediate(|_, a| Ok(a[0].text()?.to_uppercase().into()));
+    "starts_with"(text: Text, prefix: Text) -> Bool =
+        Immediate(|_, a| Ok(a[0].bytes().starts_with(a[1].bytes()).into()));
+    "strpos"(text: Text, part: Text) -> Int4 = Immediate(strpos);
+    "left"(text: Text, count: Int4) -> Text = Immediate(|_, a| end(a, true));
+    "right"(text: Text, count: Int4) -> Text = Immediate(|_, a| end(a, false));
+    "substr"(text: Text, start: Int4, count: Int4 = "2147483647") -> Text = Immediate(substring);
+    "substring"(text: Text, start: Int4, count: Int4 = "2147483647") -> Text = Immediate(substring);
+    "split_part"(text: Text, separator: Text, position: Int4) -> Text = Immediate(split_part);
+    "replace"(text: Text, from: Text, to: Text) -> Text = Immediate(replace);
+    "lpad"(text: Text, length: Int4, fill: Text = " ") -> Text = Immediate(lpad);
+    "quote_ident"(name: Text) -> Text = Immediate(quote_ident);
+    "encode"(bytes: Bytea, format: Text) -> Text = Immediate(encode);
+    "decode"(text: Text, format: Text) -> Bytea = Immediate(decode);
+    "convert_to"(text: Text, encoding: Name) -> Bytea = Immediate(convert);
+    "convert_from"(bytes: Bytea, encoding: Name) -> Text = Immediate(convert);
+}
+
+fn count(count: usize) -> Value {
+    Value::Int(count as i64)
+}
+
+fn invalid(message: impl Into<String>) -> PgError {
+    PgError::new(SqlState::INVALID_PARAMETER_VALUE, message)
+}
+
+fn join(context: &mut Context, parts: &[Value]) -> PgResult<Value> {
+    let parts: Vec<_> = parts
+        .iter()
+        .filter_map(Value::present)
+        .map(Value::bytes)
+        .collect();
+    context.check_length(parts.iter().map(|part| part.len()).sum())?;
+    Ok(parts.concat().into())
+}
+
+fn repeat(context: &mut Context, args: &[Value]) -> PgResult<Value> {
+    let (text, times) = (args[0].bytes(), args[1].int().max(0) as usize);
+    if times == 1 {
+        return Ok(args[0].clone());
+    }
+    context.check_length(text.len().saturating_mul(times))?;
+    Ok(text.repeat(times).into())
+}
+
+fn like(text: &str, pattern: &str) -> PgResult<Value> {
+    let (mut text, mut pattern) = (text.chars(), pattern.chars());
+    // Where to go on if what follows the last `%` does not match here.
+    let mut retry = None;
+    for _ in 0..MAX_LIKE_STEPS + 2 * text.as_str().len() {
+        let matched = match pattern.next() {
+            Some('%') => {
+                retry = Some((text.clone(), pattern.clone()));
+                true
+            }
+            Some('_') => text.next().is_some(),
+            Some('\\') => {
+                let message = "LIKE pattern must not end with escape character";
+                let escaped = pattern
+                    .next()
+                    .ok_or_else(|| PgError::new(SqlState::INVALID_ESCAPE_SEQUENCE, message))?;
+                text.next() == Some(escaped)
+            }
+            None if text.as_str().is_empty() => return Ok(true.into()),
+            literal => text.next() == literal,
+        };
+        if !matched {
+            match retry
+                .as_mut()
+                .and_then(|from| from.0.next().map(|_| from.clone()))
+            {
+                Some(from) => (text, pattern) = from,
+                None => return Ok(false.into()),
+            }
+        }
+    }
+    Err(PgError::new(
+        SqlState::PROGRAM_LIMIT_EXCEEDED,
+        "LIKE pattern takes too long to match",
+    ))
+}
+
+fn strpos(_: &mut Context, args: &[Value]) -> PgResult<Value> {
+    let text = args[0].text()?;
+    Ok(count(
+        text.find(args[1].text()?)
+            .map_or(0, |at| text[..at].chars().count() + 1),
+    ))
+}
+
+/// The characters from `start` up to `end`, counted from 0.
+fn characters(text: &str, start: i64, end: i64) -> Value {
+    let taken = text
+        .chars()
+        .take(end.max(0) as usize)
+        .skip(start.max(0) as usize);
+    taken.collect::<String>().into()
+}
+
+fn end(args: &[Value], left: bool) -> PgResult<Value> {
+    let (text, wanted) = (args[0].text()?, args[1].int());
+    let length = text.chars().count() as i64;
+    let kept = if wanted < 0 { length + wanted } else { wanted };
+    Ok(if left {
+        characters(text, 0, kept)
+    } else {
+        characters(text, length - kept, length)
+    })
+}
+
+fn substring(_: &mut Context, args: &[Value]) -> PgResult<Value> {
+    let (start, length) = (args[1].int() - 1, args[2].int());
+    if length < 0 {
+        return Err(PgError::new(
+            SqlState::SUBSTRING_ERROR,
+            "negative substring length not allowed",
+        ));
+    }
+    Ok(characters(args[0].text()?, start, start + length))
+}
+
+fn split_part(_: &mut Context, args: &[Value]) -> PgResult<Value> {
+    let (text, separator, position) = (args[0].text()?, args[1].text()?, args[2].int());
+    let index = position
+        .unsigned_abs()
+        .checked_sub(1)
+        .ok_or_else(|| invalid("field position must not be zero"))?;
+    let part = match position {
+        _ if separator.is_empty() => (index == 0).then_some(text),
+        0.. => text.split(separator).nth(index as usize),
+        _ => text.rsplit(separator).nth(index as usize),
+    };
+    Ok(part.unwrap_or_default().into())
+}
+
+fn replace(context: &mut Context, args: &[Value]) -> PgResult<Value> {
+    let (text, from, to) = (args[0].text()?, args[1].text()?, args[2].text()?);
+    if from.is_empty() {
+        return Ok(args[0].clone());
+    }
+    let times = text.matches(from).count();
+    context.check_length(
+        (text.len() - times * from.len()).saturating_add(times.saturating_mul(to.len())),
+    )?;
+    Ok(text.replace(from, to).into())
+}
+
+fn lpad(context: &mut Context, args: &[Value]) -> PgResult<Value> {
+    let (text, length, fill) = (
+        args[0].text()?,
+        args[1].int().max(0) as usize,
+        args[2].text()?,
+    );
+    context.check_length(
+        length.saturating_mul(if text.is_ascii() && fill.is_ascii() {
+            1
+        } else {
+            4
+        }),
+    )?;
+    let padding = fill
+        .chars()
+        .cycle()
+        .take(length.saturating_sub(text.chars().count()));
+    Ok(padding
+        .chain(text.chars())
+        .take(length)
+        .collect::<String>()
+        .into())
+}
+
+fn quote_ident(context: &mut Context, args: &[Value]) -> PgResult<Value> {
+    context.check_length(2 * args[0].bytes().len())?;
+    let mut quoted = Vec::new();
+    quote_identifier(args[0].bytes(), context.version(), &mut quoted);
+    Ok(quoted.into())
+}
+
+fn unknown_encoding(name: &str) -> PgError {
+    invalid(format!("unrecognized encoding: \"{name}\""))
+}
+
+fn encode(context: &mut Context, args: &[Value]) -> PgResult<Value> {
+    /// Base64 breaks lines after 76 characters.
+    const LINE_BYTES: usize = 57;
+    let (bytes, format) = (args[0].bytes(), args[1].text()?);
+    context.check_length(bytes.len())?;
+    let mut text = String::new();
+    match format.to_ascii_lowercase().as_str() {
+        "hex" => text.extend(
+            bytes
+                .iter()
+                .flat_map(|b| [b >> 4, b & 15])
+                .flat_map(|d| char::from_digit(d.into(), 16)),
+        ),
+        "base64" => bytes.chunks(LINE_BYTES).for_each(|line| {
+            STANDARD.encode_string(line, &mut text);
+            text.extend((line.len() == LINE_BYTES).then_some('\n'));
+        }),
+        "escape" => bytes.iter().for_each(|&byte| match byte {
+            b'\\' => text.push_str("\\\\"),
+            1..=127 => text.push(byte.into()),
+            _ => text.push_str(&format!("\\{byte:03o}")),
+        }),
+        _ => return Err(unknown_encoding(format)),
+    }
+    Ok(text.into())
+}
+
+fn decode(_: &mut Context, args: &[Value]) -> PgResult<Value> {
+    let (text, format) = (args[0].bytes(), args[1].text()?);
+    let bytes = match format.to_ascii_lowercase().as_str() {
+        "hex" => input::unhex(text)?,
+        "escape" => input::unescape_bytea(text)?,
+        "base64" => {
+            let symbols: Vec<u8> = text
+                .iter()
+                .copied()
+                .filter(|b| !b.is_ascii_whitespace())
+                .collect();
+            STANDARD
+                .decode(symbols)
+                .map_err(|error| invalid(format!("invalid base64 sequence: {error}")))?
+        }
+        _ => return Err(unknown_encoding(format)),
+    };
+    Ok(bytes.into())
+}
+
+fn convert(_: &mut Context, args: &[Value]) -> PgResult<Value> {
+    let encoding = args[1].text()?;
+    if !["utf8", "utf-8"].contains(&encoding.to_ascii_lowercase().as_str()) {
+        return Err(unsupported(&format!(
+            "conversion to or from encoding \"{encoding}\""
+        )));
+    }
+    utf8(args[0].bytes()).map(|_| args[0].clone())
+}

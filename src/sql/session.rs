@@ -1,0 +1,279 @@
+//! One connection's side of the query protocol.
+//!
+//! Answers are only appended to the connection's output, unless a result grows long, so that a
+//! whole Bind, Execute and Sync costs one write. An implicit transaction commits before the last
+//! completion of a simple query, and at Sync in the extended protocol.
+
+mod extended;
+mod portal;
+
+use std::sync::Arc;
+
+use bytes::BytesMut;
+use walrelay_proto::wire::reply::{self, TransactionStatus};
+use walrelay_proto::wire::{Frame, Request};
+use walrelay_proto::{PgError, PgResult};
+
+use self::extended::Statements;
+use self::portal::{Outcome, Portal};
+use super::context::Context;
+use super::lexer::count_characters;
+use super::statement::Statement;
+use super::types::Type;
+use super::value::{Value, utf8};
+use super::{parser, unsupported};
+use crate::auth::Identity;
+use crate::backend::Backend;
+use crate::net::Connection;
+use crate::node::Node;
+use crate::settings::SessionSettings;
+
+/// A longer statement is seldom sent twice, and would be costly to keep.
+const MAX_RECENT_BYTES: usize = 8 << 10;
+
+pub struct Session {
+    context: Context,
+    statements: Statements,
+    /// They last until the transaction ends.
+    portals: Vec<Portal>,
+    /// A closed portal, whose buffers the next one takes over.
+    spare: Option<Portal>,
+    stack: Vec<Value>,
+    recent: Option<Recent>,
+    /// After an error in the extended protocol, messages are ignored until Sync.
+    skipping: bool,
+}
+
+/// The last statement that was made. Clients that prepare nothing tend to repeat themselves.
+struct Recent {
+    text: Box<[u8]>,
+    declared: Option<Vec<Type>>,
+    statement: Arc<Statement>,
+}
+
+impl Session {
+    pub fn new(
+        node: Arc<Node>,
+        backend: Arc<Backend>,
+        identity: Identity,
+        settings: SessionSettings,
+    ) -> Session {
+        Session {
+            context: Context::new(node, backend, identity, settings),
+            statements: Statements::default(),
+            portals: Vec::new(),
+            spare: None,
+            stack: Vec::new(),
+            recent: None,
+            skipping: false,
+        }
+    }
+
+    pub fn settings(&self) -> &SessionSettings {
+        &self.context.settings
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.context.identity
+    }
+
+    pub fn transaction_status(&self) -> TransactionStatus {
+        self.context.transaction.status
+    }
+
+    /// Answers any message but Terminate. An `Err` is fatal, and has not been sent.
+    pub async fn handle(&mut self, frame: Frame, connection: &mut Connection) -> PgResult<()> {
+        if self.skipping && frame.tag != b'S' {
+            return Ok(());
+        }
+        let ends_exchange = matches!(frame.tag, b'Q' | b'S' | b'F');
+        if let Err(error) = self.dispatch(&frame, connection).await {
+            self.report(error, connection.out())?;
+            self.skipping = !ends_exchange;
+        }
+        if ends_exchange {
+            self.ready(connection.out());
+        }
+        Ok(())
+    }
+
+    async fn dispatch(&mut self, frame: &Frame, connection: &mut Connection) -> PgResult<()> {
+        match Request::parse(frame)? {
+            Request::Query(sql) => self.simple_query(sql, connection).await,
+            Request::CopyData(_)
+            | Request::CopyDone
+            | Request::CopyFail(_)
+            | Request::Terminate => Ok(()),
+            Request::Parse {
+                statement,
+                sql,
+                types,
+            } => self.parse(statement, sql, &types, connection.out()),
+            Request::Bind(bind) => self.bind(bind, &frame.body, connection.out()),
+            Request::Describe(target) => self.describe(target, connection.out()),
+            Request::Execute { portal, max_rows } => {
+                self.execute(portal, max_rows, connection).await
+            }
+            Request::Close(target) => {
+                self.close_target(target, connection.out());
+                Ok(())
+            }
+            Request::Sync => {
+                self.end_implicit_transaction().await;
+                Ok(())
+            }
+            Request::Flush => connection.flush().await,
+            Request::FunctionCall => Err(unsupported("the function call message")),
+        }
+    }
+
+    /// Sends an error and fails the transaction, or hands back one that is fatal.
+    pub fn report(&mut self, error: PgError, out: &mut BytesMut) -> PgResult<()> {
+        send_notices(&mut self.context, out);
+        if error.is_fatal() {
+            return Err(error);
+        }
+        reply::report(out, &error);
+        self.portals.clear();
+        self.context.fail();
+        Ok(())
+    }
+
+    /// Sends the parameters that have changed, and then ReadyForQuery.
+    #[inline]
+    pub fn ready(&mut self, out: &mut BytesMut) {
+        let context = &mut self.context;
+        self.skipping = false;
+        send_notices(context, out);
+        for (name, value) in context.settings.take_reports() {
+            reply::parameter_status(out, name, &value);
+            if name == "application_name" {
+                *context.backend.application_name.lock() = value;
+            }
+        }
+        let transaction = &context.transaction;
+        reply::ready_for_query(out, transaction.status);
+        let mut activity = context.backend.activity.lock();
+        activity.running = false;
+        activity.transaction_start = transaction.started;
+        activity.transaction_failed = transaction.status == TransactionStatus::Failed;
+        activity.xid = transaction.xid();
+    }
+
+    /// Notes that a statement starts.
+    #[inline]
+    fn begin(&mut self, label: &Arc<str>) {
+        let now = self.context.begin_statement();
+        let mut activity = self.context.backend.activity.lock();
+        activity.running = true;
+        activity.query = Some((label.clone(), now));
+        activity.transaction_start = self.context.transaction.started;
+    }
+
+    #[inline]
+    async fn end_implicit_transaction(&mut self) {
+        if !self.context.in_block() {
+            self.close_portals();
+            self.context.commit().await;
+        }
+    }
+
+    fn recall(&self, sql: &[u8], declared: Option<&[Type]>) -> Option<Arc<Statement>> {
+        let recent = self.recent.as_ref()?;
+        (*recent.text == *sql && recent.declared.as_deref() == declared)
+            .then(|| recent.statement.clone())
+    }
+
+    fn remember(&mut self, sql: &[u8], declared: Option<&[Type]>, statement: &Arc<Statement>) {
+        if sql.len() <= MAX_RECENT_BYTES {
+            let (declared, statement) = (declared.map(<[Type]>::to_vec), statement.clone());
+            self.recent = Some(Recent {
+                text: sql.into(),
+                declared,
+                statement,
+            });
+        }
+    }
+
+    async fn simple_query(&mut self, sql: &[u8], connection: &mut Connection) -> PgResult<()> {
+        self.statements.remove(b"");
+        if let Some(statement) = self.recall(sql, None) {
+            return self
+                .simple_statement(statement, true, true, connection)
+                .await;
+        }
+        let text = utf8(sql)?;
+        let parsed = parser::parse(text).map_err(|error| count_characters(error, text))?;
+        let count = parsed.len();
+        if count == 0 {
+            reply::empty_query_response(connection.out());
+            self.end_implicit_transaction().await;
+        }
+        for (index, (parsed, own_text)) in parsed.into_iter().enumerate() {
+            let statement = Statement::new(Some(parsed), own_text, None, &self.context);
+            let statement = Arc::new(statement.map_err(|error| count_characters(error, text))?);
+            if count == 1 {
+                self.remember(sql, None, &statement);
+            }
+            self.simple_statement(statement, count == 1, index + 1 == count, connection)
+                .await?;
+        }
+        Ok(())
+    }
+
+    async fn simple_statement(
+        &mut self,
+        statement: Arc<Statement>,
+        alone: bool,
+        last: bool,
+        connection: &mut Connection,
+    ) -> PgResult<()> {
+        statement.check_allowed(&self.context)?;
+        if statement.query().is_some() {
+            statement.describe(&[], connection.out());
+        }
+        let mut portal = self.new_portal(b"");
+        let outcome = self
+            .run(&statement, &mut portal, None, alone, connection)
+            .await?;
+        self.recycle(portal);
+        if last {
+            self.end_implicit_transaction().await;
+        }
+        self.complete(outcome, connection.out());
+        Ok(())
+    }
+
+    #[inline]
+    fn complete(&mut self, outcome: Outcome, out: &mut BytesMut) {
+        send_notices(&mut self.context, out);
+        match outcome {
+            Outcome::Empty => reply::empty_query_response(out),
+            Outcome::Suspended => reply::portal_suspended(out),
+            Outcome::Done(tag) => reply::command_complete(out, tag),
+            Outcome::Selected(rows) => reply::message(out, b'C', |out| {
+                out.extend_from_slice(b"SELECT ");
+                out.extend_from_slice(itoa::Buffer::new().format(rows).as_bytes());
+                out.extend_from_slice(b"\0");
+            }),
+        }
+    }
+}
+
+/// However a connection ends, it takes its temporary slots along.
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.portals.clear();
+        self.context.fail();
+    }
+}
+
+#[inline]
+fn send_notices(context: &mut Context, out: &mut BytesMut) {
+    if !context.notices.is_empty() {
+        context
+            .notices
+            .drain(..)
+            .for_each(|notice| reply::report(out, &notice));
+    }
+}

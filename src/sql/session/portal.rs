@@ -1,0 +1,174 @@
+//! A statement with its parameters, and the running of it.
+
+use std::sync::Arc;
+
+use walrelay_proto::PgResult;
+use walrelay_proto::wire::Format;
+
+use super::{Session, send_notices};
+use crate::net::Connection;
+use crate::sql::ast::Utility;
+use crate::sql::context::Context;
+use crate::sql::cursor::Cursor;
+use crate::sql::eval::Machine;
+use crate::sql::plan::Query;
+use crate::sql::statement::{Action, Statement};
+use crate::sql::utility;
+use crate::sql::value::Value;
+
+pub type Portal = Box<PortalState>;
+
+#[derive(Default)]
+pub struct PortalState {
+    pub name: Vec<u8>,
+    pub statement: Option<Arc<Statement>>,
+    pub parameters: Vec<Value>,
+    /// Columns beyond these are text.
+    pub formats: Vec<Format>,
+    pub started: bool,
+    cursor: Cursor,
+}
+
+/// How an execution ended.
+pub enum Outcome {
+    Empty,
+    Suspended,
+    Selected(u64),
+    Done(&'static str),
+}
+
+impl Session {
+    /// An empty portal, in place of any with this name.
+    #[inline]
+    pub(super) fn new_portal(&mut self, name: &[u8]) -> Portal {
+        if let Some(old) = self.take_portal(name) {
+            self.recycle(old);
+        }
+        let mut portal = self.spare.take().unwrap_or_default();
+        portal.name.extend_from_slice(name);
+        portal
+    }
+
+    #[inline]
+    pub(super) fn take_portal(&mut self, name: &[u8]) -> Option<Portal> {
+        let index = self.portals.iter().position(|portal| portal.name == name)?;
+        Some(self.portals.swap_remove(index))
+    }
+
+    #[inline]
+    pub(super) fn recycle(&mut self, mut portal: Portal) {
+        portal.name.clear();
+        portal.parameters.clear();
+        portal.formats.clear();
+        portal.cursor.close();
+        (portal.statement, portal.started) = (None, false);
+        self.spare = Some(portal);
+    }
+
+    #[inline]
+    pub(super) fn close_portals(&mut self) {
+        while let Some(portal) = self.portals.pop() {
+            self.recycle(portal);
+        }
+    }
+
+    /// Runs a statement, or goes on with it, and sends at most `max_rows` of its rows.
+    pub(super) async fn run(
+        &mut self,
+        statement: &Statement,
+        portal: &mut Portal,
+        max_rows: Option<u32>,
+        alone: bool,
+        connection: &mut Connection,
+    ) -> PgResult<Outcome> {
+        self.begin(&statement.label);
+        self.context.backend.check_interrupts()?;
+        let outcome = match &statement.action {
+            Action::Empty => Outcome::Empty,
+            Action::Select(query) | Action::Show(query) => {
+                let limit = max_rows.map_or(u64::MAX, u64::from);
+                match self.send_rows(query, portal, limit, connection).await? {
+                    rows if rows == limit => Outcome::Suspended,
+                    _ if matches!(statement.action, Action::Show(_)) => Outcome::Done("SHOW"),
+                    rows => Outcome::Selected(rows),
+                }
+            }
+            Action::Transaction(control) => {
+                let tag = utility::control(&mut self.context, control).await?;
+                if !self.context.in_block() {
+                    self.close_portals();
+                }
+                Outcome::Done(tag)
+            }
+            Action::Utility(utility) => {
+                let tag = Box::pin(utility::run(&mut self.context, utility, alone)).await?;
+                match utility {
+                    Utility::Deallocate(Some(name)) => {
+                        self.statements.deallocate(name.as_bytes())?
+                    }
+                    Utility::Deallocate(None) | Utility::DiscardAll => self.statements.clear(),
+                    _ => {}
+                }
+                Outcome::Done(tag)
+            }
+        };
+        portal.started = true;
+        if connection.is_congested() {
+            flush(&self.context, connection).await?;
+        }
+        Ok(outcome)
+    }
+
+    async fn send_rows(
+        &mut self,
+        query: &Query,
+        portal: &mut Portal,
+        limit: u64,
+        connection: &mut Connection,
+    ) -> PgResult<u64> {
+        let PortalState {
+            parameters,
+            formats,
+            cursor,
+            started,
+            ..
+        } = &mut **portal;
+        let mut machine = Machine::new(&mut self.context, parameters, &mut self.stack);
+        if !*started {
+            cursor.open(query, &[], &mut machine).await?;
+        }
+        let mut sent = 0;
+        while sent < limit {
+            let Some(row) = cursor.next(query, &mut machine).await? else {
+                break;
+            };
+            let fields =
+                row.iter()
+                    .zip(&query.columns)
+                    .enumerate()
+                    .map(|(index, (value, column))| {
+                        (
+                            value,
+                            column.ty,
+                            formats.get(index).copied().unwrap_or_default(),
+                        )
+                    });
+            send_notices(machine.context, connection.out());
+            machine
+                .context
+                .printer()
+                .data_row(fields, connection.out())?;
+            sent += 1;
+            if connection.is_congested() {
+                flush(machine.context, connection).await?;
+            }
+        }
+        Ok(sent)
+    }
+}
+
+/// Waits for the client to take the output, which holds a fast query back to a slow reader's pace.
+async fn flush(context: &Context, connection: &mut Connection) -> PgResult<()> {
+    context.backend.interruptible(connection.flush()).await?;
+    context.backend.check_interrupts()
+}

@@ -1,0 +1,131 @@
+//! A statement that is ready to run any number of times.
+
+use std::sync::Arc;
+
+use bytes::BytesMut;
+use walrelay_proto::PgResult;
+use walrelay_proto::wire::{Format, reply};
+
+use super::ast::{self, Control, Utility};
+use super::context::Context;
+use super::plan::{Column, Op, Query};
+use super::types::Type;
+use super::{binder, functions, parser};
+
+const SHOW_ALL: &str =
+    "SELECT name, current_setting(name) AS setting, short_desc AS description FROM pg_settings";
+/// What `pg_stat_activity` keeps of a statement, as in PostgreSQL.
+const MAX_LABEL_BYTES: usize = 1023;
+
+pub struct Statement {
+    /// The start of its text.
+    pub label: Arc<str>,
+    pub action: Action,
+    pub parameters: Vec<Type>,
+}
+
+pub enum Action {
+    Empty,
+    Select(Query),
+    Show(Query),
+    Transaction(Control),
+    Utility(Utility),
+}
+
+pub fn label(text: &str) -> Arc<str> {
+    text[..text.floor_char_boundary(MAX_LABEL_BYTES)].into()
+}
+
+impl Statement {
+    /// `declared` holds the types that Parse gave, and is `None` in a simple query.
+    pub fn new(
+        parsed: Option<ast::Statement>,
+        text: &str,
+        declared: Option<&[Type]>,
+        context: &Context,
+    ) -> PgResult<Statement> {
+        let bind = |select: &ast::Select| {
+            binder::bind(select, declared, context.version(), &context.settings)
+        };
+        let mut parameters = declared.unwrap_or_default().to_vec();
+        let action = match parsed {
+            None => Action::Empty,
+            Some(ast::Statement::Transaction(control)) => Action::Transaction(control),
+            Some(ast::Statement::Select(select)) => {
+                context.transaction.require_not_failed()?;
+                let query;
+                (query, parameters) = bind(&select)?;
+                Action::Select(query)
+            }
+            Some(ast::Statement::Show(name)) => {
+                context.transaction.require_not_failed()?;
+                Action::Show(match (name, parser::parse(SHOW_ALL)?.pop()) {
+                    (Some(name), _) => show(context.settings.show(&name)?.0),
+                    (None, Some((ast::Statement::Select(all), _))) => bind(&all)?.0,
+                    _ => unreachable!("SHOW ALL is a SELECT"),
+                })
+            }
+            Some(ast::Statement::Utility(utility)) => Action::Utility(utility),
+        };
+        Ok(Statement {
+            label: label(text),
+            action,
+            parameters,
+        })
+    }
+
+    /// `None` for a statement that returns no rows.
+    #[inline]
+    pub fn query(&self) -> Option<&Query> {
+        match &self.action {
+            Action::Select(query) | Action::Show(query) => Some(query),
+            _ => None,
+        }
+    }
+
+    /// Fails in a failed transaction, unless this statement is a way out of it.
+    #[inline]
+    pub fn check_allowed(&self, context: &Context) -> PgResult<()> {
+        match self.action {
+            Action::Empty
+            | Action::Transaction(
+                Control::Commit { .. } | Control::Rollback { .. } | Control::RollbackTo(_),
+            ) => Ok(()),
+            _ => context.transaction.require_not_failed(),
+        }
+    }
+
+    /// Columns beyond `formats` are text.
+    pub fn describe(&self, formats: &[Format], out: &mut BytesMut) {
+        let Some(query) = self.query() else {
+            return reply::no_data(out);
+        };
+        let columns = query
+            .columns
+            .iter()
+            .enumerate()
+            .map(|(index, column)| reply::Column {
+                name: &column.name,
+                type_oid: column.ty.oid(),
+                type_len: column.ty.length(),
+                format: formats.get(index).copied().unwrap_or_default(),
+            });
+        reply::row_description(out, &columns.collect::<Vec<_>>());
+    }
+}
+
+fn show(name: String) -> Query {
+    let mut code = vec![
+        Op::Constant(name.as_str().into()),
+        Op::Constant(false.into()),
+    ];
+    code.extend(functions::named("current_setting").map(|function| Op::Call(function, 2)));
+    Query {
+        outputs: vec![code],
+        columns: vec![Column {
+            name,
+            ty: Type::Text,
+        }],
+        ..Query::default()
+    }
+}

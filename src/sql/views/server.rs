@@ -1,0 +1,122 @@
+//! Connections, settings and databases.
+
+use walrelay_proto::FullXid;
+
+use super::View;
+use crate::backend::Backend;
+use crate::node::Source;
+use crate::sql::context::Context;
+use crate::sql::value::{Row, Value, row};
+
+/// PostgreSQL's number for UTF-8.
+const UTF8: i64 = 6;
+
+pub(super) fn client_address(backend: &Backend) -> (String, i64) {
+    let address = backend.client.address;
+    (
+        address.ip().to_canonical().to_string(),
+        address.port().into(),
+    )
+}
+
+pub static ACTIVITY: View = View {
+    name: "pg_stat_activity",
+    columns: columns! {
+        datid: Oid, datname: Name, pid: Int4, leader_pid: Int4, usesysid: Oid, usename: Name,
+        application_name: Text, client_addr: Inet, client_hostname: Text, client_port: Int4,
+        backend_start: Timestamp, xact_start: Timestamp, query_start: Timestamp, state_change: Timestamp,
+        wait_event_type: Text, wait_event: Text, state: Text,
+        backend_xid: Xid, backend_xmin: Xid, query_id: Int8, query: Text, backend_type: Text,
+    },
+    rows: |context| {
+        Ok(context
+            .node
+            .backends
+            .list()
+            .iter()
+            .map(|backend| activity(context, backend))
+            .collect())
+    },
+};
+
+fn activity(context: &Context, backend: &Backend) -> Row {
+    let (client, activity) = (&backend.client, backend.activity.lock().clone());
+    let sender = context.node.stats.sender(backend.pid);
+    let state = match activity.transaction_start {
+        _ if activity.running || sender.is_some() => "active",
+        Some(_) if activity.transaction_failed => "idle in transaction (aborted)",
+        Some(_) => "idle in transaction",
+        None => "idle",
+    };
+    let may_see = context.identity.rights.admin || client.user == context.identity.role;
+    let (query, query_start) = activity.query.unzip();
+    let query = if may_see {
+        query.as_deref().unwrap_or_default()
+    } else {
+        "<insufficient privilege>"
+    };
+    let (address, port) = client_address(backend);
+    row![
+        client.database_oid,
+        client.database.as_deref(),
+        backend.pid,
+        Value::Null,
+        Value::Null,
+        client.user.as_str(),
+        backend.application_name.lock().clone(),
+        address,
+        Value::Null,
+        port,
+        backend.started,
+        activity.transaction_start,
+        query_start,
+        Value::Null,
+        Value::Null,
+        Value::Null,
+        state,
+        activity.xid.map(FullXid::xid),
+        sender.and_then(|sender| sender.xmin).map(FullXid::xid),
+        Value::Null,
+        query,
+        if client.kind.is_replication() {
+            "walsender"
+        } else {
+            "client backend"
+        },
+    ]
+}
+
+pub static SETTINGS: View = View {
+    name: "pg_settings",
+    columns: columns! { name: Text, setting: Text, unit: Text, short_desc: Text, context: Text, vartype: Text },
+    rows: |context| {
+        let all = context.settings.show_all().into_iter();
+        Ok(all
+            .map(|s| {
+                row![
+                    s.name,
+                    s.setting,
+                    s.unit,
+                    s.description,
+                    s.context,
+                    s.vartype
+                ]
+            })
+            .collect())
+    },
+};
+
+pub static DATABASES: View = View {
+    name: "pg_database",
+    columns: columns! { oid: Oid, datname: Name, encoding: Int4, datistemplate: Bool, datallowconn: Bool },
+    rows: |context| {
+        let databases = match &context.node.source {
+            Source::Primary { databases, .. } => databases.list(),
+            Source::Relay(_) => Vec::new(),
+        };
+        Ok(databases
+            .into_iter()
+            .map(|(name, oid)| row![oid, name, UTF8, false, true])
+            .collect())
+    },
+};
