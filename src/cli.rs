@@ -8,6 +8,7 @@ mod report;
 mod serve;
 mod slots;
 mod status;
+mod user;
 mod verify;
 
 use std::io::{self, Write};
@@ -33,6 +34,9 @@ enum Command {
     Status(status::ShowStatus),
     /// List, create and drop a running server's slots
     Slots(slots::Slots),
+    /// Add, list and remove the users in a users file
+    #[command(subcommand)]
+    User(user::Command),
     /// Check the files of a stopped server
     Verify(verify::Verify),
     /// Print a script that completes walrelay's arguments in a shell
@@ -44,6 +48,7 @@ pub fn main() -> ExitCode {
         Command::Serve(serve) => return serve.run(),
         Command::Status(status) => connect::block_on(status.run()),
         Command::Slots(slots) => connect::block_on(slots.run()),
+        Command::User(command) => connect::block_on(user::run(command)),
         Command::Verify(verify) => verify.run(),
         Command::Completions { shell } => completions(shell),
     };

@@ -271,3 +271,27 @@ async fn ask(client: &mut Connection, code: u32, data: &str) -> PgResult<Bytes> 
     }
     Ok(frame.body)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_passwords_or_explicit_trust_open_other_addresses() {
+        let admits = |trust, mode, address: &str| {
+            let access = Access::new(SharedSettings::default(), trust, mode).unwrap();
+            access.check_listen(address.parse().unwrap()).is_ok()
+        };
+        for loopback in ["127.0.0.2:1", "[::1]:1", "[::ffff:127.0.0.1]:1"] {
+            assert!(admits(false, Mode::Primary, loopback));
+        }
+        for other in ["0.0.0.0:1", "[::]:1", "192.0.2.1:1"] {
+            let relay = Mode::Relay {
+                role: "r".into(),
+                password: Some(b"p".into()),
+            };
+            assert!(!admits(false, Mode::Primary, other));
+            assert!(admits(true, Mode::Primary, other) && admits(false, relay, other));
+        }
+    }
+}
