@@ -15,6 +15,7 @@ pub mod net;
 pub mod node;
 pub mod output;
 pub mod pgclient;
+pub mod receiver;
 pub mod sender;
 pub mod server;
 pub mod settings;

@@ -3,6 +3,7 @@
 //! A command runs on its connection's task. `START_REPLICATION` hands a [`Feed`] to the one
 //! streaming loop, which owns feedback, keepalives, time-outs and shutdown for both kinds.
 
+mod backup;
 mod commands;
 mod liveness;
 mod physical;
@@ -11,6 +12,7 @@ mod stream;
 
 use std::sync::Arc;
 
+pub use backup::Manifest;
 pub use stream::{Ending, Feed, Filled};
 use walrelay_proto::replication::Command;
 use walrelay_proto::wire::reply;
@@ -31,6 +33,7 @@ pub struct Sender<'a> {
     pub identity: &'a Identity,
     pub settings: &'a SessionSettings,
     pub stats: &'a mut SenderStats,
+    pub manifest: &'a mut Manifest,
 }
 
 /// What the connection does after a command.
@@ -71,11 +74,8 @@ impl Sender<'_> {
                 }
             }
             Command::StartLogical { .. } => return Err(unsupported("logical decoding")),
-            Command::BaseBackup | Command::UploadManifest => {
-                return Err(
-                    unsupported(tag).with_detail("A walrelay primary has WAL, but no data files.")
-                );
-            }
+            Command::BaseBackup(text) => self.base_backup(&text).await?,
+            Command::UploadManifest => self.upload_manifest().await?,
         }
         reply::command_complete(self.client.out(), tag);
         Ok(Next::Ready)

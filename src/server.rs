@@ -30,6 +30,8 @@ use crate::backend::Backends;
 use crate::catalog::Databases;
 use crate::disk::{self, Dir, DiskError};
 use crate::node::{Node, Phase, Source};
+use crate::pgclient::{Conninfo, Upstream};
+use crate::receiver::Following;
 use crate::settings::SharedSettings;
 use crate::slots::Slots;
 use crate::stats::Stats;
@@ -73,17 +75,28 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
             _ = interrupt.recv() => {}
         }
     };
-    anyhow::ensure!(options.upstream.is_none(), "--upstream is not supported");
 
     // What can be wrong with the command line comes first, so that it leaves no directory behind.
-    let access = Access::new(options.settings.clone(), options.trust, auth::Mode::Primary)?;
+    let conninfo = options.upstream.as_deref().map(Conninfo::parse).transpose();
+    let upstream = conninfo.context("--upstream")?.map(Upstream::new);
+    let mode = (upstream.as_ref()).map_or(auth::Mode::Primary, Upstream::access_mode);
+    let access = Access::new(options.settings.clone(), options.trust, mode)?;
     access.check_listen(options.listen)?;
     let clients = listener::bind(options.listen, "--listen")?;
     let metrics: TcpListener = listener::bind(options.metrics_listen, "--metrics-listen")?;
     let _lock = data_dir::lock(&options.data_dir)?;
     let (metrics_listen, opened) = (metrics.local_addr()?, Arc::new(OnceLock::new()));
     tokio::spawn(http::serve(metrics, opened.clone()));
-    let node = open(&options, access).await?;
+    let dir = Dir::os(&options.data_dir);
+    match &upstream {
+        None => data_dir::prepare_primary(&dir, options.pg_version, &options.settings.get())?,
+        Some(upstream) => tokio::select! {
+            prepared = data_dir::prepare_relay(&dir, upstream, &options.settings) => prepared?,
+            () = stop_requested() => return Ok(()),
+        },
+    }
+    let node = open(dir, options.settings, access, upstream.clone()).await?;
+    let following = upstream.map(|upstream| Following::start(node.clone(), upstream));
     opened.get_or_init(|| node.clone());
 
     let ready = Ready {
@@ -108,6 +121,9 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
         }
     }
     tracing::info!("shutting down");
+    if let Some(following) = following {
+        following.stop().await;
+    }
     tokio::select! {
         () = drain(&node, &connections) => {}
         () = stop_requested() => tracing::info!("no longer waiting for consumers"),
@@ -119,10 +135,13 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
     Ok(())
 }
 
-async fn open(options: &ServeOptions, access: Access) -> anyhow::Result<Arc<Node>> {
-    let (dir, settings) = (Dir::os(&options.data_dir), options.settings.clone());
+async fn open(
+    dir: Dir,
+    settings: SharedSettings,
+    access: Access,
+    upstream: Option<Upstream>,
+) -> anyhow::Result<Arc<Node>> {
     let (stats, backends) = (Stats::default(), Backends::default());
-    data_dir::prepare_primary(&dir, options.pg_version, &settings.get())?;
     let log = Log::open(&dir, settings.clone(), stats.clone())?;
     let slots = Slots::open(
         &dir,
@@ -131,9 +150,12 @@ async fn open(options: &ServeOptions, access: Access) -> anyhow::Result<Arc<Node
         stats.clone(),
         backends.clone(),
     )?;
-    let source = Source::Primary {
-        databases: Databases::open(&dir)?,
-        primary: Primary::new(log.clone()),
+    let source = match upstream {
+        Some(upstream) => Source::Relay(upstream),
+        None => Source::Primary {
+            databases: Databases::open(&dir)?,
+            primary: Primary::new(log.clone()),
+        },
     };
     // A full disk must not keep consumers from reading, which is what makes room.
     if let Err(crate::wal::FlushError::Failed(error)) = log.flush_now() {

@@ -4,6 +4,7 @@
 //! slot before the move is saved, so a crash can repeat data but never loses any. All slots share
 //! one file, so that a thousand consumers' feedback costs one sync.
 
+mod given;
 mod held;
 mod retention;
 mod state;
@@ -17,7 +18,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
 pub use held::HeldSlot;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 pub use retention::{Retention, WalStatus};
 pub use state::{Invalidation, InvalidationReason, LogicalSlot, PhysicalSlot, SlotKind, SlotState};
 pub use store::stored_slots;
@@ -33,11 +34,13 @@ use crate::wal::{Log, Pin};
 #[derive(Clone)]
 pub struct Slots(Arc<Shared>);
 
-/// Where several locks are held, the order is `stored`, `slots`, then one slot's.
+/// Where several locks are held, the order is `stored`, `slots`, one slot's, then `fences`.
 struct Shared {
     /// What the file holds, or `None` after a failure to replace it.
     stored: Mutex<Option<Vec<SlotState>>>,
     slots: Mutex<BTreeMap<String, Arc<Mutex<Slot>>>>,
+    /// The forks of this run, which output from before them must not pass.
+    fences: RwLock<Vec<given::Fence>>,
     dirty: AtomicBool,
     released: Notify,
     changed: watch::Sender<()>,
@@ -101,11 +104,12 @@ impl Slots {
         stats: Stats,
         backends: Backends,
     ) -> DiskResult<Slots> {
-        let stored = stored_slots(dir)?;
+        let mut stored = stored_slots(dir)?;
         let slots = Slots(Arc::new(Shared {
             // What was just read may not have reached the disk, so it is stored afresh.
             stored: Mutex::new(None),
             slots: Mutex::default(),
+            fences: RwLock::default(),
             dirty: AtomicBool::new(true),
             released: Notify::new(),
             changed: watch::Sender::new(()),
@@ -115,12 +119,16 @@ impl Slots {
             stats,
             backends,
         }));
+        slots.recover_given(&mut stored)?;
         for state in stored {
             let slot = slots.new_slot(state, Stage::Persistent, None);
             let name = slot.lock().state.name.clone();
             slots.0.slots.lock().insert(name, slot);
         }
         slots.save_now()?;
+        if slots.0.settings.get().synchronized_standby_slots.is_empty() {
+            slots.set_released(None)?;
+        }
         Ok(slots)
     }
 

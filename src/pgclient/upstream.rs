@@ -19,7 +19,7 @@ pub enum LinkState {
     #[default]
     Connecting,
     Streaming,
-    /// Connected, but taking no WAL until there is room for it.
+    /// Not connected until there is room for more WAL.
     DiskFull,
     /// The upstream answers but cannot be followed until an operator acts. Still trying.
     Refused,
@@ -43,7 +43,7 @@ impl LinkState {
     }
 
     pub fn is_connected(self) -> bool {
-        matches!(self, LinkState::Streaming | LinkState::DiskFull)
+        self == LinkState::Streaming
     }
 }
 
@@ -141,8 +141,14 @@ impl Upstream {
         self.0.parameters.read().get(name).cloned()
     }
 
-    pub fn set_parameters(&self, parameters: BTreeMap<String, String>) {
-        *self.0.parameters.write() = parameters;
+    pub fn parameters(&self) -> Vec<(String, String)> {
+        self.0.parameters.read().clone().into_iter().collect()
+    }
+
+    /// Whether they differ from those before.
+    pub fn set_parameters(&self, parameters: BTreeMap<String, String>) -> bool {
+        let mut known = self.0.parameters.write();
+        std::mem::replace(&mut *known, parameters) != *known
     }
 
     /// Connects as the relay, with an empty `search_path`, to the host that it follows.

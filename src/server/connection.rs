@@ -16,7 +16,7 @@ use super::login::{Login, log_in};
 use crate::backend::{Backend, ConnectionKind};
 use crate::net::{self, Connection};
 use crate::node::{Node, Phase};
-use crate::sender::{Next, Sender};
+use crate::sender::{Manifest, Next, Sender};
 use crate::sql::Session;
 use crate::stats::{SenderKind, SenderStats};
 
@@ -82,6 +82,7 @@ async fn serve(node: &Arc<Node>, client: &mut Connection, login: Login) -> PgRes
         node,
         client,
         backend: &backend,
+        manifest: Manifest::default(),
     };
     let result = served.run().await;
     drop(served);
@@ -101,6 +102,7 @@ struct Served<'a> {
     session: Session,
     /// Set on a replication connection.
     stats: Option<SenderStats>,
+    manifest: Manifest,
 }
 
 impl Served<'_> {
@@ -205,6 +207,7 @@ impl Served<'_> {
             identity: self.session.identity(),
             settings: self.session.settings(),
             stats,
+            manifest: &mut self.manifest,
         };
         sender.execute(command).await
     }

@@ -10,12 +10,20 @@ use walrelay_proto::PgVersion;
 use walrelay_proto::wal::Layout;
 
 use crate::disk::{Dir, DirLock};
-use crate::settings::Settings;
+use crate::pgclient::Upstream;
+use crate::receiver;
+use crate::settings::{Settings, SharedSettings};
 use crate::wal::{Log, Mode, Origin};
 
 /// What a directory may hold although it has no log yet: what a file system or an interrupted
 /// first start puts there.
-const HARMLESS: [&str; 3] = ["lost+found", "control.tmp", "wal"];
+const HARMLESS: [&str; 5] = [
+    "lost+found",
+    "control.tmp",
+    "upstream",
+    "upstream.tmp",
+    "wal",
+];
 
 pub(super) fn lock(path: &Path) -> anyhow::Result<DirLock> {
     let missing: Vec<_> = path
@@ -33,11 +41,7 @@ pub(super) fn lock(path: &Path) -> anyhow::Result<DirLock> {
 }
 
 /// The layout of the log in `dir`, which must be of this mode, or `None` if one may be created.
-pub(super) fn inspect(
-    dir: &Dir,
-    mode: Mode,
-    settings: &Settings,
-) -> anyhow::Result<Option<Layout>> {
+fn inspect(dir: &Dir, mode: Mode, settings: &Settings) -> anyhow::Result<Option<Layout>> {
     let path = dir.path();
     match Log::identify(dir)? {
         Some((found, layout)) if found == mode => return Ok(Some(layout)),
@@ -79,6 +83,20 @@ pub(super) fn inspect(
         );
     }
     Ok(None)
+}
+
+/// Creates a relay's log unless there is one. Only that needs the upstream, and waits for it.
+pub(super) async fn prepare_relay(
+    dir: &Dir,
+    upstream: &Upstream,
+    settings: &SharedSettings,
+) -> anyhow::Result<()> {
+    if inspect(dir, Mode::Relay, &settings.get())?.is_some() {
+        return Ok(receiver::recall(dir, upstream)?);
+    }
+    receiver::create(dir, upstream, settings).await?;
+    tracing::info!(path = ?dir.path(), "created a data directory");
+    Ok(())
 }
 
 /// Creates a primary's log, unless there is one.

@@ -11,6 +11,7 @@ use crate::backend::{Client, ConnectionKind, Limits, Pid, Registered};
 use crate::catalog::ADMIN_DATABASE;
 use crate::net::{self, Connection};
 use crate::node::{Node, Phase, Source};
+use crate::pgclient::Upstream;
 use crate::settings::{ServerFacts, SessionSettings};
 
 /// PostgreSQL cuts longer user and database names to this.
@@ -111,7 +112,10 @@ async fn admit(
         user: who.user.clone(),
         is_superuser: identity.rights.admin,
         relay: node.upstream().is_some(),
-        reported: Vec::new(),
+        reported: node
+            .upstream()
+            .map(Upstream::parameters)
+            .unwrap_or_default(),
     };
     let settings = SessionSettings::new(node.settings.clone(), facts, &parameters)?;
 

@@ -10,8 +10,8 @@ use crate::disk::{self, DiskResult};
 
 /// Makes the slot active, until it is dropped.
 pub struct HeldSlot {
-    slots: Slots,
-    slot: Arc<Mutex<Slot>>,
+    pub(super) slots: Slots,
+    pub(super) slot: Arc<Mutex<Slot>>,
 }
 
 impl HeldSlot {
@@ -131,6 +131,11 @@ impl Drop for HeldSlot {
         let mut all = self.slots.0.slots.lock();
         let mut slot = self.slot.lock();
         slot.inactive_since = Some(now());
+        if slot.state.logical().is_some_and(|logical| logical.giving) {
+            (self.slots).change(&mut slot, |state| {
+                state.logical_mut().map(|l| l.giving = false)
+            });
+        }
         match slot.stage {
             Stage::Transient => {
                 all.remove(&slot.state.name);

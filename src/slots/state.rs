@@ -1,7 +1,7 @@
 //! What is stored of a slot.
 
 use serde::{Deserialize, Serialize};
-use walrelay_proto::{FullXid, Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
+use walrelay_proto::{FullXid, Lsn, Oid, PgError, PgResult, SqlState};
 
 use crate::auth::Identity;
 
@@ -43,7 +43,9 @@ pub struct LogicalSlot {
     pub two_phase_at: Option<Lsn>,
     pub failover: bool,
     /// No consumer of this slot was given a later position, by data or by keepalive.
-    pub given: (TimelineId, Lsn),
+    pub given: Lsn,
+    /// It is being read, so the stored `given` may be behind.
+    pub giving: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,10 +5,10 @@ use walrelay_proto::wal::{Layout, SegmentSize};
 use super::*;
 use crate::wal::{Holder, Origin, Primary};
 
-const ONE: Pid = Pid(1);
+pub(super) const ONE: Pid = Pid(1);
 const TWO: Pid = Pid(2);
 
-fn open(dir: &TempDir) -> Slots {
+pub(super) fn open(dir: &TempDir) -> Slots {
     let (dir, settings, stats) = (Dir::os(dir), SharedSettings::default(), Stats::default());
     if Log::identify(&dir).unwrap().is_none() {
         let layout = Layout {
@@ -22,7 +22,7 @@ fn open(dir: &TempDir) -> Slots {
     Slots::open(&dir, log, settings, stats, Backends::default()).unwrap()
 }
 
-fn write_segments(slots: &Slots, count: usize) {
+pub(super) fn write_segments(slots: &Slots, count: usize) {
     for _ in 0..count {
         Primary::new(slots.0.log.clone()).switch();
     }

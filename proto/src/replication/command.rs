@@ -29,8 +29,8 @@ pub enum Command {
         start: Lsn,
         options: Vec<PluginOption>,
     },
-    /// Its options are left to the server that makes the backup.
-    BaseBackup,
+    /// The whole command, whose options are left to the server that makes the backup.
+    BaseBackup(String),
     UploadManifest,
 }
 
@@ -73,7 +73,7 @@ impl Command {
             return None;
         };
         let rule: fn(&mut Parser<'_>) -> PgResult<Command> = match keyword {
-            "BASE_BACKUP" => return Some(Ok(Command::BaseBackup)),
+            "BASE_BACKUP" => return Some(Ok(Command::BaseBackup(text.to_owned()))),
             "UPLOAD_MANIFEST" => |_| Ok(Command::UploadManifest),
             "IDENTIFY_SYSTEM" => |_| Ok(Command::IdentifySystem),
             "SHOW" => |p| p.setting_name().map(Command::Show),
@@ -103,7 +103,7 @@ impl Command {
             Command::AlterSlot { .. } => "ALTER_REPLICATION_SLOT",
             Command::DropSlot { .. } => "DROP_REPLICATION_SLOT",
             Command::StartPhysical { .. } | Command::StartLogical { .. } => "START_REPLICATION",
-            Command::BaseBackup => "BASE_BACKUP",
+            Command::BaseBackup(_) => "BASE_BACKUP",
             Command::UploadManifest => "UPLOAD_MANIFEST",
         }
     }

@@ -1,0 +1,358 @@
+//! Follows the upstream: one physical stream, stored byte for byte.
+//!
+//! Each round picks a host, checks that its WAL continues the relay's, changes timeline if that is
+//! due, and streams until something ends it. Stored WAL is served throughout. Nothing is
+//! acknowledged before it is durable here and the relay's own synchronous standbys have it.
+//!
+//! [`plan`] and [`pace`] make the decisions, without I/O.
+
+mod bootstrap;
+mod hosts;
+mod pace;
+mod plan;
+mod source;
+mod stream;
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+pub use bootstrap::{create, recall};
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+use walrelay_proto::replication::Streamed;
+use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId};
+
+use self::pace::Backoff;
+use self::plan::{Local, Obstacle, START_OVER, Span};
+use self::source::Source;
+use crate::disk::blocking;
+use crate::node::Node;
+use crate::pgclient::{LinkState, Upstream, unexpected};
+use crate::settings::Settings;
+use crate::stats::Positions;
+use crate::wal::{Health, Ingest, Log};
+
+/// The receiver's task.
+pub struct Following {
+    stop: CancellationToken,
+    task: JoinHandle<()>,
+}
+
+impl Following {
+    pub fn start(node: Arc<Node>, upstream: Upstream) -> Following {
+        let stop = CancellationToken::new();
+        let receiver = Receiver {
+            ingest: Ingest::new(node.log.clone()),
+            acknowledged: Positions::default(),
+            complaints: Complaints::default(),
+            stop: stop.clone(),
+            node,
+            upstream,
+        };
+        receiver.upstream.update(|link| {
+            link.slot_name = receiver.node.settings.get().primary_slot_name.clone();
+            link.received = receiver.ingest.end();
+        });
+        let task = tokio::spawn(receiver.run());
+        Following { stop, task }
+    }
+
+    /// Returns once nothing more will be appended to the log.
+    pub async fn stop(self) {
+        self.stop.cancel();
+        if let Err(error) = self.task.await {
+            tracing::error!("the receiver failed: {error}");
+        }
+    }
+}
+
+struct Receiver {
+    node: Arc<Node>,
+    upstream: Upstream,
+    ingest: Ingest,
+    /// It only rises, but for a fork.
+    acknowledged: Positions,
+    complaints: Complaints,
+    stop: CancellationToken,
+}
+
+/// A timeline to change to.
+struct Switch {
+    timeline: TimelineId,
+    fork: Lsn,
+    history: Vec<u8>,
+}
+
+impl Receiver {
+    async fn run(mut self) {
+        let (stop, mut backoff) = (self.stop.clone(), Backoff::default());
+        while !stop.is_cancelled() {
+            let before = self.ingest.end();
+            let outcome = self.round().await;
+            if self.ingest.end() != before {
+                backoff = Backoff::default();
+            }
+            let (state, error) = match &outcome {
+                Ok(()) => (LinkState::Connecting, None),
+                Err(Obstacle::Passing(error)) if error.code == SqlState::DISK_FULL => {
+                    (LinkState::DiskFull, Some(error.clone()))
+                }
+                Err(Obstacle::Passing(error)) => (LinkState::Connecting, Some(error.clone())),
+                Err(Obstacle::Refusal(error)) => (LinkState::Refused, Some(error.clone())),
+            };
+            (self.upstream).update(|link| (link.state, link.error) = (state, error));
+            if let Err(obstacle) = outcome {
+                self.node.stats.upstream.failures.increment();
+                self.complaints.log(&obstacle);
+                let pause = backoff.next(self.node.settings.get().wal_retrieve_retry_interval);
+                stop.run_until_cancelled(tokio::time::sleep(pause)).await;
+            }
+        }
+    }
+
+    /// One connection. `Ok` asks for the next at once.
+    async fn round(&mut self) -> Result<(), Obstacle> {
+        let (node, stop) = (self.node.clone(), self.stop.clone());
+        let settings = node.settings.get();
+        let preparation = while_writable(&node.log, in_time(&settings, self.prepare()));
+        match stop.run_until_cancelled(preparation).await.transpose()? {
+            None => Ok(()),
+            Some((_, Some(switch))) => Ok(self.switch(switch).await?),
+            Some((source, None)) => {
+                let host = source.client.host().clone();
+                let following = while_writable(&node.log, self.follow(source));
+                let outcome = stop.run_until_cancelled(following).await;
+                outcome.unwrap_or(Ok(())).map_err(|o| o.at(&host))
+            }
+        }
+    }
+
+    /// Finds a server whose WAL continues ours, and changes nothing in the log.
+    async fn prepare(&self) -> Result<(Source, Option<Switch>), Obstacle> {
+        self.node.log.flush(self.ingest.end()).await;
+        let local = local(&self.node.log);
+        let accept = |remote: &_| plan::plan(&local, remote).map(drop);
+        let mut source = Source::choose(&self.upstream, accept).await?;
+        let host = source.client.host().clone();
+        let checks = async {
+            let plan = plan::plan(&local, &source.remote)?;
+            if let Some(span) = plan.overlap {
+                self.compare(&mut source, span).await?;
+            }
+            (source.ensure_slot(&self.node.settings.get().primary_slot_name)).await?;
+            let parameters = source.parameters().await?;
+            bootstrap::remember(&self.node.dir, &self.upstream, parameters).await?;
+            self.fetch_older_histories(&mut source).await?;
+            let Some((timeline, fork)) = plan.switch else {
+                return Ok(None);
+            };
+            Ok(Some(Switch {
+                timeline,
+                fork,
+                history: bootstrap::required_history(&mut source, timeline).await?,
+            }))
+        };
+        let switch = checks
+            .await
+            .map_err(|obstacle: Obstacle| obstacle.at(&host))?;
+        Ok((source, switch))
+    }
+
+    async fn compare(&self, source: &mut Source, span: Span) -> Result<(), Obstacle> {
+        let (log, mut at) = (&self.node.log, span.from);
+        let mut reader = log.reader();
+        if !source.start(None, span.from, span.timeline).await? {
+            return Ok(());
+        }
+        while at < span.to {
+            let frame = match source.client.reply().await {
+                Ok(frame) if frame.tag == b'd' => frame,
+                Ok(frame) => return Err(unexpected(&frame).into()),
+                Err(error) => {
+                    // Then the back link of the next record is the only check there is.
+                    let error = source.recover(error).await;
+                    let removed = error.code == SqlState::UNDEFINED_FILE;
+                    return if removed { Ok(()) } else { Err(error.into()) };
+                }
+            };
+            let Streamed::Data { mut data, .. } = Streamed::parse(&frame.body)? else {
+                continue;
+            };
+            while !data.is_empty() && at < span.to {
+                let upto = span.to.min(at + data.len() as u64);
+                let ours = reader.read(at, upto, data.len()).await?.bytes;
+                if let Some(offset) = ours.iter().zip(data).position(|(a, b)| a != b) {
+                    let message = format!(
+                        "the server has a different history: its WAL at {} is not the relay's, \
+                         as happens when a copy is restored without a new timeline",
+                        at + offset as u64
+                    );
+                    return Err(Obstacle::refusal(message, START_OVER));
+                }
+                (at, data) = (at + ours.len() as u64, &data[ours.len()..]);
+            }
+        }
+        Ok(source.stop().await?)
+    }
+
+    /// A standby asks for the history file of each timeline between its own and the relay's.
+    async fn fetch_older_histories(&self, source: &mut Source) -> PgResult<()> {
+        let log = &self.node.log;
+        let known = log.history();
+        let ancestors = known.forks().iter().map(|fork| fork.from.0);
+        // Those in between are branches that were given up. Only recent ones can still be asked for.
+        let newest = known.timeline().0;
+        let recent = newest.saturating_sub(16)..newest;
+        for timeline in ancestors.chain(recent).filter(|&n| n > 1).map(TimelineId) {
+            let (reading, writing) = (log.clone(), log.clone());
+            if blocking(move || reading.history_file(timeline))
+                .await?
+                .is_none()
+                && let Some(content) = source.history_file(timeline).await?
+            {
+                blocking(move || writing.store_history_file(timeline, &content)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn switch(&mut self, switch: Switch) -> PgResult<()> {
+        let Switch {
+            timeline,
+            fork,
+            history,
+        } = switch;
+        let surplus = self.ingest.end().since(fork);
+        let slots = self.node.slots.clone();
+        let switched = match blocking(move || slots.prepare_fork(fork)).await {
+            Ok(()) => self.ingest.switch_timeline(timeline, history).await,
+            Err(error) => Err(error.into()),
+        };
+        switched.inspect_err(|_| self.node.slots.call_off_fork())?;
+        self.node.syncrep.rewind(fork);
+        self.acknowledged = self.acknowledged.to_array().map(|lsn| lsn.min(fork)).into();
+        self.upstream.update(|link| {
+            (link.received, link.acknowledged) = (fork, self.acknowledged.flush);
+        });
+        self.node.stats.upstream.timeline_switches.increment();
+        tracing::info!("switched to timeline {timeline} at {fork}");
+        if surplus > 0 {
+            tracing::warn!("set aside {surplus} bytes of WAL past the fork at {fork}");
+        }
+        Ok(())
+    }
+
+    async fn follow(&mut self, mut source: Source) -> Result<(), Obstacle> {
+        let (node, upstream) = (self.node.clone(), self.upstream.clone());
+        let (start, timeline) = (self.ingest.end(), node.log.flushed().timeline);
+        let settings = node.settings.get();
+        let opening = open(&mut source, &settings.primary_slot_name, start, timeline);
+        if !in_time(&settings, opening).await? {
+            return Ok(());
+        }
+        let Source { mut client, remote } = source;
+        let host = client.host().clone();
+        node.stats.upstream.connects.increment();
+        upstream.update(|link| {
+            (link.state, link.error) = (LinkState::Streaming, None);
+            link.host = Some(host.clone());
+            link.streams += 1;
+            (link.start, link.start_timeline) = (start, timeline);
+            link.upstream_end = remote.end;
+            link.last_received = Some(SystemTime::now().into());
+        });
+        tracing::info!("streaming from {host} at {start} on timeline {timeline}");
+        self.complaints = Complaints::default();
+        tokio::select! {
+            outcome = self.stream(&mut client) => outcome,
+            promoted = hosts::tend(&node, &upstream, &host, &remote) => {
+                tracing::warn!("leaving {host}, because {promoted} is on a newer timeline");
+                Ok(())
+            }
+        }
+    }
+}
+
+async fn open(
+    source: &mut Source,
+    slot: &str,
+    start: Lsn,
+    timeline: TimelineId,
+) -> Result<bool, Obstacle> {
+    match source.start(Some(slot), start, timeline).await {
+        // PostgreSQL 18 refuses a slot that it has invalidated, even if the WAL is there.
+        Err(error) if error.code == SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE => {
+            tracing::warn!("replacing the relay's slot upstream: {error}");
+            source.drop_slot(slot).await?;
+            source.ensure_slot(slot).await?;
+            Ok(source.start(Some(slot), start, timeline).await?)
+        }
+        Err(error) if error.code == SqlState::OBJECT_IN_USE => Err(error
+            .with_hint(
+                "A lost connection frees it within the upstream's wal_sender_timeout. If another \
+                 relay uses it, give each its own primary_slot_name.",
+            )
+            .into()),
+        outcome => Ok(outcome?),
+    }
+}
+
+fn local(log: &Log) -> Local {
+    Local {
+        layout: log.layout(),
+        history: (*log.history()).clone(),
+        oldest: log.oldest(),
+        end: log.flushed().lsn,
+    }
+}
+
+/// Gives `work` up when the log can take no more. A relay that stayed connected without reading
+/// would hold up the upstream's shutdown.
+async fn while_writable<T>(
+    log: &Log,
+    work: impl Future<Output = Result<T, Obstacle>>,
+) -> Result<T, Obstacle> {
+    let mut health = log.health();
+    let trouble = async {
+        loop {
+            if let Health::Full(error) | Health::Failed(error) = &*health.borrow_and_update() {
+                return PgError::from(error.clone());
+            }
+            // The sender is the log's, which outlives this.
+            let _ = health.changed().await;
+        }
+    };
+    tokio::select! {
+        biased;
+        error = trouble => Err(Obstacle::Passing(error)),
+        outcome = work => outcome,
+    }
+}
+
+/// Bounds an exchange of commands by `wal_receiver_timeout`.
+async fn in_time<T>(
+    settings: &Settings,
+    exchange: impl Future<Output = Result<T, Obstacle>>,
+) -> Result<T, Obstacle> {
+    let Some(limit) = settings.wal_receiver_timeout else {
+        return exchange.await;
+    };
+    let message = "the upstream did not answer within wal_receiver_timeout";
+    (tokio::time::timeout(limit, exchange).await)
+        .unwrap_or_else(|_| Err(PgError::new(SqlState::CONNECTION_FAILURE, message).into()))
+}
+
+/// Logs an obstacle once, however many attempts run into it.
+#[derive(Default)]
+struct Complaints(Option<Obstacle>);
+
+impl Complaints {
+    fn log(&mut self, obstacle: &Obstacle) {
+        match obstacle {
+            _ if self.0.as_ref() == Some(obstacle) => {}
+            Obstacle::Passing(error) => tracing::warn!("not following the upstream: {error}"),
+            Obstacle::Refusal(error) => tracing::error!("cannot follow the upstream: {error}"),
+        }
+        self.0 = Some(obstacle.clone());
+    }
+}

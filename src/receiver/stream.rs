@@ -1,0 +1,213 @@
+//! One stream from the upstream: WAL into the log, and acknowledgements back.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use futures::FutureExt;
+use tokio::time::MissedTickBehavior;
+use walrelay_proto::replication::{HotStandbyFeedback, StatusUpdate, Streamed};
+use walrelay_proto::wire::Frame;
+use walrelay_proto::{Lsn, PgError, SqlState, Timestamp};
+
+use super::Receiver;
+use super::pace::{Due, Intervals, Pace, acknowledgement};
+use super::plan::{Obstacle, START_OVER};
+use crate::node::Node;
+use crate::pgclient::{Client, parse_error, unexpected};
+
+/// An upstream that leaves this much feedback unread gets no more until it has read it.
+const MAX_FEEDBACK_BACKLOG: usize = 64 * 1024;
+/// A PostgreSQL standby passes its own standbys' feedback on every ten seconds.
+const HORIZON_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The oldest transactions that the relay's standbys need, be they connected or away on a slot.
+fn oldest_xmins(node: &Node) -> HotStandbyFeedback {
+    if !node.settings.get().hot_standby_feedback {
+        return HotStandbyFeedback::default();
+    }
+    let (slots, senders) = (node.slots.list(), node.stats.senders());
+    let valid = slots.iter().filter(|slot| slot.state.invalidated.is_none());
+    let physical = valid.filter_map(|slot| slot.state.physical());
+    let slotless = senders.iter().filter_map(|sender| sender.xmin);
+    HotStandbyFeedback {
+        xmin: physical
+            .clone()
+            .filter_map(|slot| slot.xmin)
+            .chain(slotless)
+            .min(),
+        catalog_xmin: physical.filter_map(|slot| slot.catalog_xmin).min(),
+        ..Default::default()
+    }
+}
+
+fn lost(message: &str) -> Obstacle {
+    Obstacle::Passing(PgError::new(SqlState::CONNECTION_FAILURE, message))
+}
+
+/// What the messages of one read said.
+#[derive(Default)]
+struct Batch {
+    upstream_end: Lsn,
+    sent: Timestamp,
+    reply_requested: bool,
+    timeline_ended: bool,
+}
+
+impl Receiver {
+    /// Returns `Ok` at the end of the timeline. Cancel-safe.
+    pub(super) async fn stream(&mut self, client: &mut Client) -> Result<(), Obstacle> {
+        let node = self.node.clone();
+        let mut flushed = node.log.subscribe();
+        let mut quorum = node.syncrep.subscribe_quorum();
+        let mut settings = node.settings.subscribe();
+        let (mut horizon, mut told_horizon) = (oldest_xmins(&node), None);
+        let mut horizon_checks = tokio::time::interval(HORIZON_INTERVAL);
+        horizon_checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut pace = Pace::new(Instant::now());
+        let mut timer = std::pin::pin!(tokio::time::sleep_until(Instant::now().into()));
+        loop {
+            let current = settings.borrow_and_update().clone();
+            let intervals = Intervals {
+                timeout: current.wal_receiver_timeout,
+                status: current.wal_receiver_status_interval,
+            };
+            flushed.mark_unchanged();
+            let quorum_now = *quorum.borrow_and_update();
+            let durable = node.log.acknowledgeable();
+            self.acknowledged = acknowledgement(self.acknowledged, durable, quorum_now);
+
+            let now = Instant::now();
+            let due = pace.poll(now, intervals, self.acknowledged);
+            let is_read = client.backlog() < MAX_FEEDBACK_BACKLOG;
+            match due {
+                Some(Due::Silent) => {
+                    return Err(lost("the upstream was silent for wal_receiver_timeout"));
+                }
+                Some(Due::ShutdownHeldUp) => {
+                    return Err(lost(
+                        "left the upstream, which is shutting down, because the relay's \
+                         synchronous standbys have not acknowledged its last WAL",
+                    ));
+                }
+                Some(Due::Status { reply_requested }) if is_read => {
+                    self.report(client, reply_requested);
+                }
+                _ => {}
+            }
+            if is_read && told_horizon.replace(horizon) != Some(horizon) {
+                let sent = SystemTime::now().into();
+                HotStandbyFeedback { sent, ..horizon }.write(client.out());
+            }
+            // A failure shows in the next read, after what the upstream said last.
+            let _ = client.flush().now_or_never();
+
+            // A timer that is early costs one more turn, and moving it would cost on every turn.
+            let deadline = pace.deadline(intervals).map(tokio::time::Instant::from);
+            if let Some(deadline) = deadline
+                && (timer.is_elapsed() || deadline < timer.deadline())
+            {
+                timer.as_mut().reset(deadline);
+            }
+            tokio::select! {
+                biased;
+                _ = horizon_checks.tick() => horizon = oldest_xmins(&node),
+                frame = client.read() => {
+                    let batch = self.take_batch(frame?, client).await?;
+                    if batch.timeline_ended {
+                        return Ok(());
+                    }
+                    let now = Instant::now();
+                    pace.heard(now);
+                    if batch.reply_requested {
+                        pace.asked(now, self.acknowledged.flush < self.ingest.end());
+                    }
+                }
+                _ = flushed.changed() => {}
+                _ = quorum.changed() => {}
+                _ = settings.changed() => {}
+                () = &mut timer, if deadline.is_some() => {}
+            }
+        }
+    }
+
+    fn report(&self, client: &mut Client, reply_requested: bool) {
+        let status = StatusUpdate {
+            write: self.acknowledged.write,
+            flush: self.acknowledged.flush,
+            apply: self.acknowledged.apply,
+            sent: SystemTime::now().into(),
+            reply_requested,
+        };
+        status.write(client.out());
+        self.upstream
+            .update(|link| link.acknowledged = status.flush);
+    }
+
+    /// Handles `first` and every message that came with it.
+    async fn take_batch(&mut self, first: Frame, client: &mut Client) -> Result<Batch, Obstacle> {
+        let (mut batch, before) = (Batch::default(), self.ingest.end());
+        let mut outcome = self.take(first, &mut batch).await;
+        while outcome.is_ok()
+            && !batch.timeline_ended
+            && let Some(frame) = client.try_read()?
+        {
+            outcome = self.take(frame, &mut batch).await;
+        }
+        let (received, now) = (self.ingest.end(), Some(SystemTime::now().into()));
+        (self.node.stats.upstream.received_bytes).add(received.since(before));
+        self.upstream.update(|link| {
+            (link.received, link.last_received) = (received, now);
+            if batch.upstream_end != Lsn::INVALID {
+                link.last_sent = Some(batch.sent);
+            }
+            if batch.upstream_end > link.upstream_end {
+                (link.upstream_end, link.upstream_end_time) = (batch.upstream_end, link.last_sent);
+            }
+        });
+        outcome.map(|()| batch)
+    }
+
+    async fn take(&mut self, frame: Frame, batch: &mut Batch) -> Result<(), Obstacle> {
+        match frame.tag {
+            b'd' => match Streamed::parse(&frame.body)? {
+                Streamed::Data {
+                    start,
+                    wal_end,
+                    sent,
+                    data,
+                } => {
+                    self.ingest.append(start, data).await.map_err(bad_wal)?;
+                    (batch.upstream_end, batch.sent) = (wal_end, sent);
+                }
+                Streamed::Keepalive(keepalive) => {
+                    (batch.upstream_end, batch.sent) = (keepalive.position, keepalive.sent);
+                    batch.reply_requested |= keepalive.reply_requested;
+                }
+            },
+            b'c' => batch.timeline_ended = true,
+            b'C' => return Err(lost("the upstream has shut down")),
+            b'E' => return Err(gap_or(parse_error(&frame.body))),
+            b'N' | b'S' => {}
+            _ => return Err(unexpected(&frame).into()),
+        }
+        Ok(())
+    }
+}
+
+fn bad_wal(error: PgError) -> Obstacle {
+    if error.code != SqlState::DATA_CORRUPTED {
+        return Obstacle::Passing(error);
+    }
+    let message = format!("its WAL does not continue the relay's: {}", error.message);
+    Obstacle::refusal(message, START_OVER)
+}
+
+fn gap_or(error: PgError) -> Obstacle {
+    if error.code != SqlState::UNDEFINED_FILE {
+        return error.into();
+    }
+    Obstacle::refusal(
+        format!("there is a gap in the WAL: {}", error.message),
+        "Copy the missing segments from an archive to the upstream's pg_wal, or start the relay \
+         with an empty data directory. Check max_slot_wal_keep_size upstream.",
+    )
+}

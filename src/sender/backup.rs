@@ -1,0 +1,185 @@
+//! Base backups, which a relay passes through to its upstream as the client's own role.
+//!
+//! The client then streams the backup's WAL from the relay. So the relay pins its WAL before it
+//! asks, and lets the client learn the start position only once it can serve from there.
+
+use bytes::BufMut;
+use walrelay_proto::wire::Frame;
+use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId};
+
+use super::{Sender, unsupported};
+use crate::backend::ConnectionKind;
+use crate::net::Connection;
+use crate::node::Node;
+use crate::pgclient::{Client, Row, field, parse_error, unexpected};
+use crate::wal::Holder;
+
+/// The upstream connection that took a manifest, on which the incremental backup must follow.
+#[derive(Default)]
+pub struct Manifest(Option<Box<Client>>);
+
+fn not_ready(message: String) -> PgError {
+    PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+}
+
+impl Sender<'_> {
+    pub(super) async fn base_backup(&mut self, command: &str) -> PgResult<()> {
+        let mut server = self.backup_connection("BASE_BACKUP").await?;
+        let (node, client) = (self.node, &mut *self.client);
+        let backup = self.backend.interruptible(async {
+            let pin = node.log.pin_at_least(Lsn::INVALID, Holder::Backup);
+            server.send_query(command)?;
+            let description = next(&mut server, client).await?;
+            let position = next(&mut server, client).await?;
+            let (start, timeline) = start_position(&position)?;
+            let first = node.log.layout().segment_size.start(start);
+            if first < pin.lsn() {
+                let oldest = pin.lsn();
+                return Err(not_ready(format!(
+                    "the backup would start at {start}, before the relay's oldest WAL at {oldest}"
+                ))
+                .with_hint("Run CHECKPOINT on the primary and try again."));
+            }
+            pin.advance(first);
+            tokio::select! {
+                reached = reach(node, timeline, start) => reached?,
+                error = client.closed() => return Err(error),
+            }
+            forward(client, description);
+            forward(client, position);
+            pass_answer(&mut server, client).await
+        });
+        let outcome = backup.await;
+        if outcome.is_err() {
+            // The upstream may be waiting for a checkpoint, and would not notice that we left.
+            let token = server.cancel_token();
+            tokio::spawn(async move { token.cancel().await });
+        }
+        outcome
+    }
+
+    pub(super) async fn upload_manifest(&mut self) -> PgResult<()> {
+        let mut server = self.backup_connection("UPLOAD_MANIFEST").await?;
+        let client = &mut *self.client;
+        let upload = async {
+            server.send_query("UPLOAD_MANIFEST")?;
+            let invitation = next(&mut server, client).await?;
+            forward(client, invitation);
+            client.flush().await?;
+            loop {
+                let frame = client.read().await?;
+                if !matches!(frame.tag, b'd' | b'c' | b'f' | b'H' | b'S') {
+                    let message = "unexpected message during UPLOAD_MANIFEST";
+                    return Err(PgError::fatal(SqlState::PROTOCOL_VIOLATION, message));
+                }
+                server.send(frame.tag, &frame.body);
+                server.flush().await?;
+                if matches!(frame.tag, b'c' | b'f') {
+                    return pass_answer(&mut server, client).await;
+                }
+            }
+        };
+        self.backend.interruptible(upload).await?;
+        self.manifest.0 = Some(server);
+        Ok(())
+    }
+
+    async fn backup_connection(&mut self, command: &str) -> PgResult<Box<Client>> {
+        self.identity.require_physical("take a base backup")?;
+        let Some(upstream) = self.node.upstream() else {
+            let detail = "A walrelay primary has WAL, but no data files.";
+            return Err(unsupported(command).with_detail(detail));
+        };
+        if let Some(server) = self.manifest.0.take() {
+            return Ok(server);
+        }
+        let name = self.settings.application_name().to_owned();
+        let connect = async {
+            // Only a host that is being followed is known to have the relay's WAL.
+            let mut link = upstream.subscribe();
+            let settled = link.wait_for(|link| link.state.is_connected() || link.error.is_some());
+            if let Some(error) = settled.await.ok().and_then(|link| link.error.clone()) {
+                let message = "cannot take a backup while the relay is not following its upstream";
+                return Err(not_ready(message.into()).with_detail(error.to_string()));
+            }
+            let parameters = vec![("application_name".into(), name)];
+            (upstream.connect_as(self.identity, "", ConnectionKind::Physical, parameters)).await
+        };
+        self.backend.interruptible(connect).await.map(Box::new)
+    }
+}
+
+fn start_position(frame: &Frame) -> PgResult<(Lsn, TimelineId)> {
+    if frame.tag != b'D' {
+        return Err(unexpected(frame));
+    }
+    let text = |value: Option<&[u8]>| Some(String::from_utf8_lossy(value?).into_owned());
+    let row: Row = Client::values(frame)?.into_iter().map(text).collect();
+    Ok((field(&row, 0)?, TimelineId(field(&row, 1)?)))
+}
+
+/// Waits until the log has `lsn`, for as long as it keeps coming nearer.
+async fn reach(node: &Node, timeline: TimelineId, lsn: Lsn) -> PgResult<()> {
+    let mut flushed = node.log.subscribe();
+    loop {
+        let now = *flushed.borrow_and_update();
+        if now.timeline >= timeline && now.lsn >= lsn {
+            return Ok(());
+        }
+        let patience = node.settings.get().wal_receiver_timeout;
+        let patience = patience.unwrap_or(std::time::Duration::MAX);
+        if (tokio::time::timeout(patience, flushed.changed()).await).is_err() {
+            return Err(not_ready(format!(
+                "the backup would start at {lsn}, but the relay has received no WAL past {}",
+                now.lsn
+            )));
+        }
+    }
+}
+
+fn forward(client: &mut Connection, frame: Frame) {
+    client.out().put_u8(frame.tag);
+    client.out().put_u32(frame.body.len() as u32 + 4);
+    client.send(frame.body);
+}
+
+/// The upstream's next message, with notices passed on meanwhile. At most one read's worth of
+/// messages waits for the client.
+async fn next(server: &mut Client, client: &mut Connection) -> PgResult<Frame> {
+    loop {
+        let frame = match server.try_read()? {
+            Some(frame) => frame,
+            None => {
+                client.flush().await?;
+                tokio::select! {
+                    frame = server.read() => frame?,
+                    error = client.closed() => return Err(error),
+                }
+            }
+        };
+        match frame.tag {
+            b'E' => return Err(parse_error(&frame.body)),
+            b'N' => forward(client, frame),
+            b'S' => {}
+            _ => return Ok(frame),
+        }
+    }
+}
+
+/// Passes the rest of an answer on, but for its last CommandComplete, which is the caller's.
+async fn pass_answer(server: &mut Client, client: &mut Connection) -> PgResult<()> {
+    let mut completion = None;
+    loop {
+        let frame = next(server, client).await?;
+        if frame.tag == b'Z' {
+            return Ok(());
+        }
+        if let Some(earlier) = completion.take() {
+            forward(client, earlier);
+        }
+        match frame.tag {
+            b'C' => completion = Some(frame),
+            _ => forward(client, frame),
+        }
+    }
+}

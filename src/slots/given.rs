@@ -1,0 +1,186 @@
+//! How far each logical slot's consumer has been taken, so that a fork invalidates exactly the
+//! slots that were taken past it.
+//!
+//! The exact position is kept in memory. What is durable is that the slot was being read. After a
+//! crash such a slot counts as given all that it could have been: the whole log, or what
+//! `synchronized_standby_slots` had released of it.
+
+use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId};
+
+use super::{HeldSlot, Invalidation, InvalidationReason, SlotKind, SlotState, Slots};
+use crate::disk::{DiskResult, Format};
+use crate::wal::Mode;
+
+const RELEASED: &str = "released";
+const FORMAT: Format = Format {
+    kind: "released",
+    version: 1,
+};
+
+/// Where a timeline was left.
+#[derive(Clone, Copy)]
+pub(super) struct Fence {
+    timeline: TimelineId,
+    at: Lsn,
+}
+
+impl HeldSlot {
+    /// To be called before a logical slot's first output.
+    pub async fn begin_giving(&self) -> DiskResult<()> {
+        if self.slots.0.log.mode() == Mode::Primary {
+            return Ok(());
+        }
+        self.update(|state| state.logical_mut().map(|slot| slot.giving = true));
+        self.save().await
+    }
+
+    /// To be called before the consumer is told of `lsn` in any way, by data, by a keepalive, or as
+    /// the slot's position. `timeline` is the one that was being decoded when `lsn` was published.
+    pub fn give(&self, timeline: TimelineId, lsn: Lsn) -> PgResult<()> {
+        {
+            let state = &mut self.slot.lock().state;
+            let is_valid = state.invalidated.is_none();
+            if let Some(slot) = state.logical_mut().filter(|_| is_valid) {
+                let fences = self.slots.0.fences.read();
+                if (fences.iter()).any(|fence| timeline <= fence.timeline && lsn > fence.at) {
+                    let message = "terminating connection because of a timeline switch";
+                    return Err(PgError::fatal(SqlState::SERIALIZATION_FAILURE, message)
+                        .with_hint("Connect again. The slot has lost nothing."));
+                }
+                slot.given = slot.given.max(lsn);
+                return Ok(());
+            }
+        }
+        self.check_valid()
+    }
+}
+
+impl Slots {
+    /// Accounts for what was given before a crash. Blocks.
+    pub(super) fn recover_given(&self, states: &mut [SlotState]) -> DiskResult<()> {
+        let bound = self.0.log.flushed().record_end;
+        let bound = self
+            .released()?
+            .map_or(bound, |released| released.min(bound));
+        for slot in states.iter_mut().filter_map(SlotState::logical_mut) {
+            if std::mem::take(&mut slot.giving) {
+                slot.given = slot.given.max(bound);
+            }
+        }
+        Ok(())
+    }
+
+    /// The promise of [`Slots::set_released`]. Blocks.
+    pub fn released(&self) -> DiskResult<Option<Lsn>> {
+        self.0.dir.load(RELEASED, FORMAT)
+    }
+
+    /// Promises durably that no slot has been or will be given a later position until the next
+    /// call, or takes the promise back. Blocks.
+    pub fn set_released(&self, limit: Option<Lsn>) -> DiskResult<()> {
+        match limit {
+            Some(limit) => self.0.dir.store(RELEASED, FORMAT, &limit),
+            None => self.0.dir.remove(RELEASED).and_then(|()| self.0.dir.sync()),
+        }
+    }
+
+    /// Readies the slots, durably, for the log to leave its timeline at `at`. Blocks.
+    pub fn prepare_fork(&self, at: Lsn) -> DiskResult<()> {
+        let timeline = self.0.log.flushed().timeline;
+        // From here on no slot is given more, so what is read of each below is final.
+        self.0.fences.write().push(Fence { timeline, at });
+        for slot in self.all() {
+            let mut slot = slot.lock();
+            let given = self.change(&mut slot, |state| match &mut state.kind {
+                SlotKind::Physical(physical) => {
+                    physical.restart = physical.restart.map(|restart| restart.min(at));
+                    None
+                }
+                SlotKind::Logical(logical) => logical.confirmed.max(Some(logical.given)),
+            });
+            if let Some(given) = given.filter(|&given| given > at) {
+                let reason = InvalidationReason::TimelineForked;
+                let detail = format!(
+                    "Its consumer was given position {given}, but a failover left timeline \
+                     {timeline} at {at}. It may hold changes that the new primary never had, and \
+                     would miss that primary's first."
+                );
+                self.invalidate_slot(&mut slot, Invalidation { reason, detail });
+            }
+        }
+        self.save_now()
+    }
+
+    /// Lets slots go on with the log's timeline, after a failure to leave it.
+    pub fn call_off_fork(&self) {
+        let timeline = self.0.log.flushed().timeline;
+        (self.0.fences.write()).retain(|fence| fence.timeline != timeline);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tempfile::TempDir;
+
+    use super::super::tests::{ONE, open, write_segments};
+    use super::*;
+    use crate::slots::LogicalSlot;
+
+    const FIRST: TimelineId = TimelineId(1);
+    const FORK: Lsn = Lsn(0x200000);
+
+    fn create(slots: &Slots, name: &str, slot: LogicalSlot) -> HeldSlot {
+        let state = SlotState::new(name, false, SlotKind::Logical(slot));
+        let held = slots.create(state, ONE).unwrap();
+        held.persist_now().unwrap();
+        held
+    }
+
+    fn invalid(slots: &Slots) -> Vec<String> {
+        let states = slots.list().into_iter().map(|slot| slot.state);
+        let invalid = states.filter(|state| state.invalidated.is_some());
+        invalid.map(|state| state.name).collect()
+    }
+
+    #[test]
+    fn a_fork_invalidates_what_passed_it_and_stops_the_rest_short() {
+        let dir = TempDir::new().unwrap();
+        let slots = open(&dir);
+        let [at, past] = ["at", "past"].map(|name| create(&slots, name, LogicalSlot::default()));
+        at.give(FIRST, FORK).unwrap();
+        past.give(FIRST, FORK + 1).unwrap();
+        let advanced = LogicalSlot {
+            confirmed: Some(FORK + 1),
+            ..Default::default()
+        };
+        let _advanced = create(&slots, "advanced", advanced);
+        slots.prepare_fork(FORK).unwrap();
+        assert_eq!(invalid(&open(&dir)), ["advanced", "past"]);
+
+        assert!(past.give(TimelineId(2), FORK).unwrap_err().detail.is_some());
+        assert!(at.give(FIRST, FORK + 1).unwrap_err().is_fatal());
+        at.give(FIRST, FORK).unwrap();
+        at.give(TimelineId(2), FORK + 1).unwrap();
+        slots.call_off_fork();
+        at.give(FIRST, FORK + 1).unwrap();
+    }
+
+    #[test]
+    fn a_crash_counts_against_a_slot_that_was_being_read() {
+        for (released, expected) in [(None, 1), (Some(FORK + 1), 1), (Some(FORK), 0)] {
+            let dir = TempDir::new().unwrap();
+            let slots = open(&dir);
+            write_segments(&slots, 3);
+            let giving = LogicalSlot {
+                giving: true,
+                ..Default::default()
+            };
+            drop(create(&slots, "finished", giving.clone()));
+            let _reading = create(&slots, "reading", giving);
+            slots.set_released(released).unwrap();
+            let slots = open(&dir);
+            slots.prepare_fork(FORK).unwrap();
+            assert_eq!(invalid(&slots), ["reading"][..expected]);
+        }
+    }
+}
