@@ -11,6 +11,7 @@ mod render;
 mod share;
 mod stream;
 mod test_decoding;
+mod wal2json;
 
 use std::sync::Arc;
 
@@ -40,9 +41,10 @@ pub struct Request {
 
 type Start = fn(Request) -> PgResult<Format>;
 
-const PLUGINS: [(&str, Start); 2] = [
+const PLUGINS: [(&str, Start); 3] = [
     ("pgoutput", Format::of::<pgoutput::PgOutput>),
     ("test_decoding", Format::of::<test_decoding::TestDecoding>),
+    ("wal2json", Format::of::<wal2json::Wal2Json>),
 ];
 
 fn find(plugin: &str) -> PgResult<Start> {

@@ -12,11 +12,16 @@ mod tree;
 use function::{Function, Value};
 
 use crate::heap::Datum;
+use crate::relation::{Coverage, Relation};
 use crate::values::{Array, Base, Encoding, Type};
 use crate::{PgError, PgResult, SqlState};
 
 #[derive(Clone, Debug)]
-pub struct Filter(Expr);
+pub struct Filter {
+    condition: Expr,
+    /// The attribute numbers that it mentions.
+    attributes: Vec<usize>,
+}
 
 #[derive(Clone, Debug)]
 enum Expr {
@@ -62,10 +67,36 @@ enum Elements {
 }
 
 impl Filter {
-    /// `encoding` is the database's. The error for an unsupported filter is a noun phrase, such
-    /// as "the function lower".
+    /// The filter of a publication's terms for `table`, if they have one. `encoding` is the
+    /// database's. The error names the publication, the table and what is not supported.
+    pub fn of(terms: &Coverage, table: &Relation, encoding: Encoding) -> Option<PgResult<Filter>> {
+        Some(Filter::parse(terms.filter.as_ref()?, encoding).map_err(|cause| {
+            let message = format!(
+                "the row filter of publication \"{}\" on table \"{}.{}\" cannot be evaluated: {}",
+                terms.publication, table.namespace, table.name, cause.message
+            );
+            let mut error = PgError::new(cause.code, message).with_hint(
+                "Rewrite the filter with ALTER PUBLICATION. A slot with earlier changes to send \
+                 must also be moved past them, or read another publication.",
+            );
+            error.detail.clone_from(&cause.detail);
+            error
+        }))
+    }
+
     pub fn parse(prqual: &[u8], encoding: Encoding) -> PgResult<Filter> {
-        compile::expression(&tree::parse(prqual)?, encoding).map(Filter)
+        let tree = tree::parse(prqual)?;
+        let mut attributes = Vec::new();
+        tree.visit(&mut |node| attributes.extend(node.get::<usize>("varattno")));
+        Ok(Filter {
+            condition: compile::expression(&tree, encoding)?,
+            attributes,
+        })
+    }
+
+    /// Whether it looks at the column of this index.
+    pub fn reads(&self, column: usize) -> bool {
+        self.attributes.contains(&(column + 1))
     }
 
     /// Whether a row passes. `row` has a datum for each of the table's columns.
@@ -75,7 +106,7 @@ impl Filter {
             row,
             subject: &Value::Null,
         };
-        Ok(scope.eval(&self.0)?.truth() == Some(true))
+        Ok(scope.eval(&self.condition)?.truth() == Some(true))
     }
 }
 
@@ -211,7 +242,7 @@ fn decide<'a>(
 }
 
 fn malformed() -> PgError {
-    PgError::new(SqlState::DATA_CORRUPTED, "a row filter is malformed")
+    PgError::new(SqlState::DATA_CORRUPTED, "the stored filter is malformed")
 }
 
 #[cfg(test)]
@@ -244,7 +275,10 @@ mod tests {
     #[test]
     fn an_unknown_function_is_named() {
         let error = Filter::parse(FILTER.replace("154", "4321").as_bytes(), Encoding::UTF8);
-        assert_eq!(error.unwrap_err().message, "the function with OID 4321");
+        assert_eq!(
+            error.unwrap_err().message,
+            "the function with OID 4321 is not supported"
+        );
     }
 
     #[test]

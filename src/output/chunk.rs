@@ -89,6 +89,8 @@ pub struct Out {
     bytes: Vec<u8>,
     /// Where the unfinished message starts.
     open: Option<usize>,
+    /// The position at which it was started.
+    opened_at: Lsn,
     pub(super) messages: u64,
     splices: Vec<Splice>,
     /// Each table's latest splice.
@@ -103,6 +105,7 @@ impl Out {
             at: Source::default(),
             bytes: Vec::new(),
             open: None,
+            opened_at: Lsn::INVALID,
             messages: 0,
             splices: Vec::new(),
             spliced: HashMap::default(),
@@ -115,6 +118,7 @@ impl Out {
     pub fn message(&mut self) -> &mut Vec<u8> {
         if self.open.is_none() {
             self.open = Some(self.bytes.len());
+            self.opened_at = self.at.lsn;
             self.bytes.put_bytes(0, self.framing.header_len());
         }
         &mut self.bytes
@@ -136,7 +140,12 @@ impl Out {
         self.check_length()?;
         if let Some(start) = self.open.take() {
             let message = &mut self.bytes[start..];
-            self.framing.finish(message, self.at, self.now, last);
+            // PostgreSQL labels a message in a stream when it starts, and a row when it ends.
+            let mut at = self.at;
+            if self.framing == Framing::Stream {
+                at.lsn = self.opened_at;
+            }
+            self.framing.finish(message, at, self.now, last);
             self.messages += 1;
         }
         Ok(())

@@ -1,23 +1,29 @@
 //! PostgreSQL's logical replication protocol, versions 1 to 4.
 
+mod filters;
 mod options;
+mod table;
 
 use bytes::BufMut;
 use walrelay_proto::relation::Relation;
-use walrelay_proto::values::OutputSettings;
-use walrelay_proto::{PgError, PgResult, SqlState, Xid};
+use walrelay_proto::values::{Format, Name, OutputSettings};
+use walrelay_proto::{PgResult, Xid};
 
 use super::Request;
 use super::chunk::Out;
 use super::plugin::{Message, Outcome, Plugin, RowChange, Transaction, Truncate, TwoPhase};
 use crate::changelog::{Action, Stamp};
 use options::Options;
+use table::Table;
 
 /// No message defines any flag yet.
 const NO_FLAGS: u8 = 0;
 
 pub struct PgOutput {
     options: Options,
+    /// In the database's encoding.
+    publications: Vec<Name>,
+    format: Format,
     settings: OutputSettings,
 }
 
@@ -71,15 +77,74 @@ impl PgOutput {
         }
         out.send()
     }
+
+    /// Sends what has to come before a change to this table.
+    #[inline]
+    fn introduce(
+        &self,
+        transaction: &mut Transaction<'_>,
+        table: &Table,
+        out: &mut Out,
+    ) -> PgResult<()> {
+        self.ensure_begun(transaction, out)?;
+        table
+            .announcements
+            .iter()
+            .for_each(|announcement| out.announce(announcement));
+        Ok(())
+    }
+
+    /// Sends the Insert, Update or Delete that these rows make. `put` appends one as TupleData.
+    #[inline]
+    fn send_rows<T>(
+        &self,
+        transaction: &mut Transaction<'_>,
+        table: &Table,
+        (action, old, new): (Action, Option<T>, Option<T>),
+        put: impl Fn(T, &mut Vec<u8>) -> PgResult<()>,
+        out: &mut Out,
+    ) -> PgResult<()> {
+        let tag = match action {
+            _ if old.is_none() && new.is_none() => return Ok(()),
+            Action::Insert => b'I',
+            Action::Update => b'U',
+            _ => b'D',
+        };
+        self.introduce(transaction, table, out)?;
+        let message = out.message();
+        message.push(tag);
+        message.extend_from_slice(&table.target.0.to_be_bytes());
+        if let Some(old) = old {
+            message.push(table.old_tag);
+            put(old, message)?;
+        }
+        if let Some(new) = new {
+            message.push(b'N');
+            put(new, message)?;
+        }
+        out.send()
+    }
 }
 
 impl Plugin for PgOutput {
-    type Table = std::convert::Infallible;
+    /// `None` if it is in none of the reader's publications.
+    type Table = Option<Table>;
 
     fn start(request: &Request) -> PgResult<PgOutput> {
+        let (options, settings) = (Options::parse(&request.options)?, request.settings.clone());
+        let publications = options
+            .publications
+            .iter()
+            .map(|name| settings.to_server(name));
         Ok(PgOutput {
-            options: Options::parse(&request.options)?,
-            settings: request.settings.clone(),
+            publications: publications.collect::<PgResult<_>>()?,
+            format: if options.binary {
+                Format::Binary
+            } else {
+                Format::Text
+            },
+            options,
+            settings,
         })
     }
 
@@ -99,16 +164,12 @@ impl Plugin for PgOutput {
         self.options.only_local && origin != 0
     }
 
-    fn table(&self, relation: Relation) -> PgResult<Self::Table> {
-        let message = format!(
-            "pgoutput cannot send table \"{}.{}\"",
-            relation.namespace, relation.name
-        );
-        Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message))
+    fn table(&self, relation: Relation) -> PgResult<Option<Table>> {
+        Table::new(self, relation)
     }
 
-    fn check(&self, table: &Self::Table, _: Action) -> PgResult<()> {
-        match *table {}
+    fn check(&self, table: &Option<Table>, action: Action) -> PgResult<()> {
+        table.as_ref().map_or(Ok(()), |table| table.check(action))
     }
 
     fn begin(&self, transaction: &mut Transaction<'_>, out: &mut Out) -> PgResult<()> {
@@ -120,21 +181,56 @@ impl Plugin for PgOutput {
 
     fn row(
         &self,
-        _: &mut Transaction<'_>,
-        table: &Self::Table,
-        _: &RowChange<'_>,
-        _: &mut Out,
+        transaction: &mut Transaction<'_>,
+        table: &Option<Table>,
+        row: &RowChange<'_>,
+        out: &mut Out,
     ) -> PgResult<()> {
-        match *table {}
+        let Some(table) = table.as_ref().filter(|table| table.publishes(row.action)) else {
+            return Ok(());
+        };
+        let filters = table.filters.of(row.action)?;
+        if filters.is_empty() && !table.is_redirected() {
+            let put = |tuple, out: &mut Vec<u8>| {
+                table.put_fields(self, row, table.own_fields(tuple), out)
+            };
+            return self.send_rows(transaction, table, (row.action, row.old, row.new), put, out);
+        }
+        let fields = |tuple: Option<_>| tuple.map(|tuple| table.fields(row, tuple)).transpose();
+        let seen = filters::apply(filters, (row.action, fields(row.old)?, fields(row.new)?))?;
+        let put = |fields: Vec<_>, out: &mut Vec<u8>| {
+            table.put_fields(self, row, fields.into_iter().map(Ok), out)
+        };
+        self.send_rows(transaction, table, seen, put, out)
     }
 
     fn truncate(
         &self,
-        _: &mut Transaction<'_>,
-        _: &Truncate<Self::Table>,
-        _: &mut Out,
+        transaction: &mut Transaction<'_>,
+        truncate: &Truncate<Option<Table>>,
+        out: &mut Out,
     ) -> PgResult<()> {
-        Ok(())
+        // Emptying a partition does not empty the ancestor that it is sent as.
+        let tables = truncate
+            .tables
+            .iter()
+            .filter_map(|table| table.as_ref().as_ref());
+        let is_sent = |table: &&Table| table.publishes(Action::Truncate) && !table.is_redirected();
+        let tables: Vec<_> = tables.filter(is_sent).collect();
+        if tables.is_empty() {
+            return Ok(());
+        }
+        for table in &tables {
+            self.introduce(transaction, table, out)?;
+        }
+        let message = out.message();
+        message.push(b'T');
+        message.put_u32(tables.len() as u32);
+        message.push(u8::from(truncate.cascade) | u8::from(truncate.restart_identity) << 1);
+        tables
+            .iter()
+            .for_each(|table| message.put_u32(table.target.0));
+        out.send()
     }
 
     fn message(

@@ -78,22 +78,27 @@ pub enum Value<'a> {
 }
 
 impl<'a> RowChange<'a> {
+    /// Puts what the change logged of a TOAST value in place of its pointer.
+    #[inline]
+    pub fn detoast(&self, datum: Datum<'a>) -> Datum<'a> {
+        let Datum::External(pointer) = datum else {
+            return datum;
+        };
+        match self.toasted.get(pointer.value) {
+            None => datum,
+            Some(stored) if pointer.is_compressed() => Datum::Compressed(Compressed(stored)),
+            Some(stored) => Datum::Inline(stored),
+        }
+    }
+
     /// Fetches and decompresses a field of one of its tuples.
     #[inline]
     pub fn value(&self, datum: Datum<'a>) -> PgResult<Value<'a>> {
-        let compressed = match datum {
-            Datum::Null => return Ok(Value::Null),
-            Datum::Inline(stored) => return Ok(Value::Stored(stored.into())),
-            Datum::Compressed(compressed) => compressed,
-            Datum::External(pointer) => match self.toasted.get(pointer.value) {
-                None => return Ok(Value::Unchanged),
-                Some(stored) if pointer.is_compressed() => Compressed(stored),
-                Some(stored) => return Ok(Value::Stored(stored.into())),
-            },
-        };
-        let mut stored = Vec::new();
-        compressed.decompress(&mut stored)?;
-        Ok(Value::Stored(stored.into()))
+        Ok(match self.detoast(datum) {
+            Datum::Null => Value::Null,
+            Datum::Inline(stored) => Value::Stored(stored.into()),
+            datum => datum.payload()?.map_or(Value::Unchanged, Value::Stored),
+        })
     }
 }
 

@@ -1,5 +1,7 @@
 //! Turns a node tree into an expression, or names the part of it that is not supported.
 
+use std::fmt::Display;
+
 use super::function::{Function, Value};
 use super::tree::Node;
 use super::{Elements, Expr, malformed};
@@ -7,8 +9,11 @@ use crate::heap::Datum;
 use crate::values::{Base, Encoding, Type};
 use crate::{Oid, PgError, PgResult, SqlState};
 
-pub(super) fn unsupported(what: impl Into<String>) -> PgError {
-    PgError::new(SqlState::FEATURE_NOT_SUPPORTED, what)
+pub(super) fn unsupported(what: impl Display) -> PgError {
+    PgError::new(
+        SqlState::FEATURE_NOT_SUPPORTED,
+        format!("{what} is not supported"),
+    )
 }
 
 pub(super) fn expression(node: &Node<'_>, encoding: Encoding) -> PgResult<Expr> {

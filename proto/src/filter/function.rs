@@ -244,8 +244,8 @@ impl Function {
             1238 | 1239 | 1254 | 1256 => return Err(unsupported("a regular expression")),
             1727..=1729 => return Err(unsupported("a division of numeric")),
             _ => {
-                let hint = format!("SELECT {oid}::regprocedure shows its name.");
-                return Err(unsupported(format!("the function with OID {oid}")).with_hint(hint));
+                let detail = format!("SELECT {oid}::regprocedure shows its name.");
+                return Err(unsupported(format!("the function with OID {oid}")).with_detail(detail));
             }
         })
     }

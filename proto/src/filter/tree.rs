@@ -75,6 +75,15 @@ impl<'a> Node<'a> {
             .ok_or_else(malformed)
     }
 
+    /// Calls `each` with this node and all below it.
+    pub fn visit(&self, each: &mut dyn FnMut(&Node<'a>)) {
+        each(self);
+        self.fields
+            .iter()
+            .flat_map(|field| &field.nodes)
+            .for_each(|node| node.visit(each));
+    }
+
     /// A field that is one word.
     pub fn get<T: FromStr>(&self, name: &str) -> PgResult<T> {
         let word = self.field(name)?.words.first();

@@ -163,6 +163,10 @@ impl OutputSettings {
         self.search_path.iter().find(has_name) == Some(&ty.namespace)
     }
 
+    pub fn server_encoding(&self) -> Encoding {
+        self.server_encoding
+    }
+
     /// Converts `out[start..]` from the server's encoding to the client's.
     #[inline]
     pub fn to_client(&self, out: &mut Vec<u8>, start: usize) -> PgResult<()> {

@@ -1,0 +1,277 @@
+//! What a reader's publications send of one table, worked out once for each of its definitions.
+
+use std::sync::Arc;
+
+use walrelay_proto::heap::{Datum, Tuple};
+use walrelay_proto::relation::{
+    Actions, Column, Generated, Missing, Published, Relation, RelationKind, ReplicaIdentity,
+};
+use walrelay_proto::values::{self, Format, Put, Type};
+use walrelay_proto::{Oid, PgError, PgResult, PgVersion, SqlState};
+
+use super::PgOutput;
+use super::filters::Filters;
+use crate::changelog::Action;
+use crate::output::chunk::Announcement;
+use crate::output::plugin::{RowChange, Value, check_column};
+
+/// Every server knows the types below this, so no Type message describes them.
+const FIRST_DESCRIBED_TYPE: Oid = Oid(10_000);
+
+/// A table that at least one of the publications covers.
+pub struct Table {
+    /// The table that holds the rows.
+    relation: Relation,
+    /// The table that they are sent as: that one or an ancestor.
+    pub target: Oid,
+    /// Marks an old row as whole, or as only its key.
+    pub old_tag: u8,
+    actions: Actions,
+    /// For each of the target's columns, its type if it is sent.
+    sent: Vec<Option<Arc<Type>>>,
+    sent_count: u16,
+    /// For each of the target's columns, its place in `relation`. `None` for a table's own rows.
+    sources: Option<Vec<Option<usize>>>,
+    pub filters: Filters,
+    pub announcements: Vec<Arc<Announcement>>,
+    /// Whether whole rows, and the old rows of deletes, can be printed.
+    rows_printable: PgResult<()>,
+    keys_printable: PgResult<()>,
+}
+
+impl Table {
+    pub fn new(plugin: &PgOutput, relation: Relation) -> PgResult<Option<Table>> {
+        check_publications(plugin, &relation)?;
+        let Some(published) = relation.publish(&plugin.publications)? else {
+            return Ok(None);
+        };
+        let target = published.target;
+        let sent = || {
+            published
+                .columns
+                .iter()
+                .map(|&index| &target.columns[index])
+        };
+        let source = |wanted: &Column| {
+            let same = |own: &Column| own.ty.is_some() && own.name == wanted.name;
+            relation.columns.iter().position(same)
+        };
+        let is_logged = |column: &&Column| {
+            relation.identity == ReplicaIdentity::Full
+                || source(column).is_some_and(|index| relation.columns[index].identity_key)
+        };
+        let check = |column| check_column(target, column, plugin.format, &plugin.settings);
+        let mut types = vec![None; target.columns.len()];
+        for &index in &published.columns {
+            types[index].clone_from(&target.columns[index].ty);
+        }
+        let is_own = target.oid == relation.oid;
+        let mut announcements = vec![announce(plugin, target, sent().collect())?];
+        if !is_own {
+            announcements.push(announce(
+                plugin,
+                &relation,
+                partition_columns(&relation, &published),
+            )?);
+        }
+        Ok(Some(Table {
+            target: target.oid,
+            old_tag: if target.identity == ReplicaIdentity::Full {
+                b'O'
+            } else {
+                b'K'
+            },
+            actions: published.actions,
+            sent: types,
+            sent_count: published.columns.len() as u16,
+            sources: (!is_own).then(|| target.columns.iter().map(source).collect()),
+            filters: Filters::new(&published, plugin.settings.server_encoding()),
+            announcements,
+            rows_printable: sent().try_for_each(check),
+            keys_printable: sent().filter(is_logged).try_for_each(check),
+            relation,
+        }))
+    }
+
+    #[inline]
+    pub fn publishes(&self, action: Action) -> bool {
+        publishes(self.actions, action)
+    }
+
+    /// Whether its changes are sent as an ancestor's.
+    pub fn is_redirected(&self) -> bool {
+        self.sources.is_some()
+    }
+
+    pub fn check(&self, action: Action) -> PgResult<()> {
+        if action == Action::Truncate || !self.publishes(action) {
+            return Ok(());
+        }
+        self.filters.of(action)?;
+        match action {
+            Action::Delete => self.keys_printable.clone(),
+            _ => self.rows_printable.clone(),
+        }
+    }
+
+    /// A tuple's fields in the order of the target's columns, with the TOAST values that the change
+    /// logged in place of their pointers.
+    pub fn fields<'a>(&'a self, row: &RowChange<'a>, tuple: Tuple<'a>) -> PgResult<Vec<Datum<'a>>> {
+        let own = self.own_fields(tuple).map(|datum| Ok(row.detoast(datum?)));
+        let own: Vec<_> = own.collect::<PgResult<_>>()?;
+        Ok(match &self.sources {
+            Some(sources) => sources
+                .iter()
+                .map(|at| at.map_or(Datum::Null, |at| own[at]))
+                .collect(),
+            None => own,
+        })
+    }
+
+    /// A tuple's fields as they lie. A default that is not known matters only in a column that is sent or filtered on.
+    #[inline]
+    pub fn own_fields<'a>(&'a self, tuple: Tuple<'a>) -> impl Iterator<Item = PgResult<Datum<'a>>> {
+        let fields = self.relation.values(tuple).enumerate();
+        fields.map(move |(index, datum)| match datum {
+            Err(_) if index >= tuple.field_count() && self.can_do_without(index) => Ok(Datum::Null),
+            datum => datum,
+        })
+    }
+
+    #[cold]
+    fn can_do_without(&self, index: usize) -> bool {
+        let place = match &self.sources {
+            Some(sources) => sources.iter().position(|&source| source == Some(index)),
+            None => Some(index),
+        };
+        let is_needed = |place: usize| self.sent[place].is_some() || self.filters.reads(place);
+        self.relation.columns[index].missing == Missing::Unknown && !place.is_some_and(is_needed)
+    }
+
+    /// Appends fields, which are in the order of the target's columns, as TupleData.
+    #[inline]
+    pub fn put_fields<'a>(
+        &self,
+        plugin: &PgOutput,
+        row: &RowChange<'a>,
+        fields: impl Iterator<Item = PgResult<Datum<'a>>>,
+        out: &mut Vec<u8>,
+    ) -> PgResult<()> {
+        let settings = &plugin.settings;
+        out.put(self.sent_count.to_be_bytes());
+        for (ty, datum) in self.sent.iter().zip(fields) {
+            let (datum, Some(ty)) = (datum?, ty) else {
+                continue;
+            };
+            match (row.value(datum)?, plugin.format) {
+                (Value::Null, _) => out.push(b'n'),
+                (Value::Unchanged, _) => out.push(b'u'),
+                (Value::Stored(stored), Format::Binary) => {
+                    out.push(b'b');
+                    out.put_counted(|out| values::binary(ty, &stored, settings, out))?;
+                }
+                (Value::Stored(stored), Format::Text) => {
+                    out.push(b't');
+                    out.put_counted(|out| {
+                        let start = out.len();
+                        values::text(ty, &stored, settings, out)?;
+                        settings.to_client(out, start)
+                    })?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+#[inline]
+pub fn publishes(actions: Actions, action: Action) -> bool {
+    match action {
+        Action::Insert => actions.insert,
+        Action::Update => actions.update,
+        Action::Delete => actions.delete,
+        Action::Truncate => actions.truncate,
+    }
+}
+
+/// A publication that did not exist when a table changed is an error before version 18.
+fn check_publications(plugin: &PgOutput, relation: &Relation) -> PgResult<()> {
+    if relation.kind == RelationKind::MaterializedView {
+        return Ok(());
+    }
+    for name in plugin
+        .publications
+        .iter()
+        .filter(|name| !relation.knows_publication(name))
+    {
+        if plugin.settings.version < PgVersion::V18 {
+            let message = format!("publication \"{name}\" does not exist");
+            return Err(PgError::new(SqlState::UNDEFINED_OBJECT, message));
+        }
+        let (publication, table) = (name, &relation.name);
+        tracing::warn!(
+            ?publication,
+            ?table,
+            "skipped a publication that did not exist at a change"
+        );
+    }
+    Ok(())
+}
+
+/// PostgreSQL also describes the partition itself, though no change refers to it. It applies the
+/// ancestor's column list by number, whatever the partition has in those places.
+fn partition_columns<'a>(partition: &'a Relation, published: &Published<'_>) -> Vec<&'a Column> {
+    let terms = published.deciding[0];
+    let is_shown = |&(index, column): &(usize, &Column)| match (&terms.columns, column.generated) {
+        (Some(_), _) => published.columns.contains(&index),
+        (None, generated) => {
+            generated == Generated::No || (generated == Generated::Stored && terms.generated)
+        }
+    };
+    let live = partition
+        .columns
+        .iter()
+        .enumerate()
+        .filter(|(_, column)| column.ty.is_some());
+    live.filter(is_shown).map(|(_, column)| column).collect()
+}
+
+/// A Type message for each column that needs one, and the Relation message.
+fn announce(
+    plugin: &PgOutput,
+    relation: &Relation,
+    columns: Vec<&Column>,
+) -> PgResult<Arc<Announcement>> {
+    let header = |tag: u8, oid: Oid, schema: &[u8], name: &[u8]| {
+        let mut message = vec![tag];
+        message.put(oid.0.to_be_bytes());
+        plugin.put_string(
+            if schema == b"pg_catalog" { b"" } else { schema },
+            &mut message,
+        )?;
+        plugin.put_string(name, &mut message).map(|()| message)
+    };
+    let mut messages = Vec::new();
+    let mut description = header(b'R', relation.oid, &relation.namespace, &relation.name)?;
+    description.push(relation.identity.code());
+    description.put((columns.len() as u16).to_be_bytes());
+    for (column, ty) in columns
+        .iter()
+        .filter_map(|column| Some((column, column.ty.as_ref()?)))
+    {
+        if ty.oid >= FIRST_DESCRIBED_TYPE {
+            let base = ty.base_type();
+            messages.push(header(b'Y', ty.oid, &base.namespace, &base.name)?);
+        }
+        description
+            .push((relation.identity == ReplicaIdentity::Full || column.identity_key).into());
+        plugin.put_string(&column.name, &mut description)?;
+        description.put(ty.oid.0.to_be_bytes());
+        description.put(column.typmod.to_be_bytes());
+    }
+    messages.push(description);
+    Ok(Arc::new(Announcement {
+        table: relation.oid,
+        messages,
+    }))
+}

@@ -1,0 +1,199 @@
+//! What both formats print about a table and its values.
+
+use std::sync::Arc;
+
+use walrelay_proto::heap::Tuple;
+use walrelay_proto::relation::{Column, Relation, ReplicaIdentity};
+use walrelay_proto::values::{self, Format, Kind, Put, Type, json_string};
+use walrelay_proto::{Oid, PgResult};
+
+use super::Wal2Json;
+use super::options::Options;
+use crate::changelog::Action;
+use crate::output::plugin::{RowChange, Value, check_column};
+
+pub struct Table {
+    relation: Relation,
+    /// As JSON strings, like the names of its fields.
+    pub schema: Vec<u8>,
+    pub name: Vec<u8>,
+    /// One for each column, and `None` for a dropped one.
+    fields: Vec<Option<Field>>,
+    /// Whether its replica identity is an index.
+    has_key: bool,
+    /// Whether whole rows, and the old rows of deletes, can be printed.
+    rows_printable: PgResult<()>,
+    keys_printable: PgResult<()>,
+}
+
+pub struct Field {
+    ty: Arc<Type>,
+    pub name: Vec<u8>,
+    pub type_name: Vec<u8>,
+    /// The type that is reported, which also decides how values are written.
+    pub type_oid: Oid,
+    pub position: usize,
+    pub optional: bool,
+    pub primary_key: bool,
+    identity_key: bool,
+}
+
+impl Table {
+    pub fn new(plugin: &Wal2Json, relation: Relation) -> Table {
+        let check = |column| check_column(&relation, column, Format::Text, &plugin.settings);
+        let is_full = relation.identity == ReplicaIdentity::Full;
+        let mut logged = relation
+            .columns
+            .iter()
+            .filter(|column| is_full || column.identity_key);
+        let columns = relation.columns.iter().zip(1..);
+        let table = Table {
+            schema: json(&relation.namespace),
+            name: json(&relation.name),
+            fields: columns
+                .map(|(column, position)| Field::new(plugin, column, position))
+                .collect(),
+            has_key: relation.columns.iter().any(|column| column.identity_key),
+            rows_printable: relation.columns.iter().try_for_each(check),
+            keys_printable: logged.try_for_each(check),
+            relation,
+        };
+        if !table.can_identify(Action::Update) {
+            let (schema, table) = (&table.relation.namespace, &table.relation.name);
+            tracing::warn!(
+                ?schema,
+                ?table,
+                "wal2json leaves out updates and deletes of a table without a replica identity"
+            );
+        }
+        table
+    }
+
+    /// Whether a change of this kind says which row it is about.
+    pub fn can_identify(&self, action: Action) -> bool {
+        action == Action::Insert || self.has_key || self.relation.identity == ReplicaIdentity::Full
+    }
+
+    pub fn check(&self, action: Action) -> PgResult<()> {
+        match action {
+            Action::Delete => self.keys_printable.clone(),
+            Action::Insert | Action::Update if self.can_identify(action) => {
+                self.rows_printable.clone()
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn primary_key(&self) -> impl Iterator<Item = &Field> + Clone {
+        self.fields
+            .iter()
+            .flatten()
+            .filter(|field| field.primary_key)
+    }
+
+    /// A tuple's values, but for TOAST values that the change left alone.
+    pub fn values<'a>(
+        &'a self,
+        row: &RowChange<'a>,
+        tuple: Tuple<'a>,
+        only_identity: bool,
+    ) -> PgResult<Vec<(&'a Field, Value<'a>)>> {
+        let mut values = Vec::with_capacity(self.fields.len());
+        let is_wanted = |field: &&Field| !(only_identity && self.has_key) || field.identity_key;
+        for (field, datum) in self.fields.iter().zip(self.relation.values(tuple)) {
+            if let (datum, Some(field)) = (datum?, field.as_ref().filter(is_wanted)) {
+                match row.value(datum)? {
+                    Value::Unchanged => {}
+                    value => values.push((field, value)),
+                }
+            }
+        }
+        Ok(values)
+    }
+}
+
+impl Field {
+    fn new(plugin: &Wal2Json, column: &Column, position: usize) -> Option<Field> {
+        let Options {
+            format,
+            types,
+            typmod,
+            domain_data_type,
+            ..
+        } = plugin.options;
+        let ty = column.ty.as_ref()?;
+        let (shown, modifier) = match &ty.kind {
+            Kind::Domain { base, typmod } if domain_data_type && types => (base, *typmod),
+            _ => (ty, column.typmod),
+        };
+        let mut type_name = Vec::new();
+        if typmod || format != 1 {
+            values::type_name(shown, Some(modifier), &plugin.settings, &mut type_name);
+        } else {
+            type_name.put(&shown.name);
+        }
+        // The quotes of a name that is one quoted identifier serve as JSON's.
+        let type_name = match type_name.as_slice() {
+            [b'"', inner @ .., b'"'] if !inner.contains(&b'"') => json(inner),
+            whole => json(whole),
+        };
+        Some(Field {
+            ty: ty.clone(),
+            name: json(&column.name),
+            type_name,
+            type_oid: if format == 1 { shown.oid } else { ty.oid },
+            position,
+            optional: !column.not_null,
+            primary_key: column.primary_key,
+            identity_key: column.identity_key,
+        })
+    }
+
+    pub fn put_value(
+        &self,
+        plugin: &Wal2Json,
+        value: &Value<'_>,
+        out: &mut Vec<u8>,
+    ) -> PgResult<()> {
+        let Value::Stored(stored) = value else {
+            out.put("null");
+            return Ok(());
+        };
+        let start = out.len();
+        match self.type_oid.0 {
+            16 => out.put(if **stored == [0] { "false" } else { "true" }),
+            17 => {
+                out.push(b'"');
+                out.put_hex(stored);
+                out.push(b'"');
+            }
+            20 | 21 | 23 | 26 | 700 | 701 | 1700 if !plugin.options.numbers_as_strings => {
+                values::text(&self.ty, stored, &plugin.settings, out)?;
+                // JSON has no NaN or Infinity.
+                if out.last().is_some_and(u8::is_ascii_alphabetic) {
+                    out.truncate(start);
+                    out.put("null");
+                }
+            }
+            _ => {
+                out.push(b'"');
+                values::text(&self.ty, stored, &plugin.settings, out)?;
+                if out[start + 1..]
+                    .iter()
+                    .any(|&b| b < b' ' || b == b'"' || b == b'\\')
+                {
+                    json_string(&out.split_off(start)[1..], out);
+                } else {
+                    out.push(b'"');
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn json(text: &[u8]) -> Vec<u8> {
+    let mut string = Vec::new();
+    json_string(text, &mut string);
+    string
+}
