@@ -50,6 +50,8 @@ pub struct View {
 struct Published {
     view: watch::Sender<View>,
     position: watch::Sender<Lsn>,
+    /// Whether the decoder stands at the limit of [`Decoder::hold_at`].
+    held: watch::Sender<bool>,
 }
 
 type Work = Box<dyn FnOnce(&mut Engine, &Published) -> PgResult<()> + Send>;
@@ -152,7 +154,7 @@ impl Decoder {
             .send_if_modified(|known| std::mem::replace(known, limit) != limit);
     }
 
-    /// Waits until `lsn`, the end of a flushed record, is decoded. Some database has a slot.
+    /// Waits until `lsn`, which is not past the last flushed record, is decoded. Some database has a slot.
     pub async fn reach(&self, lsn: Lsn) -> PgResult<()> {
         let (mut position, mut view) = (self.subscribe_position(), self.view());
         loop {
@@ -163,6 +165,16 @@ impl Decoder {
                 _ = position.changed() => {}
                 _ = view.changed() => self.failure().map_or(Ok(()), Err)?,
             }
+        }
+    }
+
+    /// Like [`Decoder::reach`], but only as far as output is not held back.
+    pub async fn catch_up(&self, lsn: Lsn) -> PgResult<()> {
+        let mut held = self.published.held.subscribe();
+        tokio::select! {
+            biased;
+            reached = self.reach(lsn) => reached,
+            _ = held.wait_for(|held| *held) => Ok(()),
         }
     }
 

@@ -8,11 +8,12 @@ use walrelay_proto::{Lsn, PgError, PgResult, Timestamp};
 
 use crate::auth::Access;
 use crate::backend::{Backend, Backends};
-use crate::catalog::Databases;
 use crate::disk::{self, Dir};
 use crate::pgclient::Upstream;
 use crate::settings::{SharedSettings, SynchronousCommit};
 use crate::slots::Slots;
+use crate::slots::logical::Logical;
+pub use crate::slots::logical::Source;
 use crate::stats::Stats;
 use crate::syncrep::{self, SyncRep};
 use crate::wal::{Log, Primary};
@@ -26,18 +27,10 @@ pub struct Node {
     pub log: Log,
     pub source: Source,
     pub slots: Slots,
+    pub logical: Logical,
     pub syncrep: SyncRep,
     pub phase: watch::Sender<Phase>,
     pub started: Timestamp,
-}
-
-/// Where the WAL comes from.
-pub enum Source {
-    Primary {
-        primary: Primary,
-        databases: Databases,
-    },
-    Relay(Upstream),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -118,6 +111,7 @@ impl Node {
     pub async fn save_state(&self) -> PgResult<()> {
         let log = self.log.clone();
         disk::blocking(move || log.record_mark()).await?;
+        self.logical.decoder().checkpoint().await?;
         self.stats.wal.checkpoints.increment();
         self.tidy().await
     }

@@ -6,6 +6,7 @@
 mod backup;
 mod commands;
 mod liveness;
+mod logical;
 mod physical;
 mod sendfile;
 mod stream;
@@ -73,7 +74,15 @@ impl Sender<'_> {
                     return Ok(Next::Close);
                 }
             }
-            Command::StartLogical { .. } => return Err(unsupported("logical decoding")),
+            Command::StartLogical {
+                slot,
+                start,
+                options,
+            } => {
+                if self.start_logical(&slot, start, options).await? == Next::Close {
+                    return Ok(Next::Close);
+                }
+            }
             Command::BaseBackup(text) => self.base_backup(&text).await?,
             Command::UploadManifest => self.upload_manifest().await?,
         }

@@ -34,6 +34,7 @@ use crate::pgclient::{Conninfo, Upstream};
 use crate::receiver::Following;
 use crate::settings::SharedSettings;
 use crate::slots::Slots;
+use crate::slots::logical::Logical;
 use crate::stats::Stats;
 use crate::syncrep::SyncRep;
 use crate::wal::{Health, Log, Primary};
@@ -163,6 +164,7 @@ async fn open(
     }
     log.start().context("could not start the WAL writer")?;
     Ok(Arc::new(Node {
+        logical: Logical::start(slots.clone(), source.clone())?,
         syncrep: SyncRep::start(settings.clone(), stats.clone()),
         phase: watch::Sender::new(Phase::Running),
         started: SystemTime::now().into(),
@@ -230,6 +232,7 @@ async fn drain(node: &Node, connections: &Connections) {
 }
 
 async fn close(node: &Node) -> anyhow::Result<()> {
+    node.logical.decoder().stop().await;
     let (log, slots) = (node.log.clone(), node.slots.clone());
     let closed = disk::blocking(move || match log.stop() {
         // What could not be written was never acknowledged as durable.

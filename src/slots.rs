@@ -6,6 +6,7 @@
 
 mod given;
 mod held;
+pub mod logical;
 mod retention;
 mod state;
 mod store;
@@ -62,6 +63,7 @@ struct Slot {
     pin: Option<Pin>,
     /// A logical slot's hold on its change log, as last reported.
     retention: Retention,
+    stopped: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +83,8 @@ pub struct SlotInfo {
     pub owner: Option<Pid>,
     pub inactive_since: Option<Timestamp>,
     pub retention: Retention,
+    /// Why a logical slot's last reader could not go on, if its changes were the cause.
+    pub stopped: Option<String>,
 }
 
 fn now() -> Timestamp {
@@ -141,6 +145,7 @@ impl Slots {
             inactive_since: owner.is_none().then(now),
             pin: None,
             retention: Retention::default(),
+            stopped: None,
         };
         self.hold_wal(&mut slot);
         Arc::new(Mutex::new(slot))
@@ -262,6 +267,7 @@ impl Slots {
             owner: slot.owner,
             inactive_since: slot.inactive_since,
             retention: self.retention(slot),
+            stopped: slot.stopped.clone(),
         }
     }
 

@@ -193,6 +193,10 @@ impl Engine {
             .collect()
     }
 
+    pub fn coverage(&self, database: Oid) -> Option<Coverage> {
+        Some(self.reassembly.databases.get(&database)?.coverage.clone())
+    }
+
     /// Whether [`Engine::databases`] has changed since the last call.
     pub fn take_changed(&mut self) -> bool {
         std::mem::take(&mut self.reassembly.coverage_changed)

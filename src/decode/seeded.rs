@@ -1,7 +1,7 @@
 //! A new database's catalogs, on their way from the seed's redo pointer to the decoder.
 
 use walrelay_proto::wal::Parser;
-use walrelay_proto::{Lsn, Oid, PgError, PgResult};
+use walrelay_proto::{Lsn, Oid, PgResult};
 
 use super::engine::READ_BYTES;
 use super::{state, tables};
@@ -14,8 +14,6 @@ pub struct Seeded {
     pub(super) catalog: Catalog,
     /// The end of the last record that the catalog has seen.
     pub(super) position: Lsn,
-    /// About columns that cannot be decoded.
-    pub warnings: Vec<PgError>,
     parser: Parser,
     reader: LogReader,
     _pin: Pin,
@@ -34,11 +32,9 @@ impl Seeded {
             parser: Parser::new(log.layout(), catalog.restart_lsn()),
             reader: log.reader(),
             catalog,
-            warnings: Vec::new(),
             _pin: seed.pin,
         };
         seeded.advance(seed.lsn)?;
-        seeded.warnings = seeded.catalog.warnings();
         Ok(seeded)
     }
 

@@ -38,6 +38,7 @@ struct Run {
     /// When the next checkpoint is due, or decoding is tried again after an error.
     timer: std::pin::Pin<Box<Sleep>>,
     paused: bool,
+    held: bool,
     /// An error has been reported, and the engine has not caught up since.
     recovering: bool,
 }
@@ -105,6 +106,7 @@ impl Worker {
                 syncing: None,
                 timer: Box::pin(sleep_until(Instant::now() + delay)),
                 paused,
+                held: *self.published.held.borrow(),
                 recovering: true,
             };
             let ended = self.serve(&mut run);
@@ -162,6 +164,10 @@ impl Worker {
                 self.published.set_failure(None);
             }
             self.published.follow(&mut run.engine);
+            let held = step == Step::Idle && limit < run.flushed.borrow().record_end;
+            if std::mem::replace(&mut run.held, held) != held {
+                self.published.held.send_replace(held);
+            }
             if step == Step::Forked {
                 return Ok(End::Forked);
             }

@@ -103,15 +103,15 @@ impl Stream {
             return Err(ReadError::Closed);
         }
         let limits = Limits {
-            from: self.position(),
+            from: self.finished().max(self.limits.from),
             ..self.limits
         };
         Stream::new(&self.renderings, log, self.group.format.clone(), limits)
     }
 
-    /// Every entry before this has been returned, or was not asked for.
-    pub fn position(&self) -> Lsn {
-        self.cursor.finished.max(self.limits.from)
+    /// The end of the last entry that has been returned whole, or was not asked for.
+    pub fn finished(&self) -> Lsn {
+        self.cursor.finished
     }
 
     /// No position in what has been returned is later than this. BEGIN can name its commit's.

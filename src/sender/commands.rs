@@ -5,9 +5,10 @@ use walrelay_proto::wal::History;
 use walrelay_proto::wire::reply::{self, Column};
 use walrelay_proto::{Lsn, PgError, PgResult, PgVersion, SqlState, TimelineId};
 
-use super::{Sender, unsupported};
+use super::Sender;
 use crate::disk;
 use crate::slots::SlotState;
+use crate::slots::logical::{NewSlot, require_database};
 
 const SLOT_COLUMNS: [Column<'_>; 4] = [
     Column::text("slot_name"),
@@ -79,7 +80,23 @@ impl Sender<'_> {
                 self.slot_row(&slot.name, Lsn::INVALID, None, None);
                 Ok(())
             }
-            SlotRequest::Logical { .. } => Err(unsupported("logical decoding")),
+            SlotRequest::Logical {
+                plugin,
+                two_phase,
+                failover,
+                ..
+            } => {
+                let database = require_database(self.backend.client.database.as_deref())?;
+                self.create_logical(NewSlot {
+                    name: slot.name,
+                    plugin,
+                    database: database.to_owned(),
+                    temporary: slot.temporary,
+                    two_phase,
+                    failover,
+                })
+                .await
+            }
         }
     }
 

@@ -1,13 +1,15 @@
 //! Reads a [`Status`] off a running node.
 
+use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use walrelay_proto::{Lsn, Timestamp};
 
 use super::{
-    Position, SenderStatus, SlotCondition, SlotStatus, Stage, Status, SynchronousStatus,
+    ChangeLogStatus, Position, SenderStatus, SlotCondition, SlotStatus, Stage, Status, SynchronousStatus,
     UpstreamStatus,
 };
+use crate::decode::Decoder;
 use crate::node::{Node, Phase};
 use crate::pgclient::Link;
 use crate::slots::SlotInfo;
@@ -39,6 +41,8 @@ impl Node {
         };
         let slot = |info| slot_status(info, flushed.lsn);
         let names = self.settings.get().synchronous_standby_names.clone();
+        let decoder = self.logical.decoder();
+        let changelogs = changelogs(decoder, &slots);
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
             mode: self.log.mode().to_string(),
@@ -48,9 +52,9 @@ impl Node {
             timeline: flushed.timeline.0,
             oldest_lsn: Position(oldest),
             flushed_lsn: Position(flushed.lsn),
-            decoded_lsn: None,
+            decoded_lsn: (!changelogs.is_empty()).then(|| Position(decoder.position())),
             wal_bytes: flushed.lsn.since(oldest),
-            changelogs: Vec::new(),
+            changelogs,
             disk_size_bytes: space.map(|space| space.total),
             disk_available_bytes: space.map(|space| space.available),
             synchronous: names.map(|names| SynchronousStatus {
@@ -63,6 +67,20 @@ impl Node {
             slots: slots.into_iter().map(slot).collect(),
         }
     }
+}
+
+fn changelogs(decoder: &Decoder, slots: &[SlotInfo]) -> Vec<ChangeLogStatus> {
+    let logical = slots.iter().filter_map(|slot| slot.state.logical());
+    let names: BTreeMap<_, _> = logical.map(|slot| (slot.database, &slot.database_name)).collect();
+    // A dropped database's slots can outlast it, beside those of a new one of its name.
+    let mut sizes = BTreeMap::<_, u64>::new();
+    for (database, name) in names {
+        if let Some(captured) = decoder.database(database) {
+            *sizes.entry(name.clone()).or_default() += captured.log.bytes_from(Lsn::INVALID);
+        }
+    }
+    let status = |(database, bytes)| ChangeLogStatus { database, bytes };
+    sizes.into_iter().map(status).collect()
 }
 
 fn link_status(link: Link) -> UpstreamStatus {
@@ -115,6 +133,7 @@ fn slot_status(info: SlotInfo, end: Lsn) -> SlotStatus {
             SlotCondition::Invalidated,
             Some(invalidation.detail.clone()),
         ),
+        _ if info.stopped.is_some() => (SlotCondition::Stopped, info.stopped.clone()),
         (None, Some(_)) => (SlotCondition::Active, None),
         (None, None) => (SlotCondition::Inactive, None),
     };

@@ -1,0 +1,102 @@
+//! Logical streaming: a slot's changes, as its plugin renders them.
+
+use std::time::Duration;
+
+use walrelay_proto::replication::PluginOption;
+use walrelay_proto::wire::reply;
+use walrelay_proto::{Lsn, PgResult};
+
+use super::{Ending, Feed, Filled, Next, Sender};
+use crate::net::Connection;
+use crate::output::Framing;
+use crate::slots::logical::{Consumer, Delivered, NewSlot, Reading};
+use crate::stats::{ReadSource, SenderKind, SenderStats};
+
+/// Chunks are put together up to this size, so that small ones share a write.
+const FILL_BYTES: u64 = 128 << 10;
+/// Bounds a fill that goes through changes which its plugin leaves out.
+const FILL_CHUNKS: usize = 16;
+
+impl Sender<'_> {
+    pub(super) async fn create_logical(&mut self, new: NewSlot) -> PgResult<()> {
+        let (name, plugin) = (new.name.clone(), new.plugin.clone());
+        let create = self.node.logical.create(new, self.backend.pid);
+        let created = tokio::select! {
+            biased;
+            created = self.backend.interruptible(create) => created?,
+            left = self.client.closed() => return Err(left),
+        };
+        for warning in &created.warnings {
+            reply::report(self.client.out(), warning);
+        }
+        self.slot_row(&name, created.position, None, Some(&plugin));
+        Ok(())
+    }
+
+    pub(super) async fn start_logical(
+        &mut self,
+        slot: &str,
+        from: Lsn,
+        options: Vec<PluginOption>,
+    ) -> PgResult<Next> {
+        let reading = Reading {
+            slot,
+            options,
+            framing: Framing::Stream,
+            from,
+            before: Lsn::MAX,
+        };
+        let read = self.node.logical.read(reading, self.backend, self.settings);
+        let mut consumer = self.backend.interruptible(read).await?;
+        self.begin_copy(SenderKind::Logical, Some(slot));
+        if self.stream(&mut consumer).await? == Ending::Close {
+            return Ok(Next::Close);
+        }
+        reply::command_complete(self.client.out(), "COPY 0");
+        Ok(Next::Ready)
+    }
+}
+
+impl Feed for Consumer {
+    const KIND: SenderKind = SenderKind::Logical;
+
+    async fn fill(&mut self, client: &mut Connection, stats: &mut SenderStats) -> PgResult<Filled> {
+        let (mut bytes, mut messages, mut filled) = (0, 0, Filled::More);
+        for _ in 0..FILL_CHUNKS {
+            let delivered = self.deliver(|part| {
+                bytes += part.len() as u64;
+                client.send(part);
+            });
+            match delivered.await? {
+                Delivered::Messages(count) => messages += count,
+                Delivered::CaughtUp | Delivered::AtLimit => filled = Filled::CaughtUp,
+            }
+            if filled == Filled::CaughtUp || bytes >= FILL_BYTES {
+                break;
+            }
+        }
+        let reads = self.take_reads();
+        if reads.memory_bytes > 0 {
+            stats.read(ReadSource::Memory, reads.memory_bytes, Duration::ZERO);
+        }
+        if reads.disk_bytes > 0 {
+            stats.read(ReadSource::Disk, reads.disk_bytes, reads.disk_time);
+        }
+        if messages > 0 {
+            stats.sent(bytes, messages);
+        }
+        Ok(filled)
+    }
+
+    async fn changed(&mut self, eager: bool) {
+        Consumer::changed(self, eager).await;
+    }
+
+    fn position(&self) -> Lsn {
+        Consumer::position(self)
+    }
+
+    fn confirm(&mut self, lsn: Lsn) {
+        Consumer::confirm(self, lsn);
+    }
+}

@@ -1,0 +1,118 @@
+//! `pg_logical_slot_get_changes` and its kin.
+
+use bytes::Bytes;
+use walrelay_proto::replication::PluginOption;
+use walrelay_proto::{Lsn, PgError, PgResult, SqlState, Xid};
+
+use super::{Consumer, Delivered, Logical, Reading, require_database};
+use crate::backend::Backend;
+use crate::output::Framing;
+use crate::settings::SessionSettings;
+
+pub struct ChangesRequest {
+    pub slot: String,
+    /// Only transactions whose commit records start before this.
+    pub upto_lsn: Option<Lsn>,
+    /// No transaction is begun once there are this many rows.
+    pub upto_nchanges: Option<u64>,
+    pub options: Vec<PluginOption>,
+    /// Whether the function returns `bytea`.
+    pub binary: bool,
+    /// Whether the slot moves past what is returned.
+    pub consume: bool,
+}
+
+pub struct Changes {
+    consumer: Consumer,
+    binary: bool,
+    consume: bool,
+    before: Lsn,
+    /// How many more rows are wanted.
+    wanted: u64,
+}
+
+impl Logical {
+    pub async fn changes(
+        &self,
+        request: ChangesRequest,
+        backend: &Backend,
+        session: &SessionSettings,
+    ) -> PgResult<Changes> {
+        let database = require_database(backend.client.database.as_deref())?;
+        // A missing slot is reported before the upstream is asked anything.
+        drop(self.acquire(&request.slot, Some(database), backend.pid)?);
+        let (_, end) = self.present(database).await?;
+        let before = request
+            .upto_lsn
+            .and_then(Lsn::valid)
+            .map_or(end, |upto| upto.min(end));
+        let reading = Reading {
+            slot: &request.slot,
+            options: request.options,
+            framing: Framing::Rows,
+            from: Lsn::INVALID,
+            before,
+        };
+        let consumer = self.read(reading, backend, session).await?;
+        if consumer.binary && !request.binary {
+            let (verb, plugin) = (
+                if request.consume { "get" } else { "peek" },
+                &consumer.plugin,
+            );
+            let message = format!(
+                "logical decoding output plugin \"{plugin}\" produces binary output, but function \
+                 \"pg_logical_slot_{verb}_changes(name,pg_lsn,integer,text[])\" expects textual data"
+            );
+            return Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message));
+        }
+        self.0.decoder.catch_up(before).await?;
+        Ok(Changes {
+            consumer,
+            binary: request.binary,
+            consume: request.consume,
+            before,
+            wanted: request
+                .upto_nchanges
+                .filter(|&rows| rows > 0)
+                .unwrap_or(u64::MAX),
+        })
+    }
+}
+
+impl Changes {
+    /// A bounded batch of rows, or `None` at the end, which is when the slot moves.
+    pub async fn next(&mut self) -> PgResult<Option<Vec<(Lsn, Xid, Bytes)>>> {
+        self.consumer.stream.limit_messages(self.wanted);
+        let mut rows = Vec::new();
+        let collect = |mut part| rows.extend(std::iter::from_fn(|| Framing::split_row(&mut part)));
+        let delivered = self.consumer.deliver(collect).await?;
+        if let Delivered::Messages(count) = delivered {
+            self.wanted = self.wanted.saturating_sub(count);
+            if !self.binary {
+                rows.iter_mut()
+                    .try_for_each(|(.., text)| self.to_client(text))?;
+            }
+            return Ok(Some(rows));
+        }
+        if self.consume {
+            let finished = self.consumer.stream.finished();
+            let passed = match delivered {
+                _ if self.wanted == 0 => finished,
+                Delivered::AtLimit => self.before,
+                _ => self.before.min(self.consumer.position()),
+            };
+            self.consumer.confirm(passed.max(finished));
+        }
+        Ok(None)
+    }
+
+    /// A plugin's text is in the database's encoding.
+    fn to_client(&self, text: &mut Bytes) -> PgResult<()> {
+        if !text.is_ascii() {
+            let mut converted = text.to_vec();
+            self.consumer.settings.to_client(&mut converted, 0)?;
+            *text = converted.into();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,281 @@
+//! A logical slot that is being read, by a stream or by an SQL function.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tokio::sync::watch;
+use walrelay_proto::replication::PluginOption;
+use walrelay_proto::values::{Encoding, OutputSettings};
+use walrelay_proto::{Lsn, Oid, PgError, PgResult, TimelineId};
+
+use super::{Logical, refusal};
+use crate::backend::Backend;
+use crate::changelog::{ReadError, Reads};
+use crate::decode::{Captured, View};
+use crate::output::{Announced, Chunk, Format, Framing, Limits, Next, Request, Stream};
+use crate::settings::SessionSettings;
+use crate::slots::HeldSlot;
+use crate::stats::SlotStats;
+
+/// What a reader asks of a slot.
+pub struct Reading<'a> {
+    pub slot: &'a str,
+    pub options: Vec<PluginOption>,
+    pub framing: Framing,
+    /// Transactions that commit before this, or before the slot's position, are left out.
+    pub from: Lsn,
+    /// So are those that commit from this on.
+    pub before: Lsn,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivered {
+    /// So many messages, perhaps none, and there may be more at once.
+    Messages(u64),
+    CaughtUp,
+    /// What comes next was not asked for.
+    AtLimit,
+}
+
+pub struct Consumer {
+    slot: HeldSlot,
+    database: Oid,
+    pub(super) stream: Stream,
+    pub(super) plugin: String,
+    pub(super) binary: bool,
+    pub(super) settings: OutputSettings,
+    announced: Announced,
+    stats: Arc<SlotStats>,
+    view: watch::Receiver<View>,
+    /// Of the view that `stream` was opened in.
+    epoch: u64,
+    timeline: TimelineId,
+    tick: watch::Receiver<()>,
+    decoded: watch::Receiver<Lsn>,
+    /// Where the reading began.
+    from: Lsn,
+    /// Every entry before this has been delivered.
+    position: Lsn,
+    /// What follows the output that was last delivered.
+    error: Option<PgError>,
+}
+
+/// The database's change log, unless a reader that starts at `from` would miss a stop marker.
+fn readable(view: &View, database: Oid, from: Lsn) -> PgResult<&Captured> {
+    let captured = view.databases.get(&database);
+    let captured =
+        captured.ok_or_else(|| refusal("the changes of the slot's database are no longer kept"))?;
+    match captured.coverage.stop_at(from) {
+        Some(stop) => Err(stop.to_error()),
+        None => Ok(captured),
+    }
+}
+
+impl Logical {
+    pub async fn read(
+        &self,
+        reading: Reading<'_>,
+        backend: &Backend,
+        session: &SessionSettings,
+    ) -> PgResult<Consumer> {
+        let (held, slot) = self.acquire(
+            reading.slot,
+            backend.client.database.as_deref(),
+            backend.pid,
+        )?;
+        let confirmed = slot.confirmed.unwrap_or_default();
+        let from = reading.from.max(confirmed);
+        let mut view = self.0.decoder.view();
+        let encoding = readable(&view.borrow(), slot.database, from)?
+            .coverage
+            .encoding;
+        let settings = self.output_settings(encoding, backend, session).await?;
+        let format = Format::new(Request {
+            plugin: slot.plugin.clone(),
+            options: reading.options,
+            version: self.0.slots.0.log.layout().version,
+            settings: settings.clone(),
+            framing: reading.framing,
+            two_phase: slot.two_phase,
+        })?;
+        let two_phase_at = slot.two_phase_at.unwrap_or(from);
+        if format.is_two_phase() && !slot.two_phase {
+            held.update(|state| {
+                let slot = state.logical_mut();
+                slot.map(|slot| (slot.two_phase, slot.two_phase_at) = (true, Some(two_phase_at)))
+            });
+            held.save().await?;
+        }
+        held.begin_giving().await?;
+        held.set_stopped(None);
+        let limits = Limits {
+            before: reading.before,
+            ..Limits::from(from, two_phase_at)
+        };
+        let binary = format.is_binary();
+        let current = view.borrow_and_update();
+        let log = &readable(&current, slot.database, from)?.log;
+        let stream = Stream::new(&self.0.renderings, log, format, limits)?;
+        let (epoch, timeline) = (current.epoch, current.timeline);
+        drop(current);
+        Ok(Consumer {
+            slot: held,
+            database: slot.database,
+            stream,
+            plugin: slot.plugin,
+            binary,
+            settings,
+            announced: Announced::default(),
+            stats: self.0.slots.0.stats.slot(reading.slot),
+            view,
+            epoch,
+            timeline,
+            tick: self.0.tick.subscribe(),
+            decoded: self.0.decoder.subscribe_position(),
+            from,
+            position: confirmed,
+            error: None,
+        })
+    }
+
+    /// What the reader has set, over its database's and role's defaults.
+    async fn output_settings(
+        &self,
+        encoding: Encoding,
+        backend: &Backend,
+        session: &SessionSettings,
+    ) -> PgResult<OutputSettings> {
+        let (user, database) = (
+            backend.client.user.clone(),
+            backend.client.database.as_deref(),
+        );
+        let mut values = match (&self.0.defaults, database) {
+            (Some(defaults), Some(database)) => defaults.get(database, &user).await?,
+            _ => vec![session.show("TimeZone")?],
+        };
+        for name in OutputSettings::NAMES {
+            values.extend(
+                session
+                    .explicit(name)
+                    .map(|value| (name.to_owned(), value.to_owned())),
+            );
+        }
+        let mut settings = OutputSettings::new(self.0.slots.0.log.layout().version, encoding);
+        // A time zone is read from a file.
+        crate::disk::blocking(move || {
+            values
+                .iter()
+                .try_for_each(|(name, value)| settings.set(name, value, &user))?;
+            Ok(settings)
+        })
+        .await
+    }
+}
+
+impl Consumer {
+    /// A position that a keepalive may carry.
+    pub fn position(&self) -> Lsn {
+        self.position
+    }
+
+    pub fn confirm(&self, lsn: Lsn) {
+        self.slot.confirm(lsn);
+    }
+
+    pub fn take_reads(&mut self) -> Reads {
+        self.stream.take_reads()
+    }
+
+    /// Gives `send` a bounded amount of output, as whole messages. Cancel-safe.
+    pub async fn deliver(&mut self, send: impl FnMut(Bytes)) -> PgResult<Delivered> {
+        if let Some(error) = &self.error {
+            return Err(error.clone());
+        }
+        loop {
+            // In this order: whatever lies before this position is then in the view and the log.
+            let decoded = *self.decoded.borrow_and_update();
+            self.tick.mark_unchanged();
+            if self.view.has_changed().unwrap_or(false) {
+                self.follow_view()?;
+            }
+            return match self.stream.next().await {
+                Ok(Next::Chunk(chunk)) => self.pass_on(&chunk, send),
+                Ok(Next::AtLimit) => Ok(Delivered::AtLimit),
+                Ok(Next::CaughtUp) => {
+                    if decoded > self.position {
+                        self.slot.give(self.timeline, decoded)?;
+                        self.position = decoded;
+                    }
+                    Ok(Delivered::CaughtUp)
+                }
+                Err(ReadError::Closed) => {
+                    self.await_recovery().await?;
+                    continue;
+                }
+                Err(error) => Err(self.stop(error.into())),
+            };
+        }
+    }
+
+    fn pass_on(&mut self, chunk: &Chunk, send: impl FnMut(Bytes)) -> PgResult<Delivered> {
+        self.slot.give(self.timeline, self.stream.reached())?;
+        self.position = self.position.max(self.stream.finished());
+        self.error = chunk.error.clone().map(|error| self.stop(error));
+        let (stats, counts) = (&self.stats, chunk.counts);
+        stats.total_txns.add(counts.transactions);
+        stats.total_bytes.add(counts.bytes);
+        if counts.spilled_transactions > 0 {
+            stats.spill_txns.add(counts.spilled_transactions);
+            stats.spill_count.add(counts.spilled_transactions);
+            stats.spill_bytes.add(counts.spilled_bytes);
+        }
+        Ok(Delivered::Messages(
+            chunk.deliver(&mut self.announced, send),
+        ))
+    }
+
+    /// Notes an error that a new start would only meet again.
+    fn stop(&self, error: PgError) -> PgError {
+        self.slot.set_stopped(Some(error.to_string()));
+        error
+    }
+
+    /// Waits until the decoder has opened the logs again, or has failed to.
+    async fn await_recovery(&mut self) -> PgResult<()> {
+        let epoch = self.epoch;
+        let settled = self.view.wait_for(|view| {
+            view.epoch != epoch
+                || view.failure.is_some()
+                || !view.databases.contains_key(&self.database)
+        });
+        let failure = settled.await.ok().and_then(|view| view.failure.clone());
+        self.follow_view()?;
+        match failure {
+            Some(failure) if self.epoch == epoch => Err(failure),
+            _ => Ok(()),
+        }
+    }
+
+    fn follow_view(&mut self) -> PgResult<()> {
+        self.slot.check_valid()?;
+        let view = self.view.borrow_and_update();
+        let captured = readable(&view, self.database, self.from)?;
+        if view.epoch != self.epoch {
+            self.stream = self.stream.reopen(&captured.log)?;
+            (self.epoch, self.timeline) = (view.epoch, view.timeline);
+        }
+        Ok(())
+    }
+
+    /// Waits for more output, or for the position to move: each time if `eager`, and otherwise
+    /// about once a second. Cancel-safe.
+    pub async fn changed(&mut self, eager: bool) {
+        // The sending sides last as long as the process, so these waits cannot fail.
+        tokio::select! {
+            biased;
+            () = self.stream.changed() => {}
+            _ = self.decoded.changed(), if eager => {}
+            _ = self.tick.changed() => {}
+        }
+    }
+}

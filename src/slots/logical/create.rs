@@ -1,0 +1,267 @@
+//! Creating and copying logical slots.
+//!
+//! A database's first slot starts its decoding, and so has to wait for the transactions that are
+//! running, whose beginnings the decoder has not seen. Later slots start at once.
+
+use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState};
+
+use super::{Logical, Source, refusal};
+use crate::backend::Pid;
+use crate::decode::{Seeded, interrupted};
+use crate::slots::{HeldSlot, LogicalSlot, SlotKind, SlotState, missing};
+use crate::{catalog, disk, output};
+
+pub struct NewSlot {
+    pub name: String,
+    pub plugin: String,
+    pub database: String,
+    pub temporary: bool,
+    pub two_phase: bool,
+    pub failover: bool,
+}
+
+pub struct Created {
+    pub slot: HeldSlot,
+    /// Its consistent point.
+    pub position: Lsn,
+    /// For the client: the columns that would stop the slot.
+    pub warnings: Vec<PgError>,
+}
+
+/// A slot that is listed and has no position yet. It goes if this is dropped.
+pub struct Pending {
+    logical: Logical,
+    slot: HeldSlot,
+    database: Oid,
+    /// Every transaction that commits from here on is kept for it.
+    pub earliest: Lsn,
+}
+
+impl Logical {
+    pub async fn create(&self, new: NewSlot, owner: Pid) -> PgResult<Created> {
+        let pending = self.reserve(new, owner).await?;
+        let position = pending.earliest;
+        pending.finish_at(position).await
+    }
+
+    /// The first half of a creation, for a caller that then has a position chosen upstream.
+    pub async fn reserve(&self, new: NewSlot, owner: Pid) -> PgResult<Pending> {
+        if new.temporary && new.failover {
+            let message = "cannot enable failover for a temporary replication slot";
+            return Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message));
+        }
+        if let Source::Primary { primary, .. } = &self.0.source {
+            // Or an asynchronous commit from before the slot would be sent to it.
+            primary.log().flush(primary.log().end()).await;
+        }
+        let (database, _) = self.present(&new.database).await?;
+        let state = LogicalSlot {
+            database,
+            database_name: new.database.clone(),
+            plugin: new.plugin.clone(),
+            two_phase: new.two_phase,
+            failover: new.failover,
+            ..LogicalSlot::default()
+        };
+        let state = SlotState::new(&new.name, new.temporary, SlotKind::Logical(state));
+        let slot = self.0.slots.create(state, owner)?;
+        output::check_plugin(&new.plugin)?;
+        let from = self.capture(database, &new.database).await?;
+        Ok(Pending {
+            logical: self.clone(),
+            slot,
+            database,
+            earliest: from.max(self.0.slots.0.log.flushed().record_end),
+        })
+    }
+
+    /// Has the database decoded, and returns from where on its change log lacks nothing.
+    async fn capture(&self, database: Oid, name: &str) -> PgResult<Lsn> {
+        let decoder = &self.0.decoder;
+        // Asking the decoder's own thread orders this after any dropping of the database that was
+        // decided before the slot was listed.
+        let coverage = || decoder.call(move |engine| Ok(engine.coverage(database)));
+        if let Some(from) = coverage().await?.and_then(|coverage| coverage.open_from()) {
+            return Ok(from);
+        }
+        let turn = self.0.capturing.clone().lock_owned().await;
+        let epoch = decoder.view().borrow().epoch;
+        let known = coverage().await?;
+        if let Some(from) = known.as_ref().and_then(|coverage| coverage.open_from()) {
+            return Ok(from);
+        }
+        let (_turn, ended) = match &self.0.source {
+            Source::Primary { primary, .. } => {
+                decoder.call(move |engine| engine.capture(database)).await?;
+                primary.running_ended().await;
+                let end = primary.log().end();
+                primary.log().flush(end).await;
+                (turn, end)
+            }
+            Source::Relay(upstream) => {
+                let turn = match known {
+                    Some(coverage) if !coverage.is_lost() => turn,
+                    _ => {
+                        let seed = catalog::bootstrap(upstream, name, &self.0.slots.0.log).await?;
+                        if seed.database != database {
+                            return Err(refusal(format!(
+                                "database \"{name}\" was replaced while the slot was being created"
+                            )));
+                        }
+                        self.install(seed, epoch, turn).await?
+                    }
+                };
+                let ended = catalog::running_ended(upstream, name).await?;
+                self.flushed(ended).await;
+                (turn, ended)
+            }
+        };
+        let view = decoder.view();
+        let completed = decoder.call(move |engine| {
+            if view.borrow().epoch == epoch {
+                engine.complete(database, ended)?;
+            }
+            Ok(engine.coverage(database))
+        });
+        let coverage = completed.await?.ok_or_else(interrupted)?;
+        match (coverage.open_from(), coverage.gaps.last()) {
+            (Some(from), _) => Ok(from),
+            (None, Some(gap)) if coverage.is_lost() => Err(gap.stop.to_error()),
+            (None, _) => Err(interrupted()),
+        }
+    }
+
+    /// Hands a seed to the decoder. The `turn` goes with the work, which outlives a cancellation.
+    async fn install<T: Send + 'static>(
+        &self,
+        seed: catalog::Seed,
+        epoch: u64,
+        turn: T,
+    ) -> PgResult<T> {
+        let (logical, view) = (self.clone(), self.0.decoder.view());
+        // Most of the way is made here, so that the other databases' slots do not wait for it.
+        let (seeded, turn) = disk::blocking(move || {
+            let (shared, decoder) = (&logical.0.slots.0, &logical.0.decoder);
+            let mut seeded = Seeded::new(&shared.dir, &shared.log, seed)?;
+            seeded.advance(decoder.position().min(shared.log.flushed().record_end))?;
+            PgResult::Ok((seeded, turn))
+        })
+        .await?;
+        let installed = self.0.decoder.call(move |engine| {
+            // Recovery has removed the seed's files, and a fork may have undone what it saw.
+            if view.borrow().epoch != epoch {
+                return Ok(Err(interrupted()));
+            }
+            Ok(engine.capture_seeded(seeded)?.map(|()| turn))
+        });
+        installed.await?
+    }
+
+    /// `pg_copy_logical_replication_slot`. What is not given is as in the original.
+    pub async fn copy(
+        &self,
+        from: &str,
+        database: &str,
+        name: &str,
+        temporary: Option<bool>,
+        plugin: Option<String>,
+        owner: Pid,
+    ) -> PgResult<Created> {
+        let original = || {
+            let state = self.0.slots.get(from).ok_or_else(|| missing(from))?.state;
+            let Some(slot) = state.logical() else {
+                let message = format!(
+                    "cannot copy physical replication slot \"{from}\" as a logical replication slot"
+                );
+                return Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message));
+            };
+            match (slot.confirmed, &state.invalidated) {
+                (_, Some(_)) => Err(refusal(format!(
+                    "cannot copy invalidated replication slot \"{from}\""
+                ))),
+                (None, _) => Err(refusal(format!(
+                    "cannot copy unfinished logical replication slot \"{from}\""
+                ))
+                .with_hint(
+                    "Retry when the source replication slot's confirmed_flush_lsn is valid.",
+                )),
+                _ if !self.belongs_to(slot, database) => Err(refusal(format!(
+                    "replication slot \"{from}\" was not created in this database"
+                ))),
+                (Some(position), None) => Ok((slot.clone(), state.temporary, position)),
+            }
+        };
+        let (slot, was_temporary, _) = original()?;
+        let copy = LogicalSlot {
+            database: slot.database,
+            database_name: database.to_owned(),
+            plugin: plugin.unwrap_or(slot.plugin),
+            ..LogicalSlot::default()
+        };
+        output::check_plugin(&copy.plugin)?;
+        let state = SlotState::new(
+            name,
+            temporary.unwrap_or(was_temporary),
+            SlotKind::Logical(copy),
+        );
+        let held = self.0.slots.create(state, owner)?;
+        // The copy now keeps the whole change log, so what the original needs now is there.
+        let (again, _, position) = original()?;
+        if again.database != slot.database {
+            return Err(refusal(format!(
+                "could not copy replication slot \"{from}\""
+            )));
+        }
+        self.finish(held, position, Vec::new()).await
+    }
+
+    async fn finish(
+        &self,
+        slot: HeldSlot,
+        position: Lsn,
+        warnings: Vec<PgError>,
+    ) -> PgResult<Created> {
+        slot.update(|state| {
+            if let Some(slot) = state.logical_mut() {
+                slot.confirmed = Some(position);
+                slot.two_phase_at = slot.two_phase.then_some(position);
+            }
+        });
+        slot.persist().await?;
+        Ok(Created {
+            slot,
+            position,
+            warnings,
+        })
+    }
+}
+
+impl Pending {
+    /// Gives the slot the transactions whose commit records start at or after `position`.
+    pub async fn finish_at(self, position: Lsn) -> PgResult<Created> {
+        let Pending {
+            logical,
+            slot,
+            database,
+            ..
+        } = self;
+        let decoder = &logical.0.decoder;
+        let timeline = decoder.view().borrow().timeline;
+        decoder
+            .reach(logical.flushed(position).await.min(position))
+            .await?;
+        let inspect =
+            decoder.call(move |engine| Ok((engine.coverage(database), engine.warnings(database))));
+        let (coverage, warnings) = inspect.await?;
+        let from = coverage
+            .and_then(|coverage| coverage.open_from())
+            .ok_or_else(interrupted)?;
+        if position < from {
+            return Err(refusal(format!(
+                "a slot cannot start at {position}: its database is decoded from {from} on"
+            )));
+        }
+        slot.give(timeline, position)?;
+        logical.finish(slot, position, warnings).await
+    }
+}
