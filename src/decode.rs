@@ -13,6 +13,8 @@ mod rewind;
 mod seeded;
 mod state;
 mod tables;
+#[cfg(test)]
+mod tests;
 mod toast;
 mod transactions;
 mod worker;

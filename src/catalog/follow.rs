@@ -61,6 +61,11 @@ impl Catalog {
         Catalog::new(layout, store, restored)
     }
 
+    /// Checks a stored history that is not in use.
+    pub fn verify(dir: Dir) -> PgResult<()> {
+        Store::verify(dir)
+    }
+
     fn new(layout: Layout, store: Store, restored: Restored) -> PgResult<Catalog> {
         let mut catalog = Catalog {
             version: layout.version,

@@ -124,6 +124,11 @@ impl Store {
         Ok((store, restored))
     }
 
+    /// Reads the whole history in `dir`, and changes nothing.
+    pub fn verify(dir: Dir) -> PgResult<()> {
+        Store::open(dir)?.replay(Lsn::MAX).map(drop)
+    }
+
     fn read(&self, start: Lsn) -> PgResult<Journal> {
         let name = file_name(start);
         Ok(self

@@ -29,6 +29,7 @@ type Check = fn(&Dir) -> anyhow::Result<String>;
 const CHECKS: &[(&str, Check)] = &[
     ("WAL", check_wal),
     ("slots", |dir| Ok(stored_slots(dir)?.len().to_string())),
+    ("change logs", check_change_logs),
     ("databases", |dir| {
         Ok(Databases::open(dir).map(|_| String::new())?)
     }),
@@ -89,6 +90,14 @@ fn check_wal(dir: &Dir) -> anyhow::Result<String> {
         "{start} to {end}, {}, {records} records",
         size(end.since(start))
     ))
+}
+
+fn check_change_logs(dir: &Dir) -> anyhow::Result<String> {
+    let mut entries = 0;
+    for (database, checked) in crate::decode::verify(dir)? {
+        entries += checked.with_context(|| format!("database {database}"))?;
+    }
+    Ok(format!("{entries} entries"))
 }
 
 fn check_settings(dir: &Dir) -> anyhow::Result<String> {

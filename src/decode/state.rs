@@ -8,6 +8,7 @@ use walrelay_proto::values::Encoding;
 use walrelay_proto::wal::History;
 use walrelay_proto::{Lsn, Oid, PgResult, TimelineId};
 
+use crate::catalog::Catalog;
 use crate::changelog::{self, Mark, Stop};
 use crate::disk::{Dir, DiskResult, Format};
 
@@ -130,18 +131,23 @@ impl State {
 }
 
 /// Checks the decoder's files in a data directory that no server is using, and changes nothing.
-/// For each database it gives the number of entries in its change log, or what is wrong with that.
+/// For each database it gives the number of entries in its change log, or what is wrong with that
+/// or with its catalog history.
 pub fn verify(data: &Dir) -> PgResult<Vec<(Oid, PgResult<u64>)>> {
     let dir = data.sub(DIRECTORY);
-    let check = |(Coverage { database, .. }, mark)| {
-        (
-            database,
-            changelog::verify(&dir.sub(&log_name(database)), mark),
-        )
+    let databases = State::load(&dir)?.databases;
+    let names = if databases.is_empty() {
+        Vec::new()
+    } else {
+        dir.list()?
     };
-    Ok(State::load(&dir)?
-        .databases
-        .into_iter()
-        .map(check)
-        .collect())
+    let check = |(coverage, mark): (Coverage, Mark)| {
+        let (database, catalog) = (coverage.database, catalog_name(coverage.database));
+        let mut checked = changelog::verify(&dir.sub(&log_name(database)), mark);
+        if names.contains(&catalog) && !coverage.is_lost() {
+            checked = Catalog::verify(dir.sub(&catalog)).and(checked);
+        }
+        (database, checked)
+    };
+    Ok(databases.into_iter().map(check).collect())
 }

@@ -148,8 +148,9 @@ impl Logical {
         };
         let failure = match known {
             Some(_) if !upstream.link().state.is_connected() => {
- drop(ask);
- None }
+                drop(ask);
+                None
+            }
             Some(_) => timeout(CATCH_UP_TIMEOUT, ask)
                 .await
                 .ok()

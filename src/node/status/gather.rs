@@ -6,8 +6,8 @@ use std::time::SystemTime;
 use walrelay_proto::{Lsn, Timestamp};
 
 use super::{
-    ChangeLogStatus, Position, SenderStatus, SlotCondition, SlotStatus, Stage, Status, SynchronousStatus,
-    UpstreamStatus,
+    ChangeLogStatus, Position, SenderStatus, SlotCondition, SlotStatus, Stage, Status,
+    SynchronousStatus, UpstreamStatus,
 };
 use crate::decode::Decoder;
 use crate::node::{Node, Phase};
@@ -71,7 +71,9 @@ impl Node {
 
 fn changelogs(decoder: &Decoder, slots: &[SlotInfo]) -> Vec<ChangeLogStatus> {
     let logical = slots.iter().filter_map(|slot| slot.state.logical());
-    let names: BTreeMap<_, _> = logical.map(|slot| (slot.database, &slot.database_name)).collect();
+    let names: BTreeMap<_, _> = logical
+        .map(|slot| (slot.database, &slot.database_name))
+        .collect();
     // A dropped database's slots can outlast it, beside those of a new one of its name.
     let mut sizes = BTreeMap::<_, u64>::new();
     for (database, name) in names {

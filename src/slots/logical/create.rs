@@ -191,6 +191,7 @@ impl Logical {
                 (Some(position), None) => Ok((slot.clone(), state.temporary, position)),
             }
         };
+        let timeline = self.0.decoder.view().borrow().timeline;
         let (slot, was_temporary, _) = original()?;
         let copy = LogicalSlot {
             database: slot.database,
@@ -212,6 +213,7 @@ impl Logical {
                 "could not copy replication slot \"{from}\""
             )));
         }
+        held.give(timeline, position)?;
         self.finish(held, position, Vec::new()).await
     }
 
