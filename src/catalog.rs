@@ -21,7 +21,8 @@ mod rows;
 mod store;
 mod types;
 
-pub use bootstrap::{Seed, bootstrap, running_ended};
+pub use bootstrap::{Seed, bootstrap, connect, read_settings, read_tables, running_ended};
+pub use checks::obstacles;
 pub use databases::{ADMIN_DATABASE, Databases};
 pub use defaults::Defaults;
 pub use define::Target;

@@ -2,6 +2,7 @@
 //!
 //! The exit status is 0 for success, 1 for failure and 2 for a wrong command line.
 
+mod check;
 mod connect;
 mod logging;
 mod report;
@@ -30,6 +31,8 @@ struct Cli {
 enum Command {
     /// Run a primary, or with --upstream a relay
     Serve(serve::Serve),
+    /// Say whether a PostgreSQL database can be relayed, and what to change if not
+    Check(check::Check),
     /// Show a running server's source, positions, senders and slots
     Status(status::ShowStatus),
     /// List, create and drop a running server's slots
@@ -46,6 +49,7 @@ enum Command {
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Serve(serve) => return serve.run(),
+        Command::Check(check) => connect::block_on(check.run()),
         Command::Status(status) => connect::block_on(status.run()),
         Command::Slots(slots) => connect::block_on(slots.run()),
         Command::User(command) => connect::block_on(user::run(command)),

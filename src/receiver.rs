@@ -16,7 +16,7 @@ mod stream;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-pub use bootstrap::{create, recall};
+pub use bootstrap::{create, probe, recall};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use walrelay_proto::replication::Streamed;

@@ -8,7 +8,7 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
-use walrelay_proto::relation::Missing;
+use walrelay_proto::relation::{Missing, Relation};
 use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId, Xid};
 
 use super::checks;
@@ -61,7 +61,8 @@ pub async fn running_ended(upstream: &Upstream, database: &str) -> PgResult<Lsn>
     flushed_position(&mut client).await
 }
 
-async fn connect(upstream: &Upstream, database: &str) -> PgResult<Client> {
+/// Connects to the primary, in the way that reading catalogs needs.
+pub async fn connect(upstream: &Upstream, database: &str) -> PgResult<Client> {
     let mut client = upstream.connect(database, ConnectionKind::Sql).await?;
     if client.is_standby() {
         client = upstream
@@ -140,22 +141,33 @@ impl Backoff {
     }
 }
 
-/// Checks the upstream's settings, and pins its latest checkpoint's redo pointer.
-async fn pin_redo_pointer(client: &mut Client, log: &Log) -> PgResult<Pin> {
+/// The redo pointer of the upstream's latest checkpoint, and its settings that rule out decoding.
+pub async fn read_settings(client: &mut Client) -> PgResult<(Lsn, Vec<PgError>)> {
     let sql = "SELECT redo_lsn, current_setting('wal_level') = 'logical', \
                (full_page_writes AND current_setting('full_page_writes')::bool) \
                FROM pg_control_checkpoint()";
+    let row = client.query_one(sql).await?;
+    let mut faults = Vec::new();
+    faults.extend((field::<char>(&row, 1)? != 't').then(checks::wal_level));
+    faults.extend((field::<char>(&row, 2)? != 't').then(checks::full_page_writes));
+    Ok((field(&row, 0)?, faults))
+}
+
+/// The tables of the database as they are now, without following them.
+pub async fn read_tables(client: &mut Client) -> PgResult<Vec<Relation>> {
+    let history = read_rows(client).await?;
+    Ok(checks::decoded_tables(history.view(Xid::INVALID)).collect())
+}
+
+/// Checks the upstream's settings, and pins its latest checkpoint's redo pointer.
+async fn pin_redo_pointer(client: &mut Client, log: &Log) -> PgResult<Pin> {
     let pin = log.pin_at_least(Lsn::INVALID, Holder::Decoder);
     let (mut backoff, mut logged) = (Backoff::new(), false);
     loop {
-        let row = client.query_one(sql).await?;
-        if field::<char>(&row, 1)? != 't' {
-            return Err(checks::wal_level());
+        let (redo, faults) = read_settings(client).await?;
+        if let Some(fault) = faults.into_iter().next() {
+            return Err(fault);
         }
-        if field::<char>(&row, 2)? != 't' {
-            return Err(checks::full_page_writes());
-        }
-        let redo = field(&row, 0)?;
         if redo >= pin.lsn() {
             pin.advance(redo);
             return Ok(pin);

@@ -1,9 +1,11 @@
 //! What keeps a database, or one of its columns, from being decoded, and the remedy.
 
+use walrelay_proto::filter::Filter;
+use walrelay_proto::relation::{Missing, Relation};
 use walrelay_proto::values::{self, Encoding, Format, OutputSettings};
-use walrelay_proto::{Lsn, PgError, PgResult, PgVersion, SqlState};
+use walrelay_proto::{Lsn, PgError, PgResult, PgVersion, Severity, SqlState};
 
-use super::define::describe;
+use super::define::describe_published;
 use super::history::View;
 use super::publications::FIRST_USER_OID;
 use super::rows::{Class, Table};
@@ -18,12 +20,12 @@ fn unmet(message: impl Into<String>) -> PgError {
 
 pub fn wal_level() -> PgError {
     unmet("logical decoding requires \"wal_level\" >= \"logical\" on the upstream")
-        .with_hint("Set wal_level = logical there and restart it, then create the slot anew.")
+        .with_hint("Set wal_level = logical there and restart it. A slot that has stopped must be created anew.")
 }
 
 pub fn full_page_writes() -> PgError {
     unmet("logical decoding in a relay requires \"full_page_writes\" = on on the upstream")
-        .with_hint("Turn full_page_writes on there and run CHECKPOINT, then create the slot anew.")
+        .with_hint("Turn full_page_writes on there and run CHECKPOINT. A slot that has stopped must be created anew.")
 }
 
 pub fn missed_image(table: Table, at: Lsn) -> PgError {
@@ -37,39 +39,55 @@ pub fn needs_new_slots(message: impl Into<String>) -> PgError {
     unmet(message).with_hint("Create this database's slots anew.")
 }
 
-pub fn undecodable_columns(
-    view: View<'_>,
-    version: PgVersion,
-    encoding: PgResult<Encoding>,
-) -> Vec<PgError> {
-    let settings = OutputSettings::new(version, encoding.unwrap_or(Encoding::SQL_ASCII));
+/// The tables whose changes are decoded.
+pub fn decoded_tables(view: View<'_>) -> impl Iterator<Item = Relation> {
     let mut types = Types::default();
-    let mut warnings = Vec::new();
     let is_decoded = |class: &&Class| {
         class.oid >= FIRST_USER_OID
             && class.relpersistence == b'p'
             && b"rm".contains(&class.relkind)
     };
     let tables = view.all::<Class>().filter(is_decoded);
-    for table in tables.filter_map(|class| describe(view, class, &mut types).ok()) {
-        for column in &table.columns {
-            let Some(Err(cause)) = column
-                .ty
-                .as_ref()
-                .map(|ty| values::supported(ty, Format::Text, &settings))
-            else {
-                continue;
-            };
+    tables.filter_map(move |class| describe_published(view, class, &mut types).ok())
+}
+
+/// Each of a table's columns and row filters that would stop a slot.
+pub fn obstacles(table: &Relation, settings: &OutputSettings) -> Vec<PgError> {
+    let mut obstacles = Vec::new();
+    for column in &table.columns {
+        let Some(ty) = &column.ty else { continue };
+        if let Err(cause) = values::supported(ty, Format::Text, settings) {
             let message = format!(
                 "column \"{}\" of table \"{}.{}\" cannot be decoded: {}",
                 column.name, table.namespace, table.name, cause.message
             );
             let hint = "A slot that is sent this column stops. Leave the table or the column out of \
                         what the slot reads, or change the column's type.";
-            let warning = PgError::new(cause.code, message).with_hint(hint);
-            warnings.push(warning.with_severity(walrelay_proto::Severity::Warning));
+            obstacles.push(PgError::new(cause.code, message).with_hint(hint));
+        } else if column.missing == Missing::Unknown {
+            obstacles.push(table.unknown_default(column));
         }
     }
-    warnings.truncate(MAX_WARNINGS);
-    warnings
+    let filters = table.publications.iter().filter_map(|terms| {
+        Filter::of(
+            terms,
+            table.ancestor(terms.level),
+            settings.server_encoding(),
+        )
+    });
+    obstacles.extend(filters.filter_map(Result::err));
+    obstacles
+}
+
+pub fn undecodable_columns(
+    view: View<'_>,
+    version: PgVersion,
+    encoding: PgResult<Encoding>,
+) -> Vec<PgError> {
+    let settings = OutputSettings::new(version, encoding.unwrap_or(Encoding::SQL_ASCII));
+    let obstacles = decoded_tables(view).flat_map(|table| obstacles(&table, &settings));
+    obstacles
+        .take(MAX_WARNINGS)
+        .map(|error| error.with_severity(Severity::Warning))
+        .collect()
 }

@@ -89,6 +89,17 @@ fn target(
         b'r' | b'p' | b'm' => {}
         _ => return Ok(Target::Ignored),
     }
+    let relation = describe_published(view, class, types)?;
+    let relation = match latest.get(&class.oid) {
+        Some(same) if **same == relation => same.clone(),
+        _ => Arc::new(relation),
+    };
+    latest.insert(class.oid, relation.clone());
+    Ok(Target::Table(relation))
+}
+
+/// A table with its ancestors and publications.
+pub fn describe_published(view: View<'_>, class: &Class, types: &mut Types) -> PgResult<Relation> {
     let mut relation = describe(view, class, types)?;
     let ancestors = ancestors(view, class);
     for ancestor in &ancestors {
@@ -98,12 +109,7 @@ fn target(
     }
     (relation.publications, relation.other_publications) =
         publications::of(view, class, &ancestors);
-    let relation = match latest.get(&class.oid) {
-        Some(same) if **same == relation => same.clone(),
-        _ => Arc::new(relation),
-    };
-    latest.insert(class.oid, relation.clone());
-    Ok(Target::Table(relation))
+    Ok(relation)
 }
 
 /// The tables that this one is a partition of, parent first.

@@ -11,7 +11,7 @@ use super::source::Source;
 use super::{Complaints, in_time};
 use crate::disk::{Dir, Format, blocking};
 use crate::pgclient::Upstream;
-use crate::settings::SharedSettings;
+use crate::settings::{Settings, SharedSettings};
 use crate::wal::{Log, Mode, Origin};
 
 const FILE: &str = "upstream";
@@ -52,6 +52,22 @@ pub async fn create(dir: &Dir, upstream: &Upstream, settings: &SharedSettings) -
     remember(dir, upstream, parameters).await?;
     let dir = dir.clone();
     Ok(blocking(move || Log::create(&dir, &origin)).await?)
+}
+
+/// Says which server a new relay would follow, or why it could follow none. Changes nothing.
+pub async fn probe(upstream: &Upstream) -> PgResult<String> {
+    let chosen = in_time(&Settings::default(), Source::choose(upstream, |_| Ok(()))).await;
+    let Source { client, remote } = chosen.map_err(|obstacle| obstacle.error().clone())?;
+    let role = if remote.is_standby {
+        "standby"
+    } else {
+        "primary"
+    };
+    Ok(format!(
+        "PostgreSQL {} {role} at {}",
+        remote.layout.version,
+        client.host()
+    ))
 }
 
 async fn survey(upstream: &Upstream, slot: &str) -> Result<(Origin, Parameters), Obstacle> {

@@ -50,6 +50,12 @@ impl Relation {
             || self.publications.iter().any(|c| c.publication == *name)
     }
 
+    /// The table that a [`Coverage::level`] refers to.
+    pub fn ancestor(&self, level: usize) -> &Relation {
+        let ancestor = level.checked_sub(1).and_then(|n| self.ancestors.get(n));
+        ancestor.map_or(self, |ancestor| ancestor)
+    }
+
     /// Combines the named publications. `None` if none of them covers this table.
     pub fn publish(&self, names: &[Name]) -> PgResult<Option<Published<'_>>> {
         let covering = || {
@@ -60,8 +66,7 @@ impl Relation {
         let Some(level) = covering().map(|c| c.level).max() else {
             return Ok(None);
         };
-        let ancestor = level.checked_sub(1).and_then(|n| self.ancestors.get(n));
-        let target = ancestor.map_or(self, |ancestor| ancestor);
+        let target = self.ancestor(level);
         let deciding: Vec<_> = covering().filter(|c| c.level == level).collect();
         let columns = target.published_columns(deciding[0]);
         if deciding

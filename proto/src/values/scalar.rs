@@ -12,15 +12,12 @@ use super::{
 use crate::Reader;
 
 pub(super) fn supported(base: Base, format: Format, settings: &OutputSettings) -> Written {
-    match (base, format) {
-        (Base::ObjectName, Format::Text) => Err(Fault::Unsupported(
-            "its text is the name of a catalog object, so only its binary form is supported",
-        )),
-        (Base::Money, Format::Text) if !settings.dollars => Err(Fault::Unsupported(
+    if base == Base::Money && format == Format::Text && !settings.dollars {
+        return Err(Fault::Unsupported(
             "its text is supported only with lc_monetary set to C or en_US",
-        )),
-        _ => Ok(()),
+        ));
     }
+    Ok(())
 }
 
 pub(super) fn text(
@@ -99,7 +96,6 @@ pub(super) fn text(
             supported(base, Format::Text, settings)?;
             dollars(reader.i64()?, out);
         }
-        Base::ObjectName => supported(base, Format::Text, settings)?,
         Base::Int2Vector | Base::OidVector => array::vector_text(base, stored, settings, out)?,
         Base::Point
         | Base::Lseg
@@ -135,7 +131,7 @@ pub(super) fn binary(
             out.put(stored);
         }
         Base::Int2 => swap::<2>(&mut reader, 1, out)?,
-        Base::Int4 | Base::Uint4 | Base::ObjectName | Base::Float4 | Base::Date => {
+        Base::Int4 | Base::Uint4 | Base::Float4 | Base::Date => {
             swap::<4>(&mut reader, 1, out)?;
         }
         Base::Int8

@@ -17,6 +17,7 @@ use crate::output::plugin::{RowChange, Value, check_column};
 
 /// Every server knows the types below this, so no Type message describes them.
 const FIRST_DESCRIBED_TYPE: Oid = Oid(10_000);
+const ACLITEM: Oid = Oid(1033);
 
 /// A table that at least one of the publications covers.
 pub struct Table {
@@ -27,8 +28,8 @@ pub struct Table {
     /// Marks an old row as whole, or as only its key.
     pub old_tag: u8,
     actions: Actions,
-    /// For each of the target's columns, its type if it is sent.
-    sent: Vec<Option<Arc<Type>>>,
+    /// For each of the target's columns, its type and form if it is sent.
+    sent: Vec<Option<(Arc<Type>, Format)>>,
     sent_count: u16,
     /// For each of the target's columns, its place in `relation`. `None` for a table's own rows.
     sources: Option<Vec<Option<usize>>>,
@@ -60,10 +61,15 @@ impl Table {
             relation.identity == ReplicaIdentity::Full
                 || source(column).is_some_and(|index| relation.columns[index].identity_key)
         };
-        let check = |column| check_column(target, column, plugin.format, &plugin.settings);
+        // A type that has no binary form is sent as text even to a reader of binary.
+        let format = |column: &Column| match column.ty.as_deref().map(Type::base_type) {
+            Some(ty) if ty.oid == ACLITEM => Format::Text,
+            _ => plugin.format,
+        };
+        let check = |column| check_column(target, column, format(column), &plugin.settings);
         let mut types = vec![None; target.columns.len()];
-        for &index in &published.columns {
-            types[index].clone_from(&target.columns[index].ty);
+        for (&index, column) in published.columns.iter().zip(sent()) {
+            types[index] = column.ty.clone().map(|ty| (ty, format(column)));
         }
         let is_own = target.oid == relation.oid;
         let mut announcements = vec![announce(plugin, target, sent().collect())?];
@@ -159,11 +165,11 @@ impl Table {
     ) -> PgResult<()> {
         let settings = &plugin.settings;
         out.put(self.sent_count.to_be_bytes());
-        for (ty, datum) in self.sent.iter().zip(fields) {
-            let (datum, Some(ty)) = (datum?, ty) else {
+        for (sent, datum) in self.sent.iter().zip(fields) {
+            let (datum, Some((ty, format))) = (datum?, sent) else {
                 continue;
             };
-            match (row.value(datum)?, plugin.format) {
+            match (row.value(datum)?, format) {
                 (Value::Null, _) => out.push(b'n'),
                 (Value::Unchanged, _) => out.push(b'u'),
                 (Value::Stored(stored), Format::Binary) => {
