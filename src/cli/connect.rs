@@ -1,12 +1,13 @@
 //! How the client subcommands reach a running server.
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use clap::Args;
+use walrelay_proto::SqlState;
 
 use crate::backend::ConnectionKind;
 use crate::catalog::ADMIN_DATABASE;
 use crate::node::Status;
-use crate::pgclient::{Client, ConnectOptions, Conninfo, field};
+use crate::pgclient::{Client, ConnectOptions, Conninfo, Host, field};
 
 #[derive(Args)]
 pub struct Server {
@@ -33,14 +34,30 @@ impl Server {
     pub async fn connect(&self, database: Option<&str>) -> anyhow::Result<Client> {
         let mut options = ConnectOptions::new(ConnectionKind::Sql);
         options.database = Some(database.unwrap_or(ADMIN_DATABASE).to_owned());
-        Ok(Client::connect(&self.conninfo()?, &options).await?)
+        let conninfo = self.conninfo()?;
+        match Client::connect(&conninfo, &options).await {
+            Err(error) if database.is_none() && error.code == SqlState::INVALID_CATALOG_NAME => {
+                Err(not_walrelay(&conninfo.hosts[0]))
+            }
+            connected => Ok(connected?),
+        }
     }
 }
 
 pub async fn fetch_status(client: &mut Client) -> anyhow::Result<Status> {
-    let json: String = field(&client.query_one("SELECT walrelay_status()").await?, 0)?;
+    let json: String = match client.query_one("SELECT walrelay_status()").await {
+        Err(error) if error.code == SqlState::UNDEFINED_FUNCTION => {
+            return Err(not_walrelay(client.host()));
+        }
+        row => field(&row?, 0)?,
+    };
     serde_json::from_str(&json)
         .context("the server's status is not in a form that this version knows")
+}
+
+/// The `PG*` variables often name a database, whose slots must be left alone.
+fn not_walrelay(host: &Host) -> anyhow::Error {
+    anyhow!("the server at {host} is not walrelay: check --server, PGHOST and PGPORT")
 }
 
 /// Runs a client subcommand to its end.

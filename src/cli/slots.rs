@@ -73,8 +73,8 @@ async fn list(server: &Server, json: bool) -> anyhow::Result<String> {
 impl Create {
     async fn run(&self, server: &Server) -> anyhow::Result<String> {
         let name = quote_literal(&self.name);
-        // This also makes sure that it is walrelay, and not a database that the PG* variables name.
         let mut client = server.connect(None).await?;
+        // Only to make sure that it is walrelay.
         fetch_status(&mut client).await?;
         let (kind, arguments) = match &self.plugin {
             None => ("physical", format!("{name}, true")),

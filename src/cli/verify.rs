@@ -8,10 +8,11 @@ use std::path::PathBuf;
 use anyhow::{Context, bail, ensure};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
+use serde::de::IgnoredAny;
 
 use super::report::size;
 use crate::catalog::Databases;
-use crate::disk::{Dir, DirLock};
+use crate::disk::{Dir, DirLock, Format};
 use crate::settings::{SharedSettings, Sources};
 use crate::slots::stored_slots;
 use crate::wal::{self, Log};
@@ -28,12 +29,11 @@ type Check = fn(&Dir) -> anyhow::Result<String>;
 
 const CHECKS: &[(&str, Check)] = &[
     ("WAL", check_wal),
-    ("slots", |dir| Ok(stored_slots(dir)?.len().to_string())),
-    ("change logs", check_change_logs),
-    ("databases", |dir| {
-        Ok(Databases::open(dir).map(|_| String::new())?)
+    ("slots", |dir| {
+        Ok(count(stored_slots(dir)?.len() as u64, "slot", "slots"))
     }),
-    ("settings", check_settings),
+    ("change logs", check_change_logs),
+    ("other state", check_other_state),
 ];
 
 impl Verify {
@@ -87,8 +87,9 @@ fn check_wal(dir: &Dir) -> anyhow::Result<String> {
         ..
     } = with_progress("WAL", |tell| wal::verify(dir, tell))?;
     Ok(format!(
-        "{start} to {end}, {}, {records} records",
-        size(end.since(start))
+        "{start} to {end}, {}, {}",
+        size(end.since(start)),
+        count(records, "record", "records")
     ))
 }
 
@@ -97,10 +98,38 @@ fn check_change_logs(dir: &Dir) -> anyhow::Result<String> {
     for (database, checked) in crate::decode::verify(dir)? {
         entries += checked.with_context(|| format!("database {database}"))?;
     }
-    Ok(format!("{entries} entries"))
+    Ok(count(entries, "entry", "entries"))
 }
 
-fn check_settings(dir: &Dir) -> anyhow::Result<String> {
+fn count(count: u64, one: &str, many: &str) -> String {
+    format!("{count} {}", if count == 1 { one } else { many })
+}
+
+fn check_other_state(dir: &Dir) -> anyhow::Result<String> {
+    // What a relay remembers of its upstream, in whatever version.
+    let checksum = |dir: &Dir, name: &str, kind| {
+        dir.load::<IgnoredAny>(
+            name,
+            Format {
+                kind,
+                version: u32::MAX,
+            },
+        )
+        .map(drop)
+    };
+    checksum(dir, "upstream", "upstream")?;
+    checksum(dir, "released", "released")?;
+    if dir.list()?.iter().any(|name| name == "defaults") {
+        let defaults = dir.sub("defaults");
+        for name in defaults
+            .list()?
+            .iter()
+            .filter(|name| !name.ends_with(".tmp"))
+        {
+            checksum(&defaults, name, "defaults")?;
+        }
+    }
+    Databases::open(dir)?;
     SharedSettings::load(Sources {
         data_dir: Some(dir.clone()),
         ..Sources::default()

@@ -145,15 +145,21 @@ impl Context {
 
     /// Ends the transaction, and waits as long as `synchronous_commit` asks.
     #[inline]
-    pub async fn commit(&mut self) {
+    pub async fn commit(&mut self) -> PgResult<()> {
         let level = self.settings.synchronous_commit();
         let end: Option<Lsn> = self.transaction.commit(level != SynchronousCommit::Off);
         if let Some(end) = end
             && let Some(warning) = self.node.await_commit(end, level, &self.backend).await
         {
+            let terminated = warning.code == SqlState::ADMIN_SHUTDOWN;
             self.notices.push(warning);
+            if terminated {
+                // An answer would promise the client that the standbys have the commit.
+                return Err(self.backend.terminated().await);
+            }
         }
         self.settings.commit();
+        Ok(())
     }
 
     pub fn rollback(&mut self) {

@@ -118,10 +118,7 @@ impl Session {
                 self.close_target(target, connection.out());
                 Ok(())
             }
-            Request::Sync => {
-                self.end_implicit_transaction().await;
-                Ok(())
-            }
+            Request::Sync => self.end_implicit_transaction().await,
             Request::Flush => connection.flush().await,
             Request::FunctionCall => Err(unsupported("the function call message")),
         }
@@ -171,11 +168,12 @@ impl Session {
     }
 
     #[inline]
-    async fn end_implicit_transaction(&mut self) {
+    async fn end_implicit_transaction(&mut self) -> PgResult<()> {
         if !self.context.in_block() {
             self.close_portals();
-            self.context.commit().await;
+            self.context.commit().await?;
         }
+        Ok(())
     }
 
     fn recall(&self, sql: &[u8], declared: Option<&[Type]>) -> Option<Arc<Statement>> {
@@ -207,7 +205,7 @@ impl Session {
         let count = parsed.len();
         if count == 0 {
             reply::empty_query_response(connection.out());
-            self.end_implicit_transaction().await;
+            self.end_implicit_transaction().await?;
         }
         for (index, (parsed, own_text)) in parsed.into_iter().enumerate() {
             let statement = Statement::new(Some(parsed), own_text, None, &self.context);
@@ -238,7 +236,7 @@ impl Session {
             .await?;
         self.recycle(portal);
         if last {
-            self.end_implicit_transaction().await;
+            self.end_implicit_transaction().await?;
         }
         self.complete(outcome, connection.out());
         Ok(())

@@ -61,7 +61,7 @@ async fn end(context: &mut Context, verb: &str, chain: bool) -> PgResult<&'stati
     }
     let commits = verb == "COMMIT" && context.transaction.status != TransactionStatus::Failed;
     if commits {
-        context.commit().await;
+        context.commit().await?;
     } else {
         context.rollback();
     }

@@ -17,6 +17,7 @@ const CONTROL_SYSTEM: Type = Type::Record(&(&[("system_identifier", Type::Int8)]
 
 functions! {
     "version"() -> Text = Immediate(version);
+    "walrelay_status"() -> Text = Waits(|c, _| Box::pin(status(c)));
     "current_database"() -> Name = Immediate(|c, _| Ok(c.database().into()));
     "current_catalog"() -> Name = Immediate(|c, _| Ok(c.database().into()));
     "current_user"() -> Name = Immediate(user);
@@ -46,6 +47,13 @@ fn version(context: &mut Context, _: &[Value]) -> PgResult<Value> {
     let (_, version) = context.settings.show("server_version")?;
     let (arch, os) = (std::env::consts::ARCH, std::env::consts::OS);
     Ok(format!("PostgreSQL {version} on {arch}-{os}").into())
+}
+
+async fn status(context: &mut Context) -> PgResult<Value> {
+    let node = context.node.clone();
+    let json = crate::disk::blocking(move || serde_json::to_string(&node.status())).await;
+    let json = json.map_err(|error| PgError::new(SqlState::INTERNAL_ERROR, error.to_string()))?;
+    Ok(json.into())
 }
 
 fn user(context: &mut Context, _: &[Value]) -> PgResult<Value> {
