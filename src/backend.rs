@@ -23,6 +23,13 @@ const LAST_SYSTEM_PID: i32 = 1 << 22;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Pid(pub i32);
 
+impl Pid {
+    /// Whether it can only name one of walrelay's connections.
+    pub fn is_ours(self) -> bool {
+        self.0 > LAST_SYSTEM_PID
+    }
+}
+
 impl fmt::Display for Pid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)

@@ -3,7 +3,9 @@
 mod status;
 
 pub use status::{SenderStatus, SlotCondition, SlotStatus, Status};
-use tokio::sync::watch;
+use std::sync::Arc;
+
+use tokio::sync::{Semaphore, watch};
 use walrelay_proto::{Lsn, PgError, PgResult, Timestamp};
 
 use crate::auth::Access;
@@ -18,6 +20,9 @@ use crate::stats::Stats;
 use crate::syncrep::{self, SyncRep};
 use crate::wal::{Log, Primary};
 
+/// How many [`Node::snapshot_turns`] there are.
+pub const CONCURRENT_SNAPSHOTS: usize = 2;
+
 pub struct Node {
     pub dir: Dir,
     pub settings: SharedSettings,
@@ -31,6 +36,8 @@ pub struct Node {
     pub syncrep: SyncRep,
     pub phase: watch::Sender<Phase>,
     pub started: Timestamp,
+    /// One for each snapshot that a relay may be waiting for. Each takes a WAL sender upstream.
+    pub snapshot_turns: Arc<Semaphore>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -9,11 +9,13 @@ mod liveness;
 mod logical;
 mod physical;
 mod sendfile;
+mod snapshot;
 mod stream;
 
 use std::sync::Arc;
 
 pub use backup::Manifest;
+pub use snapshot::{Exported, check_transaction};
 pub use stream::{Ending, Feed, Filled};
 use walrelay_proto::replication::Command;
 use walrelay_proto::wire::reply;
@@ -23,6 +25,7 @@ use crate::auth::Identity;
 use crate::backend::Backend;
 use crate::net::Connection;
 use crate::node::Node;
+use crate::pgclient::Client;
 use crate::settings::SessionSettings;
 use crate::stats::SenderStats;
 
@@ -34,6 +37,10 @@ pub struct Sender<'a> {
     pub identity: &'a Identity,
     pub settings: &'a SessionSettings,
     pub stats: &'a mut SenderStats,
+    /// In a relay, the connection that this one's SQL passes through, if it is open.
+    pub upstream_transaction: Option<&'a mut Client>,
+    /// Kept until the next command.
+    pub exported: &'a mut Option<Exported>,
     pub manifest: &'a mut Manifest,
 }
 

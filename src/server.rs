@@ -19,7 +19,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Context;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 use walrelay_proto::PgVersion;
 use walrelay_proto::wal::Layout;
@@ -29,7 +29,7 @@ use crate::auth::{self, Access};
 use crate::backend::Backends;
 use crate::catalog::Databases;
 use crate::disk::{self, Dir, DiskError};
-use crate::node::{Node, Phase, Source};
+use crate::node::{CONCURRENT_SNAPSHOTS, Node, Phase, Source};
 use crate::pgclient::{Conninfo, Upstream};
 use crate::receiver::Following;
 use crate::settings::SharedSettings;
@@ -168,6 +168,7 @@ async fn open(
         syncrep: SyncRep::start(settings.clone(), stats.clone()),
         phase: watch::Sender::new(Phase::Running),
         started: SystemTime::now().into(),
+        snapshot_turns: Arc::new(Semaphore::new(CONCURRENT_SNAPSHOTS)),
         dir,
         settings,
         stats,

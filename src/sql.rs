@@ -2,7 +2,8 @@
 //!
 //! Text becomes a [`statement`] by way of [`lexer`], [`parser`] and [`binder`], once. A [`cursor`]
 //! runs its [`plan`], whose expressions [`eval`] computes. [`functions`] and [`views`] are all that
-//! a query can name. [`session`] speaks the protocol.
+//! a query can name. [`session`] speaks the protocol, and in a relay passes on what [`route`]
+//! finds to be the upstream's.
 
 mod aggregate;
 mod ast;
@@ -18,6 +19,7 @@ mod operators;
 mod output;
 mod parser;
 mod plan;
+mod route;
 mod session;
 mod statement;
 mod time;

@@ -84,17 +84,20 @@ impl Sender<'_> {
                 plugin,
                 two_phase,
                 failover,
-                ..
+                snapshot,
             } => {
                 let database = require_database(self.backend.client.database.as_deref())?;
-                self.create_logical(NewSlot {
-                    name: slot.name,
-                    plugin,
-                    database: database.to_owned(),
-                    temporary: slot.temporary,
-                    two_phase,
-                    failover,
-                })
+                self.create_logical(
+                    NewSlot {
+                        name: slot.name,
+                        plugin,
+                        database: database.to_owned(),
+                        temporary: slot.temporary,
+                        two_phase,
+                        failover,
+                    },
+                    snapshot,
+                )
                 .await
             }
         }

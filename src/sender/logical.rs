@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use walrelay_proto::replication::PluginOption;
+use walrelay_proto::replication::{PluginOption, SnapshotAction};
 use walrelay_proto::wire::reply;
 use walrelay_proto::{Lsn, PgResult};
 
-use super::{Ending, Feed, Filled, Next, Sender};
+use super::{Ending, Feed, Filled, Next, Sender, snapshot};
 use crate::net::Connection;
 use crate::output::Framing;
 use crate::slots::logical::{Consumer, Delivered, NewSlot, Reading};
@@ -18,18 +18,25 @@ const FILL_BYTES: u64 = 128 << 10;
 const FILL_CHUNKS: usize = 16;
 
 impl Sender<'_> {
-    pub(super) async fn create_logical(&mut self, new: NewSlot) -> PgResult<()> {
+    pub(super) async fn create_logical(
+        &mut self,
+        new: NewSlot,
+        action: SnapshotAction,
+    ) -> PgResult<()> {
         let (name, plugin) = (new.name.clone(), new.plugin.clone());
-        let create = self.node.logical.create(new, self.backend.pid);
-        let created = tokio::select! {
+        let transaction = self.upstream_transaction.as_deref_mut();
+        let create = snapshot::create(self.node, new, action, transaction, self.backend);
+        let (created, exported) = tokio::select! {
             biased;
-            created = self.backend.interruptible(create) => created?,
+            created = create => created?,
             left = self.client.closed() => return Err(left),
         };
         for warning in &created.warnings {
             reply::report(self.client.out(), warning);
         }
-        self.slot_row(&name, created.position, None, Some(&plugin));
+        let snapshot = exported.as_ref().map(|exported| exported.name.as_str());
+        self.slot_row(&name, created.position, snapshot, Some(&plugin));
+        *self.exported = exported;
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
-use walrelay_proto::replication::Command;
+use walrelay_proto::replication::{Command, CreateSlot, SlotRequest, SnapshotAction};
 use walrelay_proto::wire::reply::{self, TransactionStatus};
 use walrelay_proto::wire::{Frame, Request};
 use walrelay_proto::{PgError, PgResult, SqlState};
@@ -16,7 +16,7 @@ use super::login::{Login, log_in};
 use crate::backend::{Backend, ConnectionKind};
 use crate::net::{self, Connection};
 use crate::node::{Node, Phase};
-use crate::sender::{Manifest, Next, Sender};
+use crate::sender::{self, Exported, Manifest, Next, Sender};
 use crate::sql::Session;
 use crate::stats::{SenderKind, SenderStats};
 
@@ -83,6 +83,7 @@ async fn serve(node: &Arc<Node>, client: &mut Connection, login: Login) -> PgRes
         client,
         backend: &backend,
         manifest: Manifest::default(),
+        exported: None,
     };
     let result = served.run().await;
     drop(served);
@@ -103,6 +104,8 @@ struct Served<'a> {
     /// Set on a replication connection.
     stats: Option<SenderStats>,
     manifest: Manifest,
+    /// The snapshot of the slot that the last command created.
+    exported: Option<Exported>,
 }
 
 impl Served<'_> {
@@ -123,7 +126,7 @@ impl Served<'_> {
             let frame = tokio::select! {
                 biased;
                 error = &mut ended => return Err(error),
-                frame = next_message(client) => frame?,
+                frame = next_message(client, &mut self.session) => frame?,
             };
             backend.begin_command();
             if frame.tag == b'X' {
@@ -137,6 +140,7 @@ impl Served<'_> {
     }
 
     async fn replication_message(&mut self, frame: Frame) -> PgResult<Next> {
+        self.exported = None;
         let result = match self.classify(&frame) {
             Ok(None) => {
                 return self
@@ -157,7 +161,7 @@ impl Served<'_> {
                 self.session.report(error, self.client.out())?;
             }
         }
-        self.session.ready(self.client.out());
+        self.session.ready(self.client).await?;
         Ok(Next::Ready)
     }
 
@@ -200,21 +204,40 @@ impl Served<'_> {
                 "current transaction is aborted, commands ignored until end of transaction block";
             return Err(PgError::new(SqlState::IN_FAILED_SQL_TRANSACTION, message));
         };
+        if let Command::CreateSlot(CreateSlot {
+            request: SlotRequest::Logical { snapshot, .. },
+            ..
+        }) = command
+        {
+            let in_block = self.session.transaction_status() != TransactionStatus::Idle;
+            sender::check_transaction(snapshot, in_block, self.session.settings())?;
+            if snapshot == SnapshotAction::Use {
+                self.session.connect_upstream(self.client).await?;
+            }
+        }
+        let (identity, settings, upstream_transaction) = self.session.lend();
         let mut sender = Sender {
             node: self.node,
             client: self.client,
             backend: self.backend,
-            identity: self.session.identity(),
-            settings: self.session.settings(),
+            identity,
+            settings,
             stats,
             manifest: &mut self.manifest,
+            upstream_transaction,
+            exported: &mut self.exported,
         };
         sender.execute(command).await
     }
 }
 
 /// Answers are written once no whole message waits, so that a pipeline costs one write.
-async fn next_message(client: &mut Connection) -> PgResult<Frame> {
+async fn next_message(client: &mut Connection, session: &mut Session) -> PgResult<Frame> {
+    if session.has_upstream_connection()
+        && let Some(frame) = Box::pin(session.read_beside_upstream(client)).await?
+    {
+        return Ok(frame);
+    }
     if !client.is_congested()
         && let Some(frame) = client.try_read()?
     {

@@ -11,7 +11,9 @@ use super::output::{MAX_ROW_BYTES, Printer, STYLE_SETTINGS, row_too_long};
 use super::transaction::Transaction;
 use crate::auth::Identity;
 use crate::backend::Backend;
+use crate::catalog::ADMIN_DATABASE;
 use crate::node::Node;
+use crate::pgclient::Upstream;
 use crate::settings::{SessionSettings, SynchronousCommit};
 use crate::wal::Primary;
 
@@ -59,6 +61,14 @@ impl Context {
 
     pub fn database(&self) -> &str {
         self.backend.client.database.as_deref().unwrap_or_default()
+    }
+
+    /// Where statements that are not a relay's own go. In its admin database they go nowhere.
+    pub fn upstream(&self) -> Option<&Upstream> {
+        let database = self.backend.client.database.as_deref();
+        self.node
+            .upstream()
+            .filter(|_| database.is_some_and(|name| name != ADMIN_DATABASE))
     }
 
     #[inline]

@@ -215,12 +215,20 @@ impl Cursor {
             Some(source) => Input::open(source, &self.row, machine).await?,
             None => Input::Once,
         };
-        if self.remaining > 0
-            && (query.grouping.is_some() || query.distinct || !query.order.is_empty())
-        {
+        if self.remaining > 0 && !query.streams() {
             self.finished = Some(self.finish(query, machine).await?.into_iter());
         }
         Ok(())
+    }
+
+    /// Passes over what is left of a series, and says how many rows that was.
+    pub fn skip_series(&mut self) -> u64 {
+        match std::mem::take(&mut self.input) {
+            Input::Series { next, last, step } => {
+                ((last - next + step) / step).clamp(0, i64::MAX.into()) as u64
+            }
+            _ => 0,
+        }
     }
 
     /// Lets go of all rows.

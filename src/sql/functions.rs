@@ -32,6 +32,7 @@ macro_rules! functions {
     };
 }
 
+mod logical;
 mod numbers;
 pub mod server;
 mod slots;
@@ -123,6 +124,7 @@ pub fn named(name: &str) -> impl Iterator<Item = &'static Function> + use<> {
             numbers::FUNCTIONS,
             wal::FUNCTIONS,
             slots::FUNCTIONS,
+            logical::FUNCTIONS,
             server::FUNCTIONS,
         ];
         let mut by_name = HashMap::<_, Vec<_>>::default();
@@ -140,4 +142,13 @@ pub fn named(name: &str) -> impl Iterator<Item = &'static Function> + use<> {
 
 pub fn returns_rows(name: &str) -> bool {
     named(name).any(Function::returns_rows)
+}
+
+/// Whether a call to `name` keeps a statement on a relay.
+pub fn is_local(name: &str) -> bool {
+    name.starts_with("walrelay_") && named(name).next().is_some()
+        || slots::FUNCTIONS
+            .iter()
+            .chain(logical::FUNCTIONS)
+            .any(|function| function.name == name)
 }

@@ -201,6 +201,13 @@ impl<'a> Lexer<'a> {
         }
     }
 
+    pub fn with_standard_strings(self, standard: bool) -> Lexer<'a> {
+        Lexer {
+            backslashes: !standard,
+            ..self
+        }
+    }
+
     fn unterminated(&self, what: &str) -> PgError {
         near(
             &format!("unterminated {what}"),

@@ -99,7 +99,11 @@ impl Printer<'_> {
             Value::Null => {}
             Value::Bool(value) => out.put_u8(if *value { b't' } else { b'f' }),
             Value::Int(value) => out.put_slice(itoa::Buffer::new().format(*value).as_bytes()),
-            Value::Lsn(lsn) => put_lsn(*lsn, out),
+            Value::Lsn(lsn) => {
+                let mut text = [0; LSN_BYTES];
+                let length = write_lsn(*lsn, &mut text);
+                out.put_slice(&text[..length]);
+            }
             Value::Numeric(value) => out.put_slice(value.to_string().as_bytes()),
             Value::Bytes(text) if ty != Type::Bytea => out.put_slice(text),
             Value::List(values) => self.list(values, ty, out)?,
@@ -228,22 +232,55 @@ fn styled(value: &Value, ty: Type, style: &OutputSettings) -> Vec<u8> {
     text
 }
 
-/// As `Display` does, but several times faster: every message answers with a position.
+/// The longest text of a position.
+const LSN_BYTES: usize = 17;
+
+/// Writes `lsn` as `Display` does, but several times faster: every message answers with one.
+/// Returns its length.
 #[inline]
-fn put_lsn(lsn: Lsn, out: &mut BytesMut) {
-    let (mut text, mut start) = ([b'/'; 18], 18);
-    for mut half in [lsn.0 as u32, (lsn.0 >> 32) as u32] {
-        loop {
-            start -= 1;
-            text[start] = b"0123456789ABCDEF"[half as usize % 16];
-            half /= 16;
-            if half == 0 {
-                break;
-            }
+fn write_lsn(lsn: Lsn, text: &mut [u8]) -> usize {
+    let mut length = 0;
+    for half in [(lsn.0 >> 32) as u32, lsn.0 as u32] {
+        if length > 0 {
+            text[length] = b'/';
+            length += 1;
         }
-        start -= 1;
+        for digit in (0..=(half | 1).ilog2() / 4).rev() {
+            text[length] = b"0123456789ABCDEF"[(half >> (4 * digit)) as usize % 16];
+            length += 1;
+        }
     }
-    out.put_slice(&text[start + 1..]);
+    length
+}
+
+/// Appends a DataRow of one position, in one copy.
+#[inline]
+pub fn position_row(lsn: Option<Lsn>, format: Format, out: &mut BytesMut) {
+    let Some(lsn) = lsn else {
+        return reply::data_row(out, &[None::<&[u8]>]);
+    };
+    let mut row = [0; 11 + LSN_BYTES];
+    let (header, value) = row.split_at_mut(11);
+    value[..8].copy_from_slice(&lsn.0.to_be_bytes());
+    let length = if format == Format::Text {
+        write_lsn(lsn, value)
+    } else {
+        8
+    };
+    header.copy_from_slice(&[
+        b'D',
+        0,
+        0,
+        0,
+        10 + length as u8,
+        0,
+        1,
+        0,
+        0,
+        0,
+        length as u8,
+    ]);
+    out.extend_from_slice(&row[..11 + length]);
 }
 
 #[cfg(test)]
@@ -253,9 +290,10 @@ mod tests {
     #[test]
     fn positions_print_as_elsewhere() {
         for lsn in [0, 0xF, 0x10, 0x1_0000_0000, 0x16_B374_D848, u64::MAX].map(Lsn) {
-            let mut out = BytesMut::new();
-            put_lsn(lsn, &mut out);
-            assert_eq!(out, lsn.to_string());
+            let (mut fast, mut plain) = (BytesMut::new(), BytesMut::new());
+            position_row(Some(lsn), Format::Text, &mut fast);
+            reply::data_row(&mut plain, &[Some(lsn.to_string())]);
+            assert_eq!(fast, plain);
         }
     }
 }

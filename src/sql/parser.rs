@@ -30,7 +30,7 @@ const RESERVED: &str = "all and any array as asc between both case cast collate 
     only or order outer over right select similar some table then to true union using variadic \
     when where window with";
 
-fn is_among(token: &Token<'_>, words: &str) -> bool {
+pub fn is_among(token: &Token<'_>, words: &str) -> bool {
     token.kind == Kind::Word && words.split(' ').any(|word| token.is(word))
 }
 

@@ -88,6 +88,14 @@ pub struct Query {
     pub limit: Option<Code>,
 }
 
+impl Query {
+    /// Whether a result can be given before all input has been read.
+    #[inline]
+    pub fn streams(&self) -> bool {
+        self.grouping.is_none() && !self.distinct && self.order.is_empty()
+    }
+}
+
 pub enum Source {
     /// With the positions, in the view's rows, of the columns that this version has.
     View(&'static View, Vec<usize>),

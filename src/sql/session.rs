@@ -6,6 +6,8 @@
 
 mod extended;
 mod portal;
+mod relay;
+mod repeated;
 
 use std::sync::Arc;
 
@@ -16,6 +18,7 @@ use walrelay_proto::{PgError, PgResult};
 
 use self::extended::Statements;
 use self::portal::{Outcome, Portal};
+use self::relay::Relay;
 use super::context::Context;
 use super::lexer::count_characters;
 use super::statement::Statement;
@@ -33,6 +36,8 @@ const MAX_RECENT_BYTES: usize = 8 << 10;
 
 pub struct Session {
     context: Context,
+    /// Set where statements are passed to an upstream.
+    relay: Option<Box<Relay>>,
     statements: Statements,
     /// They last until the transaction ends.
     portals: Vec<Portal>,
@@ -58,8 +63,12 @@ impl Session {
         identity: Identity,
         settings: SessionSettings,
     ) -> Session {
+        let context = Context::new(node, backend, identity, settings);
         Session {
-            context: Context::new(node, backend, identity, settings),
+            relay: context
+                .upstream()
+                .map(|upstream| Box::new(Relay::new(upstream.clone()))),
+            context,
             statements: Statements::default(),
             portals: Vec::new(),
             spare: None,
@@ -73,10 +82,6 @@ impl Session {
         &self.context.settings
     }
 
-    pub fn identity(&self) -> &Identity {
-        &self.context.identity
-    }
-
     pub fn transaction_status(&self) -> TransactionStatus {
         self.context.transaction.status
     }
@@ -87,12 +92,20 @@ impl Session {
             return Ok(());
         }
         let ends_exchange = matches!(frame.tag, b'Q' | b'S' | b'F');
-        if let Err(error) = self.dispatch(&frame, connection).await {
-            self.report(error, connection.out())?;
-            self.skipping = !ends_exchange;
+        let handled = match self.relay {
+            None => self.dispatch(&frame, connection).await.map(|()| true),
+            Some(_) => Box::pin(self.relay_message(&frame, connection)).await,
+        };
+        match handled {
+            Ok(false) => return Ok(()),
+            Ok(true) => {}
+            Err(error) => {
+                self.report(error, connection.out())?;
+                self.skipping = true;
+            }
         }
         if ends_exchange {
-            self.ready(connection.out());
+            self.ready(connection).await?;
         }
         Ok(())
     }
@@ -133,13 +146,17 @@ impl Session {
         reply::report(out, &error);
         self.portals.clear();
         self.context.fail();
+        self.fail_upstream();
         Ok(())
     }
 
     /// Sends the parameters that have changed, and then ReadyForQuery.
     #[inline]
-    pub fn ready(&mut self, out: &mut BytesMut) {
-        let context = &mut self.context;
+    pub async fn ready(&mut self, connection: &mut Connection) -> PgResult<()> {
+        if self.relay.is_some() {
+            Box::pin(self.synchronize(connection)).await?;
+        }
+        let (context, out) = (&mut self.context, connection.out());
         self.skipping = false;
         send_notices(context, out);
         for (name, value) in context.settings.take_reports() {
@@ -155,6 +172,7 @@ impl Session {
         activity.transaction_start = transaction.started;
         activity.transaction_failed = transaction.status == TransactionStatus::Failed;
         activity.xid = transaction.xid();
+        Ok(())
     }
 
     /// Notes that a statement starts.
@@ -239,6 +257,9 @@ impl Session {
             self.end_implicit_transaction().await?;
         }
         self.complete(outcome, connection.out());
+        if connection.is_congested() {
+            portal::flush(&self.context, connection).await?;
+        }
         Ok(())
     }
 

@@ -9,6 +9,7 @@ use walrelay_proto::wire::{Format, reply};
 use super::ast::{self, Control, Utility};
 use super::context::Context;
 use super::plan::{Column, Op, Query};
+use super::route::{self, Route};
 use super::types::Type;
 use super::{binder, functions, parser};
 
@@ -21,6 +22,8 @@ pub struct Statement {
     /// The start of its text.
     pub label: Arc<str>,
     pub action: Action,
+    /// Its whole text, if a relay must run it upstream too.
+    pub shared: Option<Arc<str>>,
     pub parameters: Vec<Type>,
 }
 
@@ -67,8 +70,11 @@ impl Statement {
             }
             Some(ast::Statement::Utility(utility)) => Action::Utility(utility),
         };
+        let both = || matches!(route::statements(text, true)[..], [(_, Route::Both(_))]);
+        let shared = (context.upstream().is_some() && both()).then(|| text.into());
         Ok(Statement {
             label: label(text),
+            shared,
             action,
             parameters,
         })

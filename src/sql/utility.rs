@@ -170,7 +170,11 @@ fn tag(utility: &Utility) -> &'static str {
 }
 
 /// The one text that a list of values stands for.
-fn joined(context: &Context, name: &str, values: Option<&[String]>) -> PgResult<Option<String>> {
+pub fn joined(
+    context: &Context,
+    name: &str,
+    values: Option<&[String]>,
+) -> PgResult<Option<String>> {
     const LISTS: [&str; 3] = [
         "datestyle",
         "synchronous_standby_names",

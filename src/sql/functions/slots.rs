@@ -9,7 +9,8 @@ use crate::sql::context::Context;
 use crate::sql::types::Type;
 use crate::sql::value::{Value, row};
 
-const CREATED: Type = Type::Record(&(&[("slot_name", Type::Name), ("lsn", Type::Lsn)] as _));
+pub(super) const CREATED: Type =
+    Type::Record(&(&[("slot_name", Type::Name), ("lsn", Type::Lsn)] as _));
 const ADVANCED: Type = Type::Record(&(&[("slot_name", Type::Name), ("end_lsn", Type::Lsn)] as _));
 
 const USE_PHYSICAL: &str = "use a physical replication slot";
@@ -28,7 +29,7 @@ functions! {
 }
 
 /// A slot that the user has the right to.
-fn usable(context: &Context, name: &str) -> PgResult<SlotInfo> {
+pub(super) fn usable(context: &Context, name: &str) -> PgResult<SlotInfo> {
     let slot = context
         .node
         .slots
@@ -101,10 +102,18 @@ async fn advance(context: &mut Context, args: &[Value]) -> PgResult<Value> {
             "invalid target WAL LSN",
         ));
     }
-    usable(context, name)?;
-    let slot = context.node.slots.acquire(name, context.backend.pid)?;
-    let reached = slot.advance_physical(target)?;
-    slot.save().await?;
+    let Context { node, backend, .. } = &*context;
+    let reached = if usable(context, name)?.state.logical().is_some() {
+        let advance = node
+            .logical
+            .advance(name, context.database(), backend.pid, target);
+        backend.interruptible(advance).await?
+    } else {
+        let slot = node.slots.acquire(name, backend.pid)?;
+        let reached = slot.advance_physical(target)?;
+        slot.save().await?;
+        reached
+    };
     Ok(row![name, reached].into())
 }
 

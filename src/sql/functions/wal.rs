@@ -11,7 +11,7 @@ use crate::sql::numeric::Numeric;
 use crate::sql::types::Type;
 use crate::sql::value::{Value, row};
 
-const EMIT: &str = "pg_logical_emit_message";
+pub const EMIT: &str = "pg_logical_emit_message";
 const MAX_RESTORE_POINT_BYTES: usize = 63;
 /// Leaves room for the headers within the longest record.
 const MAX_MESSAGE_BYTES: usize = walrelay_proto::wal::MAX_RECORD_BYTES - 1024;
@@ -92,7 +92,7 @@ pub async fn room(context: &Context, function: &str) -> PgResult<()> {
     context.backend.interruptible(log.room().map(Ok)).await
 }
 
-async fn flush(context: &Context, lsn: Lsn) -> PgResult<()> {
+pub async fn flush(context: &Context, lsn: Lsn) -> PgResult<()> {
     context
         .backend
         .interruptible(context.node.log.flush(lsn).map(Ok))

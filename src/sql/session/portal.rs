@@ -5,7 +5,7 @@ use std::sync::Arc;
 use walrelay_proto::PgResult;
 use walrelay_proto::wire::Format;
 
-use super::{Session, send_notices};
+use super::{Session, repeated, send_notices};
 use crate::net::Connection;
 use crate::sql::ast::Utility;
 use crate::sql::context::Context;
@@ -83,15 +83,41 @@ impl Session {
     ) -> PgResult<Outcome> {
         self.begin(&statement.label);
         self.context.backend.check_interrupts()?;
+        if let Some(sql) = statement.shared.as_ref().filter(|_| !portal.started) {
+            Box::pin(self.share(sql, connection)).await?;
+        }
         let outcome = match &statement.action {
-            Action::Empty => Outcome::Empty,
             Action::Select(query) | Action::Show(query) => {
                 let limit = max_rows.map_or(u64::MAX, u64::from);
-                match self.send_rows(query, portal, limit, connection).await? {
-                    rows if rows == limit => Outcome::Suspended,
-                    _ if matches!(statement.action, Action::Show(_)) => Outcome::Done("SHOW"),
-                    rows => Outcome::Selected(rows),
+                self.send_rows(query, portal, limit, connection)
+                    .await
+                    .map(|rows| match statement.action {
+                        _ if rows == limit => Outcome::Suspended,
+                        Action::Show(_) => Outcome::Done("SHOW"),
+                        _ => Outcome::Selected(rows),
+                    })
+            }
+            action => self.act(action, alone).await,
+        };
+        if outcome.is_err() && statement.shared.is_some() {
+            self.unshare();
+        }
+        portal.started = true;
+        outcome
+    }
+
+    /// Runs a statement for its effects alone.
+    pub(super) async fn act(&mut self, action: &Action, alone: bool) -> PgResult<Outcome> {
+        Ok(match action {
+            Action::Empty => Outcome::Empty,
+            Action::Select(query) | Action::Show(query) => {
+                let (mut cursor, mut rows) = (Box::<Cursor>::default(), 0);
+                let mut machine = Machine::new(&mut self.context, &[], &mut self.stack);
+                Box::pin(cursor.open(query, &[], &mut machine)).await?;
+                while cursor.next_boxed(query, &mut machine).await?.is_some() {
+                    rows += 1;
                 }
+                Outcome::Selected(rows)
             }
             Action::Transaction(control) => {
                 let tag = utility::control(&mut self.context, control).await?;
@@ -111,12 +137,7 @@ impl Session {
                 }
                 Outcome::Done(tag)
             }
-        };
-        portal.started = true;
-        if connection.is_congested() {
-            flush(&self.context, connection).await?;
-        }
-        Ok(outcome)
+        })
     }
 
     async fn send_rows(
@@ -136,6 +157,17 @@ impl Session {
         let mut machine = Machine::new(&mut self.context, parameters, &mut self.stack);
         if !*started {
             cursor.open(query, &[], &mut machine).await?;
+            if let Some(arguments) = repeated::arguments(query).filter(|_| limit == u64::MAX) {
+                let format = formats.first().copied().unwrap_or_default();
+                return Box::pin(repeated::run(
+                    arguments,
+                    cursor.skip_series(),
+                    format,
+                    &mut machine,
+                    connection,
+                ))
+                .await;
+            }
         }
         let mut sent = 0;
         while sent < limit {
@@ -168,7 +200,7 @@ impl Session {
 }
 
 /// Waits for the client to take the output, which holds a fast query back to a slow reader's pace.
-async fn flush(context: &Context, connection: &mut Connection) -> PgResult<()> {
+pub(super) async fn flush(context: &Context, connection: &mut Connection) -> PgResult<()> {
     context.backend.interruptible(connection.flush()).await?;
     context.backend.check_interrupts()
 }

@@ -6,6 +6,7 @@ use super::View;
 use crate::backend::Backend;
 use crate::node::Source;
 use crate::sql::context::Context;
+use crate::sql::unsupported;
 use crate::sql::value::{Row, Value, row};
 
 /// PostgreSQL's number for UTF-8.
@@ -112,7 +113,12 @@ pub static DATABASES: View = View {
     rows: |context| {
         let databases = match &context.node.source {
             Source::Primary { databases, .. } => databases.list(),
-            Source::Relay(_) => Vec::new(),
+            Source::Relay(_) => {
+                let error = unsupported("pg_database in a statement that runs on a relay");
+                return Err(error.with_hint(
+                    "Query it in one of the upstream's databases, in a statement of its own.",
+                ));
+            }
         };
         Ok(databases
             .into_iter()

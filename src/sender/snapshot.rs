@@ -1,0 +1,243 @@
+//! Snapshots for new logical slots on a relay, which meet the stream with no gap and no overlap.
+//!
+//! Only PostgreSQL can make such a cut: the order in which commits become visible is not that of
+//! their records. So the relay creates a temporary slot upstream, starts its own slot at that
+//! one's consistent point, and has an ordinary connection import its snapshot. The temporary slot
+//! and its WAL sender then go at once.
+
+use std::time::Duration;
+
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use walrelay_proto::replication::SnapshotAction;
+use walrelay_proto::{Lsn, PgError, PgResult, PgVersion, Severity, SqlState, TimelineId};
+
+use crate::backend::{Backend, ConnectionKind};
+use crate::node::Node;
+use crate::pgclient::{Client, Upstream, field, quote_literal};
+use crate::settings::SessionSettings;
+use crate::slots::logical::{Created, NewSlot, Pending};
+use crate::syncrep::Quorum;
+
+/// A cancel request is lost if it arrives before the command has started.
+const CANCEL_INTERVAL: Duration = Duration::from_millis(500);
+
+/// A snapshot that clients can import until this is dropped.
+pub struct Exported {
+    pub name: String,
+    _holder: Client,
+}
+
+/// PostgreSQL's rules on the transaction in which a slot is created.
+pub fn check_transaction(
+    action: SnapshotAction,
+    in_block: bool,
+    settings: &SessionSettings,
+) -> PgResult<()> {
+    let (option, rule) = match action {
+        SnapshotAction::Export if in_block => ("export", "must not be called inside a transaction"),
+        SnapshotAction::Use if !in_block => ("use", "must be called inside a transaction"),
+        SnapshotAction::Use if settings.show("transaction_isolation")?.1 != "repeatable read" => (
+            "use",
+            "must be called in REPEATABLE READ isolation mode transaction",
+        ),
+        _ => return Ok(()),
+    };
+    let message = format!("CREATE_REPLICATION_SLOT ... (SNAPSHOT '{option}') {rule}");
+    Err(PgError::new(SqlState::INTERNAL_ERROR, message))
+}
+
+/// Creates a slot, with a snapshot if one is asked for and there are tables to have one of.
+/// `transaction` is the client's own connection to the upstream.
+pub(super) async fn create(
+    node: &Node,
+    new: NewSlot,
+    action: SnapshotAction,
+    transaction: Option<&mut Client>,
+    backend: &Backend,
+) -> PgResult<(Created, Option<Exported>)> {
+    let Some(upstream) = node
+        .upstream()
+        .filter(|_| action != SnapshotAction::Nothing)
+    else {
+        return Ok((
+            backend
+                .interruptible(node.logical.create(new, backend.pid))
+                .await?,
+            None,
+        ));
+    };
+    let database = new.database.clone();
+    // From here on every change is kept, so the cut can be anywhere later.
+    let pending = backend
+        .interruptible(node.logical.reserve(new, backend.pid))
+        .await?;
+    let cut = backend
+        .interruptible(Cut::make(node, upstream, &database))
+        .await?;
+    let exported = match transaction.filter(|_| action == SnapshotAction::Use) {
+        // Not interrupted, since that would leave its answer unread.
+        Some(client) => cut.import(client).await.map(|()| None)?,
+        None => Some(
+            backend
+                .interruptible(cut.export(node, upstream, &database))
+                .await?,
+        ),
+    };
+    Ok((
+        backend.interruptible(cut.start(node, pending)).await?,
+        exported,
+    ))
+}
+
+/// A temporary slot upstream, whose snapshot lasts until the next command on its connection.
+struct Cut {
+    client: Client,
+    slot: String,
+    snapshot: String,
+    timeline: TimelineId,
+    point: Lsn,
+    _turn: OwnedSemaphorePermit,
+}
+
+/// The upstream's failures end the command, not the client's connection.
+fn from_upstream(mut error: PgError) -> PgError {
+    error
+        .message
+        .insert_str(0, "could not take a snapshot upstream: ");
+    error.position = None;
+    error.with_severity(Severity::Error)
+}
+
+impl Cut {
+    /// Waits for the transactions that are running upstream. Dropping the future cancels the
+    /// creation there, which would otherwise keep a WAL sender for as long as they run.
+    async fn make(node: &Node, upstream: &Upstream, database: &str) -> PgResult<Cut> {
+        let made = async {
+            let turn = node
+                .snapshot_turns
+                .clone()
+                .acquire_owned()
+                .await
+                .expect("it is never closed");
+            let client = upstream
+                .connect_primary(database, ConnectionKind::Logical)
+                .await?;
+            let (sender, receiver) = oneshot::channel();
+            tokio::spawn(create_slot(client, turn, sender));
+            receiver
+                .await
+                .expect("the task answers while the receiver lives")
+        };
+        let mut quorum = node.syncrep.subscribe_quorum();
+        tokio::select! {
+            biased;
+            _ = quorum.wait_for(|quorum| *quorum == Quorum::Missing) => Err(PgError::new(
+                SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+                "cannot take a snapshot while the relay's synchronous standbys are missing",
+            )
+            .with_detail("Commits upstream may be waiting for them, and the snapshot would wait for those commits.")
+            .with_hint("Connect the standbys that \"synchronous_standby_names\" lists, or create the slot with (SNAPSHOT 'nothing').")),
+            cut = made => cut.map_err(from_upstream),
+        }
+    }
+
+    /// Makes this the snapshot of the transaction that `client` is in.
+    async fn import(&self, client: &mut Client) -> PgResult<()> {
+        let sql = format!("SET TRANSACTION SNAPSHOT {}", quote_literal(&self.snapshot));
+        client.query(&sql).await.map(drop).map_err(from_upstream)
+    }
+
+    /// The same snapshot, held by a connection that pins no WAL and takes no WAL sender.
+    async fn export(&self, node: &Node, upstream: &Upstream, database: &str) -> PgResult<Exported> {
+        let mut holder = upstream
+            .connect_primary(database, ConnectionKind::Sql)
+            .await
+            .map_err(from_upstream)?;
+        let mut begin = "SET idle_in_transaction_session_timeout = 0;".to_owned();
+        if node.log.layout().version >= PgVersion::V17 {
+            begin.push_str("SET transaction_timeout = 0;");
+        }
+        begin.push_str("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY");
+        holder.query(&begin).await.map_err(from_upstream)?;
+        self.import(&mut holder).await?;
+        let row = holder
+            .query_one("SELECT pg_catalog.pg_export_snapshot()")
+            .await
+            .map_err(from_upstream)?;
+        Ok(Exported {
+            name: field(&row, 0).map_err(from_upstream)?,
+            _holder: holder,
+        })
+    }
+
+    /// Drops the upstream's slot, and starts the relay's where that one started.
+    async fn start(self, node: &Node, pending: Pending) -> PgResult<Created> {
+        let (timeline, point) = (self.timeline, self.point);
+        self.release().await?;
+        let mut flushed = node.log.subscribe();
+        let _ = flushed
+            .wait_for(|flushed| flushed.lsn >= point || flushed.timeline > timeline)
+            .await;
+        // After a failover, the same position can stand for other transactions.
+        if node.log.history().timeline_at(point.saturating_sub(1)) != timeline {
+            let message = "the upstream changed its timeline while the snapshot was taken";
+            return Err(
+                PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+                    .with_hint("Create the slot again."),
+            );
+        }
+        pending.finish_at(point).await
+    }
+
+    async fn release(mut self) -> PgResult<()> {
+        let sql = format!("DROP_REPLICATION_SLOT {}", self.slot);
+        self.client
+            .query(&sql)
+            .await
+            .map(drop)
+            .map_err(from_upstream)
+    }
+}
+
+/// Keeps its `turn` until the upstream has stopped, also when nobody wants the result any more.
+async fn create_slot(
+    mut client: Client,
+    turn: OwnedSemaphorePermit,
+    mut result: oneshot::Sender<PgResult<Cut>>,
+) {
+    let token = client.cancel_token();
+    let create = async {
+        let timeline = TimelineId(field(&client.query_one("IDENTIFY_SYSTEM").await?, 1)?);
+        let slot = format!(
+            "walrelay_snapshot_{:016x}",
+            getrandom::u64().unwrap_or_default()
+        );
+        let command = format!(
+            "CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput (SNAPSHOT 'export')"
+        );
+        let row = client.query_one(&command).await?;
+        Ok((slot, timeline, field(&row, 1)?, field(&row, 2)?))
+    };
+    let cancel = async {
+        result.closed().await;
+        loop {
+            if let Err(error) = token.cancel().await {
+                return error;
+            }
+            tokio::time::sleep(CANCEL_INTERVAL).await;
+        }
+    };
+    let created = tokio::select! {
+        created = create => created,
+        unreachable = cancel => Err(unreachable),
+    };
+    let cut = created.map(|(slot, timeline, point, snapshot)| Cut {
+        client,
+        slot,
+        snapshot,
+        timeline,
+        point,
+        _turn: turn,
+    });
+    let _ = result.send(cut);
+}

@@ -1,0 +1,392 @@
+//! A relay's session: which messages pass through, and how the two sides stay in step.
+//!
+//! The upstream connection opens at first need and then belongs to this client. Until then, what
+//! changes settings or the transaction runs here alone and is kept to be replayed, so a client
+//! that uses only the relay's own views and functions never needs the upstream.
+//!
+//! A local message waits until all forwarded ones are answered, which keeps answers in order. An
+//! error on either side fails the transaction on both.
+
+mod link;
+
+use std::sync::Arc;
+
+use futures::TryFutureExt;
+use walrelay_proto::wire::reply::{self, TransactionStatus};
+use walrelay_proto::wire::{Frame, Request, Target};
+use walrelay_proto::{PgError, PgResult, Severity, SqlState};
+
+use self::link::Link;
+use super::Session;
+use crate::auth::Identity;
+use crate::backend::ConnectionKind;
+use crate::net::Connection;
+use crate::pgclient::{Client, Upstream, quote_literal};
+use crate::settings::SessionSettings;
+use crate::sql::route::{self, Assignment, Route};
+use crate::sql::statement::label;
+use crate::sql::utility;
+
+/// How much may wait to be replayed. Past it, the upstream connection is opened.
+const MAX_DEFERRED_BYTES: usize = 64 << 10;
+
+pub struct Relay {
+    upstream: Upstream,
+    link: Option<Link>,
+    /// What a new connection must run to be in this session's transaction.
+    deferred: Vec<Arc<str>>,
+}
+
+impl Relay {
+    pub fn new(upstream: Upstream) -> Relay {
+        Relay {
+            upstream,
+            link: None,
+            deferred: Vec::new(),
+        }
+    }
+}
+
+/// Where a message goes.
+enum Destination {
+    /// With the view or function that keeps it here, if that is the reason.
+    Here(Option<String>),
+    /// With, for each statement of a simple query, its text if it must then run here too.
+    Upstream(Vec<Option<String>>),
+}
+
+fn mixed(name: &str) -> String {
+    format!("A query that uses {name} runs on the relay, so it can use nothing of the upstream's.")
+}
+
+impl Session {
+    pub fn has_upstream_connection(&self) -> bool {
+        self.relay
+            .as_ref()
+            .is_some_and(|relay| relay.link.is_some())
+    }
+
+    fn link(&mut self) -> Option<&mut Link> {
+        self.relay.as_mut()?.link.as_mut()
+    }
+
+    /// [`Session::dispatch`] for a session that has an upstream. Returns whether the message
+    /// counts: a Sync during COPY does not.
+    pub(super) async fn relay_message(
+        &mut self,
+        frame: &Frame,
+        connection: &mut Connection,
+    ) -> PgResult<bool> {
+        let destination = Request::parse(frame).and_then(|request| self.destination(request));
+        let pipelined = match (&destination, self.link()) {
+            (Ok(Destination::Upstream(_)), Some(link)) => {
+                !matches!(frame.tag, b'Q' | b'F') && link.takes_more()
+            }
+            (_, Some(link)) => frame.tag == b'S' && link.takes_more(),
+            _ => false,
+        };
+        if !pipelined && self.await_answers(Some(frame), connection).await? {
+            return Ok(false);
+        }
+        if self.skipping && frame.tag != b'S' {
+            return Ok(false);
+        }
+        match destination? {
+            Destination::Upstream(shared) => self.forward(frame, shared, connection).await?,
+            // The transaction ends once the upstream has answered it.
+            Destination::Here(_) if frame.tag == b'S' && self.link().is_some() => {}
+            Destination::Here(reason) => {
+                self.dispatch(frame, connection)
+                    .await
+                    .map_err(|error| match reason {
+                        Some(name)
+                            if error.code == SqlState::FEATURE_NOT_SUPPORTED
+                                && error.position.is_some() =>
+                        {
+                            error.with_detail(mixed(&name))
+                        }
+                        _ => error,
+                    })?
+            }
+        }
+        Ok(true)
+    }
+
+    fn destination(&mut self, request: Request<'_>) -> PgResult<Destination> {
+        let (target, rebound) = match request {
+            Request::Query(sql) => return self.destination_of(sql, true),
+            Request::Parse { statement, sql, .. } => {
+                let destination = self.destination_of(sql, false)?;
+                let taken = !statement.is_empty() && self.statements.get(statement).is_some();
+                return Ok(if taken {
+                    Destination::Here(None)
+                } else {
+                    destination
+                });
+            }
+            Request::FunctionCall => return Ok(Destination::Upstream(Vec::new())),
+            Request::Bind(bind) => (Target::Statement(bind.statement), Some(bind.portal)),
+            Request::Describe(target) | Request::Close(target) => (target, None),
+            Request::Execute { portal, .. } => (Target::Portal(portal), None),
+            _ => return Ok(Destination::Here(None)),
+        };
+        let local = match target {
+            Target::Statement(name) => self.statements.get(name).is_some(),
+            Target::Portal(name) => self.portals.iter().any(|portal| portal.name == name),
+        };
+        if local || self.link().is_none() {
+            return Ok(Destination::Here(None));
+        }
+        rebound.and_then(|name| self.take_portal(name));
+        Ok(Destination::Upstream(Vec::new()))
+    }
+
+    fn destination_of(&mut self, sql: &[u8], simple: bool) -> PgResult<Destination> {
+        let text = String::from_utf8_lossy(sql);
+        let standard_strings = self.link().is_none_or(|link| link.standard_strings);
+        let (mut reason, mut local, mut remote, mut shared) = (None, false, false, Vec::new());
+        for (statement, route) in route::statements(&text, standard_strings) {
+            let mut both = false;
+            match route {
+                Route::Local(name) => (reason, local) = (Some(name), true),
+                Route::Deallocate(name) if self.statements.get(name.as_bytes()).is_some() => {
+                    local = true
+                }
+                Route::Both(assignments)
+                    if text.as_bytes() == sql && self.can_assign(&assignments) =>
+                {
+                    both = true
+                }
+                Route::AlterSystem => {
+                    return Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, "ALTER SYSTEM is not passed through a relay")
+                        .with_hint("Connect to the database \"walrelay\" to change the relay's settings, or to the upstream itself to change its."));
+                }
+                _ => remote = true,
+            }
+            shared.push(both.then(|| statement.to_owned()));
+        }
+        if local && remote {
+            let error = PgError::new(
+                SqlState::FEATURE_NOT_SUPPORTED,
+                "a query cannot mix statements for the relay and for its upstream",
+            );
+            let error = error.with_hint("Send them separately.");
+            return Err(reason
+                .into_iter()
+                .fold(error, |error, name| error.with_detail(mixed(&name))));
+        }
+        // With a link, one round trip serves a simple query that only changes shared state.
+        let forward = remote || (simple && !local && !shared.is_empty() && self.link().is_some());
+        Ok(if forward {
+            Destination::Upstream(shared)
+        } else {
+            Destination::Here(reason)
+        })
+    }
+
+    /// Whether these are settings that both sides have, with values that are good here. All others
+    /// are the upstream's business alone.
+    fn can_assign(&mut self, assignments: &[Assignment]) -> bool {
+        assignments.iter().all(|(name, values)| {
+            let context = &mut self.context;
+            let settable = context.settings.show_all().iter().any(|setting| {
+                setting.context == "user"
+                    && setting.name.eq_ignore_ascii_case(name)
+                    && !setting.name.starts_with("transaction_")
+            });
+            let before = context.settings.savepoint();
+            let tried = utility::joined(context, name, values.as_deref())
+                .and_then(|value| context.set(name, value.as_deref(), false))
+                .and_then(|()| context.printer().style().map(drop));
+            context.settings.rollback_to(&before);
+            settable && tried.is_ok()
+        })
+    }
+
+    async fn forward(
+        &mut self,
+        frame: &Frame,
+        shared: Vec<Option<String>>,
+        connection: &mut Connection,
+    ) -> PgResult<()> {
+        let sql = match Request::parse(frame)? {
+            Request::Query(sql)
+            | Request::Parse {
+                statement: b"",
+                sql,
+                ..
+            } => {
+                self.statements.remove(b"");
+                Some(sql)
+            }
+            Request::Parse { sql, .. } => Some(sql),
+            _ => None,
+        };
+        // Only the start is shown, and the rest may be long.
+        let start = sql.map(|sql| String::from_utf8_lossy(&sql[..sql.len().min(1024)]));
+        if let Some(start) = &start {
+            self.begin(&label(start));
+        }
+        let link = self.open_link(connection).await?;
+        link.may_copy |= frame.tag == b'P' && sql.is_some_and(route::is_copy);
+        link.forward(frame, shared);
+        if matches!(frame.tag, b'Q' | b'F') {
+            self.await_answers(None, connection).await?;
+        }
+        Ok(())
+    }
+
+    /// What makes a new connection's settings those of this session.
+    fn settings_sql(&self) -> Vec<Arc<str>> {
+        let call = |(name, value)| {
+            format!(
+                "pg_catalog.set_config({}, {}, false)",
+                quote_literal(name),
+                quote_literal(value)
+            )
+        };
+        let calls: Vec<_> = self
+            .context
+            .settings
+            .session_parameters()
+            .map(call)
+            .collect();
+        Vec::from_iter((!calls.is_empty()).then(|| format!("SELECT {}", calls.join(", ")).into()))
+    }
+
+    async fn open_link(&mut self, connection: &mut Connection) -> PgResult<&mut Link> {
+        if self.link().is_none() {
+            self.context.transaction.require_not_failed()?;
+            let client = self.connect().await?;
+            for (name, value) in client.parameters() {
+                if !self
+                    .context
+                    .settings
+                    .show(name)
+                    .is_ok_and(|shown| shown.1 == *value)
+                {
+                    reply::parameter_status(connection.out(), name, value);
+                }
+            }
+            let link = Link::new(client, self.context.transaction.status);
+            self.relay.as_mut().expect("only a relay forwards").link = Some(link);
+        }
+        Ok(self.link().expect("it was just opened"))
+    }
+
+    /// A failure leaves the client connected: the relay's own SQL still works.
+    async fn connect(&mut self) -> PgResult<Client> {
+        let (settings_sql, context) = (self.settings_sql(), &self.context);
+        let relay = self.relay.as_ref().expect("only a relay forwards");
+        let replay = if relay.deferred.is_empty() {
+            &settings_sql
+        } else {
+            &relay.deferred
+        };
+        let mut parameters: Vec<_> = context
+            .settings
+            .startup_parameters()
+            .map(|(n, v)| (n.to_owned(), v.to_owned()))
+            .collect();
+        if !parameters.iter().any(|(name, _)| name == "client_encoding") {
+            // The database's default may differ from what the client has been told.
+            parameters.push(context.settings.show("client_encoding")?);
+        }
+        let connect = async {
+            let mut client = relay
+                .upstream
+                .connect_as(
+                    &context.identity,
+                    context.database(),
+                    ConnectionKind::Sql,
+                    parameters,
+                )
+                .await?;
+            for sql in replay {
+                client.query(sql).await?;
+            }
+            Ok(client)
+        };
+        let explained = connect.map_err(|mut error: PgError| {
+            error
+                .message
+                .insert_str(0, "could not pass the statement to the upstream: ");
+            error.position = None;
+            error.with_severity(Severity::Error)
+        });
+        context.backend.interruptible(explained).await
+    }
+
+    /// Runs upstream, now or when there is a connection, a statement that is about to run here.
+    pub(super) async fn share(
+        &mut self,
+        sql: &Arc<str>,
+        connection: &mut Connection,
+    ) -> PgResult<()> {
+        let settings_sql = self.settings_sql();
+        let Some(relay) = &mut self.relay else {
+            return Ok(());
+        };
+        let deferred_bytes: usize = relay.deferred.iter().map(|sql| sql.len()).sum();
+        let failed = self.context.transaction.status == TransactionStatus::Failed;
+        if relay.link.is_none() && (deferred_bytes < MAX_DEFERRED_BYTES || failed) {
+            if relay.deferred.is_empty() {
+                relay.deferred = settings_sql;
+            }
+            relay.deferred.push(sql.clone());
+            return Ok(());
+        }
+        self.open_link(connection).await?.run_quietly(sql);
+        self.await_answers(None, connection).await?;
+        self.link().and_then(Link::take_error).map_or(Ok(()), Err)
+    }
+
+    /// Forgets the last deferred statement, which failed here.
+    pub(super) fn unshare(&mut self) {
+        self.relay.as_mut().and_then(|relay| relay.deferred.pop());
+    }
+
+    /// Carries a local error over to the upstream's transaction.
+    pub(super) fn fail_upstream(&mut self) {
+        if let Some(link) = self.link() {
+            link.fail();
+        }
+    }
+
+    /// Before ReadyForQuery: has the upstream end its implicit transaction, and follows it.
+    pub(super) async fn synchronize(&mut self, connection: &mut Connection) -> PgResult<()> {
+        if self.link().is_some_and(Link::sync) {
+            self.await_answers(None, connection).await?;
+        }
+        if let Some(status) = self.link().map(|link| link.status) {
+            let context = &mut self.context;
+            match (status, context.transaction.status) {
+                (TransactionStatus::Idle, TransactionStatus::Failed) => context.rollback(),
+                _ => context.transaction.status = status,
+            }
+            self.end_implicit_transaction().await;
+        }
+        if let Some(relay) = self.relay.as_mut().filter(|_| !self.context.in_block()) {
+            relay.deferred.clear();
+        }
+        Ok(())
+    }
+
+    /// Opens the upstream connection, if this session passes statements through.
+    pub async fn connect_upstream(&mut self, connection: &mut Connection) -> PgResult<()> {
+        if self.relay.is_some() {
+            self.open_link(connection).await?;
+        }
+        Ok(())
+    }
+
+    /// What a replication command needs of the session.
+    pub fn lend(&mut self) -> (&Identity, &SessionSettings, Option<&mut Client>) {
+        let link = self.relay.as_mut().and_then(|relay| relay.link.as_mut());
+        (
+            &self.context.identity,
+            &self.context.settings,
+            link.map(|link| &mut link.client),
+        )
+    }
+}
