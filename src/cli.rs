@@ -15,7 +15,7 @@ mod verify;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 const DATA_DIR: &str = "walrelay-data";
 
@@ -47,7 +47,9 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let result = match Cli::parse().command {
+    let matches = without_empty_variables(Cli::command()).get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let result = match cli.command {
         Command::Serve(serve) => return serve.run(),
         Command::Check(check) => connect::block_on(check.run()),
         Command::Status(status) => connect::block_on(status.run()),
@@ -57,6 +59,17 @@ pub fn main() -> ExitCode {
         Command::Completions { shell } => completions(shell),
     };
     result.map_or_else(|error| failure(&error), |()| ExitCode::SUCCESS)
+}
+
+/// Compose files and unit files write an empty variable for "not set".
+fn without_empty_variables(command: clap::Command) -> clap::Command {
+    let unless_empty = |flag: clap::Arg| match flag.get_env().and_then(std::env::var_os) {
+        Some(value) if value.is_empty() => flag.env(None),
+        _ => flag,
+    };
+    command
+        .mut_args(unless_empty)
+        .mut_subcommands(without_empty_variables)
 }
 
 fn failure(error: &anyhow::Error) -> ExitCode {

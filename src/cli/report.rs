@@ -53,6 +53,12 @@ fn summary(status: &Status) -> Vec<(&'static str, String)> {
             format!("at {decoded}, {behind} behind, {logs} in change logs"),
         ));
     }
+    lines.extend(
+        status
+            .decoder_error
+            .clone()
+            .map(|why| ("NOT DECODING", why)),
+    );
     if let (Some(free), Some(total)) = (status.disk_available_bytes, status.disk_size_bytes) {
         lines.push(("Disk", format!("{} free of {}", size(free), size(total))));
     }

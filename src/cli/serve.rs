@@ -105,7 +105,9 @@ impl Serve {
     fn load_settings(&self) -> anyhow::Result<SharedSettings> {
         let mut base = Settings::default();
         for setting in SETTINGS {
-            if let Some(value) = std::env::var_os(variable(setting)) {
+            if let Some(value) =
+                std::env::var_os(variable(setting)).filter(|value| !value.is_empty())
+            {
                 let set = base.set(setting.name, &value.to_string_lossy());
                 set.with_context(|| variable(setting))?;
             }

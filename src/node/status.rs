@@ -27,6 +27,8 @@ pub struct Status {
     pub flushed_lsn: Position,
     /// `None` while there are no logical slots.
     pub decoded_lsn: Option<Position>,
+    /// Why the decoder last failed, while it tries again.
+    pub decoder_error: Option<String>,
     pub wal_bytes: u64,
     pub changelogs: Vec<ChangeLogStatus>,
     pub disk_size_bytes: Option<u64>,

@@ -108,6 +108,7 @@ fn decoder(page: &mut Page, stats: &Stats, status: &Status) {
     for (name, value, help) in [
         ("walrelay_decoded_wal_bytes_total", decoder.decoded_wal_bytes.get(), "WAL that the decoder has read."),
         ("walrelay_decoder_lag_bytes", lag, "Durable WAL that it has yet to read."),
+        ("walrelay_decoder_failing", status.decoder_error.is_some().into(), "1 from an error in the decoder until it has caught up again."),
         ("walrelay_decoder_memory_bytes", decoder.memory_bytes.get(), "Memory that open transactions take."),
         ("walrelay_decoder_transactions_total", decoder.transactions.get(), "Transactions written to change logs."),
         ("walrelay_decoder_spilled_transactions_total", decoder.spilled_transactions.get(), "Transactions that spilled to disk."),

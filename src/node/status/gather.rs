@@ -53,6 +53,7 @@ impl Node {
             oldest_lsn: Position(oldest),
             flushed_lsn: Position(flushed.lsn),
             decoded_lsn: (!changelogs.is_empty()).then(|| Position(decoder.position())),
+            decoder_error: decoder.failure().map(|error| error.to_string()),
             wal_bytes: flushed.lsn.since(oldest),
             changelogs,
             disk_size_bytes: space.map(|space| space.total),
