@@ -1,0 +1,286 @@
+//! The subcommands other than `serve`.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::*;
+
+fn walrelay(server: &Endpoint, arguments: &str) -> Command {
+    let mut command = Walrelay::command();
+    command.env("PGPORT", server.port.to_string());
+    command.args(arguments.split(' '));
+    command
+}
+
+fn status(server: &Endpoint) -> Value {
+    serde_json::from_str(&walrelay(server, "status --json").ok()).unwrap()
+}
+
+/// The lines of `text`, with one space between their words.
+fn squeezed(text: &str) -> String {
+    let line = |line: &str| line.split_whitespace().collect::<Vec<_>>().join(" ") + "\n";
+    text.lines().map(line).collect()
+}
+
+#[test]
+fn status_shows_senders_and_slots_with_their_lag() {
+    let server = Walrelay::primary()
+        .set("synchronous_standby_names", "absent")
+        .start();
+    assert!(
+        walrelay(&server, "status")
+            .ok()
+            .ends_with("\nNo senders.\n\nNo slots.\n")
+    );
+
+    let start = server.flush_lsn();
+    walrelay(&server, "slots create held").ok();
+    let mut slow = standby(&server, "slow");
+    slow.acknowledge(start);
+    let write = "SELECT pg_logical_emit_message(true, 'p', repeat('x', 10100))";
+    server
+        .connect_with(&[("synchronous_commit", "local")])
+        .exec(write);
+    let end = server.flush_lsn();
+    slow.read_wal(start, end);
+    wait_eq(end.0 - start.0, || {
+        status(&server)["senders"][0]["flush"]["lag_bytes"].clone()
+    });
+    let json = status(&server);
+    assert_eq!(json["flushed_lsn"], end.to_string());
+    assert_eq!(json["slots"][0]["retained_bytes"], end.0 - start.0);
+
+    let text = squeezed(&walrelay(&server, "status").ok());
+    for expected in [
+        "primary, PostgreSQL 15".to_owned(),
+        "absent: QUORUM MISSING".to_owned(),
+        format!(
+            "slow {} physical - streaming async {start} 10.0 kB",
+            slow.pid
+        ),
+        format!("held physical - - inactive {start} 10.0 kB 10.0 kB\n"),
+    ] {
+        assert!(text.contains(&expected), "{expected:?} is not in\n{text}");
+    }
+}
+
+#[test]
+fn watching_outlasts_a_restart() {
+    let mut server = Walrelay::primary().start();
+    let mut watch = walrelay(&server, "status --watch")
+        .env("WALRELAY_JSON", "1")
+        .start();
+    watch.wait_for_output("\"slots\":[]");
+    server.stop();
+    watch.wait_for_output("refused");
+    let said = walrelay(&server, "status --watch").fails();
+    assert!(said.contains(&server.port.to_string()), "{said}");
+    server.start();
+    walrelay(&server, "slots create later").ok();
+    watch.wait_for_output("\"name\":\"later\"");
+}
+
+#[test]
+fn slots_are_created_listed_and_dropped() {
+    let server = Walrelay::primary().start();
+    server.exec("CREATE DATABASE shop");
+    let run = |arguments| walrelay(&server, arguments);
+    assert!(
+        run("slots create standby")
+            .ok()
+            .starts_with("Created physical slot standby at 0/")
+    );
+    run("slots create events --plugin pgoutput").ok();
+    run("slots create orders -P test_decoding --two-phase")
+        .env("PGDATABASE", "shop")
+        .ok();
+    let sql = "SELECT slot_name, plugin, database, two_phase FROM pg_replication_slots ORDER BY 1";
+    let expected = [
+        "events|pgoutput|postgres|f",
+        "orders|test_decoding|shop|t",
+        "standby|||f",
+    ];
+    assert_eq!(server.rows(sql), expected);
+    assert!(
+        squeezed(&run("slots list").ok()).contains("orders logical shop test_decoding inactive 0/")
+    );
+
+    let _busy = subscriber(&server, "busy");
+    server.wait_value(
+        "SELECT active FROM pg_replication_slots WHERE slot_name = 'busy'",
+        "t",
+    );
+    for (arguments, expected) in [
+        ("slots create standby", "already exists"),
+        ("slots create x');--", "contains invalid character"),
+        (
+            "slots create x -P test_decoding -d nowhere",
+            "\"nowhere\" does not exist",
+        ),
+        ("slots drop busy", "is active for PID"),
+        ("slots drop ordres", "Did you mean \"orders\"?"),
+    ] {
+        let said = run(arguments).fails();
+        assert!(said.contains(expected), "{arguments}: {said}");
+    }
+    assert_eq!(run("slots drop orders").ok(), "Dropped slot orders.\n");
+    let mut elsewhere = walrelay(&Endpoint::new(free_port()), "slots list --json --server");
+    let listed: Vec<Value> = serde_json::from_str(&elsewhere.arg(server.conninfo()).ok()).unwrap();
+    assert_eq!(
+        listed.iter().map(|slot| &slot["name"]).collect::<Vec<_>>(),
+        ["busy", "events", "standby"]
+    );
+}
+
+#[test]
+fn an_invalidated_slot_says_why() {
+    let server = Walrelay::primary()
+        .set("idle_replication_slot_timeout", "1s")
+        .start();
+    walrelay(&server, "slots create forgotten").ok();
+    wait_metric(&server, "walrelay_slot_invalidated", &[], |v| v == 1.0);
+    let text = walrelay(&server, "slots list").ok();
+    assert!(
+        text.contains("forgotten is invalidated: ")
+            && text.contains("idle_replication_slot_timeout"),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_relay_shows_its_link_and_a_database_is_left_alone() {
+    let postgres = Pg::V18.start();
+    let proxy = Proxy::to(&postgres);
+    let relay = Walrelay::relay(&proxy).start();
+    let state = |state| [("state", state)];
+    wait_metric(
+        &relay,
+        "walrelay_upstream_state",
+        &state("streaming"),
+        |v| v == 1.0,
+    );
+    postgres.exec(COMMIT);
+    wait_metric(&relay, "walrelay_upstream_received_bytes_total", &[], |v| {
+        v > 0.0
+    });
+    wait_metric(&relay, "walrelay_upstream_unacknowledged_bytes", &[], |v| {
+        v == 0.0
+    });
+    let expected = format!(
+        "Upstream streaming, 127.0.0.1:{}, slot walrelay",
+        proxy.port
+    );
+    assert!(squeezed(&walrelay(&relay, "status").ok()).contains(&expected));
+
+    proxy.cut();
+    wait_metric(
+        &relay,
+        "walrelay_upstream_state",
+        &state("streaming"),
+        |v| v == 0.0,
+    );
+    wait_until("it said why", || {
+        status(&relay)["upstream"]["error"].is_string()
+    });
+    assert_eq!(relay.http("/readyz").0, 200);
+
+    let said = walrelay(&postgres, "slots drop walrelay")
+        .env("PGUSER", "postgres")
+        .fails();
+    assert!(said.contains("is not walrelay"), "{said}");
+    assert_eq!(
+        postgres.value("SELECT slot_name FROM pg_replication_slots"),
+        "walrelay"
+    );
+}
+
+fn files(dir: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(dir)
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    paths
+        .flat_map(|path| {
+            if path.is_dir() {
+                files(&path)
+            } else {
+                vec![path]
+            }
+        })
+        .collect()
+}
+
+fn verify(dir: &Path) -> Output {
+    Walrelay::command().arg("verify").arg(dir).run()
+}
+
+/// Gives a server a change log, stops it, then damages each file in turn and counts them.
+fn damage_each_file(mut server: Walrelay, source: &Endpoint) -> usize {
+    let mut changes = subscriber(&server, "changes");
+    source.exec("SELECT pg_logical_emit_message(true, 'p', repeat('x', 1000))");
+    changes.wait_for_output("COMMIT");
+    changes.stop(Signal::KILL);
+    let dir = server.data_dir();
+    assert!(verify(&dir).stderr.contains("is in use"));
+    server.stop();
+
+    let contents = || {
+        files(&dir)
+            .into_iter()
+            .map(|path| (fs::read(&path).unwrap(), path))
+    };
+    let before: Vec<_> = contents().collect();
+    verify(&dir).ok();
+    let mut damaged = 0;
+    for (good, path) in &before {
+        // The reserve and segments that are prepared hold only zeros.
+        let Some(last) = good.iter().rposition(|byte| *byte != 0) else {
+            continue;
+        };
+        let mut bad = good.clone();
+        bad[last * 3 / 4] ^= 1;
+        fs::write(path, bad).unwrap();
+        let output = verify(&dir);
+        let named = output
+            .stdout
+            .contains(path.file_name().unwrap().to_str().unwrap());
+        assert!(
+            named && output.status.code() == Some(1),
+            "{path:?}: {output:#?}"
+        );
+        fs::write(path, good).unwrap();
+        damaged += 1;
+    }
+    assert!(contents().eq(before));
+    damaged
+}
+
+#[test]
+fn verify_names_any_damaged_file_of_a_primary_and_changes_nothing() {
+    let server = Walrelay::primary().set("wal_segment_size", "1MB").start();
+    server.exec("CREATE DATABASE shop");
+    alter(&server, "wal_keep_size", "1GB");
+    let said = verify(server.scratch()).stderr;
+    assert!(said.contains("not a walrelay data directory"), "{said}");
+    let source = Endpoint::clone(&server);
+    assert!(damage_each_file(server, &source) >= 7);
+}
+
+#[test]
+fn verify_names_any_damaged_file_of_a_relay() {
+    let postgres = Pg::V18.cluster().initdb("--wal-segsize=1").start();
+    postgres.exec("SELECT pg_switch_wal(); CHECKPOINT");
+    assert!(damage_each_file(Walrelay::relay(&postgres).start(), &postgres) >= 7);
+}
+
+#[test]
+fn bash_completes_subcommands_and_flags() {
+    let script = r#"source <("$0" completions bash)
+        COMP_WORDS=(walrelay sta) COMP_CWORD=1; _walrelay walrelay sta walrelay; echo "${COMPREPLY[@]}"
+        COMP_WORDS=(walrelay serve --up) COMP_CWORD=2; _walrelay walrelay --up serve; echo "${COMPREPLY[@]}""#;
+    let mut bash = Command::new("bash");
+    bash.args(["-c", script])
+        .arg(Walrelay::command().get_program());
+    assert_eq!(bash.ok(), "status\n--upstream\n");
+}
