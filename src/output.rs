@@ -85,12 +85,7 @@ impl Format {
         };
         Ok(Format {
             binary: plugin.is_binary(),
-            render: Arc::new(Renderer::new(
-                plugin,
-                request.version,
-                request.framing,
-                two_phase,
-            )),
+            render: Arc::new(Renderer::new(plugin, request.framing, two_phase)),
             two_phase,
             request,
         })

@@ -41,6 +41,7 @@ pub struct Catalog {
     /// Shared files whose rows changed while they were not known to be a tracked catalog.
     unfollowed: HashSet<CatalogFile>,
     database: Database,
+    renamed: bool,
     committed: Definitions,
     /// The definitions of transactions that have changed the catalogs themselves.
     own: HashMap<Xid, Definitions>,
@@ -79,6 +80,7 @@ impl Catalog {
             parents: HashMap::default(),
             unfollowed: HashSet::default(),
             database: Database::default(),
+            renamed: false,
             committed: Definitions::default(),
             own: HashMap::default(),
             latest: HashMap::default(),
@@ -126,6 +128,12 @@ impl Catalog {
 
     pub fn database_name(&self) -> &Name {
         &self.database.datname
+    }
+
+    /// Whether [`Catalog::database_name`] has changed since the last call.
+    #[inline]
+    pub fn take_renamed(&mut self) -> bool {
+        std::mem::take(&mut self.renamed)
     }
 
     pub fn encoding(&self) -> PgResult<Encoding> {
@@ -323,6 +331,7 @@ impl Catalog {
             let message = format!("database \"{}\" was dropped", self.database.datname);
             return Err(PgError::new(SqlState::INVALID_CATALOG_NAME, message));
         };
+        self.renamed |= self.database.datname != database.datname;
         self.database = database.clone();
         Ok(())
     }

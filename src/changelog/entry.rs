@@ -136,7 +136,7 @@ pub enum EntryKind {
 pub struct Entry {
     pub kind: EntryKind,
     pub xid: Xid,
-    /// The transaction's first record, or `0/0` for a prepared one that wrote nothing.
+    /// The transaction's first record.
     pub first: Lsn,
     pub at: Stamp,
 }

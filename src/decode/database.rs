@@ -81,22 +81,25 @@ impl Database {
         self.coverage.open_from().is_some_and(|from| lsn >= from)
     }
 
-    /// Shows the catalog a record. Returns whether that has stopped the database's decoding.
+    /// Shows the catalog a record. Returns whether that has changed what readers know.
     #[inline]
     pub fn observe(
         &mut self,
         record: &Record<'_>,
         contents: &Contents<'_>,
         decoded: Lsn,
-    ) -> DiskResult<bool> {
+    ) -> PgResult<bool> {
         if record.start >= self.catalog_from
             && let Some(catalog) = &mut self.catalog
             && let Err(error) = catalog.observe(record, contents)
         {
+            if matches!(error.code, SqlState::IO_ERROR | SqlState::DISK_FULL) {
+                return Err(error);
+            }
             self.lose(record.start.max(decoded), error)?;
             return Ok(true);
         }
-        Ok(false)
+        Ok(self.catalog.as_mut().is_some_and(Catalog::take_renamed))
     }
 
     /// Stops every slot of the database at `lsn`.

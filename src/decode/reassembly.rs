@@ -259,6 +259,9 @@ impl Reassembly {
     /// A prepared transaction stays open, for the slots that send it only at its commit.
     fn prepare(&mut self, database: Oid, xid: Xid, gid: &[u8], at: Stamp) -> PgResult<()> {
         let transaction = self.transactions.enter(xid, at.start);
+        if !transaction.wrote {
+            return Ok(());
+        }
         transaction.drop_speculative();
         let prepared = Box::new(Prepared {
             gid: gid.to_vec(),

@@ -37,7 +37,7 @@ pub fn decode(
 ) {
     let decoded = (|| {
         let heap = match HeapRecord::parse(record, contents)? {
-            None | Some(HeapRecord::InPlace { .. } | HeapRecord::NewCid { .. }) => return Ok(()),
+            None | Some(HeapRecord::NewCid { .. }) => return Ok(()),
             Some(heap) => heap,
         };
         transaction.wrote = true;

@@ -51,11 +51,10 @@ impl Transaction {
             stop.reason += &format!(" (in transaction {xid}, which ends at {})", at.end);
             EntryKind::Stop(stop)
         });
-        let first = if self.wrote { self.first } else { Lsn::INVALID };
         Entry {
             kind,
             xid,
-            first,
+            first: self.first,
             at,
         }
     }

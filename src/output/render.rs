@@ -8,7 +8,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use walrelay_proto::heap::Tuple;
-use walrelay_proto::{Lsn, PgError, PgResult, PgVersion, SqlState};
+use walrelay_proto::{Lsn, PgError, PgResult, SqlState};
 
 use super::chunk::{Chunk, Counts, Framing, Out, Source};
 use super::plugin::{Message, Outcome, Plugin, Progress, RowChange, Transaction, Truncate};
@@ -73,17 +73,15 @@ pub trait Render: Send + Sync {
 
 pub struct Renderer<P: Plugin> {
     plugin: P,
-    version: PgVersion,
     framing: Framing,
     two_phase: bool,
     tables: Mutex<HashMap<DefinitionId, Arc<P::Table>>>,
 }
 
 impl<P: Plugin> Renderer<P> {
-    pub fn new(plugin: P, version: PgVersion, framing: Framing, two_phase: bool) -> Renderer<P> {
+    pub fn new(plugin: P, framing: Framing, two_phase: bool) -> Renderer<P> {
         Renderer {
             plugin,
-            version,
             framing,
             two_phase,
             tables: Mutex::default(),
@@ -284,12 +282,7 @@ impl<P: Plugin> Pass<'_, P> {
             }
         }
         self.out.at = Source { lsn: first, xid };
-        if first == Lsn::INVALID {
-            // Of a transaction that wrote nothing, only version 18 shows anything: its prepare.
-            if gid.is_none() || self.renderer.version < PgVersion::V18 {
-                return Ok(true);
-            }
-        } else if begun.is_none() {
+        if begun.is_none() {
             plugin.begin(&mut transaction, &mut self.out)?;
         }
         while offset < found.size() {
