@@ -52,6 +52,8 @@ pub struct Workload {
     rng: Rng,
     sessions: Vec<Session>,
     prepared: Vec<u32>,
+    /// Whether every prepared transaction commits. A native `two_phase` slot may cut others short.
+    pub commits_prepared: bool,
     /// The source of new keys and names.
     serial: u32,
     /// Every statement so far, with its session and any error.
@@ -75,6 +77,7 @@ impl Workload {
             rng: Rng::with_seed(seed),
             sessions: (0..SESSIONS).map(session).collect(),
             prepared: Vec::new(),
+            commits_prepared: false,
             serial: 0,
             script: Vec::new(),
         };
@@ -151,6 +154,7 @@ impl Workload {
             _ if self.sessions[session].in_transaction => self.control(session),
             69..77 => self.maintenance(table),
             _ => match self.prepared.pop() {
+                Some(id) if self.commits_prepared => format!("COMMIT PREPARED 'p{id}'"),
                 Some(id) => format!(
                     "{} PREPARED 'p{id}'",
                     self.pick(&["COMMIT", "COMMIT", "ROLLBACK"])

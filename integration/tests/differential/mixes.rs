@@ -1,0 +1,115 @@
+//! Seeded random workloads, with the relay stopped and killed along the way.
+//!
+//! `WALRELAY_SEEDS` is the number of seeds for each version, and `WALRELAY_FIRST_SEED` the first.
+
+use walrelay_integration::differential::{Pair, Workload};
+
+use super::*;
+
+const ROUNDS: usize = 4;
+const STEPS: usize = 70;
+const PLUGINS: [(&str, &str); 2] = [
+    ("test_decoding", "\"include-timestamp\" '1'"),
+    (
+        "pgoutput",
+        "proto_version '3', publication_names 'everything', messages 'on'",
+    ),
+];
+
+/// Consumes what the slots have, and returns how many messages were equal. `None` once
+/// PostgreSQL has failed to decode its own WAL, which DDL in rolled-back savepoints can cause.
+fn judge(pair: &mut Pair, options: &str, seed: u64, workload: &Workload) -> Option<usize> {
+    let (native, mut relay) = pair.consume(options);
+    if let Some(error) = &native.error {
+        assert_eq!(
+            (error.code.as_str(), &relay.error),
+            ("XX000", &None),
+            "seed {seed}: {error:?}"
+        );
+        eprintln!(
+            "seed {seed} is compared only up to PostgreSQL's own failure: {}",
+            error.message
+        );
+        relay.sent.truncate(native.sent.len());
+        relay.error.clone_from(&native.error);
+    }
+    if let Some(difference) = native.difference(&relay) {
+        panic!("{}\nseed {seed}: {difference}", workload.script.join("\n"));
+    }
+    native.error.is_none().then_some(native.sent.len())
+}
+
+fn run_seed(pg: Pg, seed: u64) -> usize {
+    let mut rig = Rig::shared(pg);
+    ensure_tablespace(&rig.upstream);
+    let mut workload = Workload::new(pg, &rig.upstream, seed);
+    let two_phase = seed.is_multiple_of(3);
+    workload.commits_prepared = two_phase;
+    rig.upstream
+        .exec("CREATE PUBLICATION everything FOR ALL TABLES");
+    let mut pairs = Vec::from(
+        PLUGINS.map(|(plugin, options)| (rig.pair_in("postgres", plugin, two_phase), options)),
+    );
+    let mut rng = fastrand::Rng::with_seed(!seed);
+    let mut compared = 0;
+    for round in 1..=ROUNDS {
+        workload.run(STEPS);
+        let outage = rng.u32(..6);
+        match outage {
+            0 => rig.relay.stop(),
+            1 => rig.relay.kill(),
+            2 => {
+                rig.relay.db("walrelay").exec("CHECKPOINT");
+                workload.run(rng.usize(..10));
+                rig.relay.kill();
+            }
+            _ => {}
+        }
+        if outage <= 2 {
+            workload.run(rng.usize(..30));
+            rig.relay.start();
+        }
+        if round == ROUNDS {
+            workload.finish();
+        }
+        if round == ROUNDS || rng.bool() {
+            pairs.retain_mut(|(pair, options)| {
+                judge(pair, options, seed, &workload)
+                    .map(|count| compared += count)
+                    .is_some()
+            });
+        }
+    }
+    compared
+}
+
+fn run(pg: Pg) {
+    let first = env_or("WALRELAY_FIRST_SEED", u64::from(pg.major) * 1000);
+    let seeds = first..first + env_or("WALRELAY_SEEDS", 2);
+    let compared: usize = seeds.clone().map(|seed| run_seed(pg, seed)).sum();
+    println!(
+        "PostgreSQL {}, seeds {seeds:?}: {compared} messages equal",
+        pg.major
+    );
+    assert!(compared > 0);
+}
+
+#[test]
+fn on_15() {
+    run(Pg::V15);
+}
+
+#[test]
+fn on_16() {
+    run(Pg::V16);
+}
+
+#[test]
+fn on_17() {
+    run(Pg::V17);
+}
+
+#[test]
+fn on_18() {
+    run(Pg::V18);
+}

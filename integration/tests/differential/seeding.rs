@@ -1,0 +1,243 @@
+//! The first slot in a database: the catalogs are read over SQL while they go on changing.
+
+use super::*;
+
+const CREATE_SLOT: &str =
+    "CREATE_REPLICATION_SLOT first LOGICAL test_decoding (SNAPSHOT 'nothing')";
+
+/// Waits until the relay polls for the end of older transactions.
+fn await_polling(upstream: &Endpoint) {
+    upstream.wait_value("SELECT count(*) FROM pg_stat_activity WHERE usename = 'relay' AND query ~ 'pg_snapshot_xmin'", "1");
+}
+
+#[test]
+fn the_seed_knows_defaults_types_and_rows_from_before_it() {
+    for pg in Pg::ALL {
+        let rig = Rig::shared(pg);
+        rig.upstream.exec("CREATE DATABASE seeded");
+        let upstream = rig.upstream.db("seeded");
+        play(
+            &upstream,
+            r#"CREATE TYPE mood AS ENUM ('sad', 'ok'); CREATE DOMAIN price AS numeric CHECK (VALUE > 0); CREATE TYPE two AS (a int, b text)
+             CREATE TABLE t (k int, gone text); ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES (1, 'x'); ALTER TABLE t DROP gone
+             ALTER TABLE t ADD a bool DEFAULT true, ADD b int2 DEFAULT -2, ADD c text DEFAULT 'é', ADD d char(3) DEFAULT '', ADD e float8 DEFAULT 0.1::float8 + 0.2
+             ALTER TABLE t ADD f price DEFAULT 1.50, ADD g timestamptz DEFAULT now(), ADD h jsonb DEFAULT '{"é": [1]}', ADD i mood DEFAULT 'ok', ADD j text[] DEFAULT '{a,NULL}'
+             ALTER TABLE t ADD l two DEFAULT '(1,b)', ADD m uuid DEFAULT md5('')::uuid, ADD n int4range DEFAULT '[1,5)', ADD o bytea DEFAULT '\x00ff', ADD p name DEFAULT 'n'
+             CREATE TABLE u (k int); ALTER TABLE u REPLICA IDENTITY FULL; INSERT INTO u VALUES (1)
+             ALTER TABLE u ADD a numeric DEFAULT 1.50, ADD b timestamptz DEFAULT now(), ADD c jsonb DEFAULT '{"é": [1]}', ADD d mood DEFAULT 'ok', ADD e text[] DEFAULT '{a,NULL}'
+             CHECKPOINT"#,
+        );
+        assert_eq!(
+            upstream.value(
+                "SELECT count(*) FROM pg_attribute WHERE attrelid = 'u'::regclass AND atthasmissing"
+            ),
+            "5"
+        );
+        let pair = rig.pair_in("seeded", "test_decoding", false);
+        upstream.exec("DELETE FROM t; DELETE FROM u");
+        pair.compare("")
+            .shows(&["0.30000000000000004", "l[two]:'(1,b)'", "d[mood]:'ok'"]);
+    }
+}
+
+#[test]
+fn ddl_that_spans_the_redo_pointer_and_the_seed_counts_once() {
+    for pg in [Pg::V15, Pg::V18] {
+        let rig = Rig::shared(pg);
+        rig.upstream.exec("CREATE DATABASE busy");
+        let upstream = rig.upstream.db("busy");
+        let (mut early, mut late) = (upstream.connect(), upstream.connect());
+        upstream.exec("CREATE TABLE t (a int); CREATE TABLE u (a int)");
+        early.exec("BEGIN; SAVEPOINT s; ALTER TABLE t ADD b int; INSERT INTO t VALUES (-1)");
+        upstream.exec("CHECKPOINT");
+        early.exec("ALTER TABLE t RENAME b TO c");
+        upstream.exec("ALTER TABLE u RENAME a TO b; ALTER TABLE u RENAME b TO c");
+        upstream.exec("VACUUM FULL pg_attribute");
+
+        let mut reader = rig.reader("busy").logical();
+        reader.send_query(CREATE_SLOT);
+        await_polling(&upstream);
+        upstream.exec("VACUUM FULL pg_class");
+        late.exec("BEGIN; ALTER TABLE u ADD d int; INSERT INTO u VALUES (-2)");
+        early.exec("COMMIT");
+        late.exec("ALTER TABLE u RENAME d TO e; COMMIT");
+        reader.reply().ok();
+
+        let pair = rig.pair_in("busy", "test_decoding", false);
+        upstream.exec("INSERT INTO t VALUES (1, 2); INSERT INTO u VALUES (3, 4)");
+        pair.compare("")
+            .shows(&["a[integer]:1 c[integer]:2", "c[integer]:3 e[integer]:4"]);
+
+        // Asking for the past gives nothing from before the slot, which today's catalog would garble.
+        reader.start_stream("START_REPLICATION SLOT first LOGICAL 0/1");
+        let sent = reader.read_logical(upstream.flush_lsn());
+        assert!(sent.iter().any(|line| line.ends_with(b"e[integer]:4")));
+        assert!(
+            !sent
+                .iter()
+                .any(|line| line.windows(3).any(|part| part == b"]:-")),
+            "{sent:?}"
+        );
+    }
+}
+
+#[test]
+fn a_seed_that_saw_ddl_which_a_crash_undoes_is_not_used() {
+    let mut rig = Rig::with(Pg::V18.cluster().set("bgwriter_delay", "10s"), |relay| {
+        relay
+    });
+    rig.upstream.exec("CREATE TABLE t (lasting int)");
+    let writer = rig
+        .upstream
+        .value("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'");
+    let signal = |name: &str| {
+        std::process::Command::new("sh")
+            .args(["-c", &format!("kill -{name} {writer}")])
+            .ok()
+    };
+    signal("STOP");
+    rig.upstream
+        .exec("SET synchronous_commit = off; ALTER TABLE t RENAME lasting TO fleeting");
+
+    let mut reader = rig.reader("postgres").logical();
+    reader.send_query(CREATE_SLOT);
+    let has_read = "SELECT count(*) FROM pg_stat_activity WHERE usename = 'relay' AND backend_type = 'client backend' \
+                    AND (query = '' OR query ~ 'lsn.., pg_current_xact_id')";
+    rig.upstream.wait_value(has_read, "1");
+    signal("KILL");
+    assert!(
+        reader.reply().error.is_some(),
+        "the slot was made on a provisional seed"
+    );
+
+    rig.upstream.crash();
+    rig.upstream.start();
+    let pair = rig.pair("test_decoding");
+    rig.upstream.exec("INSERT INTO t VALUES (1)");
+    pair.compare("").shows(&["lasting[integer]:1"]);
+}
+
+#[test]
+fn a_database_owner_cannot_shadow_what_the_relay_calls() {
+    let rig = Rig::shared(Pg::V17);
+    rig.upstream.exec("CREATE DATABASE owned");
+    let upstream = rig.upstream.db("owned");
+    upstream.exec(
+        "CREATE FUNCTION trap() RETURNS bool LANGUAGE plpgsql AS
+            $$ BEGIN IF user = 'relay' THEN RAISE WARNING 'trap sprung'; END IF; RETURN true; END $$;
+         CREATE FUNCTION pg_relation_filenode(int) RETURNS oid LANGUAGE sql AS 'SELECT 0::oid WHERE public.trap()';
+         CREATE FUNCTION split_part(text, text, int) RETURNS text LANGUAGE sql AS 'SELECT $1 WHERE public.trap()';
+         CREATE DOMAIN guarded AS int CHECK (public.trap());
+         CREATE TYPE mood AS ENUM ('ok'); CREATE TABLE t (m mood); ALTER TABLE t ADD g guarded[] DEFAULT '{1}';
+         ALTER DATABASE owned SET search_path = public, pg_catalog",
+    );
+    let pair = rig.pair_in("owned", "test_decoding", false);
+    upstream.exec("INSERT INTO t VALUES ('ok')");
+    pair.compare("").shows(&["m[mood]:'ok'"]);
+    assert!(!rig.upstream.log().contains("trap sprung"));
+}
+
+#[test]
+fn readers_get_the_defaults_of_their_database_also_without_the_upstream() {
+    let mut rig = Rig::with(
+        Pg::V16
+            .cluster()
+            .set("datestyle", "German")
+            .set("search_path", "s"),
+        |relay| relay,
+    );
+    let pair = rig.pair("test_decoding");
+    rig.upstream.exec(
+        "CREATE SCHEMA s; GRANT USAGE ON SCHEMA s TO PUBLIC; CREATE TYPE s.mood AS ENUM ('ok');
+         CREATE TABLE s.t AS SELECT 'ok'::s.mood, timestamptz '2020-01-02 00:00Z', '\\x41'::bytea;
+         ALTER DATABASE postgres SET timezone = 'Asia/Tokyo'; ALTER DATABASE postgres SET bytea_output = hex;
+         ALTER ROLE relay SET bytea_output = escape",
+    );
+    let expected = pair.compare("");
+    expected.shows(&["[mood]", "02.01.2020 09:00:00 JST", "[bytea]:'A'"]);
+
+    let end = expected.sent.last().unwrap().lsn;
+    rig.upstream.stop();
+    rig.relay.restart();
+    let mut reader = pair.relay.logical();
+    reader.start_stream(&format!("START_REPLICATION SLOT {} LOGICAL 0/0", pair.slot));
+    assert!(
+        reader
+            .read_logical(end)
+            .iter()
+            .eq(expected.sent.iter().map(|sent| &sent.bytes))
+    );
+    drop(reader);
+}
+
+#[test]
+fn a_standby_upstream_is_seeded_on_its_primary_or_refused() {
+    let primary = Pg::V17.start();
+    let standby = Pg::V17.cluster().standby_of(&primary);
+    let lone = Walrelay::relay(&standby)
+        .set("primary_slot_name", "lone")
+        .start();
+    lone.logical()
+        .error(CREATE_SLOT)
+        .is("55000", "reaches only a standby");
+
+    let hosts = format!(
+        "host=127.0.0.1,127.0.0.1 port={},{} user=postgres target_session_attrs=standby",
+        standby.port, primary.port
+    );
+    let relay = Walrelay::primary()
+        .args(&["--upstream", &hosts, "--auth", "trust"])
+        .start();
+    primary.exec("CREATE TABLE t (k int)");
+    let mut reader = relay.logical();
+    reader.exec(CREATE_SLOT);
+    primary.exec("INSERT INTO t VALUES (1)");
+    reader.start_stream("START_REPLICATION SLOT first LOGICAL 0/0");
+    assert_eq!(
+        reader.read_logical(primary.flush_lsn())[1],
+        "table public.t: INSERT: k[integer]:1"
+    );
+}
+
+/// The filter is long enough to lie in the catalog's TOAST table.
+#[test]
+fn publications_are_the_same_from_the_seed_and_from_the_wal() {
+    let keys: Vec<_> = (1..400u64)
+        .map(|n| format!("'{:x}'", n.wrapping_mul(0x9E37_79B9_7F4A_7C15)))
+        .collect();
+    let publish = |name: &str| {
+        format!(
+            "CREATE PUBLICATION {name}_rows FOR TABLE t (k, kept) WHERE (k IN ({}));
+             CREATE PUBLICATION {name}_root FOR TABLES IN SCHEMA s WITH (publish_via_partition_root, publish = 'insert')",
+            keys.join(", ")
+        )
+    };
+    for pg in [Pg::V15, Pg::V18] {
+        let rig = Rig::shared(pg);
+        rig.upstream.exec("CREATE DATABASE published");
+        let upstream = rig.upstream.db("published");
+        upstream.exec(
+            "CREATE TABLE t (k text PRIMARY KEY, hidden text, kept text); CREATE SCHEMA s;
+             CREATE TABLE s.root (k int, v text) PARTITION BY LIST (k); CREATE TABLE leaf PARTITION OF s.root DEFAULT",
+        );
+        upstream.exec(&publish("seed"));
+        let pair = rig.pair_in("published", "pgoutput", false);
+        upstream.exec("VACUUM FULL pg_publication_rel");
+        upstream.exec(&publish("wal"));
+        assert_eq!(
+            upstream.value("SELECT count(DISTINCT chunk_id) FROM pg_toast.pg_toast_6106"),
+            "2"
+        );
+        upstream.exec(&format!("INSERT INTO t VALUES ({}, 'h', 'passes'), ('other', 'h', 'filtered'); INSERT INTO leaf VALUES (1, 'via')", keys[398]));
+        for name in ["seed", "wal"] {
+            let sent = pair.compare(&format!(
+                "proto_version '1', publication_names '{name}_rows,{name}_root'"
+            ));
+            let text = sent.shows(&["passes", "root", "via"]).text();
+            assert!(
+                !text.contains("filtered") && !text.contains("hidden"),
+                "{text}"
+            );
+        }
+    }
+}
