@@ -129,6 +129,12 @@ impl Stream {
         std::mem::take(&mut self.reads)
     }
 
+    /// Whether [`Stream::next`] would find nothing.
+    pub fn is_caught_up(&mut self) -> bool {
+        let has_entry = self.reader.as_mut().map(|reader| reader.has_entry(&mut self.cursor.place));
+        matches!(has_entry, Some(Ok(false)))
+    }
+
     /// Waits until there may be more than when [`Stream::next`] last began.
     pub async fn changed(&mut self) {
         // This stream's own handle keeps the sender alive.

@@ -103,6 +103,10 @@ impl Feed for Consumer {
         Consumer::position(self)
     }
 
+    fn refresh(&mut self) {
+        Consumer::refresh(self);
+    }
+
     fn confirm(&mut self, lsn: Lsn) {
         Consumer::confirm(self, lsn);
     }

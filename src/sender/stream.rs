@@ -44,6 +44,9 @@ pub trait Feed: Send {
     /// All before this position has been put into the output, so a keepalive may carry it.
     fn position(&self) -> Lsn;
 
+    /// Moves the position as far as it goes without output, ahead of a keepalive.
+    fn refresh(&mut self) {}
+
     /// The consumer has flushed up to `lsn`, which is not past the end of the log.
     fn confirm(&mut self, lsn: Lsn);
 
@@ -325,6 +328,7 @@ impl<F: Feed> Stream<'_, '_, F> {
         }
         // A consumer that asks and never reads must not grow the output without bound.
         if update.reply_requested && !self.sender.client.is_congested() {
+            self.feed.refresh();
             self.keepalive(false);
         }
     }

@@ -178,6 +178,19 @@ impl Consumer {
         self.position
     }
 
+    /// Takes over the decoder's position if nothing lies between. What keeps it from doing so is
+    /// left for [`Consumer::deliver`] to find.
+    pub fn refresh(&mut self) {
+        let decoded = *self.decoded.borrow();
+        if self.error.is_none()
+            && self.view.has_changed().is_ok_and(|changed| !changed)
+            && self.stream.is_caught_up()
+            && self.slot.give(self.timeline, decoded).is_ok()
+        {
+            self.position = self.position.max(decoded);
+        }
+    }
+
     pub fn confirm(&self, lsn: Lsn) {
         self.slot.confirm(lsn);
     }

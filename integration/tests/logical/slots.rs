@@ -1,0 +1,91 @@
+//! Creating, copying, advancing and refusing logical slots.
+
+use walrelay_integration::*;
+
+use crate::{column, create, emit, pending};
+
+#[test]
+fn only_a_databases_first_slot_waits_for_running_transactions() {
+    let server = Walrelay::primary().start();
+    let mut writer = server.connect();
+    writer.exec(&format!("BEGIN; {}", emit("'unseen'")));
+
+    let command = "CREATE_REPLICATION_SLOT first LOGICAL test_decoding";
+    let waiting = || {
+        let mut creator = server.logical();
+        creator.send_query(command);
+        server.wait_value(&column("active AND confirmed_flush_lsn IS NULL", "first"), "t");
+        creator
+    };
+    let mut cancelled = waiting();
+    cancelled.cancel();
+    cancelled.reply().error.unwrap().is("57014", "canceling");
+    drop(waiting());
+    server.wait_value("SELECT count(*) FROM pg_replication_slots", "0");
+
+    let mut creator = waiting();
+    writer.exec(&format!("{}; COMMIT", emit("'half seen'")));
+    creator.reply().ok();
+    writer.exec(&format!("BEGIN; {}", emit("'begun'")));
+    create(&server, "second", "test_decoding");
+    writer.exec(&format!("{}; COMMIT", emit("'ended'")));
+    for slot in ["first", "second"] {
+        assert_eq!(pending(&server, slot), ["begun", "ended"]);
+    }
+}
+
+#[test]
+fn a_slot_sees_its_own_database_only() {
+    let server = Walrelay::primary().start();
+    server.exec("CREATE DATABASE other");
+    let other = server.db("other");
+    create(&server, "here", "test_decoding");
+    other.exec(&emit("'before its slot'"));
+    create(&other, "there", "test_decoding");
+    server.exec(&emit("'here'"));
+    other.exec(&emit("'there'"));
+    assert_eq!(pending(&server, "here"), ["here"]);
+    assert_eq!(pending(&other, "there"), ["there"]);
+}
+
+#[test]
+fn copies_and_advances() {
+    let server = Walrelay::primary().start();
+    let created = create(&server, "original", "test_decoding");
+    server.exec(&emit("'a'"));
+    let between = server.flush_lsn();
+    server.exec(&emit("'b'"));
+    server.exec("SELECT pg_copy_logical_replication_slot('original', 'copy')");
+    let advance = |to: &dyn std::fmt::Display| format!("SELECT end_lsn FROM pg_replication_slot_advance('original', '{to}')");
+    assert_eq!(server.lsn(&advance(&between)), between);
+    assert_eq!(pending(&server, "original"), ["b"]);
+    assert_eq!(pending(&server, "copy"), ["a", "b"]);
+    server.error(&advance(&created)).is("55000", "cannot advance replication slot");
+    assert_eq!(server.lsn(&advance(&"FFFF/0")), server.flush_lsn());
+    assert!(pending(&server, "original").is_empty());
+}
+
+#[test]
+fn misuse_gets_postgresqls_errors() {
+    let (postgres, walrelay) = (Pg::V15.start(), Walrelay::primary().start());
+    let [expected, found] = [&*postgres, &*walrelay].map(|server| {
+        server.exec("CREATE DATABASE other");
+        create(server, "logical", "pgoutput");
+        server.exec("SELECT pg_create_physical_replication_slot('physical')");
+        let errors = [
+            server.physical().error("CREATE_REPLICATION_SLOT x LOGICAL pgoutput"),
+            server.physical().error("START_REPLICATION SLOT logical LOGICAL 0/0"),
+            server.logical().error("CREATE_REPLICATION_SLOT logical LOGICAL pgoutput"),
+            server.logical().error("CREATE_REPLICATION_SLOT x LOGICAL nothing"),
+            server.logical().error("START_REPLICATION SLOT x LOGICAL 0/0"),
+            server.logical().error("START_REPLICATION SLOT physical LOGICAL 0/0"),
+            server.db("other").logical().error("START_REPLICATION SLOT logical LOGICAL 0/0"),
+            server.error(
+                "SELECT * FROM pg_logical_slot_peek_changes('logical', NULL, NULL,
+                     'proto_version', '1', 'publication_names', 'p')",
+            ),
+        ];
+        errors.map(|error| (error.code, error.message))
+    });
+    assert_eq!(found, expected);
+}
