@@ -48,7 +48,10 @@ struct Kept {
     cell: Cell,
     age: u64,
     bytes: usize,
-    takers: usize,
+    /// How many more readers are expected.
+    awaited: usize,
+    /// The most that its group has been seen to have.
+    readers: usize,
 }
 
 #[derive(Default)]
@@ -117,10 +120,13 @@ impl Renderings {
         }
     }
 
-    /// The cell for the chunk at `key`.
-    pub(super) fn cell(&self, key: Key) -> Cell {
+    /// The cell for the chunk at `key`. None is made for a group of one reader.
+    pub(super) fn cell(&self, key: Key, readers: usize) -> Option<Cell> {
         let mut guard = self.state.lock();
         let state = &mut *guard;
+        if readers == 1 {
+            return state.kept.get(&key).map(|kept| kept.cell.clone());
+        }
         let kept = state.kept.entry(key).or_insert_with(|| {
             state.counter += 1;
             state.by_age.insert(state.counter, key);
@@ -129,23 +135,27 @@ impl Renderings {
                 cell: Cell::default(),
                 age: state.counter,
                 bytes: OVERHEAD_BYTES,
-                takers: 0,
+                awaited: readers,
+                readers,
             }
         });
-        kept.cell.clone()
+        // Readers have joined since, and they join behind.
+        kept.awaited += readers.saturating_sub(kept.readers);
+        kept.readers = kept.readers.max(readers);
+        Some(kept.cell.clone())
     }
 
-    /// Notes that one of `readers` is done with the cell at `key`, and has added `bytes` to it.
-    pub(super) fn taken(&self, key: Key, bytes: usize, readers: usize) {
+    /// Notes that a reader is done with the cell at `key`, and has added `bytes` to it.
+    pub(super) fn taken(&self, key: Key, bytes: usize) {
         let mut guard = self.state.lock();
         let state = &mut *guard;
         let Some(kept) = state.kept.get_mut(&key) else {
             return;
         };
-        kept.takers += 1;
+        kept.awaited -= 1;
         kept.bytes += bytes;
         state.bytes += bytes;
-        if kept.takers >= readers {
+        if kept.awaited == 0 {
             state.forget(key);
         }
         while state.bytes > MAX_BYTES

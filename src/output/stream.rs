@@ -46,7 +46,6 @@ struct Job {
 
 struct Turn {
     key: Key,
-    readers: usize,
     cell: OwnedMutexGuard<Option<Arc<Chunk>>>,
 }
 
@@ -55,16 +54,13 @@ impl Job {
         let chunk = Arc::new(self.render.render(reader, self.cursor, self.limits, io)?);
         let stats = &self.renderings.stats.decoder;
         stats.rendered_bytes.add(chunk.len() as u64);
-        if let Some(Turn {
-            key,
-            readers,
-            mut cell,
+        if let Some(Turn { key, mut cell,
         }) = self.turn.take()
         {
             let common = chunk.error.is_none() && chunk.oldest_prepare >= self.limits.two_phase_at;
             *cell = common.then(|| chunk.clone());
             let bytes = if common { chunk.output.weight } else { 0 };
-            self.renderings.taken(key, bytes, readers);
+            self.renderings.taken(key, bytes);
         }
         Ok(chunk)
     }
@@ -175,12 +171,14 @@ impl Stream {
         // Until it has come to its own start, a reader leaves out entries that others send.
         let readers = Arc::strong_count(&self.group);
         let streams = self.group.format.request.framing == Framing::Stream;
-        if readers > 1 && streams && self.cursor.reached >= self.limits.from {
-            let key = self.group.key(&self.cursor);
-            let cell = self.renderings.cell(key).lock_owned().await;
+        let key = self.group.key(&self.cursor);
+        if streams && self.cursor.reached >= self.limits.from
+            && let Some(cell) = self.renderings.cell(key, readers)
+        {
+            let cell = cell.lock_owned().await;
             match &*cell {
                 Some(chunk) if chunk.oldest_prepare >= self.limits.two_phase_at => {
-                    self.renderings.taken(key, 0, readers);
+                    self.renderings.taken(key, 0);
                     self.renderings
                         .stats
                         .decoder
@@ -190,7 +188,7 @@ impl Stream {
                     return Ok(Some(chunk.clone()));
                 }
                 Some(_) => {}
-                None => job.turn = Some(Turn { key, readers, cell }),
+                None => job.turn = Some(Turn { key, cell }),
             }
         }
         let mut reader = self.reader.take().unwrap_or_else(|| self.log.reader());

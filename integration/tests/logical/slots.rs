@@ -71,12 +71,11 @@ fn misuse_gets_postgresqls_errors() {
     let [expected, found] = [&*postgres, &*walrelay].map(|server| {
         server.exec("CREATE DATABASE other");
         create(server, "logical", "pgoutput");
-        server.exec("SELECT pg_create_physical_replication_slot('physical')");
+        server.exec("SELECT pg_create_physical_replication_slot('physical', true)");
         let errors = [
             server.physical().error("CREATE_REPLICATION_SLOT x LOGICAL pgoutput"),
             server.physical().error("START_REPLICATION SLOT logical LOGICAL 0/0"),
             server.logical().error("CREATE_REPLICATION_SLOT logical LOGICAL pgoutput"),
-            server.logical().error("CREATE_REPLICATION_SLOT x LOGICAL nothing"),
             server.logical().error("START_REPLICATION SLOT x LOGICAL 0/0"),
             server.logical().error("START_REPLICATION SLOT physical LOGICAL 0/0"),
             server.db("other").logical().error("START_REPLICATION SLOT logical LOGICAL 0/0"),
@@ -88,4 +87,7 @@ fn misuse_gets_postgresqls_errors() {
         errors.map(|error| (error.code, error.message))
     });
     assert_eq!(found, expected);
+    let unknown = walrelay.logical().error("CREATE_REPLICATION_SLOT x LOGICAL nothing");
+    unknown.is("58P01", "could not access file \"nothing\"");
+    assert!(unknown.hint.contains("test_decoding"));
 }
