@@ -185,6 +185,6 @@ fn a_damaged_change_log_stops_only_the_slots_that_need_it() {
     }
     assert_eq!(contents, ["intact"]);
     server.wait_value(&column("active", "behind"), "f");
-    let stopped = [("slot", "behind"), ("state", "stopped")];
-    assert_eq!(server.metrics().get("walrelay_slot_state", &stopped), Some(1.0));
+    let stopped = [("slot", "behind")];
+    assert_eq!(server.metrics().get("walrelay_slot_stopped", &stopped), Some(1.0));
 }

@@ -107,9 +107,9 @@ fn check_protocol(version: u32, features: [(bool, &str, u32); 3]) -> PgResult<()
         (0, _) => format!("{supports} 1 or higher"),
         _ if version > MAX_PROTOCOL => format!("{supports} {MAX_PROTOCOL} or lower"),
         (_, Some((_, feature, since))) => {
-            format!(
+            return Err(invalid_option(format!(
                 "requested proto_version={version} does not support {feature}, need {since} or higher"
-            )
+            )))
         }
         (_, None) => return Ok(()),
     };
