@@ -54,9 +54,7 @@ impl Job {
         let chunk = Arc::new(self.render.render(reader, self.cursor, self.limits, io)?);
         let stats = &self.renderings.stats.decoder;
         stats.rendered_bytes.add(chunk.len() as u64);
-        if let Some(Turn { key, mut cell,
-        }) = self.turn.take()
-        {
+        if let Some(Turn { key, mut cell }) = self.turn.take() {
             let common = chunk.error.is_none() && chunk.oldest_prepare >= self.limits.two_phase_at;
             *cell = common.then(|| chunk.clone());
             let bytes = if common { chunk.output.weight } else { 0 };
@@ -127,7 +125,10 @@ impl Stream {
 
     /// Whether [`Stream::next`] would find nothing.
     pub fn is_caught_up(&mut self) -> bool {
-        let has_entry = self.reader.as_mut().map(|reader| reader.has_entry(&mut self.cursor.place));
+        let has_entry = self
+            .reader
+            .as_mut()
+            .map(|reader| reader.has_entry(&mut self.cursor.place));
         matches!(has_entry, Some(Ok(false)))
     }
 
@@ -172,7 +173,8 @@ impl Stream {
         let readers = Arc::strong_count(&self.group);
         let streams = self.group.format.request.framing == Framing::Stream;
         let key = self.group.key(&self.cursor);
-        if streams && self.cursor.reached >= self.limits.from
+        if streams
+            && self.cursor.reached >= self.limits.from
             && let Some(cell) = self.renderings.cell(key, readers)
         {
             let cell = cell.lock_owned().await;

@@ -22,7 +22,9 @@ fn create(server: &Endpoint, slot: &str, plugin: &str) -> Lsn {
 #[track_caller]
 fn start(server: &Endpoint, slot: &str, options: &str) -> Conn {
     let mut conn = server.logical();
-    conn.start_stream(&format!("START_REPLICATION SLOT {slot} LOGICAL 0/0 {options}"));
+    conn.start_stream(&format!(
+        "START_REPLICATION SLOT {slot} LOGICAL 0/0 {options}"
+    ));
     conn
 }
 

@@ -15,18 +15,54 @@ static SERVERS: LazyLock<(Postgres, Walrelay)> = LazyLock::new(|| {
 /// Two sessions' statements, in the order in which they run.
 const SCRIPT: &[(usize, &str)] = &[
     (0, "SELECT pg_logical_emit_message(true, 'plain', 'one')"),
-    (0, "BEGIN; SELECT pg_logical_emit_message(true, 'first begun', 'a')"),
-    (1, "BEGIN; SELECT pg_logical_emit_message(true, 'first committed', 'b')"),
-    (0, "SELECT pg_logical_emit_message(false, 'alone', 'inside a transaction')"),
-    (0, "SAVEPOINT s; SELECT pg_logical_emit_message(true, 'undone', 'c')"),
-    (0, "SAVEPOINT t; SELECT pg_logical_emit_message(true, 'undone', 'd'); RELEASE t"),
-    (1, "SELECT pg_logical_emit_message(true, '', '\\x00ff27'::bytea); COMMIT"),
-    (0, "ROLLBACK TO s; SELECT pg_logical_emit_message(true, 'kept', 'é''')"),
-    (0, "SAVEPOINT u; SAVEPOINT v; SELECT pg_logical_emit_message(true, 'nested', ''); COMMIT"),
-    (1, "BEGIN; SELECT pg_logical_emit_message(true, 'aborted', 'e'); ROLLBACK"),
-    (1, "BEGIN; SAVEPOINT s; SELECT pg_logical_emit_message(true, 'emptied', 'f'); ROLLBACK TO s; COMMIT"),
-    (1, "SELECT pg_logical_emit_message(false, 'alone', repeat('x', 20000))"),
-    (1, "SELECT pg_logical_emit_message(true, 'many', 'g') FROM generate_series(1, 3)"),
+    (
+        0,
+        "BEGIN; SELECT pg_logical_emit_message(true, 'first begun', 'a')",
+    ),
+    (
+        1,
+        "BEGIN; SELECT pg_logical_emit_message(true, 'first committed', 'b')",
+    ),
+    (
+        0,
+        "SELECT pg_logical_emit_message(false, 'alone', 'inside a transaction')",
+    ),
+    (
+        0,
+        "SAVEPOINT s; SELECT pg_logical_emit_message(true, 'undone', 'c')",
+    ),
+    (
+        0,
+        "SAVEPOINT t; SELECT pg_logical_emit_message(true, 'undone', 'd'); RELEASE t",
+    ),
+    (
+        1,
+        "SELECT pg_logical_emit_message(true, '', '\\x00ff27'::bytea); COMMIT",
+    ),
+    (
+        0,
+        "ROLLBACK TO s; SELECT pg_logical_emit_message(true, 'kept', 'é''')",
+    ),
+    (
+        0,
+        "SAVEPOINT u; SAVEPOINT v; SELECT pg_logical_emit_message(true, 'nested', ''); COMMIT",
+    ),
+    (
+        1,
+        "BEGIN; SELECT pg_logical_emit_message(true, 'aborted', 'e'); ROLLBACK",
+    ),
+    (
+        1,
+        "BEGIN; SAVEPOINT s; SELECT pg_logical_emit_message(true, 'emptied', 'f'); ROLLBACK TO s; COMMIT",
+    ),
+    (
+        1,
+        "SELECT pg_logical_emit_message(false, 'alone', repeat('x', 20000))",
+    ),
+    (
+        1,
+        "SELECT pg_logical_emit_message(true, 'many', 'g') FROM generate_series(1, 3)",
+    ),
 ];
 
 /// Makes the slot, and runs the script. Each test has a database of its own.
@@ -42,7 +78,12 @@ fn play(server: &Endpoint, name: &str, plugin: &str) -> Endpoint {
 }
 
 /// A slot's messages after `blank`, each with whether it came with a position.
-fn stream(server: &Endpoint, slot: &str, options: &str, blank: fn(&mut Vec<u8>)) -> Vec<(bool, String)> {
+fn stream(
+    server: &Endpoint,
+    slot: &str,
+    options: &str,
+    blank: fn(&mut Vec<u8>),
+) -> Vec<(bool, String)> {
     let (end, mut conn) = (server.flush_lsn(), start(server, slot, options));
     let mut messages = Vec::new();
     loop {
@@ -83,7 +124,11 @@ fn compare(name: &str, plugin: &str, blank: fn(&mut Vec<u8>), cases: &[(&str, us
     let (postgres, walrelay) = (play(postgres, name, plugin), play(walrelay, name, plugin));
     for (options, count) in cases {
         let expected = stream(&postgres, name, options, blank);
-        assert_eq!(stream(&walrelay, name, options, blank), expected, "{options}");
+        assert_eq!(
+            stream(&walrelay, name, options, blank),
+            expected,
+            "{options}"
+        );
         assert_eq!(expected.len(), *count, "{options}");
     }
 }
@@ -92,8 +137,14 @@ fn compare(name: &str, plugin: &str, blank: fn(&mut Vec<u8>), cases: &[(&str, us
 fn test_decoding_with_its_options() {
     let cases = [
         ("", 21),
-        ("(\"include-xids\" 'no', \"only-local\", \"force-binary\" '1')", 21),
-        ("(\"skip-empty-xacts\", \"stream-changes\" 'on', \"include-rewrites\" 'f')", 19),
+        (
+            "(\"include-xids\" 'no', \"only-local\", \"force-binary\" '1')",
+            21,
+        ),
+        (
+            "(\"skip-empty-xacts\", \"stream-changes\" 'on', \"include-rewrites\" 'f')",
+            19,
+        ),
         ("(\"include-timestamp\" 'on')", 21),
     ];
     compare("text", "test_decoding", blank_text, &cases);
@@ -103,10 +154,22 @@ fn test_decoding_with_its_options() {
 fn pgoutput_in_every_protocol_version() {
     let cases = [
         ("(proto_version '1', publication_names 'anything')", 0),
-        ("(proto_version '1', publication_names 'anything', messages)", 19),
-        ("(proto_version '2', publication_names '\"A b\", c', messages 'on', streaming 'on')", 19),
-        ("(proto_version '3', publication_names 'x', messages 'true', two_phase, binary)", 19),
-        ("(proto_version '4', publication_names 'x', messages, streaming 'parallel', origin 'none')", 19),
+        (
+            "(proto_version '1', publication_names 'anything', messages)",
+            19,
+        ),
+        (
+            "(proto_version '2', publication_names '\"A b\", c', messages 'on', streaming 'on')",
+            19,
+        ),
+        (
+            "(proto_version '3', publication_names 'x', messages 'true', two_phase, binary)",
+            19,
+        ),
+        (
+            "(proto_version '4', publication_names 'x', messages, streaming 'parallel', origin 'none')",
+            19,
+        ),
     ];
     compare("protocol", "pgoutput", blank_binary, &cases);
 }
@@ -134,11 +197,17 @@ fn bad_options_get_postgresqls_errors() {
     let text = ["(colour 'red')", "(colour)", "(\"include-xids\" 'maybe')"];
     for (plugin, cases) in [("pgoutput", &pgoutput[..]), ("test_decoding", &text[..])] {
         let sides = [&**postgres, &**walrelay];
-        sides.iter().for_each(|side| _ = create(side, plugin, plugin));
+        sides
+            .iter()
+            .for_each(|side| _ = create(side, plugin, plugin));
         for options in cases {
             let command = format!("START_REPLICATION SLOT {plugin} LOGICAL 0/0 {options}");
             let [expected, found] = sides.map(|side| side.logical().error(&command));
-            assert_eq!((found.code, found.message), (expected.code, expected.message), "{options}");
+            assert_eq!(
+                (found.code, found.message),
+                (expected.code, expected.message),
+                "{options}"
+            );
         }
     }
 }
@@ -151,13 +220,27 @@ fn the_sql_functions_return_and_consume_what_postgresqls_do() {
         let mut call = |verb: &str, limits: &str| {
             let function = format!("pg_logical_slot_{verb}_binary_changes");
             let from = format!("{function}('functions', {limits}, 'include-xids', '0')");
-            let rows = conn.query(&format!("SELECT lsn, data FROM {from}")).ok().rows;
-            let lsns = rows.iter().map(|row| Lsn::parse(row[0].as_deref().unwrap()));
-            (lsns.collect::<Vec<_>>(), rows.iter().map(|row| row[1].clone()).collect::<Vec<_>>())
+            let rows = conn
+                .query(&format!("SELECT lsn, data FROM {from}"))
+                .ok()
+                .rows;
+            let lsns = rows
+                .iter()
+                .map(|row| Lsn::parse(row[0].as_deref().unwrap()));
+            (
+                lsns.collect::<Vec<_>>(),
+                rows.iter().map(|row| row[1].clone()).collect::<Vec<_>>(),
+            )
         };
         let (lsns, all) = call("peek", "NULL, NULL");
         let third_commit = format!("'{}', NULL", lsns[7]);
-        let parts = ["NULL, 1", "NULL, 1", &third_commit, "NULL, NULL", "NULL, NULL"];
+        let parts = [
+            "NULL, 1",
+            "NULL, 1",
+            &third_commit,
+            "NULL, NULL",
+            "NULL, NULL",
+        ];
         let parts = parts.map(|limits| call("get", limits).1);
         assert_eq!(parts.concat(), all);
         parts
@@ -169,10 +252,14 @@ fn the_sql_functions_return_and_consume_what_postgresqls_do() {
 fn pg_recvlogical_of_every_version_streams_and_resumes() {
     let server = Walrelay::primary().start();
     for pg in Pg::ALL {
-        let client = RecvLogical::new(pg, &server, &format!("v{}", pg.major)).create("test_decoding");
+        let client =
+            RecvLogical::new(pg, &server, &format!("v{}", pg.major)).create("test_decoding");
         for word in ["before", "after"] {
             server.exec(&crate::emit(&format!("'{word}'")));
-            let line = format!("message: transactional: 1 prefix: p, sz: {} content:{word}", word.len());
+            let line = format!(
+                "message: transactional: 1 prefix: p, sz: {} content:{word}",
+                word.len()
+            );
             let printed = client.until(server.flush_lsn(), &["-o", "include-xids=0"]);
             assert_eq!(printed, format!("BEGIN\n{line}\nCOMMIT\n"));
         }

@@ -32,7 +32,9 @@ fn wait_for_size(server: &Walrelay, dir: &str, most: u64) {
 
 #[test]
 fn a_stalled_slot_keeps_its_own_changes_and_no_wal() {
-    let small = Walrelay::primary().set("wal_segment_size", "1MB").set("max_wal_size", "2MB");
+    let small = Walrelay::primary()
+        .set("wal_segment_size", "1MB")
+        .set("max_wal_size", "2MB");
     let mut server = small.start();
     server.exec("CREATE DATABASE quiet");
     let quiet = server.db("quiet");
@@ -56,18 +58,31 @@ fn a_stalled_slot_keeps_its_own_changes_and_no_wal() {
 
 #[test]
 fn the_cap_invalidates_only_a_slot_that_passes_it() {
-    let server = Walrelay::primary().set("max_slot_changelog_size", "4MB").start();
+    let server = Walrelay::primary()
+        .set("max_slot_changelog_size", "4MB")
+        .start();
     create(&server, "behind", "test_decoding");
-    assert_eq!(wait_for("a safe size", || server.rows(&column("safe_wal_size", "behind")).pop().filter(|size| !size.is_empty())), (4 * MIB).to_string());
+    assert_eq!(
+        wait_for("a safe size", || server
+            .rows(&column("safe_wal_size", "behind"))
+            .pop()
+            .filter(|size| !size.is_empty())),
+        (4 * MIB).to_string()
+    );
     write_mib(&server, 3);
     let about_one = format!("safe_wal_size BETWEEN {} AND {MIB}", MIB - 4096);
     server.wait_value(&column(&about_one, "behind"), "t");
     create(&server, "ahead", "test_decoding");
     write_mib(&server, 2);
     server.wait_value(&column("wal_status", "behind"), "lost");
-    let error = server.logical().error("START_REPLICATION SLOT behind LOGICAL 0/0");
+    let error = server
+        .logical()
+        .error("START_REPLICATION SLOT behind LOGICAL 0/0");
     error.is("55000", "replication slot \"behind\"");
-    assert!(error.detail.contains("max_slot_changelog_size"), "{error:?}");
+    assert!(
+        error.detail.contains("max_slot_changelog_size"),
+        "{error:?}"
+    );
     assert_eq!(pending(&server, "ahead").len(), 2);
 }
 
@@ -76,7 +91,12 @@ fn the_cap_invalidates_only_a_slot_that_passes_it() {
 fn a_large_transaction_passes_in_bounded_memory_with_keepalives() {
     let mib = env_or("WALRELAY_TEST_TRANSACTION_MIB", 96);
     let cluster = Pg::V18.cluster().on_disk().set("max_wal_size", "64MB");
-    let Rig { mut relay, upstream } = Rig::with(cluster, |relay| relay.set("wal_tail_size", "4MB").set("wal_buffers", "4MB"));
+    let Rig {
+        mut relay,
+        upstream,
+    } = Rig::with(cluster, |relay| {
+        relay.set("wal_tail_size", "4MB").set("wal_buffers", "4MB")
+    });
     upstream.exec("CREATE TABLE t (v text STORAGE PLAIN)");
     create(&relay, "s", "test_decoding");
     let pid = relay.process().pid();
@@ -88,12 +108,23 @@ fn a_large_transaction_passes_in_bounded_memory_with_keepalives() {
     for _ in 0..mib / 32 {
         writer.exec("INSERT INTO t SELECT repeat('x', 8000) FROM generate_series(1, 4200)");
         let flushed = upstream.lsn("SELECT pg_logical_emit_message(false, '', '', true)");
-        assert_eq!(conn.read_logical(flushed).len(), 1, "only the message comes before the commit");
+        assert_eq!(
+            conn.read_logical(flushed).len(),
+            1,
+            "only the message comes before the commit"
+        );
         conn.acknowledge(flushed);
     }
     writer.exec("COMMIT");
     let lines = std::iter::repeat_with(|| conn.next_data().1).take_while(|line| line != "COMMIT");
-    assert_eq!(lines.filter(|line| line.len() > 8000).count() as u64, mib / 32 * 4200);
+    assert_eq!(
+        lines.filter(|line| line.len() > 8000).count() as u64,
+        mib / 32 * 4200
+    );
     let grown = peak() - before;
-    assert!(grown < 48 * MIB, "memory grew by {grown} bytes, to {}", peak());
+    assert!(
+        grown < 48 * MIB,
+        "memory grew by {grown} bytes, to {}",
+        peak()
+    );
 }

@@ -14,7 +14,10 @@ fn only_a_databases_first_slot_waits_for_running_transactions() {
     let waiting = || {
         let mut creator = server.logical();
         creator.send_query(command);
-        server.wait_value(&column("active AND confirmed_flush_lsn IS NULL", "first"), "t");
+        server.wait_value(
+            &column("active AND confirmed_flush_lsn IS NULL", "first"),
+            "t",
+        );
         creator
     };
     let mut cancelled = waiting();
@@ -56,11 +59,15 @@ fn copies_and_advances() {
     let between = server.flush_lsn();
     server.exec(&emit("'b'"));
     server.exec("SELECT pg_copy_logical_replication_slot('original', 'copy')");
-    let advance = |to: &dyn std::fmt::Display| format!("SELECT end_lsn FROM pg_replication_slot_advance('original', '{to}')");
+    let advance = |to: &dyn std::fmt::Display| {
+        format!("SELECT end_lsn FROM pg_replication_slot_advance('original', '{to}')")
+    };
     assert_eq!(server.lsn(&advance(&between)), between);
     assert_eq!(pending(&server, "original"), ["b"]);
     assert_eq!(pending(&server, "copy"), ["a", "b"]);
-    server.error(&advance(&created)).is("55000", "cannot advance replication slot");
+    server
+        .error(&advance(&created))
+        .is("55000", "cannot advance replication slot");
     assert_eq!(server.lsn(&advance(&"FFFF/0")), server.flush_lsn());
     assert!(pending(&server, "original").is_empty());
 }
@@ -73,12 +80,25 @@ fn misuse_gets_postgresqls_errors() {
         create(server, "logical", "pgoutput");
         server.exec("SELECT pg_create_physical_replication_slot('physical', true)");
         let errors = [
-            server.physical().error("CREATE_REPLICATION_SLOT x LOGICAL pgoutput"),
-            server.physical().error("START_REPLICATION SLOT logical LOGICAL 0/0"),
-            server.logical().error("CREATE_REPLICATION_SLOT logical LOGICAL pgoutput"),
-            server.logical().error("START_REPLICATION SLOT x LOGICAL 0/0"),
-            server.logical().error("START_REPLICATION SLOT physical LOGICAL 0/0"),
-            server.db("other").logical().error("START_REPLICATION SLOT logical LOGICAL 0/0"),
+            server
+                .physical()
+                .error("CREATE_REPLICATION_SLOT x LOGICAL pgoutput"),
+            server
+                .physical()
+                .error("START_REPLICATION SLOT logical LOGICAL 0/0"),
+            server
+                .logical()
+                .error("CREATE_REPLICATION_SLOT logical LOGICAL pgoutput"),
+            server
+                .logical()
+                .error("START_REPLICATION SLOT x LOGICAL 0/0"),
+            server
+                .logical()
+                .error("START_REPLICATION SLOT physical LOGICAL 0/0"),
+            server
+                .db("other")
+                .logical()
+                .error("START_REPLICATION SLOT logical LOGICAL 0/0"),
             server.error(
                 "SELECT * FROM pg_logical_slot_peek_changes('logical', NULL, NULL,
                      'proto_version', '1', 'publication_names', 'p')",
@@ -87,7 +107,9 @@ fn misuse_gets_postgresqls_errors() {
         errors.map(|error| (error.code, error.message))
     });
     assert_eq!(found, expected);
-    let unknown = walrelay.logical().error("CREATE_REPLICATION_SLOT x LOGICAL nothing");
+    let unknown = walrelay
+        .logical()
+        .error("CREATE_REPLICATION_SLOT x LOGICAL nothing");
     unknown.is("58P01", "could not access file \"nothing\"");
     assert!(unknown.hint.contains("test_decoding"));
 }

@@ -32,11 +32,18 @@ fn a_stream_starts_at_the_later_of_its_slot_and_its_request() {
 
     let (mut conn, _) = from(Lsn(ends[1].0 + 1000));
     server.exec(&emit("'skipped'"));
-    server.exec(&format!("BEGIN; {}; {}; COMMIT", emit("'whole'"), emit("repeat('x', 1000)")));
+    server.exec(&format!(
+        "BEGIN; {}; {}; COMMIT",
+        emit("'whole'"),
+        emit("repeat('x', 1000)")
+    ));
     assert_eq!(contents(&conn.read_logical(server.flush_lsn()))[0], "whole");
     conn.acknowledge(Lsn(u64::MAX));
     conn.end_stream().ok();
-    assert_eq!(server.lsn(&column("confirmed_flush_lsn", "s")), server.flush_lsn());
+    assert_eq!(
+        server.lsn(&column("confirmed_flush_lsn", "s")),
+        server.flush_lsn()
+    );
 }
 
 #[test]
@@ -52,7 +59,10 @@ fn a_quiet_slot_advances_without_waking_for_each_commit() {
     while matches!(conn.event(), Event::Keepalive { end: reached, .. } if reached < end) {
         keepalives += 1;
     }
-    assert!(keepalives <= began.elapsed().as_secs() + 3, "{keepalives} keepalives");
+    assert!(
+        keepalives <= began.elapsed().as_secs() + 3,
+        "{keepalives} keepalives"
+    );
 
     writer.exec(&emit("'elsewhere'"));
     let end = server.flush_lsn();
@@ -62,11 +72,14 @@ fn a_quiet_slot_advances_without_waking_for_each_commit() {
 
 #[test]
 fn a_logical_consumer_can_be_a_synchronous_standby_of_any_database() {
-    let server = Walrelay::primary().set("synchronous_standby_names", "reader").start();
+    let server = Walrelay::primary()
+        .set("synchronous_standby_names", "reader")
+        .start();
     server.exec("CREATE DATABASE quiet");
     let quiet = server.db("quiet");
     create(&quiet, "s", "test_decoding");
-    let mut conn = quiet.connect_with(&[("replication", "database"), ("application_name", "reader")]);
+    let mut conn =
+        quiet.connect_with(&[("replication", "database"), ("application_name", "reader")]);
     conn.start_stream("START_REPLICATION SLOT s LOGICAL 0/0");
     for (database, expected) in [(&*server, 0), (&quiet, 3)] {
         let (before, mut writer) = (server.flush_lsn(), database.connect());
@@ -81,7 +94,9 @@ fn a_logical_consumer_can_be_a_synchronous_standby_of_any_database() {
 
 #[test]
 fn readers_share_their_output_and_a_stalled_one_holds_nobody_up() {
-    let server = Walrelay::primary().set("logical_decoding_work_mem", "64kB").start();
+    let server = Walrelay::primary()
+        .set("logical_decoding_work_mem", "64kB")
+        .start();
     let mut writer = server.connect();
     let mut expected = Vec::new();
     let mut write = |rounds: std::ops::Range<usize>, expected: &mut Vec<String>| {
@@ -89,7 +104,10 @@ fn readers_share_their_output_and_a_stalled_one_holds_nobody_up() {
             // Every tenth transaction spills, and takes several chunks.
             let count = if round % 10 == 0 { 2000 } else { 20 };
             let text = format!("{round:0>500}");
-            writer.exec(&format!("{} FROM generate_series(1, {count})", emit(&format!("'{text}'"))));
+            writer.exec(&format!(
+                "{} FROM generate_series(1, {count})",
+                emit(&format!("'{text}'"))
+            ));
             expected.extend(vec![text; count]);
         }
     };
@@ -103,16 +121,25 @@ fn readers_share_their_output_and_a_stalled_one_holds_nobody_up() {
     write(15..120, &mut expected);
     let end = server.flush_lsn();
     let check = |(mut conn, from): (Conn, usize)| {
-        assert!(contents(&conn.read_logical(end)) == expected[from..], "from {from}");
+        assert!(
+            contents(&conn.read_logical(end)) == expected[from..],
+            "from {from}"
+        );
     };
     let stalled = readers.remove(1);
-    thread::scope(|scope| readers.into_iter().for_each(|reader| _ = scope.spawn(|| check(reader))));
+    thread::scope(|scope| {
+        readers
+            .into_iter()
+            .for_each(|reader| _ = scope.spawn(|| check(reader)))
+    });
     check(stalled);
 
     let metrics = server.metrics();
-    let [rendered, shared] = ["rendered", "shared"].map(|how| metrics.sum(&format!("walrelay_output_{how}_bytes_total")));
+    let [rendered, shared] = ["rendered", "shared"]
+        .map(|how| metrics.sum(&format!("walrelay_output_{how}_bytes_total")));
     assert!(shared > rendered, "{shared} shared, {rendered} rendered");
-    let counts = "SELECT total_txns, spill_txns FROM pg_stat_replication_slots WHERE slot_name = 's0'";
+    let counts =
+        "SELECT total_txns, spill_txns FROM pg_stat_replication_slots WHERE slot_name = 's0'";
     assert_eq!(server.rows(counts), ["120|12"]);
 }
 

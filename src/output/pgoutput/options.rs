@@ -109,7 +109,7 @@ fn check_protocol(version: u32, features: [(bool, &str, u32); 3]) -> PgResult<()
         (_, Some((_, feature, since))) => {
             return Err(invalid_option(format!(
                 "requested proto_version={version} does not support {feature}, need {since} or higher"
-            )))
+            )));
         }
         (_, None) => return Ok(()),
     };
