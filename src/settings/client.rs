@@ -61,6 +61,11 @@ pub static PARAMETERS: &[Parameter] = &[
     row("idle_session_timeout", "0", Rule::Timeout),
     row("IntervalStyle", "postgres", INTERVAL_STYLE),
     row("lock_timeout", "0", Rule::Timeout),
+    row(
+        "scram_iterations",
+        "4096",
+        Rule::Integer(1, i32::MAX as i64),
+    ),
     row("search_path", "\"$user\", public", Rule::Text),
     row("standard_conforming_strings", "on", Rule::Word(&["on"])),
     row("statement_timeout", "0", Rule::Timeout),
@@ -98,6 +103,10 @@ pub const REPORTED: &[&str] = &[
     "standard_conforming_strings",
     "TimeZone",
 ];
+
+/// Those that it announces only from some `server_version_num` on.
+pub const REPORTED_SINCE: &[(&str, &str)] =
+    &[("scram_iterations", "160000"), ("search_path", "180000")];
 
 pub fn find(name: &str) -> Option<&'static Parameter> {
     PARAMETERS

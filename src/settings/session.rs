@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use walrelay_proto::{PgError, PgResult, PgVersion, Severity, SqlState};
 
-use super::client::{self, PARAMETERS, REPORTED, Rule};
+use super::client::{self, PARAMETERS, REPORTED, REPORTED_SINCE, Rule};
 use super::kinds::{Kind, SegmentBytes};
 use super::units::Unit;
 use super::{SETTINGS, Scope, Setting, Settings, SharedSettings, SynchronousCommit, unrecognized};
@@ -326,7 +326,12 @@ impl SessionSettings {
         if !std::mem::take(&mut self.unannounced) {
             return Vec::new();
         }
-        let reported = REPORTED.iter().filter_map(|name| client::find(name));
+        let version = self.facts["server_version_num"].as_str();
+        let newer = REPORTED_SINCE.iter().filter(|(_, since)| version >= *since);
+        let reported = REPORTED
+            .iter()
+            .chain(newer.map(|(name, _)| name))
+            .filter_map(|name| client::find(name));
         let due: Vec<_> = reported
             .map(|parameter| (parameter.name, self.value(parameter).to_owned()))
             .filter(|(name, value)| self.announced.get(name) != Some(value))

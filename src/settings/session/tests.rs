@@ -88,7 +88,7 @@ fn a_reload_reaches_what_the_client_did_not_set() {
 #[test]
 fn only_changes_are_reported() {
     let mut session = primary();
-    assert_eq!(session.take_reports().len(), REPORTED.len());
+    assert_eq!(session.take_reports().len(), REPORTED.len() + 1);
     session.set("bytea_output", "escape", false).unwrap();
     session.set("application_name", "é\n", false).unwrap();
     let name = ("application_name", r"\xc3\xa9\x0a".to_owned());
