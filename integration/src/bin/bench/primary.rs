@@ -67,20 +67,32 @@ struct Load {
 }
 
 fn load(server: &mut Server, script: &str, clients: u32, seconds: u64) -> Load {
-    let mut conn = server.connect();
-    let mut position = || conn.lsn("SELECT pg_current_wal_insert_lsn()").0;
-    let (start, cpu) = (position(), server.usage().cpu_seconds);
+    let (mut conn, pid) = (server.connect(), server.pid());
+    let mut sample = || {
+        let cpu = Usage::of(pid).cpu_seconds;
+        (cpu, conn.lsn("SELECT pg_current_wal_insert_lsn()").0 as f64)
+    };
+    let (_, start) = sample();
     let args = [
         "-Mprepared",
         &format!("-c{clients}"),
         &format!("-j{}", clients.min(2)),
         &format!("-T{seconds}"),
     ];
-    let (done, per_second) = Pgbench::start(Pg::V18, server, script, &args).finish();
+    let pgbench = Pgbench::start(Pg::V18, server, script, &args);
+    // CPU is taken while the load runs, since connecting and leaving cost PostgreSQL much of it.
+    let (first_cpu, first_position) = wait_for("the load", || {
+        Some(sample()).filter(|(_, at)| *at > start + 8192.0)
+    });
+    std::thread::sleep(Duration::from_secs(seconds).mul_f64(0.8));
+    let (last_cpu, last_position) = sample();
+    let (done, per_second) = pgbench.finish();
+    let wal_bytes_each = (sample().1 - start) / done as f64;
+    let sampled = (last_position - first_position) / wal_bytes_each;
     let load = Load {
         per_second,
-        cpu_micros_each: (server.usage().cpu_seconds - cpu) * 1e6 / done as f64,
-        wal_bytes_each: (position() - start) as f64 / done as f64,
+        cpu_micros_each: (last_cpu - first_cpu) * 1e6 / sampled,
+        wal_bytes_each,
     };
     // Leaves nothing to write during the other side's turn, and lets segments be recycled.
     server.exec("CHECKPOINT");
@@ -164,7 +176,10 @@ fn asynchronous(options: &Options, results: &mut Results) {
             record_commits(results, side, &load(server))
         });
         let rest = |_: &mut Server| std::thread::sleep(Duration::from_secs(1));
-        if let Some((busy, idle)) = busy.zip(wakeups_per_second(server, rest)) {
+        if let Some(busy) = busy {
+            // The last commits have set a timer.
+            rest(server);
+            let idle = wakeups_per_second(server, rest).expect("a count of wake-ups");
             results.record(side, "writer wake-ups a second", busy);
             results.record(side, "writer wake-ups a second when idle", idle);
         }
