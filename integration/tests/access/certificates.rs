@@ -1,0 +1,52 @@
+//! Certificates of each kind that people make with openssl.
+
+use std::fs;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use tempfile::TempDir;
+use walrelay_integration::*;
+
+/// `NAME.crt` and `NAME.key` for each of:
+///
+/// - `ca` and `stranger`: self-signed, and naming `localhost` in the subject only;
+/// - `modern`: from `ca`, with `localhost` as an alternative name;
+/// - `old`: the same in version 1, as PostgreSQL's manual makes it, and `expired` likewise;
+/// - `client`: from `ca`, for the role `certified`.
+static DIR: LazyLock<TempDir> = LazyLock::new(|| {
+    let dir = scratch_dir();
+    let openssl = |line: String| {
+        let mut command = Command::new("openssl");
+        command.args(line.split(' ')).current_dir(&dir).ok();
+    };
+    let request = |name: &str, subject: &str, output: &str| {
+        let key = format!("-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout {name}.key");
+        openssl(format!("req -new {key} -subj {subject} {output}"));
+    };
+    for name in ["ca", "stranger"] {
+        let subject = format!("/O={name}/CN=localhost");
+        request(name, &subject, &format!("-x509 -sha384 -out {name}.crt"));
+    }
+    fs::write(dir.path().join("names"), "subjectAltName=DNS:localhost").unwrap();
+    for (name, subject, more) in [
+        ("modern", "/CN=unused", "-days 9 -extfile names"),
+        ("old", "/CN=localhost", "-days 9"),
+        ("expired", "/CN=localhost", "-days -1"),
+        ("client", "/CN=certified", "-days 9"),
+    ] {
+        request(name, subject, "-out request");
+        let issuer = "-CA ca.crt -CAkey ca.key -CAcreateserial";
+        openssl(format!(
+            "x509 -req -in request {issuer} {more} -out {name}.crt"
+        ));
+    }
+    dir
+});
+
+pub fn path(file: &str) -> String {
+    DIR.path().join(file).to_str().unwrap().to_owned()
+}
+
+pub fn content(file: &str) -> Vec<u8> {
+    fs::read(path(file)).unwrap()
+}
