@@ -226,6 +226,11 @@ impl Feed for PhysicalFeed {
         self.cursor
     }
 
+    fn end_of_timeline(&self, newest: TimelineId) -> Option<Lsn> {
+        let fork = (self.timeline != newest).then(|| self.log.history().end_of(self.timeline));
+        fork.flatten().map(|fork| fork.at)
+    }
+
     fn confirm(&mut self, lsn: Lsn) {
         if let Some(slot) = &self.slot {
             slot.update(|state| state.physical_mut().map(|slot| slot.restart = Some(lsn)));

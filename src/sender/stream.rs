@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use tokio::time::{Sleep, sleep_until};
 use walrelay_proto::replication::{Feedback, HotStandbyFeedback, Keepalive, StatusUpdate};
 use walrelay_proto::wire::{Frame, reply};
-use walrelay_proto::{Lsn, PgError, PgResult, SqlState};
+use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId};
 
 use super::Sender;
 use super::liveness::{Liveness, Verdict};
@@ -46,6 +46,12 @@ pub trait Feed: Send {
 
     /// Moves the position as far as it goes without output, ahead of a keepalive.
     fn refresh(&mut self) {}
+
+    /// Where the timeline being sent was left, if it is not `newest`. What the consumer has past
+    /// that point is not the log's WAL.
+    fn end_of_timeline(&self, _newest: TimelineId) -> Option<Lsn> {
+        None
+    }
 
     /// The consumer has flushed up to `lsn`, which is not past the end of the log.
     fn confirm(&mut self, lsn: Lsn);
@@ -312,7 +318,12 @@ impl<F: Feed> Stream<'_, '_, F> {
 
     fn status_update(&mut self, mut update: StatusUpdate, now: Instant) {
         // A consumer cannot have what does not exist, and no commit counts on what it was not sent.
-        let (end, sent) = (self.sender.node.log.flushed().lsn, self.feed.position());
+        let flushed = self.sender.node.log.flushed();
+        let end = self
+            .feed
+            .end_of_timeline(flushed.timeline)
+            .unwrap_or(flushed.lsn);
+        let sent = self.feed.position();
         for lsn in [&mut update.write, &mut update.flush, &mut update.apply] {
             *lsn = end.min(*lsn);
         }
