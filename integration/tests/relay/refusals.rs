@@ -1,0 +1,135 @@
+//! Upstreams that must not be followed, and what the operator is told.
+
+use std::io::{Read, Write};
+use std::net::TcpListener;
+
+use walrelay_integration::*;
+
+use crate::*;
+
+#[test]
+fn a_restored_copy_and_another_cluster_are_refused() {
+    let mut original = primary(cluster(Pg::V18).set("wal_keep_size", "1GB"));
+    original.stop();
+    let mut copy = copy_of(&original);
+    original.start();
+    copy.start();
+    let address = Proxy::to(&original);
+    let mut relay = following(&address);
+    let start = original.flush_lsn();
+    insert(&original, 500);
+    catch_up(&relay, &original);
+    let mut move_to = |server: &Endpoint, complaint: &str| {
+        address.retarget(server);
+        address.cut();
+        address.restore();
+        relay.process().wait_for_output(complaint);
+    };
+    move_to(&copy, "different history: its WAL ends at");
+    insert(&copy, 1000);
+    move_to(&copy, "is not the relay's");
+    move_to(&cluster(Pg::V15).start(), "another cluster");
+    assert!(relay.log().contains("empty data directory"));
+
+    address.retarget(&original);
+    insert(&original, 1);
+    assert_same_wal(&relay, &original, start);
+}
+
+#[test]
+fn a_copy_that_no_longer_has_the_overlap_fails_the_back_link() {
+    let mut original = primary(cluster(Pg::V15));
+    original.stop();
+    let mut copy = copy_of(&original);
+    original.start();
+    copy.start();
+    let address = Proxy::to(&original);
+    let mut relay = following(&address);
+    insert(&original, 5);
+    original.exec("SELECT pg_switch_wal()");
+    let end = catch_up(&relay, &original);
+    address.cut();
+    assert_eq!(relay.flush_lsn().0 % SEGMENT, 0, "{end}");
+    insert(&copy, 9);
+    copy.exec("SELECT pg_switch_wal()");
+    copy.exec("CHECKPOINT");
+    address.retarget(&copy);
+    address.restore();
+    relay
+        .process()
+        .wait_for_output("its WAL does not continue the relay's");
+    assert_eq!(relay.flush_lsn(), end);
+}
+
+#[test]
+fn a_gap_is_refused_until_the_segments_are_back() {
+    for pg in [Pg::V15, Pg::V18] {
+        let server = primary(cluster(pg).set("max_slot_wal_keep_size", "1MB"));
+        let mut relay = following(&server);
+        let start = relay.flush_lsn();
+        relay.stop();
+        insert(&server, 9000);
+        let (wal, archive) = (server.data_dir().join("pg_wal"), scratch_dir());
+        let copy = |flags, from: &std::path::Path, to: &std::path::Path| {
+            let mut command = std::process::Command::new("cp");
+            command.arg(flags).arg(from.join(".")).arg(to).run();
+        };
+        copy("-a", &wal, archive.path());
+        server.exec("CHECKPOINT");
+        relay.start();
+        relay.process().wait_for_output("there is a gap in the WAL");
+        assert!(relay.log().contains("Copy the missing segments"));
+
+        // The server remembers what it has removed until it restarts.
+        let mut server = server;
+        server.set("max_slot_wal_keep_size", "-1");
+        server.set("wal_keep_size", "1GB");
+        server.stop();
+        copy("-an", archive.path(), &wal);
+        server.start();
+        assert_same_wal(&relay, &server, start);
+    }
+}
+
+#[test]
+fn an_unsupported_version_is_refused() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let old = Endpoint::new(listener.local_addr().unwrap().port());
+    let mut command = relay(&old)
+        .env("PGSSLMODE", "disable")
+        .create()
+        .serve_command();
+    let mut process = command.start();
+    let (mut socket, _) = listener.accept().unwrap();
+    assert!(socket.read(&mut [0; 1024]).unwrap() > 0);
+    let greeting = b"R\0\0\0\x08\0\0\0\0S\0\0\0\x18server_version\x0014.9\0Z\0\0\0\x05I";
+    socket.write_all(greeting).unwrap();
+    let said = process.wait().stderr;
+    assert!(
+        said.contains("version 14.9 is not supported") && said.contains("15, 16"),
+        "{said}"
+    );
+}
+
+#[test]
+fn a_slot_that_is_not_the_relays_is_left_alone() {
+    let server = primary(cluster(Pg::V16));
+    server.exec("SELECT pg_create_logical_replication_slot('cdc', 'pgoutput')");
+    let said = relay(&server)
+        .set("primary_slot_name", "cdc")
+        .create()
+        .serve_command()
+        .fails();
+    assert!(
+        said.contains("\"cdc\" is logical") && said.contains("primary_slot_name"),
+        "{said}"
+    );
+
+    let first = following(&server);
+    let mut second = relay(&server).start();
+    second
+        .process()
+        .wait_for_output("give each its own primary_slot_name");
+    insert(&server, 1);
+    catch_up(&first, &server);
+}
