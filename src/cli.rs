@@ -2,6 +2,7 @@
 //!
 //! The exit status is 0 for success, 1 for failure and 2 for a wrong command line.
 
+mod adopt;
 mod check;
 mod connect;
 mod logging;
@@ -35,7 +36,7 @@ enum Command {
     Check(check::Check),
     /// Show a running server's source, positions, senders and slots
     Status(status::ShowStatus),
-    /// List, create and drop a running server's slots
+    /// List, create, drop and adopt a running server's slots
     Slots(slots::Slots),
     /// Add, list and remove the users in a users file
     #[command(subcommand)]

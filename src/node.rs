@@ -2,7 +2,7 @@
 
 mod status;
 
-pub use status::{SenderStatus, SlotCondition, SlotStatus, Status};
+pub use status::{Position, SenderStatus, SlotCondition, SlotStatus, Status};
 use std::sync::Arc;
 
 use tokio::sync::{Semaphore, watch};

@@ -7,6 +7,7 @@
 //! [`plan`] and [`pace`] make the decisions, without I/O.
 
 mod bootstrap;
+mod holdback;
 mod hosts;
 mod pace;
 mod plan;
@@ -22,6 +23,7 @@ use tokio_util::sync::CancellationToken;
 use walrelay_proto::replication::Streamed;
 use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId};
 
+use self::holdback::Holdback;
 use self::pace::Backoff;
 use self::plan::{Local, Obstacle, START_OVER, Span};
 use self::source::Source;
@@ -41,7 +43,11 @@ pub struct Following {
 impl Following {
     pub fn start(node: Arc<Node>, upstream: Upstream) -> Following {
         let stop = CancellationToken::new();
+        let holdback = Holdback::new(node.clone(), upstream.clone());
+        // It goes on during a shutdown, in which consumers are given what their standbys have.
+        tokio::spawn(holdback.clone().run());
         let receiver = Receiver {
+            holdback,
             ingest: Ingest::new(node.log.clone()),
             acknowledged: Positions::default(),
             complaints: Complaints::default(),
@@ -70,6 +76,7 @@ struct Receiver {
     node: Arc<Node>,
     upstream: Upstream,
     ingest: Ingest,
+    holdback: Holdback,
     /// It only rises, but for a fork.
     acknowledged: Positions,
     complaints: Complaints,
@@ -223,6 +230,7 @@ impl Receiver {
             history,
         } = switch;
         let surplus = self.ingest.end().since(fork);
+        let _held = self.holdback.stop_at(fork).await;
         let slots = self.node.slots.clone();
         let switched = match blocking(move || slots.prepare_fork(fork)).await {
             Ok(()) => self.ingest.switch_timeline(timeline, history).await,

@@ -6,6 +6,7 @@ use clap::builder::BoolishValueParser;
 use clap::{Args, Subcommand};
 use walrelay_proto::{PgError, SqlState};
 
+use super::adopt::Adopt;
 use super::connect::{Server, fetch_status};
 use super::report;
 use crate::pgclient::{field, quote_literal};
@@ -32,6 +33,8 @@ enum Action {
     Create(Create),
     /// Drop a slot that is not in use, and let go of what it holds
     Drop { name: String },
+    /// Move a logical slot and its consumer from the upstream to the relay, without a resync
+    Adopt(Adopt),
 }
 
 #[derive(Args)]
@@ -56,6 +59,7 @@ impl Slots {
         let text = match &self.action {
             Action::List { json } => list(&self.server, *json).await?,
             Action::Create(create) => create.run(&self.server).await?,
+            Action::Adopt(adopt) => adopt.run(&self.server).await?,
             Action::Drop { name } => drop_slot(&self.server, name).await?,
         };
         Ok(io::stdout().write_all(text.as_bytes())?)

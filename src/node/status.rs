@@ -62,6 +62,8 @@ pub struct UpstreamStatus {
     pub lag_bytes: u64,
     pub unacknowledged_bytes: u64,
     pub silent_seconds: Option<f64>,
+    /// WAL that is not decoded yet because of `synchronized_standby_slots`, if that is set.
+    pub held_back_bytes: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -108,7 +108,11 @@ impl Slots {
                 self.invalidate_slot(&mut slot, Invalidation { reason, detail });
             }
         }
-        self.save_now()
+        self.save_now()?;
+        match self.released()? {
+            Some(released) if released > at => self.set_released(Some(at)),
+            _ => Ok(()),
+        }
     }
 
     /// Lets slots go on with the log's timeline, after a failure to leave it.

@@ -97,6 +97,7 @@ fn link_status(link: Link) -> UpstreamStatus {
         lag_bytes: link.lag_bytes(),
         unacknowledged_bytes: end.since(link.acknowledged.valid().unwrap_or(link.start)),
         silent_seconds: link.last_received.map(silence),
+        held_back_bytes: link.released.map(|limit| link.received.since(limit)),
         slot: link.slot_name,
     }
 }

@@ -1,0 +1,131 @@
+//! `walrelay slots adopt`.
+
+use std::process::Command;
+
+use walrelay_integration::*;
+
+use crate::*;
+
+const SLOTS: &str = "SELECT slot_name FROM pg_replication_slots \
+                     WHERE slot_type = 'logical' AND NOT temporary";
+
+fn adopt(relay: &Endpoint, upstream: &Endpoint, name: &str) -> Command {
+    let mut command = Walrelay::command();
+    command.args(["slots", "adopt", name, "--server", &relay.conninfo()]);
+    command.args(["--upstream", &upstream.conninfo()]);
+    command
+}
+
+#[test]
+fn a_subscription_moves_to_the_relay_under_load_and_misses_nothing() {
+    let (publisher, subscriber) = (Pg::V18.start(), Pg::V18.start());
+    for server in [&publisher, &subscriber] {
+        server.exec("CREATE TABLE t (id serial PRIMARY KEY)");
+    }
+    publisher.exec("CREATE PUBLICATION p FOR TABLE t");
+    subscriber.exec(&format!(
+        "CREATE SUBSCRIPTION s CONNECTION '{}' PUBLICATION p WITH (two_phase, failover)",
+        publisher.conninfo()
+    ));
+    subscriber.wait_value("SELECT subtwophasestate FROM pg_subscription", "e");
+    publisher.wait_value("SELECT two_phase FROM pg_replication_slots", "t");
+    let relay = Walrelay::relay(&publisher).start();
+    let writer = Pgbench::start(
+        Pg::V18,
+        &publisher,
+        "INSERT INTO t DEFAULT VALUES",
+        &["-R200", "-T600"],
+    );
+
+    let mut adoption = adopt(&relay, &publisher, "s")
+        .arg("--drop-original")
+        .start();
+    adoption.wait_for_output("Point its consumer there now");
+    let twin = "SELECT plugin, two_phase, failover FROM pg_replication_slots";
+    assert_eq!(relay.rows(twin), ["pgoutput|t|t"]);
+    publisher.exec("BEGIN; INSERT INTO t DEFAULT VALUES; PREPARE TRANSACTION 'across'");
+    subscriber.wait_value("SELECT count(*) FROM pg_prepared_xacts", "1");
+    assert_eq!(publisher.rows(SLOTS), ["s"]);
+    subscriber.exec(&format!(
+        "ALTER SUBSCRIPTION s CONNECTION '{}'",
+        relay.conninfo()
+    ));
+    assert!(adoption.wait().ok().contains("is dropped"));
+    assert!(publisher.rows(SLOTS).is_empty());
+
+    publisher.exec("COMMIT PREPARED 'across'");
+    drop(writer);
+    publisher.wait_value(
+        "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'",
+        "0",
+    );
+    let summary = "SELECT count(*), sum(id) FROM t";
+    subscriber.wait_value(summary, &publisher.rows(summary)[0]);
+}
+
+#[test]
+fn the_twin_appears_only_once_the_consumer_has_confirmed_its_start() {
+    let server = Pg::V15.start();
+    server.exec("CREATE TABLE t (id int PRIMARY KEY)");
+    create_slot(&server, "cdc");
+    server.exec("INSERT INTO t VALUES (1)");
+    server.exec("ALTER TABLE t RENAME id TO renamed");
+    let relay = Walrelay::relay(&server).start();
+    let consume = |from: &Endpoint| {
+        from.rows("SELECT data FROM pg_logical_slot_get_changes('cdc', NULL, NULL) WHERE data LIKE 'table%'")
+    };
+    let position =
+        |on: &Endpoint| on.lsn("SELECT max(confirmed_flush_lsn) FROM pg_replication_slots");
+
+    let mut adoption = adopt(&relay, &server, "cdc").start();
+    adoption.wait_for_output("Waiting for the consumer to confirm");
+    relay
+        .logical()
+        .error("START_REPLICATION SLOT cdc LOGICAL 0/0")
+        .is("42704", "does not exist");
+    server.exec("INSERT INTO t VALUES (2)");
+    assert_eq!(consume(&server).len(), 2);
+    adoption.wait_for_output("is ready");
+
+    adoption.stop(Signal::INT);
+    server.exec("INSERT INTO t VALUES (3)");
+    assert_eq!(consume(&server).len(), 1);
+    let mut adoption = adopt(&relay, &server, "cdc").start();
+    adoption.wait_for_output("is ready");
+    wait_eq(position(&server), || position(&relay));
+
+    server.exec("INSERT INTO t VALUES (4)");
+    assert_eq!(
+        consume(&relay),
+        ["table public.t: INSERT: renamed[integer]:4"]
+    );
+    assert!(
+        adoption
+            .wait()
+            .ok()
+            .contains("pg_drop_replication_slot('cdc')")
+    );
+    assert_eq!(
+        (server.rows(SLOTS), relay.rows(SLOTS)),
+        (vec!["cdc".to_owned()], vec!["cdc".to_owned()])
+    );
+}
+
+#[test]
+fn what_cannot_be_adopted_safely_is_refused() {
+    let (server, stranger) = (Pg::V16.start(), Pg::V17.start());
+    let relay = Walrelay::relay(&server).start();
+    create_slot(&server, "behind");
+    server.exec("CREATE TABLE t ()");
+    create_slot(&relay, "behind");
+    for (upstream, name, expected) in [
+        (&server, "absent", "has no replication slot"),
+        (&server, "walrelay", "is physical"),
+        (&server, "behind", "would miss the changes"),
+        (&stranger, "behind", "not the cluster"),
+    ] {
+        let said = adopt(&relay, upstream, name).arg("--drop-original").fails();
+        assert!(said.contains(expected), "{said}");
+    }
+    assert_eq!(server.rows(SLOTS), ["behind"]);
+}

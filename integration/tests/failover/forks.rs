@@ -1,0 +1,117 @@
+//! A relay that had run ahead of the promoted standby.
+
+use walrelay_integration::*;
+
+use crate::*;
+
+#[test]
+fn exactly_the_slots_that_were_taken_past_the_fork_are_invalidated() {
+    for (pg, crashes) in [(Pg::V15, true), (Pg::V18, false)] {
+        let mut pair = Pair::start(pg);
+        pair.old.exec("CREATE DATABASE quiet");
+        let mut relay = pair.relay("postgres");
+        let quiet = relay.db("quiet");
+        for name in ["unread", "stopped_short", "got_data", "peeked", "advanced"] {
+            create_slot(&relay, name);
+        }
+        create_slot(&quiet, "got_keepalive");
+
+        let mut unfinished = pair.old.connect();
+        unfinished.exec("BEGIN; INSERT INTO t VALUES (-1)");
+        pair.old.exec("INSERT INTO t VALUES (1)");
+        let early = inserts(&mut stream(&relay, "stopped_short"), pair.old.flush_lsn());
+        assert_eq!(early, ["id[integer]:1"]);
+        relay.wait_value(
+            "SELECT count(*) FROM pg_replication_slots WHERE active",
+            "0",
+        );
+        pair.isolate_standby();
+
+        unfinished.exec("COMMIT");
+        pair.old
+            .exec("ALTER TABLE t ADD lost text; INSERT INTO t VALUES (-2, repeat('x', 9))");
+        pair.old
+            .exec("SELECT pg_logical_emit_message(true, 'p', repeat('x', 2000000))");
+        let end = pair.old.flush_lsn();
+        let (mut got_data, mut got_keepalive) =
+            (stream(&relay, "got_data"), stream(&quiet, "got_keepalive"));
+        assert_eq!(inserts(&mut got_data, end).len(), 3);
+        assert!(got_keepalive.read_logical(end).is_empty());
+        relay.exec("SELECT count(*) FROM pg_logical_slot_peek_changes('peeked', NULL, NULL)");
+        relay.exec(&format!(
+            "SELECT pg_replication_slot_advance('advanced', '{end}')"
+        ));
+        create_slot(&relay, "created_late");
+        relay.db("walrelay").exec("CHECKPOINT");
+        if crashes {
+            relay.kill();
+            relay.start();
+        }
+
+        pair.fail_over(&relay);
+        let lost = [
+            "advanced",
+            "created_late",
+            "got_data",
+            "got_keepalive",
+            "peeked",
+        ];
+        assert_eq!(relay.rows(LOST_SLOTS), lost);
+        let error = quiet
+            .logical()
+            .error("START_REPLICATION SLOT got_keepalive LOGICAL 0/0");
+        assert!(
+            error.code == "55000" && error.detail.contains("left timeline 1 at"),
+            "{error:?}"
+        );
+
+        // This reuses the lost transactions' identifiers, and the lost column's number.
+        pair.new
+            .exec("ALTER TABLE t ADD kept int; INSERT INTO t VALUES (2, 7)");
+        let expected = ["id[integer]:1", "id[integer]:2 kept[integer]:7"];
+        assert_eq!(
+            inserts(&mut stream(&relay, "unread"), pair.new.flush_lsn()),
+            expected
+        );
+        relay.kill();
+        relay.start();
+        assert_eq!(
+            inserts(&mut stream(&relay, "stopped_short"), pair.new.flush_lsn()),
+            expected
+        );
+        assert_eq!(relay.rows(LOST_SLOTS), lost);
+    }
+}
+
+#[test]
+fn a_fork_before_the_catalogs_were_read_leaves_new_slots_a_fresh_start() {
+    let mut pair = Pair::start(Pg::V16);
+    let relay = pair.relay("postgres");
+    pair.isolate_standby();
+    pair.old.exec("ALTER TABLE t RENAME id TO lost");
+    create_slot(&relay, "early");
+    pair.fail_over(&relay);
+    assert_eq!(relay.rows(LOST_SLOTS), ["early"]);
+    create_slot(&relay, "fresh");
+    pair.new.exec("INSERT INTO t VALUES (1)");
+    assert_eq!(
+        inserts(&mut stream(&relay, "fresh"), pair.new.flush_lsn()),
+        ["id[integer]:1"]
+    );
+}
+
+#[test]
+fn a_stream_runs_on_through_a_switchover() {
+    let mut pair = Pair::start(Pg::V17);
+    let relay = pair.relay("postgres");
+    create_slot(&relay, "live");
+    let mut live = stream(&relay, "live");
+    pair.old.exec("INSERT INTO t VALUES (1)");
+    pair.old.stop();
+    pair.new.promote();
+    pair.new.exec("INSERT INTO t VALUES (2)");
+    assert_eq!(
+        inserts(&mut live, pair.new.flush_lsn()),
+        ["id[integer]:1", "id[integer]:2"]
+    );
+}

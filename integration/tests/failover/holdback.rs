@@ -1,0 +1,105 @@
+//! `synchronized_standby_slots`.
+
+use walrelay_integration::*;
+
+use crate::*;
+
+const SETTING: &str = "synchronized_standby_slots";
+
+/// Waits until the relay has all of `primary`'s WAL, and holds some of it back.
+fn wait_until_held(relay: &Walrelay, primary: &Endpoint) {
+    let end = primary.flush_lsn();
+    wait_until("output is held back", || {
+        relay.flush_lsn() >= end && relay.metrics().get("walrelay_held_back_bytes", &[]) > Some(0.0)
+    });
+}
+
+/// The position of the next keepalive that is asked for, before which no data may come.
+#[track_caller]
+fn keepalive(conn: &mut Conn) -> Lsn {
+    conn.feedback(Lsn(0), Lsn(0), Lsn(0), true);
+    match conn.event() {
+        Event::Keepalive { end, .. } => end,
+        other => panic!("held output was sent: {other:?}"),
+    }
+}
+
+#[test]
+fn held_output_keeps_a_slot_valid_through_a_crash_and_a_failover() {
+    let mut pair = Pair::start(Pg::V18);
+    let mut relay = pair.relay("postgres");
+    set_on_relay(&relay, SETTING, "standby");
+    create_slot(&relay, "safe");
+    let mut safe = stream(&relay, "safe");
+    pair.old.exec("INSERT INTO t VALUES (1)");
+    assert_eq!(inserts(&mut safe, pair.old.flush_lsn()), ["id[integer]:1"]);
+
+    pair.isolate_standby();
+    let fork = pair.new.lsn("SELECT pg_last_wal_receive_lsn()");
+    pair.old.exec("INSERT INTO t VALUES (-1)");
+    wait_until_held(&relay, &pair.old);
+    assert!(keepalive(&mut safe) <= fork && keepalive(&mut safe) <= fork);
+    let peek = "SELECT count(*) FROM pg_logical_slot_peek_changes('safe', NULL, NULL) WHERE data LIKE '%INSERT%'";
+    relay.kill();
+    relay.start();
+    assert_eq!(relay.value(peek), "1");
+
+    pair.fail_over(&relay);
+    pair.new.exec("INSERT INTO t VALUES (2)");
+    wait_until_held(&relay, &pair.new);
+    relay
+        .process()
+        .wait_for_output("has a physical slot \"standby\"");
+    assert_eq!(relay.value(peek), "1");
+    set_on_relay(&relay, SETTING, "");
+    let rows = inserts(&mut stream(&relay, "safe"), pair.new.flush_lsn());
+    assert_eq!(rows, ["id[integer]:1", "id[integer]:2"]);
+}
+
+#[test]
+fn output_waits_for_every_named_slot_here_and_upstream() {
+    let pair = Pair::start(Pg::V15);
+    let relay = pair.relay("postgres");
+    create_slot(&relay, "patient");
+    let mut patient = stream(&relay, "patient");
+    let start = pair.old.flush_lsn();
+    patient.read_logical(start);
+    relay
+        .physical()
+        .exec("CREATE_REPLICATION_SLOT local PHYSICAL");
+    set_on_relay(&relay, SETTING, "standby, local");
+    wait_until("the setting is in force", || {
+        relay
+            .metrics()
+            .get("walrelay_held_back_bytes", &[])
+            .is_some()
+    });
+
+    pair.old.exec("INSERT INTO t VALUES (1)");
+    let first = pair.old.flush_lsn();
+    pair.old.exec("INSERT INTO t VALUES (2)");
+    let second = pair.old.flush_lsn();
+    wait_until_held(&relay, &pair.old);
+    assert!(keepalive(&mut patient) < first);
+    let mut local = relay.physical();
+    local.start_stream(&format!("START_REPLICATION SLOT local PHYSICAL {start}"));
+    local.read_wal(start, second);
+    local.acknowledge(first);
+    assert_eq!(inserts(&mut patient, first), ["id[integer]:1"]);
+    local.acknowledge(second);
+    assert_eq!(inserts(&mut patient, second), ["id[integer]:2"]);
+}
+
+#[test]
+fn a_plain_replication_role_can_see_how_far_the_standby_is() {
+    let pair = Pair::start(Pg::V16);
+    let relay = pair.relay("relay");
+    pair.isolate_standby();
+    set_on_relay(&relay, SETTING, "standby");
+    pair.old.exec("INSERT INTO t VALUES (1)");
+    wait_until_held(&relay, &pair.old);
+    pair.link.restore();
+    wait_eq(Some(0.0), || {
+        relay.metrics().get("walrelay_held_back_bytes", &[])
+    });
+}

@@ -1,0 +1,98 @@
+//! Logical slots on a relay through a failover, and their adoption from the database.
+
+mod adoption;
+mod forks;
+mod holdback;
+mod scenario;
+
+use walrelay_integration::*;
+
+/// A primary with the table `t`, and a standby whose link can be cut.
+struct Pair {
+    old: Postgres,
+    link: Proxy,
+    new: Postgres,
+}
+
+impl Pair {
+    /// The standby uses the slot `standby`. The role `relay` may replicate and nothing else.
+    fn start(pg: Pg) -> Pair {
+        let old = pg.cluster().initdb("--wal-segsize=1").start();
+        old.exec("CREATE TABLE t (id int PRIMARY KEY); CREATE ROLE relay LOGIN REPLICATION");
+        old.exec("SELECT pg_create_physical_replication_slot('standby', true)");
+        let link = Proxy::to(&old);
+        let new = pg
+            .cluster()
+            .set("primary_slot_name", "standby")
+            .standby_of(&link);
+        Pair { old, link, new }
+    }
+
+    fn relay(&self, role: &str) -> Walrelay {
+        let ports = format!("{},{}", self.old.port, self.new.port);
+        let conninfo = format!("host=127.0.0.1,127.0.0.1 port={ports} user={role}");
+        let relay = Walrelay::primary()
+            .args(&["--upstream", &conninfo, "--auth", "trust"])
+            .set("wal_retrieve_retry_interval", "200ms")
+            .start();
+        self.new
+            .wait_value("SELECT slot_name FROM pg_replication_slots", "walrelay");
+        relay
+    }
+
+    /// Lets the standby have all so far, and nothing after it.
+    fn isolate_standby(&self) {
+        let end = self.old.flush_lsn();
+        self.new
+            .wait_value(&format!("SELECT pg_last_wal_replay_lsn() >= '{end}'"), "t");
+        self.link.cut();
+    }
+
+    fn fail_over(&mut self, relay: &Endpoint) {
+        self.old.crash();
+        self.new.promote();
+        let mut conn = relay.physical();
+        wait_until("the relay is on the new timeline", || {
+            conn.query("IDENTIFY_SYSTEM").ok().rows[0][1].as_deref() == Some("2")
+        });
+    }
+}
+
+fn create_slot(on: &Endpoint, name: &str) {
+    let options = "LOGICAL test_decoding (SNAPSHOT 'nothing')";
+    on.logical()
+        .exec(&format!("CREATE_REPLICATION_SLOT {name} {options}"));
+}
+
+fn stream(from: &Endpoint, slot: &str) -> Conn {
+    let state = format!("SELECT active FROM pg_replication_slots WHERE slot_name = '{slot}'");
+    from.wait_value(&state, "f");
+    let mut conn = from.logical();
+    conn.start_stream(&format!("START_REPLICATION SLOT {slot} LOGICAL 0/0"));
+    conn
+}
+
+/// The rows that test_decoding streams as inserted, up to `end`.
+#[track_caller]
+fn inserts(conn: &mut Conn, end: Lsn) -> Vec<String> {
+    let lines = conn.read_logical(end).into_iter();
+    let row = |line: bytes::Bytes| {
+        Some(
+            str::from_utf8(&line)
+                .unwrap()
+                .split_once("INSERT: ")?
+                .1
+                .to_owned(),
+        )
+    };
+    lines.filter_map(row).collect()
+}
+
+fn set_on_relay(relay: &Endpoint, name: &str, value: &str) {
+    let mut console = relay.db("walrelay").connect();
+    console.exec(&format!("ALTER SYSTEM SET {name} = '{value}'"));
+    console.exec("SELECT pg_reload_conf()");
+}
+
+const LOST_SLOTS: &str =
+    "SELECT slot_name FROM pg_replication_slots WHERE wal_status = 'lost' ORDER BY 1";

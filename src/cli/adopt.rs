@@ -1,0 +1,314 @@
+//! `walrelay slots adopt`: moves a logical slot's consumer from the upstream to the relay.
+//!
+//! The relay can decode only from the moment its slot is made. So that slot is temporary, under
+//! another name, until the consumer has confirmed that moment upstream: a consumer that moves too
+//! early finds no slot, where it would otherwise skip changes unawares. The twin then follows the
+//! original's position and never passes it.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
+use clap::builder::BoolishValueParser;
+use indicatif::{ProgressBar, ProgressFinish};
+use serde::Deserialize;
+use walrelay_proto::{Lsn, SqlState};
+
+use super::connect::{Server, fetch_status};
+use super::report::size;
+use crate::backend::ConnectionKind;
+use crate::node::{Position, SlotCondition, SlotStatus, Status};
+use crate::pgclient::{Client, ConnectOptions, Conninfo, Row, field, quote_ident, quote_literal};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+
+#[derive(Args)]
+pub struct Adopt {
+    /// The logical slot on the upstream
+    name: String,
+
+    /// The server that has the slot, as a connection string or URI
+    #[arg(
+        long,
+        env = "WALRELAY_UPSTREAM",
+        value_name = "CONNINFO",
+        hide_env_values = true
+    )]
+    upstream: String,
+
+    /// Drop the upstream's slot once the consumer has left it and gets on with the relay's
+    #[arg(long, env = "WALRELAY_DROP_ORIGINAL", value_parser = BoolishValueParser::new())]
+    drop_original: bool,
+}
+
+/// The upstream's row of `pg_replication_slots`.
+#[derive(Deserialize)]
+struct Original {
+    plugin: Option<String>,
+    database: Option<String>,
+    temporary: bool,
+    active: bool,
+    confirmed_flush_lsn: Option<Position>,
+    wal_status: Option<String>,
+    two_phase: bool,
+    #[serde(default)]
+    failover: bool,
+}
+
+impl Original {
+    fn confirmed(&self) -> Lsn {
+        self.confirmed_flush_lsn.map_or(Lsn::INVALID, |at| at.0)
+    }
+}
+
+struct Adoption<'a> {
+    name: &'a str,
+    upstream: Client,
+    console: Client,
+    /// On the relay, in the slot's database.
+    relay: Client,
+    progress: ProgressBar,
+}
+
+async fn read_original(upstream: &mut Client, name: &str) -> Result<Original> {
+    let sql = format!(
+        "SELECT pg_catalog.row_to_json(s) FROM pg_catalog.pg_replication_slots s \
+         WHERE slot_name = {}",
+        quote_literal(name)
+    );
+    let Some(row) = upstream.query(&sql).await?.pop() else {
+        bail!("the upstream has no replication slot \"{name}\"");
+    };
+    let original: Original = serde_json::from_str(&field::<String>(&row, 0)?)?;
+    let is_lost = original.wal_status.as_deref() == Some("lost");
+    ensure!(!is_lost, "the upstream has invalidated slot \"{name}\"");
+    ensure!(!original.temporary, "slot \"{name}\" is temporary");
+    Ok(original)
+}
+
+async fn connect(conninfo: &Conninfo, database: Option<&str>) -> Result<Client> {
+    let options = ConnectOptions {
+        database: database.map(String::from),
+        parameters: vec![("search_path".into(), String::new())],
+        ..ConnectOptions::new(ConnectionKind::Logical)
+    };
+    Ok(Client::connect(conninfo, &options).await?)
+}
+
+impl Adopt {
+    pub async fn run(&self, server: &Server) -> Result<String> {
+        let name = &self.name;
+        let mut console = server.connect(None).await?;
+        let status = fetch_status(&mut console).await?;
+        ensure!(status.upstream.is_some(), "this walrelay is not a relay");
+        let defaults = [("dbname", "postgres"), ("target_session_attrs", "primary")];
+        let conninfo = Conninfo::with_defaults(&self.upstream, &defaults).context("--upstream")?;
+        let mut upstream = connect(&conninfo, None).await?;
+        let system: String = field(&upstream.query_one("IDENTIFY_SYSTEM").await?, 0)?;
+        let is_followed = system == status.system_id;
+        ensure!(
+            is_followed,
+            "--upstream is not the cluster that the relay follows"
+        );
+
+        let original = read_original(&mut upstream, name).await?;
+        let (Some(plugin), Some(database)) = (&original.plugin, &original.database) else {
+            bail!("slot \"{name}\" is physical: create one on the relay, and move its consumer");
+        };
+        let mut adoption = Adoption {
+            name,
+            upstream,
+            console,
+            relay: connect(&server.conninfo()?, Some(database)).await?,
+            progress: ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear),
+        };
+        match twin_in(&status, name) {
+            Ok(twin) => check_resumable(twin, &original)?,
+            Err(_) => adoption.create_twin(&original, plugin).await?,
+        }
+        let handed_over = adoption.keep_in_step(&original).await?;
+        if !self.drop_original {
+            return Ok(format!(
+                "The consumer has moved. The original holds the upstream's WAL until you run \
+                 there: SELECT pg_drop_replication_slot({})\n",
+                quote_literal(name)
+            ));
+        }
+        adoption.drop_original(handed_over).await?;
+        Ok(format!(
+            "The consumer has moved, and the upstream's slot {name} is dropped.\n"
+        ))
+    }
+}
+
+fn twin_in<'a>(status: &'a Status, name: &str) -> Result<&'a SlotStatus> {
+    let twin = status.slots.iter().find(|slot| slot.name == name);
+    twin.with_context(|| format!("the relay's slot \"{name}\" was dropped"))
+}
+
+/// Where a twin stands that is fit for use.
+fn position(twin: &SlotStatus) -> Result<Lsn> {
+    if let SlotCondition::Stopped | SlotCondition::Invalidated = twin.state {
+        let (state, reason) = (twin.state.as_str(), twin.reason.as_deref());
+        let reason = reason.unwrap_or_default();
+        bail!("the relay's slot is {state}, so keep the consumer on the upstream: {reason}");
+    }
+    Ok(twin
+        .lsn
+        .context("the relay's slot is still being created")?
+        .0)
+}
+
+/// A slot of that name is an earlier run's twin, or as good as one, unless it is ahead.
+fn check_resumable(twin: &SlotStatus, original: &Original) -> Result<()> {
+    let name = &twin.name;
+    ensure!(
+        (&twin.plugin, &twin.database) == (&original.plugin, &original.database),
+        "the relay has another slot named \"{name}\": drop it first"
+    );
+    let (ours, theirs) = (position(twin)?, original.confirmed());
+    ensure!(
+        ours <= theirs,
+        "the relay's slot \"{name}\" is at {ours}, ahead of the upstream's at {theirs}. If the \
+         consumer has moved, there is nothing to do. If not, it would miss the changes in \
+         between: drop the relay's slot and run this again"
+    );
+    Ok(())
+}
+
+impl Adoption<'_> {
+    fn say(&self, line: String) {
+        self.progress.suspend(|| println!("{line}"));
+    }
+
+    async fn wait(&self, for_what: String) {
+        self.progress.set_message(for_what);
+        self.progress.enable_steady_tick(POLL_INTERVAL);
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+
+    async fn create_twin(&mut self, original: &Original, plugin: &str) -> Result<()> {
+        let scaffold = format!("'walrelay_adopt_{:08x}'", getrandom::u32()?);
+        self.wait("Creating a slot on the relay".into()).await;
+        let create = format!(
+            "SELECT lsn FROM pg_create_logical_replication_slot({scaffold}, {}, true)",
+            quote_literal(plugin)
+        );
+        let mut start: Lsn = field(&self.relay.query_one(&create).await?, 0)?;
+        if original.two_phase {
+            start = start.max(self.outlast_prepared(original).await?);
+        }
+        self.say(format!(
+            "Waiting for the consumer to confirm {start} on the upstream."
+        ));
+        loop {
+            let now = read_original(&mut self.upstream, self.name).await?;
+            let behind = size(start.since(now.confirmed()));
+            match (now.confirmed() >= start, now.active) {
+                (true, _) => break,
+                (false, true) => self.wait(format!("{behind} to go")).await,
+                (false, false) => {
+                    self.wait(format!("{behind} to go; it is not connected"))
+                        .await
+                }
+            }
+        }
+        let name = quote_literal(self.name);
+        let copy = format!("SELECT pg_copy_logical_replication_slot({scaffold}, {name}, false)");
+        self.relay.query(&copy).await?;
+        let drop = format!("SELECT pg_drop_replication_slot({scaffold})");
+        Ok(self.relay.query(&drop).await.map(|_| ())?)
+    }
+
+    /// The twin would send a transaction that was prepared before its start once more, at its
+    /// commit. Returns a position by which all those have ended.
+    async fn outlast_prepared(&mut self, original: &Original) -> Result<Lsn> {
+        let database = quote_literal(original.database.as_deref().unwrap_or_default());
+        let sql = format!(
+            "SELECT transaction FROM pg_catalog.pg_prepared_xacts WHERE database = {database}"
+        );
+        let mut open: Vec<Row> = self.upstream.query(&sql).await?;
+        while !open.is_empty() {
+            self.wait(format!("Waiting for {} prepared transactions", open.len()))
+                .await;
+            let now = self.upstream.query(&sql).await?;
+            open.retain(|transaction| now.contains(transaction));
+        }
+        let end = "SELECT pg_catalog.pg_current_wal_flush_lsn()";
+        Ok(field(&self.upstream.query_one(end).await?, 0)?)
+    }
+
+    /// Returns where the twin stood when the consumer took it.
+    async fn keep_in_step(&mut self, original: &Original) -> Result<Lsn> {
+        let alter = format!(
+            "ALTER_REPLICATION_SLOT {} (TWO_PHASE {}, FAILOVER {})",
+            quote_ident(self.name),
+            original.two_phase,
+            original.failover
+        );
+        self.relay.query(&alter).await?;
+        let (mut stepped, mut announced) = (None, false);
+        loop {
+            let status = fetch_status(&mut self.console).await?;
+            let ours = position(twin_in(&status, self.name)?)?;
+            let before = *stepped.get_or_insert(ours);
+            if is_streamed(&status, self.name) || ours > before {
+                return Ok(before);
+            }
+            let theirs = read_original(&mut self.upstream, self.name)
+                .await?
+                .confirmed();
+            if theirs > ours {
+                let name = quote_literal(self.name);
+                let sql =
+                    format!("SELECT end_lsn FROM pg_replication_slot_advance({name}, '{theirs}')");
+                match self.relay.query_one(&sql).await {
+                    Ok(row) => stepped = Some(field(&row, 0)?),
+                    // The consumer has just come, which the next turn finds.
+                    Err(error) if is_overtaken(&error) => {}
+                    Err(error) => return Err(error.into()),
+                }
+            }
+            if !std::mem::replace(&mut announced, true) {
+                let name = self.name;
+                self.say(format!(
+                    "Slot {name} is ready on the relay. Point its consumer there now."
+                ));
+            }
+            self.wait(format!(
+                "In step at {theirs}; waiting for the consumer to move"
+            ))
+            .await;
+        }
+    }
+
+    async fn drop_original(&mut self, handed_over: Lsn) -> Result<()> {
+        loop {
+            let status = fetch_status(&mut self.console).await?;
+            let twin = twin_in(&status, self.name)?;
+            let (ours, original) = (
+                position(twin)?,
+                read_original(&mut self.upstream, self.name).await?,
+            );
+            // Only a consumer that has got somewhere shows that the relay can serve it.
+            let is_idle = twin.lag_bytes == Some(0) && is_streamed(&status, self.name);
+            if original.active {
+                self.wait("The original is still in use".into()).await;
+            } else if ours < original.confirmed() || (ours == handed_over && !is_idle) {
+                self.wait("Waiting for the consumer to confirm on the relay".into())
+                    .await;
+            } else {
+                let drop = format!("DROP_REPLICATION_SLOT {}", quote_ident(self.name));
+                return Ok(self.upstream.query(&drop).await.map(|_| ())?);
+            }
+        }
+    }
+}
+
+fn is_streamed(status: &Status, name: &str) -> bool {
+    (status.senders.iter()).any(|sender| sender.slot.as_deref() == Some(name))
+}
+
+fn is_overtaken(error: &walrelay_proto::PgError) -> bool {
+    error.code == SqlState::OBJECT_IN_USE || error.message.contains("minimum is")
+}

@@ -1,0 +1,184 @@
+//! `synchronized_standby_slots`: logical output waits until the named standbys have its WAL, so
+//! that no promotion of one of them can take it back.
+//!
+//! A name is one of the relay's physical slots if there is such a slot, and otherwise one of the
+//! upstream's. A position that is not known holds everything. The limit is durable before the
+//! decoder may use it, since after a crash it is all that is known of what slots were given.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::time::{sleep, timeout};
+use walrelay_proto::{Lsn, PgError, PgResult, SqlState};
+
+use crate::backend::ConnectionKind;
+use crate::disk::blocking;
+use crate::node::Node;
+use crate::pgclient::{Client, Link, Upstream, field, quote_ident};
+
+/// Between looks at the slots, while they move and while they do not.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// After this the connection that asks is replaced.
+const QUESTION_TIMEOUT: Duration = Duration::from_secs(15);
+
+#[derive(Clone)]
+pub struct Holdback {
+    node: Arc<Node>,
+    upstream: Upstream,
+    /// `None` while the setting is empty. It only rises, but for a fork.
+    limit: Arc<Mutex<Option<Lsn>>>,
+}
+
+/// A connection to the followed host, with the stream during which it was opened.
+type Asker = Option<(u64, Client)>;
+
+fn unknown(message: String) -> PgError {
+    PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+}
+
+impl Holdback {
+    pub fn new(node: Arc<Node>, upstream: Upstream) -> Holdback {
+        Holdback {
+            node,
+            upstream,
+            limit: Arc::default(),
+        }
+    }
+
+    /// Brings the limit back to `fork`, and keeps it there for as long as the result lives.
+    pub async fn stop_at(&self, fork: Lsn) -> OwnedMutexGuard<Option<Lsn>> {
+        let mut limit = self.limit.clone().lock_owned().await;
+        if let Some(lsn) = *limit {
+            self.apply(&mut limit, Some(lsn.min(fork)));
+        }
+        limit
+    }
+
+    pub async fn run(self) {
+        let (mut settings, mut flushed) =
+            (self.node.settings.subscribe(), self.node.log.subscribe());
+        let (mut asker, mut pause, mut complaint) = (None, SHORTEST_PAUSE, None);
+        loop {
+            let names = settings
+                .borrow_and_update()
+                .synchronized_standby_slots
+                .clone();
+            let end = flushed.borrow_and_update().record_end;
+            let before = *self.limit.lock().await;
+            let outcome = self.update(&names, end, &mut asker).await;
+            if let Err(error) = &outcome
+                && complaint.as_ref() != Some(error)
+            {
+                tracing::warn!("synchronized_standby_slots holds logical output back: {error}");
+            }
+            let after = *self.limit.lock().await;
+            let is_settled = outcome.is_ok() && after.is_none_or(|limit| limit >= end);
+            complaint = outcome.err();
+            pause = match is_settled || after != before {
+                true => SHORTEST_PAUSE,
+                false => LONGEST_PAUSE.min(pause * 2),
+            };
+            sleep(pause).await;
+            if is_settled {
+                tokio::select! {
+                    _ = settings.changed() => {}
+                    _ = flushed.changed(), if after.is_some() => {}
+                }
+            }
+        }
+    }
+
+    async fn update(&self, names: &[String], end: Lsn, asker: &mut Asker) -> PgResult<()> {
+        if names.is_empty() {
+            *asker = None;
+            return self.promise(&mut *self.limit.lock().await, None).await;
+        }
+        if self.engage().await? >= end {
+            return Ok(());
+        }
+        let timeline = self.node.log.flushed().timeline;
+        let mut reached = end;
+        for name in names {
+            reached = reached.min(self.position(name, asker).await?);
+        }
+        // A position means nothing on a timeline that began after it was read.
+        let mut limit = self.limit.lock().await;
+        if timeline == self.node.log.flushed().timeline && Some(reached) > *limit {
+            self.promise(&mut limit, Some(reached)).await?;
+        }
+        Ok(())
+    }
+
+    /// Starts to hold, if that has not happened, at what has been let through. Returns the limit.
+    async fn engage(&self) -> PgResult<Lsn> {
+        let mut limit = self.limit.lock().await;
+        if limit.is_none() {
+            let (decoder, slots) = (self.node.logical.decoder(), self.node.slots.clone());
+            decoder.hold_at(Some(Lsn::INVALID));
+            // Between two steps, the decoder has seen that.
+            decoder.call(|_| Ok(())).await?;
+            let earlier = blocking(move || slots.released()).await?;
+            let start = earlier.max(Some(decoder.position()));
+            self.promise(&mut limit, start).await?;
+        }
+        Ok(limit.unwrap_or_default())
+    }
+
+    async fn promise(&self, limit: &mut Option<Lsn>, new: Option<Lsn>) -> PgResult<()> {
+        let slots = self.node.slots.clone();
+        blocking(move || slots.set_released(new)).await?;
+        self.apply(limit, new);
+        Ok(())
+    }
+
+    fn apply(&self, limit: &mut Option<Lsn>, new: Option<Lsn>) {
+        *limit = new;
+        self.node.logical.decoder().hold_at(new);
+        self.upstream.update(|link| link.released = new);
+    }
+
+    async fn position(&self, name: &str, asker: &mut Asker) -> PgResult<Lsn> {
+        let position = match self.node.slots.get(name) {
+            Some(slot) if slot.state.physical().is_some() => slot.state.position(),
+            _ => (timeout(QUESTION_TIMEOUT, self.ask_upstream(name, asker)).await)
+                .unwrap_or_else(|_| Err(unknown("the upstream does not answer".into())))?,
+        };
+        position.ok_or_else(|| unknown(format!("slot \"{name}\" has no position")))
+    }
+
+    async fn ask_upstream(&self, name: &str, asker: &mut Asker) -> PgResult<Option<Lsn>> {
+        // Only the host that is being followed counts positions as the relay does.
+        let stream = || {
+            let link = self.upstream.link();
+            let away = || unknown("the relay is not following its upstream".into());
+            (link.state.is_connected().then_some(link.streams)).ok_or_else(away)
+        };
+        let (during, mut link) = (stream()?, self.upstream.subscribe());
+        let question = async {
+            let mut client = match asker.take() {
+                Some((opened, client)) if opened == during => client,
+                _ => self.upstream.connect("", ConnectionKind::Physical).await?,
+            };
+            let command = format!("READ_REPLICATION_SLOT {}", quote_ident(name));
+            let row = client.query_one(&command).await?;
+            *asker = Some((during, client));
+            PgResult::Ok(row)
+        };
+        let is_over = |link: &Link| !link.state.is_connected() || link.streams != during;
+        let row = tokio::select! {
+            biased;
+            _ = async { link.wait_for(is_over).await.is_ok() } => {
+                return Err(unknown("the link to the upstream broke".into()));
+            }
+            row = question => row?,
+        };
+        if row.first().is_none_or(Option::is_none) {
+            let message =
+                format!("neither the relay nor its upstream has a physical slot \"{name}\"");
+            return Err(unknown(message).with_hint("Create it, or take it out of the setting."));
+        }
+        Ok(field(&row, 1).ok())
+    }
+}
