@@ -15,7 +15,7 @@ mod source;
 mod stream;
 
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 pub use bootstrap::{create, probe, recall};
 use tokio::task::JoinHandle;
@@ -33,6 +33,9 @@ use crate::pgclient::{LinkState, Upstream, unexpected};
 use crate::settings::Settings;
 use crate::stats::Positions;
 use crate::wal::{Health, Ingest, Log};
+
+/// After a connection that lasted this long, the pauses between attempts start short again.
+const STEADY: Duration = Duration::from_secs(5);
 
 /// The receiver's task.
 pub struct Following {
@@ -94,9 +97,10 @@ impl Receiver {
     async fn run(mut self) {
         let (stop, mut backoff) = (self.stop.clone(), Backoff::default());
         while !stop.is_cancelled() {
-            let before = self.ingest.end();
+            let (before, began) = (self.position(), Instant::now());
             let outcome = self.round().await;
-            if self.ingest.end() != before {
+            let got_on = self.position() != before;
+            if got_on || began.elapsed() > STEADY {
                 backoff = Backoff::default();
             }
             let (state, error) = match &outcome {
@@ -108,16 +112,22 @@ impl Receiver {
                 Err(Obstacle::Refusal(error)) => (LinkState::Refused, Some(error.clone())),
             };
             (self.upstream).update(|link| (link.state, link.error) = (state, error));
-            if let Err(obstacle) = outcome {
+            if let Err(obstacle) = &outcome {
                 self.node.stats.upstream.failures.increment();
-                self.complaints.log(&obstacle);
+                self.complaints.log(obstacle);
+            }
+            if outcome.is_err() || !got_on {
                 let pause = backoff.next(self.node.settings.get().wal_retrieve_retry_interval);
                 stop.run_until_cancelled(tokio::time::sleep(pause)).await;
             }
         }
     }
 
-    /// One connection. `Ok` asks for the next at once.
+    fn position(&self) -> (TimelineId, Lsn) {
+        (self.node.log.flushed().timeline, self.ingest.end())
+    }
+
+    /// One connection. It is `Ok` if it ended for a change of timeline or host.
     async fn round(&mut self) -> Result<(), Obstacle> {
         let (node, stop) = (self.node.clone(), self.stop.clone());
         let settings = node.settings.get();
@@ -252,7 +262,7 @@ impl Receiver {
 
     async fn follow(&mut self, mut source: Source) -> Result<(), Obstacle> {
         let (node, upstream) = (self.node.clone(), self.upstream.clone());
-        let (start, timeline) = (self.ingest.end(), node.log.flushed().timeline);
+        let (timeline, start) = self.position();
         let settings = node.settings.get();
         let opening = open(&mut source, &settings.primary_slot_name, start, timeline);
         if !in_time(&settings, opening).await? {

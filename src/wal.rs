@@ -29,7 +29,7 @@ use std::sync::atomic::AtomicU64;
 use std::thread::{self, JoinHandle};
 
 pub use control::{Mode, Origin};
-pub use ingest::{Appended, Ingest};
+pub use ingest::Ingest;
 use parking_lot::{Condvar, Mutex};
 pub use primary::{Primary, Running};
 pub use reader::{Chunk, LogReader};

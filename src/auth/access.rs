@@ -209,7 +209,10 @@ impl Gate {
     fn for_users(users: Vec<User>) -> PgResult<Gate> {
         let model = match users.first() {
             Some(user) => user.verifier.clone(),
-            None => Verifier::new(scram::nonce()?.as_bytes(), Salt::random()?),
+            None => {
+                tracing::warn!("the users file lists no user, so nobody can log in");
+                Verifier::new(scram::nonce()?.as_bytes(), Salt::random()?)
+            }
         };
         let users = users.into_iter().map(|user| (user.name.clone(), user));
         Ok(Gate::Password(Arc::new(Accounts {

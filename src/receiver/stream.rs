@@ -207,7 +207,7 @@ fn gap_or(error: PgError) -> Obstacle {
     }
     Obstacle::refusal(
         format!("there is a gap in the WAL: {}", error.message),
-        "Copy the missing segments from an archive to the upstream's pg_wal, or start the relay \
-         with an empty data directory. Check max_slot_wal_keep_size upstream.",
+        "Copy the missing segments from an archive to the upstream's pg_wal and restart it, or \
+         start the relay with an empty data directory. Check max_slot_wal_keep_size upstream.",
     )
 }

@@ -3,8 +3,7 @@
 //! A record that has come in part is stored too, because an upstream that crashes there goes on
 //! from that byte.
 
-use walrelay_proto::wal::body::xlog;
-use walrelay_proto::wal::{Parser, Rmgr, WalError};
+use walrelay_proto::wal::{Parser, WalError};
 use walrelay_proto::{Lsn, PgResult, TimelineId};
 
 use super::Log;
@@ -16,13 +15,6 @@ pub struct Ingest {
     tip: Tip,
     /// Has been given every byte up to `tip`. `None` after it refused some.
     parser: Option<Parser>,
-}
-
-/// What the receiver needs to know of the records that it appended.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Appended {
-    /// Whether the WAL now ends with a shutdown checkpoint.
-    pub shutdown: bool,
 }
 
 impl Ingest {
@@ -38,7 +30,7 @@ impl Ingest {
 
     /// Appends WAL and has it flushed. Bytes that do not continue the log are refused as a whole.
     /// It waits while the buffer is full, and appends nothing if it is dropped meanwhile.
-    pub async fn append(&mut self, start: Lsn, bytes: &[u8]) -> PgResult<Appended> {
+    pub async fn append(&mut self, start: Lsn, bytes: &[u8]) -> PgResult<()> {
         self.log.room().await;
         if self.parser.is_none() {
             self.log.flush(self.tip.end).await;
@@ -49,7 +41,7 @@ impl Ingest {
     }
 
     /// [`Ingest::append`] without the wait for room. It blocks only after bytes were refused.
-    pub fn append_now(&mut self, start: Lsn, bytes: &[u8]) -> PgResult<Appended> {
+    pub fn append_now(&mut self, start: Lsn, bytes: &[u8]) -> PgResult<()> {
         if start != self.tip.end {
             let reason = format!("the stored WAL ends at {}", self.tip.end);
             return Err(WalError::new(start, reason).into());
@@ -59,15 +51,11 @@ impl Ingest {
             None => self.log.parser_at(self.tip)?,
         };
         let (mut tip, mut input, mut records) = (self.tip, bytes, 0);
-        let mut appended = Appended::default();
         while let Some(record) = parser.next(&mut input)? {
             tip = Tip::at(record.start, record.end);
-            appended.shutdown =
-                (record.rmgr, record.info) == (Rmgr::XLOG, xlog::CHECKPOINT_SHUTDOWN);
             records += 1;
         }
         tip.end = parser.position();
-        appended.shutdown &= tip.end == tip.record_end;
         (self.tip, self.parser) = (tip, Some(parser));
         self.log.with_buffer(|buffer| {
             buffer.bytes.extend_from_slice(bytes);
@@ -77,7 +65,7 @@ impl Ingest {
         let stats = &self.log.0.stats.wal;
         stats.records.add(records);
         stats.bytes.add(bytes.len() as u64);
-        Ok(appended)
+        Ok(())
     }
 
     /// Moves to `timeline`, whose history file is `history`, at the point where the stored WAL and
