@@ -58,7 +58,9 @@ impl Rig {
             turn
         });
         let rig = turn.get_or_insert_with(|| {
-            let rig = Rig::start(pg);
+            let rig = Rig::with(pg.cluster(), |relay| {
+                relay.set("logical_decoding_work_mem", "64kB")
+            });
             let keeper =
                 "CREATE_REPLICATION_SLOT keeper LOGICAL test_decoding (SNAPSHOT 'nothing')";
             rig.reader("postgres").logical().exec(keeper);

@@ -24,10 +24,12 @@ use crate::wal::{Holder, Log, Pin};
 const ATTEMPTS: usize = 10;
 const LONGEST_POLL: Duration = Duration::from_millis(500);
 
-/// Names arrive as they are stored, values survive a round trip, and waiting is not cut short.
+/// Names arrive as they are stored, values survive a round trip, waiting is not cut short, and
+/// no commit waits for a standby.
 const SESSION: &str = "SET client_encoding = 'SQL_ASCII'; SET extra_float_digits = 3; \
     SET datestyle = 'ISO'; SET statement_timeout = 0; SET lock_timeout = 0; \
-    SET idle_session_timeout = 0; SET default_transaction_isolation = 'read committed'";
+    SET idle_session_timeout = 0; SET synchronous_commit = local; \
+    SET default_transaction_isolation = 'read committed'";
 
 /// What a database's catalog history starts from.
 pub struct Seed {

@@ -181,7 +181,10 @@ impl Workload {
             11..13 => {
                 let id = self.next_serial();
                 self.prepared.push(id);
-                format!("PREPARE TRANSACTION 'p{id}'")
+                // Minor releases differ on a prepared transaction that wrote nothing.
+                format!(
+                    "SELECT pg_logical_emit_message(true, 'mix', ''); PREPARE TRANSACTION 'p{id}'"
+                )
             }
             _ => "COMMIT".into(),
         }

@@ -58,6 +58,7 @@ fn copy_upsert_merge_and_truncate() {
          TRUNCATE unlogged, child, temporary
          TRUNCATE unlogged
          BEGIN; TRUNCATE child, t; COPY t (k) FROM PROGRAM 'seq 3' (FREEZE); TRUNCATE child, t; COMMIT
+         CREATE TABLE lookup (k int PRIMARY KEY) WITH (user_catalog_table); INSERT INTO lookup VALUES (1); DELETE FROM lookup
          CREATE TABLE empty (); INSERT INTO empty DEFAULT VALUES",
         &["k[integer]:1500", "'again'", "TRUNCATE: restart_seqs cascade", "public.empty: INSERT:"],
     );

@@ -39,16 +39,40 @@ fn judge(pair: &mut Pair, options: &str, seed: u64, workload: &Workload) -> Opti
     native.error.is_none().then_some(native.sent.len())
 }
 
+/// Has the relay read a database's catalogs while the workload changes them.
+fn seed_under_load(relay: &Endpoint, workload: &mut Workload) {
+    workload.run(STEPS);
+    let mut creator = relay.logical();
+    creator.send_query("CREATE_REPLICATION_SLOT first LOGICAL test_decoding (SNAPSHOT 'nothing')");
+    for _ in 0..10 {
+        workload.run(STEPS / 3);
+        workload.finish();
+    }
+    creator.reply().ok();
+}
+
 fn run_seed(pg: Pg, seed: u64) -> usize {
     let mut rig = Rig::shared(pg);
     ensure_tablespace(&rig.upstream);
-    let mut workload = Workload::new(pg, &rig.upstream, seed);
+    let database = if seed % 4 == 1 {
+        format!("seed_{seed}")
+    } else {
+        "postgres".into()
+    };
+    let is_new = database != "postgres";
+    if is_new {
+        rig.upstream.exec(&format!("CREATE DATABASE {database}"));
+    }
+    let upstream = rig.upstream.db(&database);
+    let mut workload = Workload::new(pg, &upstream, seed);
+    if is_new {
+        seed_under_load(&rig.reader(&database), &mut workload);
+    }
     let two_phase = seed.is_multiple_of(3);
     workload.commits_prepared = two_phase;
-    rig.upstream
-        .exec("CREATE PUBLICATION everything FOR ALL TABLES");
+    upstream.exec("CREATE PUBLICATION everything FOR ALL TABLES");
     let mut pairs = Vec::from(
-        PLUGINS.map(|(plugin, options)| (rig.pair_in("postgres", plugin, two_phase), options)),
+        PLUGINS.map(|(plugin, options)| (rig.pair_in(&database, plugin, two_phase), options)),
     );
     let mut rng = fastrand::Rng::with_seed(!seed);
     let mut compared = 0;
@@ -79,6 +103,14 @@ fn run_seed(pg: Pg, seed: u64) -> usize {
                     .is_some()
             });
         }
+    }
+    if is_new {
+        drop((pairs, workload));
+        rig.reader(&database)
+            .logical()
+            .exec("DROP_REPLICATION_SLOT first");
+        rig.upstream
+            .exec(&format!("DROP DATABASE {database} (FORCE)"));
     }
     compared
 }
