@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use walrelay_proto::Lsn;
+use walrelay_proto::wal::SegmentSize;
 
 use super::entry::{DefinitionId, Entry, Extent};
 use super::frame::{self, FILE_HEADER_LEN};
@@ -66,6 +67,7 @@ pub struct Writer {
     defined: HashSet<DefinitionId>,
     unsynced: Vec<FileName>,
     names_changed: bool,
+    segment_bytes: u64,
 }
 
 fn create_segment(dir: &Dir, start: Lsn) -> DiskResult<OpenFile> {
@@ -126,6 +128,7 @@ impl Writer {
             defined,
             unsynced: Vec::new(),
             names_changed: false,
+            segment_bytes: SEGMENT_BYTES,
         }
     }
 
@@ -166,6 +169,12 @@ impl Writer {
         // A segment's index is found from the end of its file, so the cut must last.
         writer.note_written();
         Ok(writer)
+    }
+
+    /// Where WAL segments are small, so that space is given back in small steps, these are too.
+    pub fn beside(mut self, wal: SegmentSize) -> Writer {
+        self.segment_bytes = SEGMENT_BYTES.min(wal.bytes() / 2);
+        self
     }
 
     pub fn log(&self) -> &ChangeLog {
@@ -259,7 +268,7 @@ impl Writer {
         for (lsn, end, extent) in self.new_entries.drain(..) {
             segment.add(lsn, end, extent);
         }
-        let full = segment.bytes() >= SEGMENT_BYTES;
+        let full = segment.bytes() >= self.segment_bytes;
         drop(guard);
 
         self.log.0.changed.send_replace(());

@@ -111,7 +111,8 @@ impl Engine {
         for (coverage, mark) in self.state.databases.clone() {
             let oid = coverage.database;
             let writer = Writer::open(self.dir.sub(&state::log_name(oid)), mark, point.decoded)?;
-            let mut database = Database::new(coverage, writer);
+            let mut database =
+                Database::new(coverage, writer.beside(self.log.layout().segment_size));
             if self.log.mode() == Mode::Relay && !database.coverage.is_lost() {
                 match self.load_catalog(oid, point.restart.max(database.coverage.from)) {
                     Ok(catalog) => {
@@ -372,7 +373,10 @@ impl Engine {
         };
         self.reassembly.coverage_changed = true;
         let entry = self.reassembly.databases.entry(oid);
-        Ok(entry.or_insert(Database::new(coverage, writer)))
+        Ok(entry.or_insert(Database::new(
+            coverage,
+            writer.beside(self.log.layout().segment_size),
+        )))
     }
 
     /// Says that every transaction that began before the database's capture ended before `lsn`.

@@ -243,6 +243,31 @@ impl FaultyDisk {
         })))
     }
 
+    /// Copies a real directory in, as if it had been synced.
+    pub fn load(&self, real: &Path) {
+        let state = &mut *self.0.lock();
+        let mut dirs = vec![real.to_owned()];
+        while let Some(dir) = dirs.pop() {
+            for path in dir.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+                let node = if path.is_dir() {
+                    dirs.push(path.clone());
+                    Node::Dir
+                } else {
+                    let durable = std::fs::read(&path).unwrap();
+                    Node::File(Arc::new(Mutex::new(Inode {
+                        visible: durable.clone(),
+                        durable,
+                        unsynced: Vec::new(),
+                    })))
+                };
+                state
+                    .durable
+                    .insert(Path::new(ROOT).join(path.strip_prefix(real).unwrap()), node);
+            }
+        }
+        state.visible = state.durable.clone();
+    }
+
     pub fn dir(&self) -> Dir {
         Dir::new(Arc::new(self.clone()), ROOT)
     }

@@ -4,27 +4,52 @@
 //! that must keep every promise made before it. `WALRELAY_SEEDS` sets how many seeds run, and
 //! `WALRELAY_SEED` the first, so a failure is replayed with its seed and a count of one.
 
+mod consumer;
 mod disk;
 mod promises;
+mod recording;
+mod server;
 mod source;
 mod world;
 
 use std::collections::BTreeSet;
 
+use anyhow::Result;
 use disk::{FaultyDisk, Site};
+use recording::Recording;
+use source::Source;
+use walrelay::wal::Mode;
+use walrelay_integration::env_or;
+use world::World;
 
-fn variable(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |text| text.parse().expect(name))
+/// A new data directory's life.
+fn live(seed: u64, disk: &FaultyDisk) -> Result<()> {
+    let world = |mode| World::new(seed, disk, Source::new(mode), None);
+    match seed % 3 {
+        0 => world(Mode::Primary).live(),
+        1 => world(Mode::Primary).live_after_interrupted_release(),
+        _ => world(Mode::Relay).live(),
+    }
+}
+
+fn run_seeds(count: u64, live: impl Fn(u64, &FaultyDisk) -> Result<()>) {
+    let first = env_or("WALRELAY_SEED", 0);
+    for seed in first..first + env_or("WALRELAY_SEEDS", count) {
+        if let Err(violation) = live(seed, &FaultyDisk::new(seed, None)) {
+            panic!("seed {seed}: {violation:#}");
+        }
+    }
 }
 
 #[test]
 fn no_fault_breaks_a_promise() {
-    let first = variable("WALRELAY_SEED", 0);
-    for seed in first..first + variable("WALRELAY_SEEDS", 300) {
-        if let Err(violation) = world::live(seed, &FaultyDisk::new(seed, None)) {
-            panic!("seed {seed}: {violation:#}");
-        }
-    }
+    run_seeds(300, live);
+}
+
+#[test]
+fn no_fault_changes_what_a_relay_decodes_through_ddl_and_a_failover() {
+    let recording = Recording::make();
+    run_seeds(3, |seed, disk| recording.live(seed, disk));
 }
 
 /// Whether the comment above a sync says that no promise rests on it.
@@ -42,22 +67,20 @@ fn leaving_out_any_one_sync_breaks_a_promise() {
     let mut sites = BTreeSet::<Site>::new();
     for seed in 0..30 {
         let disk = FaultyDisk::new(seed, None);
-        world::live(seed, &disk).unwrap();
+        live(seed, &disk).unwrap();
         sites.extend(disk.sites());
     }
-    assert!(sites.len() >= 9, "too few syncs were reached: {sites:?}");
+    assert!(sites.len() >= 12, "too few syncs were reached: {sites:?}");
     sites.retain(|site| !serves_speed_alone(site));
     sites.retain(|&site| {
-        let breaks = |seed| {
-            Some((
-                seed,
-                world::live(seed, &FaultyDisk::new(seed, Some(site))).err()?,
-            ))
-        };
-        let found = (0..1000).find_map(breaks);
+        let breaks = |seed| Some((seed, live(seed, &FaultyDisk::new(seed, Some(site))).err()?));
+        let found = (0..env_or("WALRELAY_SEARCH", 2000)).find_map(breaks);
         found
             .inspect(|(seed, violation)| {
-                println!("without {site}, seed {seed}: {}", violation.root_cause())
+                println!(
+                    "without {site}, seed {seed}: {:.150}",
+                    violation.root_cause().to_string()
+                )
             })
             .is_none()
     });

@@ -1,126 +1,190 @@
 //! Where a log's WAL comes from, and what has been promised about it.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 use bytes::BytesMut;
 use fastrand::Rng;
-use walrelay::wal::{Ingest, Log, Mode, Primary};
-use walrelay_proto::wal::{Batch, Encoder, Layout, Message, Outcome, SegmentSize};
-use walrelay_proto::{Lsn, Oid, PgResult, PgVersion, TimelineId, Timestamp, Xid};
+use walrelay::wal::{Ingest, Log, Mode, Primary, Running};
+use walrelay_proto::wal::body::{LogicalMessage, XactKind, XactRecord};
+use walrelay_proto::wal::{Batch, Encoder, Layout, Message, Outcome, Parser, Rmgr, SegmentSize};
+use walrelay_proto::{Lsn, PgResult, PgVersion, TimelineId, Timestamp, Xid};
+
+use crate::consumer::{DATABASE, Delivery};
 
 pub const LAYOUT: Layout = Layout {
     version: PgVersion::V18,
     system_id: 7,
     segment_size: SegmentSize::MIN,
 };
-const START: Lsn = Lsn(1 << 20);
 
-fn offset(lsn: Lsn) -> usize {
-    lsn.since(START) as usize
-}
-
-fn transaction(xid: Xid, random: &mut Rng) -> Batch {
-    let length = match random.u8(..40) {
+fn message(batch: &mut Batch, xid: Xid, random: &mut Rng) {
+    let length = match random.u8(..20) {
         0 => random.usize(..1_300_000),
-        1..10 => random.usize(..30_000),
+        1..4 => random.usize(..300_000),
+        4..8 => random.usize(..30_000),
         _ => random.usize(..600),
     };
-    let (database, content) = (Oid(5), &vec![random.u8(1..); length]);
-    let mut batch = Batch::default();
+    let content = &vec![random.u8(1..); length];
     batch.message(&Message {
-        database,
+        database: DATABASE,
         xid,
         top_xid: None,
         transactional: true,
         prefix: b"p",
         content,
     });
-    batch.commit(&Outcome {
-        database,
+}
+
+fn outcome(xid: Xid) -> Outcome<'static> {
+    Outcome {
+        database: DATABASE,
         xid,
         subxacts: &[],
         time: Timestamp(0),
-    });
-    batch
+    }
 }
 
-/// One timeline of a relay's upstream, from the start of the WAL.
+/// One timeline's WAL, and what a logical consumer must get from it.
 #[derive(Clone)]
-struct Timeline {
-    id: TimelineId,
-    history: String,
-    fork: Lsn,
-    wal: BytesMut,
-    /// Where it can fork: the start and the end of some records.
-    records: Vec<(Lsn, Lsn)>,
+pub struct Timeline {
+    pub id: TimelineId,
+    pub history: String,
+    pub fork: Lsn,
+    pub start: Lsn,
+    pub wal: BytesMut,
+    pub deliveries: Vec<Delivery>,
 }
 
 impl Timeline {
-    fn write(&mut self, xid: Xid, random: &mut Rng) {
-        let (last, end) = *self.records.last().unwrap();
-        let mut encoder = Encoder::new(LAYOUT, self.id, last, end);
-        match random.u8(..20) {
-            0 => drop(encoder.switch(&mut self.wal)),
-            _ => encoder.append(&mut transaction(xid, random), &mut self.wal),
-        }
-        self.records.push((encoder.last_record(), encoder.end()));
+    pub fn end(&self) -> Lsn {
+        self.start + self.wal.len() as u64
     }
 
-    fn fork(&self, record: usize) -> Timeline {
-        let fork = self.records[record].1;
+    pub fn between(&self, from: Lsn, upto: Lsn) -> &[u8] {
+        &self.wal[from.since(self.start) as usize..upto.since(self.start) as usize]
+    }
+
+    pub fn fork_at(&self, fork: Lsn) -> Timeline {
         Timeline {
             id: TimelineId(self.id.0 + 1),
             history: format!("{}{}\t{fork}\tpromoted\n", self.history, self.id),
             fork,
-            wal: self.wal[..offset(fork)].into(),
-            records: self.records[..=record].to_vec(),
+            start: self.start,
+            wal: self.between(self.start, fork).into(),
+            deliveries: Vec::new(),
         }
     }
 }
 
 /// The writing side of a running log.
 pub enum Writer {
-    Primary(Primary),
+    Primary {
+        primary: Primary,
+        open: Vec<Running>,
+    },
     Relay(Ingest),
 }
 
+enum Kind {
+    /// The timeline is what the log has published, learned by reading it.
+    Primary {
+        parser: Box<Parser>,
+        open: HashMap<Xid, u32>,
+        highest: Xid,
+    },
+    /// A made-up upstream that forks often. It has the start and end of some of its records.
+    Invented { records: Vec<(Lsn, Lsn)> },
+    /// A real upstream's WAL, and the timeline to which it fails over.
+    Recorded { failover: Option<Arc<Timeline>> },
+}
+
 pub struct Source {
-    pub mode: Mode,
-    /// All that a primary has published; or the upstream's timeline that a relay is on.
+    kind: Kind,
     current: Timeline,
     /// The timeline to which the upstream has moved, until the relay has too.
     next: Option<Timeline>,
     /// Recovery must reach this far.
     promised: Lsn,
-    /// The transactions that a primary has appended in this run, and where they end.
-    appended: Vec<(Xid, Lsn)>,
-    /// The highest that a primary has published, or that an upstream has used.
-    xid: Xid,
 }
 
 impl Source {
     pub fn new(mode: Mode) -> Source {
+        let start = Lsn(1 << 20);
+        let kind = match mode {
+            Mode::Primary => Kind::Primary {
+                parser: Parser::new(LAYOUT, start).into(),
+                open: HashMap::new(),
+                highest: Xid(2),
+            },
+            Mode::Relay => Kind::Invented {
+                records: vec![(Lsn::INVALID, start)],
+            },
+        };
+        let (history, wal, deliveries) = Default::default();
         let current = Timeline {
             id: TimelineId(1),
-            history: String::new(),
-            fork: START,
-            wal: BytesMut::new(),
-            records: vec![(Lsn::INVALID, START)],
+            history,
+            fork: start,
+            start,
+            wal,
+            deliveries,
         };
         Source {
-            mode,
+            kind,
             current,
             next: None,
-            promised: START,
-            appended: Vec::new(),
-            xid: Xid(2),
+            promised: start,
+        }
+    }
+
+    pub fn recorded(first: Timeline, second: Arc<Timeline>) -> Source {
+        Source {
+            kind: Kind::Recorded {
+                failover: Some(second),
+            },
+            promised: first.start,
+            current: first,
+            next: None,
+        }
+    }
+
+    pub fn mode(&self) -> Mode {
+        if matches!(self.kind, Kind::Primary { .. }) {
+            Mode::Primary
+        } else {
+            Mode::Relay
+        }
+    }
+
+    pub fn deliveries(&self) -> &[Delivery] {
+        &self.current.deliveries
+    }
+
+    /// No failover will take back what lies before this.
+    pub fn lasting(&self) -> Lsn {
+        match (&self.next, &self.kind) {
+            (Some(next), _) => next.fork,
+            (
+                _,
+                Kind::Recorded {
+                    failover: Some(next),
+                },
+            ) => next.fork,
+            _ => Lsn::MAX,
         }
     }
 
     /// Checks a log that has just been opened, and takes it over.
     pub fn recovered(&mut self, log: &Log) -> Result<Writer> {
         let flushed = log.flushed();
-        if let Some(next) = self.next.take_if(|next| next.id == flushed.timeline) {
-            self.move_to(next);
+        if self
+            .next
+            .as_ref()
+            .is_some_and(|next| next.id == flushed.timeline)
+        {
+            self.move_on();
         }
         ensure!(
             flushed.timeline == self.current.id,
@@ -134,100 +198,157 @@ impl Source {
             flushed.lsn,
             self.promised
         );
-        self.appended.clear();
-        Ok(match self.mode {
-            Mode::Primary => {
-                ensure!(
-                    flushed.lsn == flushed.record_end,
-                    "a primary published part of a record"
-                );
-                let primary = Primary::new(log.clone());
-                ensure!(
-                    primary.next_xid().xid().0 > self.xid.0,
-                    "transaction {} would be reused",
-                    self.xid
-                );
-                Writer::Primary(primary)
-            }
-            Mode::Relay => Writer::Relay(Ingest::new(log.clone())),
+        self.observe(log)?;
+        let stored = read(log, log.oldest())?;
+        let known = flushed.lsn <= self.current.end();
+        ensure!(
+            known && stored == self.current.between(log.oldest(), flushed.lsn),
+            "published WAL has changed"
+        );
+
+        let Kind::Primary { highest, .. } = self.kind else {
+            return Ok(Writer::Relay(Ingest::new(log.clone())));
+        };
+        let primary = Primary::new(log.clone());
+        ensure!(
+            flushed.lsn == flushed.record_end,
+            "a primary published part of a record"
+        );
+        ensure!(
+            primary.next_xid().xid().0 > highest.0,
+            "transaction {highest} would be reused"
+        );
+        Ok(Writer::Primary {
+            primary,
+            open: Vec::new(),
         })
     }
 
-    fn move_to(&mut self, next: Timeline) {
-        self.promised = self.promised.min(next.fork);
-        self.current = next;
+    fn move_on(&mut self) {
+        self.current = self.next.take().unwrap();
+        self.promised = self.promised.min(self.current.fork);
+        if let Kind::Invented { records } = &mut self.kind {
+            records.retain(|(_, end)| *end <= self.current.fork);
+        }
     }
 
-    /// Takes what the log has published as promised. A primary's new bytes are read from its tail.
+    /// Takes what the log has published as promised. A primary's new bytes come from memory.
     pub fn observe(&mut self, log: &Log) -> Result<()> {
-        let flushed = log.flushed().lsn;
-        if self.mode == Mode::Relay {
+        let Kind::Primary {
+            parser,
+            open,
+            highest,
+        } = &mut self.kind
+        else {
             self.promised = self.promised.max(log.acknowledgeable());
             return Ok(());
-        }
-        ensure!(flushed >= self.promised, "the flush position moved back");
-        self.promised = flushed;
-        if let Some((xid, _)) = self.appended.iter().rfind(|(_, end)| *end <= flushed) {
-            self.xid = *xid;
-        }
-        let known = START + self.current.wal.len() as u64;
-        self.current.wal.extend_from_slice(&read(log, known)?);
-        Ok(())
-    }
-
-    /// Checks that every stored byte is what it was when it was published.
-    pub fn compare(&self, log: &Log) -> Result<()> {
-        let (stored, expected) = (
-            read(log, log.oldest())?,
-            &self.current.wal[offset(log.oldest())..],
+        };
+        ensure!(
+            log.flushed().lsn >= self.promised,
+            "the flush position moved back"
         );
-        ensure!(expected.starts_with(&stored), "published WAL has changed");
+        self.promised = log.flushed().lsn;
+        let fresh = read(log, self.current.end())?;
+        self.current.wal.extend_from_slice(&fresh);
+        let mut input = &fresh[..];
+        while let Some(record) = parser.next(&mut input)? {
+            let (xid, main) = (record.xid, record.contents()?.main);
+            highest.0 = highest.0.max(xid.0);
+            if record.rmgr == Rmgr::LOGICAL_MESSAGE {
+                let checksum = open.entry(xid).or_default();
+                *checksum = crc32c::crc32c_append(*checksum, LogicalMessage::read(main)?.content);
+            } else if record.rmgr == Rmgr::XACT
+                && XactRecord::read(LAYOUT.version, record.info, main)?
+                    .is_some_and(|end| end.kind == XactKind::Commit)
+            {
+                self.current.deliveries.push(Delivery {
+                    start: record.start,
+                    end: record.end,
+                    xid,
+                    checksum: open[&xid],
+                });
+            }
+        }
         Ok(())
     }
 
     /// Appends something, or has the upstream fail over, or follows it to its new timeline.
     pub fn write(&mut self, writer: &mut Writer, log: &Log, random: &mut Rng) -> PgResult<()> {
         match writer {
-            Writer::Primary(primary) if random.u8(..20) == 0 => drop(primary.switch()),
-            Writer::Primary(primary) => {
-                let xid = primary.begin().xid().xid();
-                self.appended.push((
-                    xid,
-                    primary.append(&mut transaction(xid, random), random.bool()),
-                ));
-            }
             Writer::Relay(ingest) => return self.stream(ingest, log, random),
+            Writer::Primary { primary, .. } if random.u8(..20) == 0 => drop(primary.switch()),
+            Writer::Primary { primary, open } => {
+                let index = random.usize(..=open.len());
+                let running = if index < open.len() {
+                    open.remove(index)
+                } else {
+                    primary.begin()
+                };
+                let (mut batch, xid) = (Batch::default(), running.xid().xid());
+                message(&mut batch, xid, random);
+                match random.u8(..8) {
+                    0 => batch.abort(&outcome(xid)),
+                    1 | 2 => open.push(running),
+                    _ => batch.commit(&outcome(xid)),
+                }
+                primary.append(&mut batch, random.bool());
+            }
         }
         Ok(())
     }
 
     fn stream(&mut self, ingest: &mut Ingest, log: &Log, random: &mut Rng) -> PgResult<()> {
-        if let Some(next) = self.next.as_ref().filter(|next| ingest.end() >= next.fork) {
-            log.flush_now().map_err(|error| error.into_inner())?;
-            ingest.switch_timeline_now(next.id, next.history.as_bytes())?;
-            let next = self.next.take().unwrap();
-            self.move_to(next);
-            return Ok(());
-        }
-        let records = self.current.records.len();
-        if self.next.is_none() && random.u8(..10) == 0 {
-            let next = self
-                .current
-                .fork(records - 1 - random.usize(..records.min(4)));
-            // Two segments are always kept, so the fork stays within what is stored.
-            let near = offset(next.fork) + (1 << 20) >= self.current.wal.len();
-            self.next = (near && next.fork > self.current.fork).then_some(next);
-        } else if self.next.is_none() {
-            self.xid.0 += 1;
-            self.current.write(self.xid, random);
+        let from = ingest.end();
+        match &self.next {
+            Some(next) if from >= next.fork => {
+                log.flush_now().map_err(|error| error.into_inner())?;
+                ingest.switch_timeline_now(next.id, next.history.as_bytes())?;
+                self.move_on();
+                return Ok(());
+            }
+            Some(_) => {}
+            None => self.advance_upstream(from, random),
         }
         // An upstream cuts a record only at a page boundary.
-        let (from, mut upto) = (ingest.end(), START + self.current.wal.len() as u64);
-        if random.u8(..4) == 0 {
-            upto = Lsn(random.u64(from.0..=upto.0)).align_down(8192).max(from);
+        let most = match self.kind {
+            Kind::Recorded { .. } => random.u64(..self.current.wal.len() as u64 / 8),
+            _ if random.u8(..4) == 0 => random.u64(..=self.current.end().since(from)),
+            _ => u64::MAX,
+        };
+        let upto = (from + most)
+            .align_down(8192)
+            .clamp(from, self.current.end());
+        ingest
+            .append_now(from, self.current.between(from, upto))
+            .map(drop)
+    }
+
+    fn advance_upstream(&mut self, received: Lsn, random: &mut Rng) {
+        let current = &mut self.current;
+        match &mut self.kind {
+            Kind::Invented { records } if random.u8(..10) == 0 => {
+                let (_, fork) = records[records.len() - 1 - random.usize(..records.len().min(4))];
+                // Two segments are always kept, so this fork lies within what is stored.
+                let possible = current.end().since(fork) <= 1 << 20 && fork > current.fork;
+                self.next = possible.then(|| current.fork_at(fork));
+            }
+            Kind::Invented { records } => {
+                let ((last, end), mut batch) = (*records.last().unwrap(), Batch::default());
+                let mut encoder = Encoder::new(LAYOUT, current.id, last, end);
+                if random.u8(..20) == 0 {
+                    encoder.switch(&mut current.wal);
+                } else {
+                    message(&mut batch, Xid(3), random);
+                    encoder.append(&mut batch, &mut current.wal);
+                }
+                records.push((encoder.last_record(), encoder.end()));
+            }
+            Kind::Recorded { failover } => {
+                let due = failover.take_if(|next| received >= next.fork && random.u8(..3) == 0);
+                self.next = due.as_deref().cloned();
+            }
+            Kind::Primary { .. } => {}
         }
-        ingest.append_now(from, &self.current.wal[offset(from)..offset(upto)])?;
-        Ok(())
     }
 }
 

@@ -4,97 +4,137 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use walrelay::backend::{Backends, Pid};
 use walrelay::catalog::Databases;
-use walrelay::settings::{Settings, SharedSettings};
-use walrelay::slots::{PhysicalSlot, SlotKind, SlotState, Slots};
-use walrelay::stats::Stats;
+use walrelay::decode::{self, Engine};
+use walrelay::slots::{LogicalSlot, PhysicalSlot, SlotKind};
 use walrelay::wal::{self, Health, Log, Mode, Origin};
-use walrelay_proto::{Lsn, Oid, PgResult};
+use walrelay_proto::{Lsn, PgResult};
 
+use crate::consumer::{self, DATABASE, SLOT};
 use crate::disk::{Fault, FaultyDisk, Operation};
 use crate::promises::Promises;
+use crate::server::Server;
 use crate::source::{LAYOUT, Source, Writer};
 
 const RUNS: usize = 8;
-const OWNER: Pid = Pid(1);
+/// What a server can do next, and how likely each is.
+const STEPS: [(&str, usize); 14] = [
+    ("write", 9),
+    ("flush", 6),
+    ("prepare", 1),
+    ("mark", 1),
+    ("trim", 1),
+    ("slot", 2),
+    ("save", 1),
+    ("database", 1),
+    ("hold back", 1),
+    ("decode", 3),
+    ("decode a little", 1),
+    ("checkpoint", 2),
+    ("consumer", 2),
+    ("release", 1),
+];
+const RELEASED: &str = "the limit on logical output";
 
-/// The storage of a running server, without its threads.
-struct Server {
-    log: Log,
-    slots: Slots,
-    databases: Databases,
+fn released(server: &Server) -> PgResult<BTreeMap<String, Lsn>> {
+    Ok(server
+        .slots
+        .released()?
+        .map(|lsn| (RELEASED.to_owned(), lsn))
+        .into_iter()
+        .collect())
 }
 
-impl Server {
-    fn slot_positions(&self) -> BTreeMap<String, Option<Lsn>> {
-        let slots = self.slots.list().into_iter();
-        slots
-            .map(|slot| (slot.state.name.clone(), slot.state.position()))
-            .collect()
-    }
-
-    fn database_names(&self) -> BTreeMap<String, ()> {
-        let created = self
-            .databases
-            .list()
-            .into_iter()
-            .filter(|(_, oid)| *oid != Oid(5));
-        created.map(|(name, _)| (name, ())).collect()
-    }
-}
-
-struct World<'a> {
+pub struct World<'a> {
     disk: &'a FaultyDisk,
     random: Rng,
     source: Source,
     slots: Promises<Option<Lsn>>,
     databases: Promises<()>,
+    released: Promises<Lsn>,
     /// Whether a server has ever started.
     created: bool,
     /// What has happened, for the report of a violation.
     story: Vec<String>,
 }
 
-/// The error is a broken promise, with the events that led to it.
-pub fn live(seed: u64, disk: &FaultyDisk) -> Result<()> {
-    let mode = if seed.is_multiple_of(2) {
-        Mode::Primary
-    } else {
-        Mode::Relay
-    };
-    let mut world = World {
-        disk,
-        random: Rng::with_seed(!seed),
-        source: Source::new(mode),
-        slots: Promises::default(),
-        databases: Promises::default(),
-        created: false,
-        story: vec![mode.to_string()],
-    };
-    world.live().with_context(|| world.story.join(", "))
-}
-
 impl World<'_> {
-    fn live(&mut self) -> Result<()> {
-        for _ in 0..RUNS {
+    /// `consumer` is the position of the logical slot, if the disk has a data directory already.
+    pub fn new(seed: u64, disk: &FaultyDisk, source: Source, consumer: Option<Lsn>) -> World<'_> {
+        let mut slots = Promises::default();
+        slots.promise(
+            consumer
+                .map(|lsn| (SLOT.to_owned(), Some(lsn)))
+                .into_iter()
+                .collect(),
+        );
+        let story = vec![source.mode().to_string()];
+        World {
+            disk,
+            random: Rng::with_seed(!seed),
+            source,
+            slots,
+            databases: Promises::default(),
+            released: Promises::default(),
+            created: consumer.is_some(),
+            story,
+        }
+    }
+
+    /// The error is a broken promise, with the events that led to it.
+    pub fn live(mut self) -> Result<()> {
+        self.all_runs().with_context(|| self.story.join(", "))
+    }
+
+    /// Begins a primary's life with crashes that chance seldom brings: the process dies while
+    /// it gives up change log, and the power goes right after the restart.
+    pub fn live_after_interrupted_release(mut self) -> Result<()> {
+        let interrupted = self.interrupt_release();
+        interrupted.with_context(|| self.story.join(", "))?;
+        self.live()
+    }
+
+    fn interrupt_release(&mut self) -> Result<()> {
+        let mut server = self.open()?;
+        let mut writer = self.check(&mut server)?;
+        let steps = [
+            &["consumer"][..],
+            &["write"; 20],
+            &["flush", "decode", "checkpoint", "consumer", "save"],
+        ];
+        for step in steps.concat() {
+            self.step(step, &mut server, &mut writer)?;
+        }
+        self.source.observe(&server.log)?;
+        self.disk
+            .plan(Fault::Death, self.random.u32(..2), Operation::Sync);
+        let released = server.release_changes();
+        self.excuse(released, 0)?;
+        drop((server, writer));
+        self.disk.heal();
+        self.open()?;
+        self.disk.lose_power();
+        Ok(())
+    }
+
+    fn all_runs(&mut self) -> Result<()> {
+        for run in 1..=RUNS {
             if !self.created && self.random.bool() {
                 self.plan_fault(15);
             } else if self.random.u8(..5) == 0 {
-                self.plan_fault(40);
+                self.plan_fault(80);
             }
             self.run()?;
             self.disk.heal();
-            if self.random.bool() {
+            if self.random.bool() || run == RUNS {
                 self.story.push("POWER LOSS".into());
                 self.disk.lose_power();
             }
         }
-        self.run()?;
-        self.disk.heal();
-        self.disk.lose_power();
-        let server = self.open().context("the last recovery failed")?;
-        self.check(&server)?;
+        let mut server = self.open().context("the last recovery failed")?;
+        self.check(&mut server)?;
+        server.decoder(consumer::catch_up)?;
+        self.check_changes(&mut server)?;
         wal::verify(&self.disk.dir(), |_, _| {})?;
         Ok(())
     }
@@ -123,67 +163,90 @@ impl World<'_> {
     }
 
     fn open(&mut self) -> PgResult<Server> {
-        let (dir, stats) = (self.disk.dir(), Stats::default());
-        let settings = SharedSettings::new(Settings {
-            max_wal_size: 2 << 20,
-            ..Settings::default()
-        });
+        let dir = self.disk.dir();
         if !self.created && Log::identify(&dir)?.is_none() {
             Log::create(
                 &dir,
                 &Origin {
-                    mode: self.source.mode,
+                    mode: self.source.mode(),
                     ..Origin::primary(LAYOUT)
                 },
             )?;
         }
-        let log = Log::open(&dir, settings.clone(), stats.clone())?;
-        let slots = Slots::open(&dir, log.clone(), settings, stats, Backends::default())?;
-        let databases = Databases::open(&dir)?;
-        self.created = true;
-        Ok(Server {
-            log,
-            slots,
-            databases,
-        })
+        Server::open(&dir).inspect(|_| self.created = true)
     }
 
     /// Checks a server that has just recovered.
-    fn check(&mut self, server: &Server) -> Result<Writer> {
+    fn check(&mut self, server: &mut Server) -> Result<Writer> {
         self.disk.heal();
         let writer = self.source.recovered(&server.log)?;
-        self.source.observe(&server.log)?;
-        self.source.compare(&server.log)?;
         self.slots.recovered(server.slot_positions())?;
-        self.databases.recovered(server.database_names())?;
+        self.released.recovered(released(server)?)?;
+        self.databases.recovered(server.created_databases())?;
+        self.check_changes(server)?;
+        for (_, entries) in decode::verify(&self.disk.dir())? {
+            entries?;
+        }
         Ok(writer)
+    }
+
+    /// The slot must get exactly what committed between its position and the decoder's.
+    fn check_changes(&self, server: &mut Server) -> Result<()> {
+        let Some(&Some(from)) = server.slot_positions().get(SLOT) else {
+            return Ok(());
+        };
+        let (found, upto) = server
+            .decoder(|engine| Ok((consumer::deliveries(engine, from)?, engine.position())))?;
+        ensure!(
+            upto <= server.log.flushed().lsn,
+            "WAL up to {upto} was decoded, which is not flushed"
+        );
+        let all = self.source.deliveries().iter().copied();
+        let expected: Vec<_> = all
+            .filter(|delivery| (from..upto).contains(&delivery.start))
+            .collect();
+        ensure!(
+            found == expected,
+            "from {from} to {upto} the slot gets {found:?}, not {expected:?}"
+        );
+        Ok(())
     }
 
     fn run(&mut self) -> Result<()> {
         self.story.push("\nstart".into());
         let failures = self.disk.failures();
         let opened = self.open();
-        let Some(server) = self.excuse(opened, failures)? else {
+        let Some(mut server) = self.excuse(opened, failures)? else {
             return Ok(());
         };
-        let mut writer = self.check(&server)?;
+        let mut writer = self.check(&mut server)?;
         let steps = if self.random.u8(..3) == 0 {
             0
         } else {
-            self.random.u32(..30)
+            self.random.u32(..50)
         };
         if self.random.u8(..4) > 0 {
-            self.plan_fault(1 + 2 * steps);
+            self.plan_fault(1 + 3 * steps);
         }
+        let weighted = STEPS.map(|(step, weight)| vec![step; weight]).concat();
         for _ in 0..steps {
-            let stepped = self.step(&server, &mut writer);
+            let step = weighted[self.random.usize(..weighted.len())];
+            let stepped = self.step(step, &mut server, &mut writer);
             let failed = self.excuse(stepped, failures)?.is_none();
             self.source.observe(&server.log)?;
-            let needed = server.slot_positions().into_values().flatten().min();
-            let kept = needed.is_none_or(|needed| needed >= server.log.oldest());
-            ensure!(kept, "WAL that a slot needs was removed");
+            for slot in server
+                .slots
+                .list()
+                .iter()
+                .filter(|slot| slot.state.physical().is_some())
+            {
+                ensure!(
+                    slot.state.position() >= Some(server.log.oldest()),
+                    "WAL that a slot needs was removed"
+                );
+            }
             if self.disk.is_dead() {
-                break;
+                return Ok(());
             }
             // The server goes on, with every chance to turn the failure into a false success.
             if failed && self.random.bool() {
@@ -196,45 +259,25 @@ impl World<'_> {
                 self.source.observe(&server.log)?;
             }
         }
-        Ok(())
+        self.disk.heal();
+        self.check_changes(&mut server)
     }
 
-    fn step(&mut self, server: &Server, writer: &mut Writer) -> PgResult<()> {
-        let (log, name) = (&server.log, format!("n{}", self.random.u8(..3)));
-        let choice = self.random.u8(..20);
-        let mut tell = |what: &str| self.story.push(what.into());
-        match choice {
-            0..7 => {
-                tell("write");
-                self.source.write(writer, log, &mut self.random)?;
-            }
-            7..12 => {
-                tell("flush");
-                log.flush_now().map_err(|error| error.into_inner())?;
-            }
-            12 => {
-                tell("prepare");
-                log.prepare_ahead()?;
-            }
-            13 => {
-                tell("mark");
-                log.record_mark()?;
-            }
-            14 => {
-                tell("trim");
-                log.trim()?;
-            }
-            15..18 => {
-                tell("slot");
-                self.change_slot(server, &name)?;
-            }
-            18 => {
-                tell("save");
+    fn step(&mut self, step: &str, server: &mut Server, writer: &mut Writer) -> PgResult<()> {
+        let name = format!("test_{}", self.random.u8(..3));
+        self.story.push(step.into());
+        match step {
+            "write" => self.source.write(writer, &server.log, &mut self.random)?,
+            "flush" => server.log.flush_now().map_err(|error| error.into_inner())?,
+            "prepare" => server.log.prepare_ahead()?,
+            "mark" => server.log.record_mark()?,
+            "trim" => server.log.trim()?,
+            "slot" => self.change_physical_slot(server, &name)?,
+            "save" => {
                 server.slots.save_now()?;
                 self.slots.promise(server.slot_positions());
             }
-            _ => {
-                tell("database");
+            "database" => {
                 let exists = server.databases.oid(&name).is_ok();
                 self.databases.attempt(&name, (!exists).then_some(()));
                 let change = if exists {
@@ -243,36 +286,94 @@ impl World<'_> {
                     Databases::create
                 };
                 change(&server.databases, &name)?;
-                self.databases.promise(server.database_names());
+                self.databases.promise(server.created_databases());
             }
+            "hold back" => {
+                let limit = self.random.bool().then(|| server.log.flushed().lsn);
+                self.released.attempt(RELEASED, limit);
+                server.slots.set_released(limit)?;
+                self.released.promise(released(server)?);
+            }
+            "decode" => drop(server.decoder(consumer::catch_up)?),
+            "decode a little" => drop(server.decoder(|engine| engine.step(Lsn::MAX))?),
+            "checkpoint" => server.decoder(Engine::checkpoint)?,
+            "consumer" => self.change_logical_slot(server, writer)?,
+            _ => server.release_changes()?,
         }
         Ok(())
     }
 
-    /// Creates, moves or drops a physical slot.
-    fn change_slot(&mut self, server: &Server, name: &str) -> PgResult<()> {
+    fn create_slot(
+        &mut self,
+        server: &Server,
+        name: &str,
+        at: Option<Lsn>,
+        kind: SlotKind,
+    ) -> PgResult<()> {
+        self.slots.attempt(name, Some(at));
+        server.create_slot(name, kind)?;
+        self.slots.promise(server.slot_positions());
+        Ok(())
+    }
+
+    fn drop_slot(&mut self, server: &Server, name: &str) -> PgResult<()> {
+        self.slots.attempt(name, None);
+        server.drop_slot(name)?;
+        self.slots.promise(server.slot_positions());
+        Ok(())
+    }
+
+    fn change_physical_slot(&mut self, server: &Server, name: &str) -> PgResult<()> {
         let restart = Some(server.log.flushed().record_end);
         if server.slots.get(name).is_none() {
-            self.slots.attempt(name, Some(restart));
             let kind = SlotKind::Physical(PhysicalSlot {
                 restart,
                 ..PhysicalSlot::default()
             });
-            server
-                .slots
-                .create(SlotState::new(name, false, kind), OWNER)?
-                .persist_now()?;
-        } else if self.random.u8(..3) == 0 {
-            self.slots.attempt(name, None);
-            server.slots.acquire(name, OWNER)?.remove_now()?;
-        } else {
-            self.slots.attempt(name, Some(restart));
-            server
-                .slots
-                .update(name, |slot| slot.physical_mut().unwrap().restart = restart);
-            return Ok(());
+            return self.create_slot(server, name, restart, kind);
         }
-        self.slots.promise(server.slot_positions());
+        if self.random.u8(..3) == 0 {
+            return self.drop_slot(server, name);
+        }
+        self.slots.attempt(name, Some(restart));
+        server
+            .slots
+            .update(name, |slot| slot.physical_mut().unwrap().restart = restart);
         Ok(())
+    }
+
+    /// Confirms what has been decoded. In a primary the slot also comes and goes.
+    fn change_logical_slot(&mut self, server: &mut Server, writer: &Writer) -> PgResult<()> {
+        match (server.slots.get(SLOT), writer) {
+            (Some(_), _) if self.source.mode() == Mode::Primary && self.random.u8(..15) == 0 => {
+                self.drop_slot(server, SLOT)
+            }
+
+            (Some(slot), _) => {
+                let decoded = server.decoder(|engine| Ok(engine.position()))?;
+                let confirmed = slot
+                    .state
+                    .position()
+                    .max(Some(decoded.min(self.source.lasting())));
+                self.slots.attempt(SLOT, Some(confirmed));
+                server.slots.update(SLOT, |slot| {
+                    slot.logical_mut().unwrap().confirmed = confirmed
+                });
+                Ok(())
+            }
+            (None, Writer::Primary { open, .. }) if open.is_empty() => {
+                server.decoder(|engine| engine.capture(DATABASE))?;
+                server.log.flush_now().map_err(|error| error.into_inner())?;
+                let start = server.log.flushed().lsn;
+                server.decoder(|engine| engine.complete(DATABASE, start))?;
+                let slot = LogicalSlot {
+                    database: DATABASE,
+                    confirmed: Some(start),
+                    ..LogicalSlot::default()
+                };
+                self.create_slot(server, SLOT, Some(start), SlotKind::Logical(slot))
+            }
+            (None, _) => Ok(()),
+        }
     }
 }

@@ -1,0 +1,106 @@
+//! The storage of a running server, without its threads.
+
+use std::collections::BTreeMap;
+
+use walrelay::backend::{Backends, Pid};
+use walrelay::catalog::Databases;
+use walrelay::decode::Engine;
+use walrelay::disk::Dir;
+use walrelay::settings::{Settings, SharedSettings};
+use walrelay::slots::{SlotKind, SlotState, Slots};
+use walrelay::stats::Stats;
+use walrelay::wal::{Holder, Log, Pin};
+use walrelay_proto::{Lsn, PgResult};
+
+use crate::consumer::{DATABASE, SLOT};
+
+const OWNER: Pid = Pid(1);
+
+pub struct Server {
+    dir: Dir,
+    pub log: Log,
+    pub slots: Slots,
+    pub databases: Databases,
+    /// While the decoder is down, all WAL is kept for it.
+    engine: Result<Engine, Pin>,
+}
+
+fn settings() -> SharedSettings {
+    SharedSettings::new(Settings {
+        max_wal_size: 2 << 20,
+        logical_decoding_work_mem: 64 << 10,
+        synchronized_standby_slots: vec!["standby".into()],
+        ..Settings::default()
+    })
+}
+
+impl Server {
+    pub fn open(dir: &Dir) -> PgResult<Server> {
+        let log = Log::open(dir, settings(), Stats::default())?;
+        let mut server = Server {
+            dir: dir.clone(),
+            slots: Slots::open(
+                dir,
+                log.clone(),
+                settings(),
+                Stats::default(),
+                Backends::default(),
+            )?,
+            databases: Databases::open(dir)?,
+            engine: Err(log.pin_at_least(Lsn::INVALID, Holder::Decoder)),
+            log,
+        };
+        server.decoder(|_| Ok(()))?;
+        Ok(server)
+    }
+
+    /// Steps the decoder. As its thread does, it recovers after an error and after a fork.
+    pub fn decoder<T>(&mut self, work: impl FnOnce(&mut Engine) -> PgResult<T>) -> PgResult<T> {
+        let pin = self.log.pin_at_least(Lsn::INVALID, Holder::Decoder);
+        let timeline = self.log.flushed().timeline;
+        let running = std::mem::replace(&mut self.engine, Err(pin)).ok();
+        let mut engine = match running.filter(|engine| engine.timeline() == timeline) {
+            Some(engine) => engine,
+            None => Engine::open(&self.dir, self.log.clone(), settings(), Stats::default())?,
+        };
+        let result = work(&mut engine)?;
+        self.engine = Ok(engine);
+        Ok(result)
+    }
+
+    /// Lets the decoder drop what the logical slot could not ask for, even after a crash.
+    pub fn release_changes(&mut self) -> PgResult<()> {
+        self.slots.save_now()?;
+        let needed = self.slots.get(SLOT).and_then(|slot| slot.saved);
+        self.decoder(|engine| {
+            engine.retain(&needed.map(|lsn| (DATABASE, lsn)).into_iter().collect())
+        })
+    }
+
+    pub fn create_slot(&self, name: &str, kind: SlotKind) -> PgResult<()> {
+        Ok(self
+            .slots
+            .create(SlotState::new(name, false, kind), OWNER)?
+            .persist_now()?)
+    }
+
+    pub fn drop_slot(&self, name: &str) -> PgResult<()> {
+        Ok(self.slots.acquire(name, OWNER)?.remove_now()?)
+    }
+
+    pub fn slot_positions(&self) -> BTreeMap<String, Option<Lsn>> {
+        let slots = self.slots.list().into_iter();
+        slots
+            .map(|slot| (slot.state.name.clone(), slot.state.position()))
+            .collect()
+    }
+
+    pub fn created_databases(&self) -> BTreeMap<String, ()> {
+        let created = self
+            .databases
+            .list()
+            .into_iter()
+            .filter(|(name, _)| name.starts_with("test_"));
+        created.map(|(name, _)| (name, ())).collect()
+    }
+}
