@@ -5,6 +5,7 @@ mod access;
 mod commands;
 mod filters;
 mod records;
+mod sql;
 mod stored;
 mod values;
 mod wal;
@@ -28,5 +29,5 @@ macro_rules! replay {
 }
 
 replay!(
-    access, commands, filters, records, stored, values, wal, wire
+    access, commands, filters, records, sql, stored, values, wal, wire
 );
