@@ -32,7 +32,7 @@ pub use process::{Output, Process, Run, Signal};
 pub use proxy::Proxy;
 pub use scratch::{disk_dir, free_port, scratch_dir};
 pub use stream::Event;
-pub use usage::Usage;
+pub use usage::{Usage, raise_file_limit};
 pub use wait::{DEADLINE, wait_eq, wait_for, wait_until};
 pub use walrelay::{Walrelay, WalrelayBuilder};
 

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use rustix::process::{Resource, getrlimit, setrlimit};
+
 /// Linux reports CPU time in hundredths of a second on every architecture.
 const TICKS_PER_SECOND: f64 = 100.0;
 
@@ -66,4 +68,11 @@ impl Usage {
         };
         text.lines().find_map(number).unwrap_or(0.0)
     }
+}
+
+/// A thousand consumers need more descriptors than the usual soft limit.
+pub fn raise_file_limit() {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    setrlimit(Resource::Nofile, limit).expect("raise the limit on open files");
 }

@@ -4,7 +4,6 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::time::Instant;
 
-use rustix::process::{Resource, getrlimit, setrlimit};
 use walrelay_integration::{Pg, Run, disk_dir};
 
 pub const DISK: &str = "the disk alone";
@@ -21,13 +20,6 @@ pub fn describe() -> String {
         model.map_or("an unknown CPU", |(_, name)| name),
         version.trim()
     )
-}
-
-/// A thousand consumers need more descriptors than the usual soft limit.
-pub fn raise_file_limit() {
-    let mut limit = getrlimit(Resource::Nofile);
-    limit.current = limit.maximum;
-    setrlimit(Resource::Nofile, limit).expect("raise the limit on open files");
 }
 
 /// The seconds that each of `count` consecutive writes took with its fdatasync, in a file that

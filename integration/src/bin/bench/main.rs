@@ -94,7 +94,7 @@ fn main() -> anyhow::Result<()> {
     if chosen.is_empty() {
         chosen.extend(GROUPS.iter().flat_map(|(_, workloads)| *workloads));
     }
-    machine::raise_file_limit();
+    walrelay_integration::raise_file_limit();
 
     let Options {
         runs,
