@@ -37,6 +37,14 @@ impl Rig {
             .set("allow_in_place_tablespaces", "on");
         let upstream = cluster.start();
         upstream.exec(&format!("CREATE ROLE {ROLE} LOGIN REPLICATION"));
+        // Recent minor releases load only the output plugins that are listed.
+        let listed =
+            upstream.rows("SELECT setting FROM pg_settings WHERE name = 'output_plugin_libraries'");
+        if let [plugins] = &listed[..] {
+            upstream.exec(&format!(
+                "ALTER ROLE {ROLE} SET output_plugin_libraries = {plugins}, wal2json"
+            ));
+        }
         let builder =
             Walrelay::relay(&upstream.login(ROLE, None)).set("wal_retrieve_retry_interval", "50ms");
         Rig {

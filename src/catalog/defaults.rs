@@ -23,7 +23,7 @@ const DIRECTORY: &str = "defaults";
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// The server's values, then what `ALTER DATABASE` and `ALTER ROLE` put over them, weakest first.
-/// Setting the search path leaves its `reset_val` as it was.
+/// Last come the schemas that each role's search path skips. Setting the search path leaves its `reset_val` as it was.
 const QUERY: &str = "SET search_path = ''; SET client_encoding = 'UTF8';
     SELECT role, name, value FROM (
         SELECT 0 AS rank, '' AS role, name, reset_val AS value FROM pg_settings
@@ -33,7 +33,12 @@ const QUERY: &str = "SET search_path = ''; SET client_encoding = 'UTF8';
                split_part(item, '=', 1), substr(item, strpos(item, '=') + 1)
         FROM pg_db_role_setting LEFT JOIN pg_roles ON oid = setrole, unnest(setconfig) AS item
         WHERE setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database()))
-    ) AS settings WHERE name = ANY (NAMES) ORDER BY rank, role, name";
+        UNION ALL
+        SELECT 5, rolname, 'unusable_schemas', string_agg(quote_ident(nspname), ',' ORDER BY nspname)
+        FROM pg_roles r, pg_namespace n
+        WHERE rolreplication AND nspname !~ '^pg_' AND NOT has_schema_privilege(r.oid, n.oid, 'USAGE')
+        GROUP BY rolname
+    ) AS settings WHERE name = ANY (NAMES) OR rank = 5 ORDER BY rank, role, name";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Setting {

@@ -21,6 +21,8 @@ pub struct OutputSettings {
     pub(super) dollars: bool,
     /// With the implicit `pg_catalog`.
     pub(super) search_path: Vec<Name>,
+    /// The schemas that the reader may not use, which a search path skips.
+    unusable_schemas: Vec<Name>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -66,6 +68,7 @@ impl OutputSettings {
             bytea_hex: true,
             dollars: true,
             search_path: vec!["pg_catalog".into(), "public".into()],
+            unusable_schemas: Vec::new(),
         }
     }
 
@@ -110,11 +113,19 @@ impl OutputSettings {
                 self.dollars = matches!(word.split('.').next(), Some("c" | "posix" | "en_us"));
             }
             "search_path" => self.set_search_path(value, user).ok_or_else(invalid)?,
+            // Not a setting of PostgreSQL's, but it comes from the upstream along with them.
+            "unusable_schemas" => {
+                let schemas = Name::parse_list(value).ok_or_else(invalid)?;
+                let schemas = schemas.iter().map(|schema| self.to_server(schema));
+                self.unusable_schemas = schemas.collect::<PgResult<_>>()?;
+            }
             _ => {
                 let message = format!("unrecognized configuration parameter \"{name}\"");
                 return Err(PgError::new(SqlState::UNDEFINED_OBJECT, message));
             }
         }
+        self.search_path
+            .retain(|schema| !self.unusable_schemas.contains(schema));
         Ok(())
     }
 

@@ -198,7 +198,7 @@ pub fn row(
         (Action::Update, old) => ("update", old),
         (_, old) => ("delete", old),
     };
-    let with_key = options.pk && table.primary_key().next().is_some();
+    let with_key = options.pk && table.is_identified_by_primary_key();
     let separator = |more: bool| if more { ",\n" } else { "\n" };
     let mut writer = Writer::new(plugin, 3, out);
     writer.open_change(kind, is_first(transaction), options.in_chunks);

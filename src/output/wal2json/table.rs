@@ -34,7 +34,7 @@ pub struct Field {
     pub type_oid: Oid,
     pub position: usize,
     pub optional: bool,
-    pub primary_key: bool,
+    primary_key: bool,
     identity_key: bool,
 }
 
@@ -84,11 +84,15 @@ impl Table {
         }
     }
 
-    pub fn primary_key(&self) -> impl Iterator<Item = &Field> + Clone {
+    pub fn primary_key(&self) -> impl Iterator<Item = &Field> {
         self.fields
             .iter()
             .flatten()
             .filter(|field| field.primary_key)
+    }
+
+    pub fn is_identified_by_primary_key(&self) -> bool {
+        self.has_key && self.relation.identity == ReplicaIdentity::Default
     }
 
     /// A tuple's values, but for TOAST values that the change left alone.

@@ -1,0 +1,98 @@
+//! `walrelay check`.
+
+use std::process::Command;
+
+use walrelay_integration::{Endpoint, Pg, Run, Walrelay};
+
+fn check(upstream: &Endpoint) -> Command {
+    let mut command = Walrelay::command();
+    command.args(["check", "--upstream", &upstream.conninfo()]);
+    command
+}
+
+/// Asserts that the check fails, and that its report has all of `parts`.
+#[track_caller]
+fn finds(upstream: &Endpoint, parts: &[&str]) -> String {
+    let output = check(upstream).start().wait();
+    let report = output.stdout + &output.stderr;
+    assert_eq!(output.status.code(), Some(1), "{report}");
+    for part in parts {
+        assert!(report.contains(part), "{part:?} is not in:\n{report}");
+    }
+    report
+}
+
+#[test]
+fn a_fit_database_passes_and_is_left_as_it_was() {
+    let upstream = Pg::V18.start();
+    upstream.exec(
+        "CREATE ROLE relay LOGIN REPLICATION; CREATE TABLE t (id int, doc jsonb);
+         CREATE PUBLICATION p FOR TABLE t WHERE (id > 0)",
+    );
+    let next_xid = || upstream.value("SELECT pg_snapshot_xmax(pg_current_snapshot())");
+    let before = next_xid();
+    let report = check(&upstream.login("relay", Some("hunter2"))).ok();
+    assert!(
+        report.contains("can be relayed") && report.contains("1 table"),
+        "{report}"
+    );
+    assert!(
+        !report.contains("hunter2") && !report.contains("WARNING"),
+        "{report}"
+    );
+    assert_eq!(
+        upstream.value("SELECT count(*) FROM pg_replication_slots"),
+        "0"
+    );
+    assert_eq!(next_xid(), before);
+    assert!(
+        check(&upstream.login("relay", None))
+            .ok()
+            .contains("users_file")
+    );
+
+    upstream.exec(
+        "CREATE EXTENSION cube; CREATE TABLE \"odd\x1b\" (shape cube, shapes cube[], name text);
+         CREATE UNLOGGED TABLE scratch (shape cube);
+         CREATE PUBLICATION loud FOR TABLE \"odd\x1b\" WHERE (upper(name) = 'A')",
+    );
+    let report = finds(
+        &upstream.login("relay", None),
+        &[
+            "column \"shape\"",
+            "column \"shapes\"",
+            "public.cube",
+            "\"loud\"",
+            "upper",
+            "ALTER PUBLICATION",
+        ],
+    );
+    assert!(
+        !report.contains("scratch") && !report.contains('\x1b'),
+        "{report}"
+    );
+}
+
+#[test]
+fn every_fault_is_reported_at_once_with_its_remedy() {
+    let upstream = (Pg::V15.cluster())
+        .set("wal_level", "replica")
+        .set("full_page_writes", "off")
+        .set("max_replication_slots", "0")
+        .start();
+    upstream.exec("CREATE ROLE plain LOGIN");
+    finds(
+        &upstream.login("plain", None),
+        &[
+            "ALTER ROLE",
+            "wal_level = logical",
+            "full_page_writes on",
+            "max_replication_slots",
+        ],
+    );
+    upstream.exec(
+        "CREATE ROLE relay LOGIN REPLICATION; REVOKE CONNECT ON DATABASE postgres FROM PUBLIC",
+    );
+    finds(&upstream.login("relay", None), &["GRANT CONNECT"]);
+    finds(&upstream.db("absent"), &["\"absent\" does not exist"]);
+}

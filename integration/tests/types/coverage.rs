@@ -1,0 +1,98 @@
+//! No built-in type is left unaccounted for.
+
+use walrelay_integration::Pg;
+use walrelay_integration::differential::Rig;
+
+const DOCS: &str = include_str!("../../../docs/compatibility.md");
+
+/// The names in the first column of the table under a heading of the docs, whose rows must all
+/// have a second.
+fn listed_under(heading: &str) -> Vec<&'static str> {
+    let section = DOCS.split_once(heading).expect("the heading").1;
+    let rows = section.lines().skip_while(|line| !line.starts_with('|'));
+    let mut names = Vec::new();
+    for row in rows.take_while(|line| line.starts_with('|')).skip(2) {
+        let cells: Vec<_> = row.split('|').collect();
+        assert!(cells[2].trim().len() > 10, "no reason in {row}");
+        names.extend(cells[1].split('`').skip(1).step_by(2));
+    }
+    names
+}
+
+#[test]
+fn every_builtin_type_is_compared_or_documented_as_unsupported() {
+    let unsupported = listed_under("### Unsupported types");
+    for pg in Pg::ALL {
+        let rig = Rig::shared(pg);
+        rig.upstream.exec(crate::SAMPLES);
+        // Arrays, domains and composites are made of these, and no column can have a pseudo-type. Two
+        // types have the next test to themselves.
+        let uncompared = rig.upstream.rows(
+            "SELECT typname FROM pg_type t WHERE oid < 16384 AND typtype NOT IN ('c', 'd', 'p')
+             AND NOT EXISTS (SELECT FROM pg_type WHERE typarray = t.oid)
+             AND NOT EXISTS (SELECT FROM samples WHERE to_regtype(type) = t.oid)
+             AND typname NOT IN ('aclitem', 'pg_node_tree') ORDER BY 1",
+        );
+        let is_listed = |name: &&String| unsupported.contains(&name.as_str());
+        let forgotten: Vec<_> = uncompared.iter().filter(|name| !is_listed(name)).collect();
+        assert!(
+            forgotten.is_empty(),
+            "neither compared nor documented: {forgotten:?}"
+        );
+
+        rig.upstream
+            .exec("CREATE PUBLICATION everything FOR ALL TABLES");
+        for name in &uncompared {
+            let pair = rig.pair("pgoutput");
+            rig.upstream.exec(&format!(
+                "CREATE TABLE of_{name} AS SELECT NULL::{name} AS odd"
+            ));
+            let refused = pair.read_relay(crate::TEXT);
+            let error = refused.error.expect(name);
+            error.is(
+                "0A000",
+                &format!("column \"odd\" of table \"public.of_{name}\""),
+            );
+            assert!(error.detail.contains(name) && refused.sent.is_empty());
+        }
+    }
+}
+
+/// One has no binary form and the other no input function, so they cannot be samples.
+#[test]
+fn grants_and_node_trees_are_printed() {
+    for pg in Pg::ALL {
+        let rig = Rig::shared(pg);
+        rig.upstream
+            .exec("CREATE PUBLICATION everything FOR ALL TABLES");
+        let pair = rig.pair("pgoutput");
+        rig.upstream.exec(
+            "CREATE TABLE t AS SELECT 'relay=r*w/postgres'::aclitem, proargdefaults
+             FROM pg_proc WHERE proname = 'make_interval'",
+        );
+        for options in [crate::TEXT, crate::BINARY] {
+            pair.compare(options)
+                .shows(&["relay=r*w/postgres", "{CONST"]);
+        }
+    }
+}
+
+#[test]
+fn money_is_printed_only_in_locales_that_are_known() {
+    let rig = Rig::shared(Pg::V15);
+    rig.upstream
+        .exec("CREATE TABLE t (price money); CREATE PUBLICATION everything FOR ALL TABLES");
+    let pair = rig.pair("pgoutput");
+    rig.upstream.exec("INSERT INTO t VALUES (-1234.5)");
+    pair.compare_with(crate::TEXT, &[("lc_monetary", "C.UTF-8")])
+        .shows(&["-$1,234.50"]);
+    let parameters = [("replication", "database"), ("lc_monetary", "de_DE.UTF-8")];
+    let mut reader = pair.relay.connect_with(&parameters);
+    reader.start_stream(&format!(
+        "START_REPLICATION SLOT {} LOGICAL 0/0 ({})",
+        pair.slot,
+        crate::TEXT
+    ));
+    let error = reader.reply().error.expect("a refusal");
+    assert!(error.detail.contains("lc_monetary"), "{error:?}");
+}
