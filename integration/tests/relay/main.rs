@@ -79,14 +79,6 @@ fn assert_same_data(standby: &Endpoint, primary: &Endpoint) {
     standby.wait_value(SUMMARY, &primary.rows(SUMMARY)[0]);
 }
 
-/// Copies a stopped server's data directory, as a snapshot of its disk would.
-fn copy_of(server: &Postgres) -> Postgres {
-    server.pg.cluster().create(|data| {
-        let mut copy = std::process::Command::new("cp");
-        copy.arg("-a").arg(server.data_dir()).arg(data).ok();
-    })
-}
-
 fn slot_position(server: &Endpoint) -> Lsn {
     server.lsn("SELECT restart_lsn FROM pg_replication_slots WHERE slot_name = 'walrelay'")
 }

@@ -7,13 +7,22 @@ use walrelay_integration::*;
 
 use crate::*;
 
-#[test]
-fn a_restored_copy_and_another_cluster_are_refused() {
-    let mut original = primary(cluster(Pg::V18).set("wal_keep_size", "1GB"));
+/// A primary, and another that runs from a snapshot of its disk.
+fn twins(cluster: PostgresBuilder) -> (Postgres, Postgres) {
+    let mut original = primary(cluster);
     original.stop();
-    let mut copy = copy_of(&original);
+    let mut copy = original.pg.cluster().create(|data| {
+        let mut cp = std::process::Command::new("cp");
+        cp.arg("-a").arg(original.data_dir()).arg(data).ok();
+    });
     original.start();
     copy.start();
+    (original, copy)
+}
+
+#[test]
+fn a_restored_copy_and_another_cluster_are_refused() {
+    let (original, copy) = twins(cluster(Pg::V18).set("wal_keep_size", "1GB"));
     let address = Proxy::to(&original);
     let mut relay = following(&address);
     let start = original.flush_lsn();
@@ -38,11 +47,7 @@ fn a_restored_copy_and_another_cluster_are_refused() {
 
 #[test]
 fn a_copy_that_no_longer_has_the_overlap_fails_the_back_link() {
-    let mut original = primary(cluster(Pg::V15));
-    original.stop();
-    let mut copy = copy_of(&original);
-    original.start();
-    copy.start();
+    let (original, copy) = twins(cluster(Pg::V15));
     let address = Proxy::to(&original);
     let mut relay = following(&address);
     insert(&original, 5);
