@@ -67,13 +67,16 @@ pub(super) async fn create(
         ));
     };
     let database = new.database.clone();
-    // From here on every change is kept, so the cut can be anywhere later.
-    let pending = backend
-        .interruptible(node.logical.reserve(new, backend.pid))
-        .await?;
-    let cut = backend
-        .interruptible(Cut::make(node, upstream, &database))
-        .await?;
+    let reserve_and_cut = async {
+        // From here on every change is kept, so the cut can be anywhere later.
+        let pending = node.logical.reserve(new, backend.pid).await?;
+        Ok((pending, Cut::make(node, upstream, &database).await?))
+    };
+    let (pending, cut) = tokio::select! {
+        biased;
+        error = quorum_missing(node) => return Err(error),
+        made = backend.interruptible(reserve_and_cut) => made?,
+    };
     let exported = match transaction.filter(|_| action == SnapshotAction::Use) {
         // Not interrupted, since that would leave its answer unread.
         Some(client) => cut.import(client).await.map(|()| None)?,
@@ -87,6 +90,18 @@ pub(super) async fn create(
         backend.interruptible(cut.start(node, pending)).await?,
         exported,
     ))
+}
+
+async fn quorum_missing(node: &Node) -> PgError {
+    let _ = node
+        .syncrep
+        .subscribe_quorum()
+        .wait_for(|quorum| *quorum == Quorum::Missing)
+        .await;
+    let message = "cannot take a snapshot while the relay's synchronous standbys are missing";
+    PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+        .with_detail("Commits upstream may be waiting for them, and the snapshot would wait for those commits.")
+        .with_hint("Connect the standbys that \"synchronous_standby_names\" lists.")
 }
 
 /// A temporary slot upstream, whose snapshot lasts until the next command on its connection.
@@ -112,33 +127,27 @@ impl Cut {
     /// Waits for the transactions that are running upstream. Dropping the future cancels the
     /// creation there, which would otherwise keep a WAL sender for as long as they run.
     async fn make(node: &Node, upstream: &Upstream, database: &str) -> PgResult<Cut> {
-        let made = async {
-            let turn = node
-                .snapshot_turns
-                .clone()
-                .acquire_owned()
-                .await
-                .expect("it is never closed");
-            let client = upstream
-                .connect_primary(database, ConnectionKind::Logical)
-                .await?;
-            let (sender, receiver) = oneshot::channel();
-            tokio::spawn(create_slot(client, turn, sender));
-            receiver
-                .await
-                .expect("the task answers while the receiver lives")
-        };
-        let mut quorum = node.syncrep.subscribe_quorum();
-        tokio::select! {
-            biased;
-            _ = quorum.wait_for(|quorum| *quorum == Quorum::Missing) => Err(PgError::new(
-                SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
-                "cannot take a snapshot while the relay's synchronous standbys are missing",
-            )
-            .with_detail("Commits upstream may be waiting for them, and the snapshot would wait for those commits.")
-            .with_hint("Connect the standbys that \"synchronous_standby_names\" lists, or create the slot with (SNAPSHOT 'nothing').")),
-            cut = made => cut.map_err(from_upstream),
-        }
+        let turn = node
+            .snapshot_turns
+            .clone()
+            .acquire_owned()
+            .await
+            .expect("it is never closed");
+        let client = upstream
+            .connect_primary(database, ConnectionKind::Logical)
+            .await
+            .map_err(from_upstream)?;
+        let (sender, receiver) = oneshot::channel();
+        tokio::spawn(create_slot(client, turn, sender));
+        receiver
+            .await
+            .unwrap_or_else(|_| {
+                Err(PgError::new(
+                    SqlState::ADMIN_SHUTDOWN,
+                    "the relay is stopping",
+                ))
+            })
+            .map_err(from_upstream)
     }
 
     /// Makes this the snapshot of the transaction that `client` is in.

@@ -288,10 +288,14 @@ impl Session {
             .startup_parameters()
             .map(|(n, v)| (n.to_owned(), v.to_owned()))
             .collect();
-        if !parameters.iter().any(|(name, _)| name == "client_encoding") {
-            // The database's default may differ from what the client has been told.
-            parameters.push(context.settings.show("client_encoding")?);
+        // The defaults of the database and of the relay's conninfo may differ from what the client
+        // has been told.
+        for name in ["application_name", "client_encoding"] {
+            if !parameters.iter().any(|given| given.0 == name) {
+                parameters.push(context.settings.show(name)?);
+            }
         }
+        parameters.push(("options".to_owned(), String::new()));
         let connect = async {
             let mut client = relay
                 .upstream

@@ -1,0 +1,119 @@
+//! Statements that are too deep, too long or too hungry fail alone.
+
+use walrelay_integration::*;
+
+use crate::PRIMARY;
+use crate::transcript::*;
+
+#[test]
+fn nesting_is_bounded_and_the_deepest_allowed_runs() {
+    let mut connection = PRIMARY.connect();
+    let shapes = [
+        ("(", ")"),
+        ("abs(", ")"),
+        ("- ", "::int"),
+        ("", " + 1"),
+        ("", "::int"),
+        ("case when true then ", " end"),
+        ("coalesce(null, ", ")"),
+        ("(select ", ")"),
+        (
+            "(select abs(abs(max(g))) from generate_series(1, ",
+            ") g order by 1)",
+        ),
+        ("* from (select ", ") t"),
+    ];
+    for (before, after) in shapes {
+        let nested = |depth| format!("select {}1{}", before.repeat(depth), after.repeat(depth));
+        let error = (1..200).find_map(|depth| {
+            connection
+                .query(&nested(depth))
+                .error
+                .map(|error| (depth, error))
+        });
+        let (depth, error) = error.unwrap();
+        assert!(depth > 10, "{before} fails at {depth}: {error:?}");
+        error.is("54001", "too complex");
+        connection.error(&nested(10_000)).is("54001", "too complex");
+    }
+    let long = format!(
+        "select {}true, 1 in ({}1)",
+        "false or ".repeat(1000),
+        "0, ".repeat(1000)
+    );
+    assert_eq!(connection.value(&long), "t|t");
+}
+
+#[test]
+fn memory_is_bounded() {
+    let server = Walrelay::primary().set("max_message_size", "2MB").start();
+    let mut connection = server.connect();
+    connection
+        .error("select repeat('ab', 2000000)")
+        .is("54000", "requested length too large");
+    connection
+        .error("select repeat('a', 2000000) || repeat('a', 2000000)")
+        .is("54000", "requested length too large");
+    let sort = "select t from repeat('a', 1000000) t, generate_series(1, 1000) g order by g";
+    connection.error(sort).is("54000", "more than 256 MB");
+    connection
+        .error("select 1e30 * 1e30")
+        .is("22003", "overflows numeric format");
+
+    let portals = (0..=100).map(|n| bind(&n.to_string(), "", &[]));
+    let messages = [parse("", "select 1", &[])]
+        .into_iter()
+        .chain(portals)
+        .chain([SYNC])
+        .collect();
+    assert!(
+        exchange(&mut connection, &messages)
+            .concat()
+            .contains("54000 a connection can have at most 100 portals")
+    );
+    let long = format!("select '{}'", "a".repeat(1 << 20));
+    let messages = (0..16)
+        .map(|n| parse(&n.to_string(), &long, &[]))
+        .chain([SYNC])
+        .collect();
+    assert!(
+        exchange(&mut connection, &messages)
+            .concat()
+            .contains("54000 a connection's prepared statements")
+    );
+    assert_eq!(connection.value("select 1"), "1");
+}
+
+#[test]
+fn damaged_statements_get_errors() {
+    let script = include_str!("scripts/expressions.sql");
+    let statements: Vec<Vec<_>> = script
+        .lines()
+        .map(|line| line.split_inclusive([' ', '(', ',', ':']).collect())
+        .collect();
+    let pieces: Vec<_> = statements
+        .concat()
+        .into_iter()
+        .filter(|piece| !piece.contains("sleep"))
+        .collect();
+    let (mut random, mut connection) = (
+        fastrand::Rng::with_seed(env_or("WALRELAY_SEED", 1)),
+        PRIMARY.connect(),
+    );
+    for _ in 0..env_or("WALRELAY_SQL_MUTATIONS", 2000) {
+        let mut statement = random.choice(&statements).unwrap().clone();
+        // A large number in the wrong place would be a long series, or a long sleep.
+        let piece = random
+            .choice(&pieces)
+            .filter(|piece| piece.matches(char::is_numeric).count() < 4 && !piece.contains("1e"));
+        let at = random.usize(..=statement.len());
+        statement.splice(
+            at..(at + random.usize(..3)).min(statement.len()),
+            piece.copied(),
+        );
+        let sql = statement.concat();
+        if !sql.contains("sleep") && !sql.contains("series(9") {
+            assert_eq!(connection.query(&sql).status, Some('I'), "{sql}");
+        }
+    }
+}

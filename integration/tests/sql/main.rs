@@ -1,0 +1,39 @@
+//! SQL and the query protocol, on a primary and through a relay, judged by real PostgreSQL.
+
+mod barman;
+mod functions;
+mod limits;
+mod protocol;
+mod relay;
+mod rights;
+mod statements;
+mod transcript;
+
+use std::sync::LazyLock;
+
+use walrelay_integration::*;
+
+/// Shared by the tests that change nothing beyond their own connection, database or slots.
+static POSTGRES: LazyLock<Postgres> = LazyLock::new(|| {
+    Pg::V18
+        .cluster()
+        .set("timezone", "UTC")
+        .set("max_prepared_transactions", "2")
+        .start()
+});
+static PRIMARY: LazyLock<Walrelay> =
+    LazyLock::new(|| Walrelay::primary().args(&["--pg-version", "18"]).start());
+static RELAY: LazyLock<Walrelay> = LazyLock::new(|| Walrelay::relay(&POSTGRES).start());
+
+fn new_database(server: &Endpoint, name: &str) -> Endpoint {
+    server.exec(&format!("CREATE DATABASE {name}"));
+    server.db(name)
+}
+
+/// Waits until `connection` runs a statement, as the server at `observer` sees it.
+fn await_active(observer: &Endpoint, pid: &str) {
+    observer.wait_value(
+        &format!("SELECT state FROM pg_stat_activity WHERE pid = {pid}"),
+        "active",
+    );
+}

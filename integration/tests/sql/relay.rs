@@ -1,0 +1,271 @@
+//! SQL through a relay.
+
+use std::io::{Read, Write};
+
+use walrelay_integration::*;
+
+use crate::transcript::*;
+use crate::{POSTGRES, RELAY, await_active};
+
+const LOCAL: &str = "SELECT count(*) >= 0 FROM pg_replication_slots";
+const LOCAL_ERROR: &str = "SELECT pg_drop_replication_slot('nope')";
+
+#[test]
+fn slots_and_senders_are_the_relays_and_the_rest_is_the_upstreams() {
+    let mut connection = RELAY.connect();
+    connection.exec("SELECT pg_create_physical_replication_slot('on_relay', false, true)");
+    let slots =
+        "SELECT slot_name FROM pg_replication_slots WHERE slot_name IN ('on_relay', 'walrelay')";
+    assert_eq!(connection.rows(slots), ["on_relay"]);
+    assert_eq!(POSTGRES.rows(slots), ["walrelay"]);
+    assert_eq!(
+        connection.value("SELECT inet_server_port()"),
+        POSTGRES.port.to_string()
+    );
+    RELAY.wait_value(
+        "SELECT status, slot_name, sender_port FROM pg_stat_wal_receiver",
+        &format!("streaming|walrelay|{}", POSTGRES.port),
+    );
+
+    let mixed = connection.error("SELECT * FROM pg_replication_slots, pg_class");
+    mixed.is("0A000", "pg_class");
+    assert!(
+        mixed.detail.contains("uses pg_replication_slots"),
+        "{mixed:?}"
+    );
+    connection
+        .error(&format!("SELECT 1; {LOCAL}"))
+        .is("0A000", "cannot mix");
+    let refused = connection.error("ALTER SYSTEM SET work_mem = '1MB'");
+    assert!(
+        refused.code == "0A000" && refused.hint.contains("\"walrelay\""),
+        "{refused:?}"
+    );
+
+    let mut admin = RELAY.db("walrelay").connect();
+    admin.exec("ALTER SYSTEM SET wal_keep_size = '32MB'");
+    assert_eq!(
+        admin.value("SELECT pg_reload_conf(); SHOW wal_keep_size"),
+        "32MB"
+    );
+    assert_eq!(connection.value("SHOW wal_keep_size"), "0");
+    admin
+        .error("SELECT * FROM pg_class")
+        .is("0A000", "pg_class");
+    admin
+        .error("SELECT pg_logical_emit_message(true, 'a', 'b')")
+        .is("0A000", "cannot run on a relay");
+}
+
+#[test]
+fn an_error_on_either_side_fails_the_whole_transaction() {
+    let insert = "INSERT INTO t VALUES (1)";
+    let queries = |statements: &[&str]| statements.iter().map(|sql| query(sql)).collect();
+    let steps: [Messages; 10] = [
+        queries(&["CREATE TEMP TABLE t (a int UNIQUE DEFERRABLE INITIALLY DEFERRED)"]),
+        queries(&["BEGIN", insert, LOCAL_ERROR, insert, LOCAL, "COMMIT"]),
+        queries(&["BEGIN", "SELECT 1 / 0", LOCAL, "ROLLBACK", LOCAL]),
+        pipeline(&[
+            insert,
+            LOCAL,
+            "SET application_name = lost",
+            LOCAL_ERROR,
+            insert,
+        ]),
+        pipeline(&[LOCAL, insert, "SELECT 1 / 0", LOCAL]),
+        pipeline(&["SET application_name = lost", insert, LOCAL, insert]),
+        pipeline(&[
+            "BEGIN",
+            "SET application_name = lost",
+            insert,
+            insert,
+            "COMMIT",
+            LOCAL,
+        ]),
+        queries(&[
+            "BEGIN; SAVEPOINT a",
+            insert,
+            LOCAL_ERROR,
+            "ROLLBACK TO a",
+            "COMMIT",
+        ]),
+        queries(&[
+            "BEGIN READ ONLY",
+            "SELECT set_config('application_name', 'a' || 'b', false)",
+            "ROLLBACK",
+        ]),
+        queries(&[
+            "TABLE t",
+            "SELECT current_setting('application_name'), count(*) >= 0 FROM pg_replication_slots",
+        ]),
+    ];
+    assert_alike(&POSTGRES, &RELAY, steps);
+}
+
+#[test]
+fn what_was_set_before_the_first_passed_statement_holds_upstream() {
+    let mut connection = RELAY.connect_with(&[("options", "-c work_mem=5MB")]);
+    connection.exec("SET TimeZone = 'Asia/Tokyo'; SELECT set_config('search_path', 'a''b', false)");
+    connection.exec("BEGIN ISOLATION LEVEL SERIALIZABLE; SET LOCAL DateStyle = German; SAVEPOINT a; SET TimeZone = 'UTC'");
+    connection.error(LOCAL_ERROR);
+    connection.error("SELECT 1").is("25P02", "aborted");
+    connection.exec("ROLLBACK TO a");
+    let names = [
+        "work_mem",
+        "TimeZone",
+        "search_path",
+        "DateStyle",
+        "transaction_isolation",
+    ];
+    let show = format!(
+        "SELECT {}",
+        names
+            .map(|name| format!("current_setting('{name}')"))
+            .join(", ")
+    );
+    assert_eq!(
+        connection.value(&show),
+        "5MB|Asia/Tokyo|a'b|German, DMY|serializable"
+    );
+    connection.exec("COMMIT");
+    assert_eq!(
+        connection.value(&show),
+        "5MB|Asia/Tokyo|a'b|ISO, MDY|read committed"
+    );
+
+    connection.exec("SET work_mem = '6MB'; SET TimeZone = 'Asia/Kolkata'; SELECT 1");
+    let local = "SELECT timestamptz '2024-01-01 00:00Z', count(*) >= 0 FROM pg_stat_replication";
+    assert_eq!(connection.value(local), "2024-01-01 05:30:00+05:30|t");
+}
+
+#[test]
+fn copy_passes_both_ways_in_both_protocols() {
+    let mut client = RELAY.client();
+    client
+        .batch_execute("CREATE TEMP TABLE t (a text)")
+        .unwrap();
+    let data = format!("{}\n", "x".repeat(999)).repeat(3000);
+    let mut writer = client.copy_in("COPY t FROM STDIN").unwrap();
+    writer.write_all(data.as_bytes()).unwrap();
+    assert_eq!(writer.finish().unwrap(), 3000);
+    let mut copied = String::new();
+    client
+        .copy_out("COPY t TO STDOUT")
+        .unwrap()
+        .read_to_string(&mut copied)
+        .unwrap();
+    assert!(copied == data);
+
+    let copy = "COPY t FROM STDIN";
+    let (row, done) = (
+        |text: &str| (b'd', text.as_bytes().to_vec()),
+        (b'c', Vec::new()),
+    );
+    let steps = [
+        vec![
+            query("CREATE TEMP TABLE t (a int)"),
+            query(copy),
+            row("1\n"),
+            FLUSH,
+            row("2\n"),
+            done.clone(),
+        ],
+        vec![query(copy), row("x\n"), row("3\n"), done.clone()],
+        vec![query(copy), row("4\n"), (b'f', b"no more\0".to_vec())],
+        [run(copy, &[]), vec![row("5\n"), done.clone(), SYNC]].concat(),
+        [run(copy, &[]), vec![row("x\n"), done, SYNC]].concat(),
+        vec![query("COPY t TO STDOUT; SELECT 1"), query(LOCAL)],
+    ];
+    assert_alike(&POSTGRES, &RELAY, steps);
+}
+
+#[test]
+fn cancels_and_notifications_pass() {
+    let mut connection = RELAY.connect();
+    let pid = connection.value("SELECT pg_backend_pid()");
+    connection.send_query("SELECT pg_sleep(1000)");
+    await_active(&POSTGRES, &pid);
+    connection.cancel();
+    connection
+        .reply()
+        .error
+        .unwrap()
+        .is("57014", "due to user request");
+
+    connection.exec("LISTEN news");
+    POSTGRES.exec("NOTIFY news, 'hello'");
+    let notification = connection.read().unwrap();
+    assert!(notification.tag == b'A' && notification.body.ends_with(b"news\0hello\0"));
+
+    connection.send_query("SELECT pg_sleep(1000)");
+    await_active(&POSTGRES, &pid);
+    RELAY.exec(&format!("SELECT pg_terminate_backend({})", connection.pid));
+    connection
+        .reply()
+        .error
+        .unwrap()
+        .is("57P01", "administrator command");
+    POSTGRES.wait_value(
+        &format!("SELECT count(*) FROM pg_stat_activity WHERE pid = {pid}"),
+        "0",
+    );
+}
+
+#[test]
+fn a_long_pipeline_passes_without_deadlock() {
+    let mut connection = RELAY.connect();
+    let mut socket = connection.socket().try_clone().unwrap();
+    let frame = |(tag, body): (u8, Vec<u8>)| {
+        [
+            vec![tag],
+            (body.len() as u32 + 4).to_be_bytes().into(),
+            body,
+        ]
+        .concat()
+    };
+    let one: Vec<u8> = run("SELECT $1", &[&"x".repeat(4000)])
+        .into_iter()
+        .flat_map(frame)
+        .collect();
+    let writer =
+        std::thread::spawn(move || socket.write_all(&[one.repeat(3000), frame(SYNC)].concat()));
+    assert_eq!(connection.reply().ok().tags.len(), 3000);
+    writer.join().unwrap().unwrap();
+}
+
+#[test]
+fn the_relays_own_sql_works_while_the_upstream_is_down() {
+    let mut postgres = Pg::V15.start();
+    let relay = Walrelay::relay(&postgres).start();
+    let (mut local, mut pinned, mut consumer) = (relay.connect(), relay.connect(), relay.logical());
+    pinned.exec("SELECT 1");
+    consumer.exec("SELECT 1");
+    postgres.stop();
+    pinned
+        .reply()
+        .error
+        .unwrap()
+        .is("57P01", "administrator command");
+
+    let mut later = relay.connect();
+    for connection in [&mut local, &mut later] {
+        connection.exec("SET application_name = monitor");
+        for _ in 0..3 {
+            assert!(
+                exchange(connection, &pipeline(&["BEGIN", LOCAL, "COMMIT", ";"]))
+                    .iter()
+                    .all(|line| !line.starts_with('E'))
+            );
+        }
+        let error = connection.error("SELECT 1");
+        assert!(
+            error.severity == "ERROR" && error.code.starts_with("08"),
+            "{error:?}"
+        );
+    }
+    local.exec("SELECT pg_create_physical_replication_slot('meanwhile', true)");
+    relay.wait_value("SELECT status FROM pg_stat_wal_receiver", "connecting");
+    postgres.start();
+    assert_eq!(local.value("SHOW application_name"), "monitor");
+    assert_eq!(consumer.value("SELECT 1"), "1");
+}
