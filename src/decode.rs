@@ -46,6 +46,8 @@ pub struct View {
     pub databases: HashMap<Oid, Captured>,
     /// Why the decoder last failed, until it has caught up since.
     pub failure: Option<PgError>,
+    /// Recovery has failed too, so the change logs stay closed for now.
+    pub unopened: bool,
 }
 
 #[derive(Default)]

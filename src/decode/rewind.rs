@@ -5,7 +5,7 @@
 //! the fork is decoded again into the same entries.
 
 use walrelay_proto::wal::History;
-use walrelay_proto::{Lsn, PgResult};
+use walrelay_proto::{Lsn, PgResult, SqlState};
 
 use super::state::{Coverage, State, log_name, survives};
 use crate::changelog::{Io, Mark, Writer};
@@ -39,7 +39,10 @@ pub fn rewind(dir: &Dir, state: &mut State, history: &History, oldest: Lsn) -> P
             if start > fork {
                 continue;
             }
-            mark = mark_at(&writer, point.decoded.max(start))?;
+            mark = match mark_at(&writer, point.decoded.max(start)) {
+                Err(error) if error.code == SqlState::DATA_CORRUPTED => continue,
+                mark => mark?,
+            };
         }
         state.databases.push((coverage, mark));
     }

@@ -76,6 +76,7 @@ impl Published {
                 timeline: engine.timeline(),
                 databases: engine.databases(),
                 failure: view.failure.take(),
+                unopened: false,
             }
         });
     }
@@ -126,6 +127,7 @@ impl Worker {
                     Ok(engine) => break engine,
                     Err(error) => paused = self.fail(error),
                 }
+                self.published.view.send_modify(|view| view.unopened = true);
                 if !self.refuse_commands() {
                     return;
                 }

@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
 use super::chunk::Chunk;
 use super::render::Cursor;
@@ -17,6 +18,8 @@ use crate::stats::Stats;
 
 /// For all groups together.
 const MAX_BYTES: usize = 64 << 20;
+/// Readers that catch up together would otherwise take a thread each.
+const MAX_DISK_RENDERINGS: usize = 16;
 /// About what a chunk takes besides its output.
 const OVERHEAD_BYTES: usize = 512;
 
@@ -76,13 +79,17 @@ impl State {
 #[derive(Clone)]
 pub struct Renderings {
     state: Arc<Mutex<State>>,
+    pub(super) disk_turns: Arc<Semaphore>,
     pub(super) stats: Stats,
 }
 
 impl Renderings {
     pub fn new(stats: Stats) -> Renderings {
-        let state = Arc::default();
-        Renderings { state, stats }
+        Renderings {
+            state: Arc::default(),
+            disk_turns: Arc::new(Semaphore::new(MAX_DISK_RENDERINGS)),
+            stats,
+        }
     }
 
     pub(super) fn join(&self, log: &ChangeLog, format: Format) -> Arc<Group> {

@@ -196,7 +196,9 @@ impl Stream {
         let mut reader = self.reader.take().unwrap_or_else(|| self.log.reader());
         match job.run(&mut reader, Io::Memory) {
             Err(ReadError::NeedsDisk) => {
+                let turn = self.renderings.disk_turns.clone().acquire_owned().await;
                 self.job = Some(tokio::task::spawn_blocking(move || {
+                    let _turn = turn;
                     let chunk = job.run(&mut reader, Io::Disk);
                     reader.release_buffers();
                     (reader, chunk)

@@ -5,6 +5,7 @@ mod recovery;
 mod retention;
 mod slots;
 mod streams;
+mod two_phase;
 
 use bytes::Bytes;
 use walrelay_integration::*;

@@ -254,3 +254,21 @@ fn a_damaged_change_log_stops_only_the_slots_that_need_it() {
         Some(1.0)
     );
 }
+
+#[test]
+fn a_stream_goes_on_after_the_decoder_has_met_a_disk_error() {
+    let server = Walrelay::primary()
+        .set("logical_decoding_work_mem", "64kB")
+        .start();
+    create(&server, "s", "test_decoding");
+    let mut conn = start(&server, "s", PLAIN);
+    let mut exchange = |content: &str| {
+        server.exec(&emit(content));
+        conn.read_logical(server.flush_lsn()).len()
+    };
+    assert_eq!(exchange("'before'"), 3);
+    fs::remove_dir(server.data_dir().join("logical/spill")).unwrap();
+    assert_eq!(exchange("repeat('x', 100000)"), 3);
+    assert!(server.log().contains("logical decoding failed"));
+    assert_eq!(exchange("'after'"), 3);
+}

@@ -52,7 +52,7 @@ pub struct Consumer {
     timeline: TimelineId,
     tick: watch::Receiver<()>,
     decoded: watch::Receiver<Lsn>,
-    /// Where the reading began.
+    /// Where `stream` began.
     from: Lsn,
     /// Every entry before this has been delivered.
     position: Lsn,
@@ -257,9 +257,7 @@ impl Consumer {
     async fn await_recovery(&mut self) -> PgResult<()> {
         let epoch = self.epoch;
         let settled = self.view.wait_for(|view| {
-            view.epoch != epoch
-                || view.failure.is_some()
-                || !view.databases.contains_key(&self.database)
+            view.epoch != epoch || view.unopened || !view.databases.contains_key(&self.database)
         });
         let failure = settled.await.ok().and_then(|view| view.failure.clone());
         self.follow_view()?;
@@ -272,6 +270,10 @@ impl Consumer {
     fn follow_view(&mut self) -> PgResult<()> {
         self.slot.check_valid()?;
         let view = self.view.borrow_and_update();
+        if view.epoch != self.epoch {
+            // Recovery can put a stop marker behind a reader.
+            self.from = self.from.max(self.position);
+        }
         let captured = readable(&view, self.database, self.from)?;
         if view.epoch != self.epoch {
             self.stream = self.stream.reopen(&captured.log)?;
