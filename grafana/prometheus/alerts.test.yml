@@ -169,3 +169,17 @@ tests:
           - exp_labels: {instance: a, severity: critical}
             exp_annotations:
               summary: "The decoder of a keeps failing, so no logical consumer gets changes. `walrelay status` says why."
+
+  - interval: 1m
+    input_series:
+      - {series: 'walrelay_held_back_bytes{instance="a"}', values: 100x30}
+      - {series: 'walrelay_decoder_lag_bytes{instance="a"}', values: 100x30}
+      - {series: 'walrelay_decoded_wal_bytes_total{instance="a"}', values: 0+100x9 900x20}
+    alert_rule_test:
+      - {alertname: WalrelayOutputHeldBack, eval_time: 12m}
+      - alertname: WalrelayOutputHeldBack
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: "Logical consumers of a have waited 5 minutes for a slot in synchronized_standby_slots. Its log says which."

@@ -39,6 +39,13 @@ fn summary(status: &Status) -> Vec<(&'static str, String)> {
         );
         lines.push(("Upstream", text));
         lines.extend(link.error.clone().map(|error| ("", error)));
+        let held = |bytes| {
+            format!(
+                "{} of WAL waits for synchronized_standby_slots",
+                size(bytes)
+            )
+        };
+        lines.extend(link.held_back_bytes.map(|bytes| ("Held back", held(bytes))));
     }
     let stored = size(status.wal_bytes);
     lines.push((

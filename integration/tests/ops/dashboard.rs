@@ -71,7 +71,9 @@ fn every_query_finds_data_on_a_loaded_primary_and_relay() {
         .set("max_slot_wal_keep_size", "1GB")
         .start();
     let postgres = Pg::V18.start();
-    let relay = Walrelay::relay(&postgres).start();
+    let relay = Walrelay::relay(&postgres)
+        .set("synchronized_standby_slots", "standby")
+        .start();
     let prometheus = Prometheus::scrape(&[&primary, &relay]);
     primary.exec("SELECT pg_create_physical_replication_slot('archive', true)");
     let _archive = ReceiveWal::start(
