@@ -283,8 +283,14 @@ mod tests {
 
     #[test]
     fn nesting_is_bounded() {
-        let deep = "{BOOLEXPR :boolop not :args (".repeat(100_000);
-        let error = Filter::parse(deep.as_bytes(), Encoding::UTF8).unwrap_err();
+        let negated = |times| {
+            let open = "{BOOLEXPR :boolop not :args (".repeat(times);
+            let text = open + "{VAR :varattno 1 :vartype 16}" + &")}".repeat(times);
+            Filter::parse(text.as_bytes(), Encoding::UTF8)
+        };
+        let deepest = negated(tree::MAX_DEPTH - 1).unwrap();
+        assert_eq!(deepest.matches(&[Datum::Inline(&[0])]), Ok(true));
+        let error = negated(100_000).unwrap_err();
         assert_eq!(error.code, SqlState::FEATURE_NOT_SUPPORTED);
     }
 

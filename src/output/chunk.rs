@@ -166,7 +166,7 @@ impl Out {
     #[inline]
     pub fn announce(&mut self, announcement: &Arc<Announcement>) {
         let latest = self.spliced.get(&announcement.table);
-        if latest.is_some_and(|&i| Arc::ptr_eq(&self.splices[i].announcement, announcement)) {
+        if latest.is_some_and(|&i| self.splices[i].announcement == *announcement) {
             return;
         }
         self.spliced.insert(announcement.table, self.splices.len());

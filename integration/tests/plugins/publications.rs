@@ -97,12 +97,14 @@ fn version_18_publishes_stored_generated_columns_on_request() {
         "CREATE TABLE t (id int PRIMARY KEY, kept text GENERATED ALWAYS AS (id || 'kept') STORED,
                          computed int GENERATED ALWAYS AS (-id) VIRTUAL);
          CREATE PUBLICATION plain FOR TABLE t; CREATE PUBLICATION listed FOR TABLE t (id, kept);
-         CREATE PUBLICATION stored FOR TABLE t WITH (publish_generated_columns = stored)",
+         CREATE PUBLICATION stored FOR TABLE t WITH (publish_generated_columns = stored);
+         CREATE PUBLICATION filtered FOR TABLE t WHERE (computed = -1) WITH (publish = 'insert')",
     );
     let pair = rig.pair("pgoutput");
     rig.upstream
         .exec("INSERT INTO t VALUES (1); UPDATE t SET id = 2");
     assert!(!pair.compare(&reading("plain")).text().contains("kept"));
+    assert_eq!(shape(&pair.compare(&reading("filtered"))), "BRIC");
     for names in ["listed", "stored", "listed, stored"] {
         pair.compare(&reading(names)).shows(&["2kept"]);
     }

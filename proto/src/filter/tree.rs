@@ -8,7 +8,7 @@ use super::malformed;
 use crate::PgResult;
 
 /// Keeps the recursion of parsing and evaluating well inside a thread's stack.
-const MAX_DEPTH: usize = 200;
+pub(super) const MAX_DEPTH: usize = 100;
 
 /// `{KIND :field value ...}`
 pub(super) struct Node<'a> {
