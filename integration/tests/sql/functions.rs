@@ -2,7 +2,7 @@
 
 use walrelay_integration::*;
 
-use crate::{PRIMARY, await_active, new_database};
+use crate::{PRIMARY, assert_cancellable, new_database};
 
 #[test]
 fn a_series_of_messages_returns_the_position_of_each() {
@@ -36,14 +36,7 @@ fn long_statements_can_be_cancelled() {
         "SELECT 1 FROM generate_series(1, 100000) a JOIN generate_series(1, 100000) b ON false",
         "SELECT pg_logical_emit_message(true, 'c', 'a') FROM generate_series(1, 9e18::int8)",
     ] {
-        connection.send_query(sql);
-        await_active(&server, &connection.pid.to_string());
-        connection.cancel();
-        connection
-            .reply()
-            .error
-            .unwrap()
-            .is("57014", "due to user request");
+        assert_cancellable(&mut connection, sql, &server);
         assert_eq!(connection.value("SELECT 1"), "1");
     }
 }

@@ -30,7 +30,16 @@ fn new_database(server: &Endpoint, name: &str) -> Endpoint {
     server.db(name)
 }
 
-/// Waits until `connection` runs a statement, as the server at `observer` sees it.
+/// Cancels `sql` once the server that runs it shows that it does.
+fn assert_cancellable(connection: &mut Conn, sql: &str, runner: &Endpoint) {
+    let pid = connection.value("SELECT pg_backend_pid()");
+    connection.send_query(sql);
+    await_active(runner, &pid);
+    connection.cancel();
+    connection.reply().error.unwrap().is("57014", "due to user request");
+}
+
+/// Waits until a connection runs a statement, as the server at `observer` sees it.
 fn await_active(observer: &Endpoint, pid: &str) {
     observer.wait_value(
         &format!("SELECT state FROM pg_stat_activity WHERE pid = {pid}"),

@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use walrelay_integration::*;
 
 use crate::transcript::*;
-use crate::{POSTGRES, RELAY, await_active};
+use crate::{POSTGRES, RELAY, assert_cancellable, await_active};
 
 const LOCAL: &str = "SELECT count(*) >= 0 FROM pg_replication_slots";
 const LOCAL_ERROR: &str = "SELECT pg_drop_replication_slot('nope')";
@@ -103,6 +103,14 @@ fn an_error_on_either_side_fails_the_whole_transaction() {
 }
 
 #[test]
+fn a_transaction_that_failed_on_the_relay_alone_stays_failed_upstream() {
+    for next in ["COMMIT; SHOW application_name", "SAVEPOINT b; SELECT 1", "ROLLBACK TO a; SELECT 1"] {
+        let steps = ["BEGIN; SET application_name = lost; SAVEPOINT a", LOCAL_ERROR, next];
+        assert_alike(&POSTGRES, &RELAY, steps.map(|sql| vec![query(sql)]));
+    }
+}
+
+#[test]
 fn what_was_set_before_the_first_passed_statement_holds_upstream() {
     let mut connection = RELAY.connect_with(&[("options", "-c work_mem=5MB")]);
     connection.exec("SET TimeZone = 'Asia/Tokyo'; SELECT set_config('search_path', 'a''b', false)");
@@ -183,14 +191,7 @@ fn copy_passes_both_ways_in_both_protocols() {
 fn cancels_and_notifications_pass() {
     let mut connection = RELAY.connect();
     let pid = connection.value("SELECT pg_backend_pid()");
-    connection.send_query("SELECT pg_sleep(1000)");
-    await_active(&POSTGRES, &pid);
-    connection.cancel();
-    connection
-        .reply()
-        .error
-        .unwrap()
-        .is("57014", "due to user request");
+    assert_cancellable(&mut connection, "SELECT pg_sleep(1000)", &POSTGRES);
 
     connection.exec("LISTEN news");
     POSTGRES.exec("NOTIFY news, 'hello'");

@@ -23,8 +23,8 @@ functions! {
     "pg_logical_emit_message"(transactional: Bool, prefix: Text, message: Bytea, flush: Bool = "false") -> Lsn = Emit;
     "pg_switch_wal"() -> Lsn = Waits(|c, _| Box::pin(switch(c)));
     "pg_create_restore_point"(name: Text) -> Lsn = Waits(|c, a| Box::pin(restore_point(c, a)));
-    "pg_current_xact_id"() -> Xid8 = Immediate(assign_xid);
-    "txid_current"() -> Int8 = Immediate(assign_xid);
+    "pg_current_xact_id"() -> Xid8 = Waits(|c, _| Box::pin(assign_xid(c)));
+    "txid_current"() -> Int8 = Waits(|c, _| Box::pin(assign_xid(c)));
     "pg_current_xact_id_if_assigned"() -> Xid8 = Immediate(|c, _| Ok(c.transaction.xid().map(|xid| xid.0).into()));
 
     // The writer flushes all that it writes, so the two positions are one.
@@ -120,8 +120,9 @@ async fn restore_point(context: &mut Context, args: &[Value]) -> PgResult<Value>
     Ok(context.writer(NAME)?.append(&mut batch, false).into())
 }
 
-fn assign_xid(context: &mut Context, _: &[Value]) -> PgResult<Value> {
-    context.writer("pg_current_xact_id")?;
+async fn assign_xid(context: &mut Context) -> PgResult<Value> {
+// For its commit record, which cannot wait.
+room(context, "pg_current_xact_id").await?;
     Ok(context.transaction.assign_xid().map(|xid| xid.0).into())
 }
 

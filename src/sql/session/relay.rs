@@ -16,7 +16,7 @@ use walrelay_proto::wire::reply::{self, TransactionStatus};
 use walrelay_proto::wire::{Frame, Request, Target};
 use walrelay_proto::{PgError, PgResult, Severity, SqlState};
 
-use self::link::Link;
+use self::link::{FAILURE, Link};
 use super::Session;
 use crate::auth::Identity;
 use crate::backend::ConnectionKind;
@@ -227,8 +227,9 @@ impl Session {
         if let Some(start) = &start {
             self.begin(&label(start));
         }
-        let link = self.open_link(connection).await?;
-        link.may_copy |= frame.tag == b'P' && sql.is_some_and(route::is_copy);
+        // Only a shared statement can lead out of a failed transaction.
+if self.link().is_none() && !matches!(shared.first(), Some(Some(_))) { self.context.transaction.require_not_failed()?; }
+let link = self.open_link(connection).await?; link.may_copy |= frame.tag == b'P' && sql.is_some_and(route::is_copy);
         link.forward(frame, shared);
         if matches!(frame.tag, b'Q' | b'F') {
             self.await_answers(None, connection).await?;
@@ -256,7 +257,6 @@ impl Session {
 
     async fn open_link(&mut self, connection: &mut Connection) -> PgResult<&mut Link> {
         if self.link().is_none() {
-            self.context.transaction.require_not_failed()?;
             let client = self.connect().await?;
             for (name, value) in client.parameters() {
                 if !self
@@ -307,8 +307,8 @@ impl Session {
                 )
                 .await?;
             for sql in replay {
-                client.query(sql).await?;
-            }
+                client.query(sql).await?; }
+if context.transaction.status == TransactionStatus::Failed && let Err(error) = client.query(FAILURE).await && error.is_fatal() { return Err(error); }
             Ok(client)
         };
         let explained = connect.map_err(|mut error: PgError| {
@@ -332,8 +332,8 @@ impl Session {
             return Ok(());
         };
         let deferred_bytes: usize = relay.deferred.iter().map(|sql| sql.len()).sum();
-        let failed = self.context.transaction.status == TransactionStatus::Failed;
-        if relay.link.is_none() && (deferred_bytes < MAX_DEFERRED_BYTES || failed) {
+        
+        if relay.link.is_none() && deferred_bytes < MAX_DEFERRED_BYTES {
             if relay.deferred.is_empty() {
                 relay.deferred = settings_sql;
             }

@@ -25,6 +25,9 @@ const MAX_DUE: usize = 4096;
 /// The statement and portal in which the relay runs what the client has sent to both sides.
 const OWN_NAME: &[u8] = b"walrelay: shared statement\0";
 
+/// No SQL, so it fails the upstream's transaction, and says why in its log.
+pub const FAILURE: &str = "\"a statement of this transaction failed on the relay\"";
+
 pub struct Link {
     pub client: Client,
     /// As of the last ReadyForQuery.
@@ -107,14 +110,14 @@ impl Link {
         self.error.take()
     }
 
-    /// Fails the upstream's transaction, with a statement that says why in its log.
+    /// Fails the upstream's transaction, if it has one.
     pub fn fail(&mut self) {
         if self.unsynced || self.status == TransactionStatus::InTransaction {
             self.send(
                 b'P',
                 &[
                     OWN_NAME,
-                    b"\"a statement of this transaction failed on the relay\"",
+                    FAILURE.as_bytes(),
                     &[0; 3],
                 ],
             );
