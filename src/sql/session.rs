@@ -67,7 +67,7 @@ impl Session {
         Session {
             relay: context
                 .upstream()
-                .map(|upstream| Box::new(Relay::new(upstream.clone()))),
+                .map(|upstream| Box::new(Relay::new(upstream.clone(), &context.settings))),
             context,
             statements: Statements::default(),
             portals: Vec::new(),

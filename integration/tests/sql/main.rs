@@ -36,7 +36,11 @@ fn assert_cancellable(connection: &mut Conn, sql: &str, runner: &Endpoint) {
     connection.send_query(sql);
     await_active(runner, &pid);
     connection.cancel();
-    connection.reply().error.unwrap().is("57014", "due to user request");
+    connection
+        .reply()
+        .error
+        .unwrap()
+        .is("57014", "due to user request");
 }
 
 /// Waits until a connection runs a statement, as the server at `observer` sees it.

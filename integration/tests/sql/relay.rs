@@ -104,8 +104,16 @@ fn an_error_on_either_side_fails_the_whole_transaction() {
 
 #[test]
 fn a_transaction_that_failed_on_the_relay_alone_stays_failed_upstream() {
-    for next in ["COMMIT; SHOW application_name", "SAVEPOINT b; SELECT 1", "ROLLBACK TO a; SELECT 1"] {
-        let steps = ["BEGIN; SET application_name = lost; SAVEPOINT a", LOCAL_ERROR, next];
+    for next in [
+        "COMMIT; SHOW application_name",
+        "SAVEPOINT b; SELECT 1",
+        "ROLLBACK TO a; SELECT 1",
+    ] {
+        let steps = [
+            "BEGIN; SET application_name = lost; SAVEPOINT a",
+            LOCAL_ERROR,
+            next,
+        ];
         assert_alike(&POSTGRES, &RELAY, steps.map(|sql| vec![query(sql)]));
     }
 }

@@ -121,8 +121,8 @@ async fn restore_point(context: &mut Context, args: &[Value]) -> PgResult<Value>
 }
 
 async fn assign_xid(context: &mut Context) -> PgResult<Value> {
-// For its commit record, which cannot wait.
-room(context, "pg_current_xact_id").await?;
+    // For its commit record, which cannot wait.
+    room(context, "pg_current_xact_id").await?;
     Ok(context.transaction.assign_xid().map(|xid| xid.0).into())
 }
 

@@ -32,15 +32,28 @@ const MAX_DEFERRED_BYTES: usize = 64 << 10;
 
 pub struct Relay {
     upstream: Upstream,
+    /// The start-up parameters of its connection, to which RESET returns.
+    startup: Vec<(String, String)>,
     link: Option<Link>,
     /// What a new connection must run to be in this session's transaction.
     deferred: Vec<Arc<str>>,
 }
 
 impl Relay {
-    pub fn new(upstream: Upstream) -> Relay {
+    /// `settings` are as they were at login.
+    pub fn new(upstream: Upstream, settings: &SessionSettings) -> Relay {
+        // The defaults of the database and of the relay's conninfo may differ from what the client
+        // has been told. Of two values for a name, the last counts.
+        let told = ["application_name", "client_encoding"]
+            .into_iter()
+            .flat_map(|name| settings.show(name));
+        let given = settings.startup_parameters().chain([("options", "")]);
+        let startup = told
+            .chain(given.map(|(name, value)| (name.to_owned(), value.to_owned())))
+            .collect();
         Relay {
             upstream,
+            startup,
             link: None,
             deferred: Vec::new(),
         }
@@ -228,8 +241,11 @@ impl Session {
             self.begin(&label(start));
         }
         // Only a shared statement can lead out of a failed transaction.
-if self.link().is_none() && !matches!(shared.first(), Some(Some(_))) { self.context.transaction.require_not_failed()?; }
-let link = self.open_link(connection).await?; link.may_copy |= frame.tag == b'P' && sql.is_some_and(route::is_copy);
+        if self.link().is_none() && !matches!(shared.first(), Some(Some(_))) {
+            self.context.transaction.require_not_failed()?;
+        }
+        let link = self.open_link(connection).await?;
+        link.may_copy |= frame.tag == b'P' && sql.is_some_and(route::is_copy);
         link.forward(frame, shared);
         if matches!(frame.tag, b'Q' | b'F') {
             self.await_answers(None, connection).await?;
@@ -283,19 +299,6 @@ let link = self.open_link(connection).await?; link.may_copy |= frame.tag == b'P'
         } else {
             &relay.deferred
         };
-        let mut parameters: Vec<_> = context
-            .settings
-            .startup_parameters()
-            .map(|(n, v)| (n.to_owned(), v.to_owned()))
-            .collect();
-        // The defaults of the database and of the relay's conninfo may differ from what the client
-        // has been told.
-        for name in ["application_name", "client_encoding"] {
-            if !parameters.iter().any(|given| given.0 == name) {
-                parameters.push(context.settings.show(name)?);
-            }
-        }
-        parameters.push(("options".to_owned(), String::new()));
         let connect = async {
             let mut client = relay
                 .upstream
@@ -303,12 +306,18 @@ let link = self.open_link(connection).await?; link.may_copy |= frame.tag == b'P'
                     &context.identity,
                     context.database(),
                     ConnectionKind::Sql,
-                    parameters,
+                    relay.startup.clone(),
                 )
                 .await?;
             for sql in replay {
-                client.query(sql).await?; }
-if context.transaction.status == TransactionStatus::Failed && let Err(error) = client.query(FAILURE).await && error.is_fatal() { return Err(error); }
+                client.query(sql).await?;
+            }
+            if context.transaction.status == TransactionStatus::Failed
+                && let Err(error) = client.query(FAILURE).await
+                && error.is_fatal()
+            {
+                return Err(error);
+            }
             Ok(client)
         };
         let explained = connect.map_err(|mut error: PgError| {
@@ -332,7 +341,7 @@ if context.transaction.status == TransactionStatus::Failed && let Err(error) = c
             return Ok(());
         };
         let deferred_bytes: usize = relay.deferred.iter().map(|sql| sql.len()).sum();
-        
+
         if relay.link.is_none() && deferred_bytes < MAX_DEFERRED_BYTES {
             if relay.deferred.is_empty() {
                 relay.deferred = settings_sql;

@@ -113,14 +113,7 @@ impl Link {
     /// Fails the upstream's transaction, if it has one.
     pub fn fail(&mut self) {
         if self.unsynced || self.status == TransactionStatus::InTransaction {
-            self.send(
-                b'P',
-                &[
-                    OWN_NAME,
-                    FAILURE.as_bytes(),
-                    &[0; 3],
-                ],
-            );
+            self.send(b'P', &[OWN_NAME, FAILURE.as_bytes(), &[0; 3]]);
             self.quiet = true;
         }
     }
