@@ -391,8 +391,9 @@ fn profile(pid: u32, during: impl FnOnce()) -> f64 {
             "-o",
         ])
         .arg(&data)
+        .args(["--", "sh", "-c", "echo recording; exec sleep 3600"])
         .start();
-    perf.wait_until("it records", |_| data.exists());
+    perf.wait_for_output("recording");
     during();
     perf.stop(Signal::INT);
     let samples = Command::new("perf")
