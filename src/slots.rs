@@ -57,7 +57,10 @@ struct Slot {
     stage: Stage,
     /// The position as of the last save, or `None` if nothing needs keeping.
     saved: Option<Lsn>,
+    /// An idle connection stays the owner of its temporary slots.
     owner: Option<Pid>,
+    /// Whether there is a [`HeldSlot`] for it. There is never more than one.
+    held: bool,
     inactive_since: Option<Timestamp>,
     /// A physical slot's hold on the WAL.
     pin: Option<Pin>,
@@ -142,6 +145,7 @@ impl Slots {
             state,
             stage,
             owner,
+            held: owner.is_some(),
             inactive_since: owner.is_none().then(now),
             pin: None,
             retention: Retention::default(),
@@ -202,15 +206,11 @@ impl Slots {
         let slots = self.0.slots.lock();
         let shared = slots.get(name).ok_or_else(|| missing(name))?;
         let mut slot = shared.lock();
-        // An idle connection stays the owner of its temporary slots.
-        if let Some(pid) = slot
-            .owner
-            .filter(|&pid| pid != owner || slot.stage != Stage::Temporary)
-        {
+        if let Some(pid) = slot.owner.filter(|&pid| pid != owner || slot.held) {
             let message = format!("replication slot \"{name}\" is active for PID {pid}");
             return Err(PgError::new(SqlState::OBJECT_IN_USE, message));
         }
-        (slot.owner, slot.inactive_since) = (Some(owner), None);
+        (slot.owner, slot.held, slot.inactive_since) = (Some(owner), true, None);
         Ok(HeldSlot::new(self.clone(), shared.clone()))
     }
 

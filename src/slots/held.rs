@@ -130,18 +130,20 @@ impl Drop for HeldSlot {
     fn drop(&mut self) {
         let mut all = self.slots.0.slots.lock();
         let mut slot = self.slot.lock();
-        slot.inactive_since = Some(now());
+        (slot.held, slot.inactive_since) = (false, Some(now()));
         if slot.state.logical().is_some_and(|logical| logical.giving) {
             (self.slots).change(&mut slot, |state| {
                 state.logical_mut().map(|l| l.giving = false)
             });
         }
+        // An error drops a temporary slot even while it is held, and frees its name for another.
+        let listed = all.get(&slot.state.name).is_some_and(|listed| Arc::ptr_eq(listed, &self.slot));
         match slot.stage {
-            Stage::Transient => {
+            Stage::Transient if listed => {
                 all.remove(&slot.state.name);
                 self.slots.forget(&slot.state.name);
             }
-            Stage::Temporary => {}
+            Stage::Transient | Stage::Temporary => {}
             Stage::Persistent => {
                 slot.owner = None;
                 self.slots.0.released.notify_waiters();

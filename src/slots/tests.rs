@@ -116,3 +116,18 @@ async fn a_slot_is_lost_exactly_when_its_safe_size_is_used_up() {
     let error = open(&dir).acquire("s", ONE).err().unwrap();
     assert_eq!(error.message, "can no longer access replication slot \"s\"");
 }
+
+#[tokio::test]
+async fn a_holder_never_takes_another_slot_of_the_same_name_with_it() {
+    let dir = TempDir::new().unwrap();
+    let slots = open(&dir);
+    slots.create_physical("s", true, true, ONE).await.unwrap();
+    let held = slots.acquire("s", ONE).unwrap();
+    let again = slots.drop_slot("s", ONE, false).await;
+    assert_eq!(again.unwrap_err().code, SqlState::OBJECT_IN_USE);
+
+    slots.drop_temporary(ONE);
+    slots.create_physical("s", true, false, TWO).await.unwrap();
+    held.remove().await.unwrap();
+    assert_eq!(names(&slots), ["s"]);
+}
