@@ -123,10 +123,10 @@ impl Node {
         self.tidy().await
     }
 
-    /// Reads the settings, the users file and the certificate again. What is bad keeps its old value.
+    /// Reads the settings, the users file and the certificate again. A fault is logged.
     pub async fn reload(&self) {
-        let (settings, access) = (self.settings.clone(), self.access.clone());
-        match disk::blocking(move || settings.reload().and(access.reload())).await {
+        let access = self.access.clone();
+        match disk::blocking(move || access.reload()).await {
             Ok(()) => tracing::info!("reloaded the settings"),
             Err(error) => tracing::error!("could not reload, so the old values stay: {error}"),
         }

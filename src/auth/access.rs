@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use rustls::ServerConfig;
 use tokio_rustls::TlsAcceptor;
 use walrelay_proto::wire::reply;
@@ -39,8 +39,10 @@ struct Shared {
     /// `None` where only a users file can let anybody in.
     default_gate: Option<Gate>,
     rules: RwLock<Arc<Rules>>,
+    reloading: Mutex<()>,
 }
 
+#[derive(Clone)]
 struct Rules {
     gate: Gate,
     tls: Option<Tls>,
@@ -60,6 +62,7 @@ struct Accounts {
     model: Verifier,
 }
 
+#[derive(Clone)]
 struct Tls {
     acceptor: TlsAcceptor,
     certificate_hash: Option<Vec<u8>>,
@@ -93,19 +96,39 @@ impl Access {
         if trust && current.users_file.is_some() {
             tracing::warn!("--auth trust has no effect while users_file is set");
         }
-        let rules = Rules::load(&current, default_gate.as_ref())?;
+        let rules = Rules::load(&current, default_gate.as_ref())
+            .map_err(|error| name_altered(error, &settings))?;
         Ok(Access(Arc::new(Shared {
             settings,
             default_gate,
             rules: RwLock::new(Arc::new(rules)),
+            reloading: Mutex::default(),
         })))
     }
 
-    /// Reads the files again, for logins from now on. On an error the old rules stay.
+    /// Reloads the settings and the files that they name, for logins from now on.
+    ///
+    /// On an error the old settings stay, so that `SHOW` never claims a protection that is not in
+    /// force. Their users file is read all the same: no other fault may keep a removed user in.
     pub fn reload(&self) -> PgResult<()> {
-        let rules = Rules::load(&self.0.settings.get(), self.0.default_gate.as_ref())?;
-        *self.0.rules.write() = Arc::new(rules);
-        Ok(())
+        let Shared {
+            settings,
+            default_gate,
+            rules,
+            reloading,
+        } = &*self.0;
+        let _turn = reloading.lock();
+        let reloaded = settings.reload(|new| {
+            *rules.write() = Arc::new(Rules::load(new, default_gate.as_ref())?);
+            Ok(())
+        });
+        if reloaded.is_err()
+            && let Ok(gate) = Gate::load(&settings.get(), default_gate.as_ref())
+        {
+            let old = Rules::clone(&rules.read());
+            *rules.write() = Arc::new(Rules { gate, ..old });
+        }
+        reloaded
     }
 
     /// Refuses an address at which strangers would be trusted.
@@ -152,24 +175,26 @@ impl Access {
     }
 }
 
+/// A value in the data directory is the one that an operator does not think of.
+fn name_altered(error: PgError, settings: &SharedSettings) -> PgError {
+    let mut names = settings.altered().unwrap_or_default();
+    names.retain(|name| name == "users_file" || name.starts_with("ssl_"));
+    if names.is_empty() {
+        return error;
+    }
+    error.with_hint(format!(
+        "ALTER SYSTEM has set {}: start with -c NAME=VALUE to override that.",
+        names.join(", ")
+    ))
+}
+
 fn is_loopback(address: SocketAddr) -> bool {
     address.ip().to_canonical().is_loopback()
 }
 
 impl Rules {
     fn load(settings: &Settings, default_gate: Option<&Gate>) -> PgResult<Rules> {
-        let gate = match (&settings.users_file, default_gate) {
-            (Some(path), _) => Gate::for_users(UsersFile::load(path)?.users().cloned().collect())?,
-            (None, Some(gate)) => gate.clone(),
-            (None, None) => {
-                let message = "a relay needs a way to check its clients, but there is no users \
-                               file and the upstream connection has no password";
-                return Err(misconfigured(message).with_hint(
-                    "Give that connection a password, which clients then use too, or set \
-                     users_file, or pass --auth trust to let anybody read all of the WAL.",
-                ));
-            }
-        };
+        let gate = Gate::load(settings, default_gate)?;
         let tls = match (&settings.ssl_cert_file, &settings.ssl_key_file) {
             (Some(chain), Some(key)) => Some(Tls::load(chain, key)?),
             (None, None) if !settings.ssl_required => None,
@@ -206,6 +231,21 @@ impl Tls {
 }
 
 impl Gate {
+    fn load(settings: &Settings, default_gate: Option<&Gate>) -> PgResult<Gate> {
+        Ok(match (&settings.users_file, default_gate) {
+            (Some(path), _) => Gate::for_users(UsersFile::load(path)?.users().cloned().collect())?,
+            (None, Some(gate)) => gate.clone(),
+            (None, None) => {
+                let message = "a relay needs a way to check its clients, but there is no users \
+                               file and the upstream connection has no password";
+                return Err(misconfigured(message).with_hint(
+                    "Give that connection a password, which clients then use too, or set \
+                     users_file, or pass --auth trust to let anybody read all of the WAL.",
+                ));
+            }
+        })
+    }
+
     fn for_users(users: Vec<User>) -> PgResult<Gate> {
         let model = match users.first() {
             Some(user) => user.verifier.clone(),

@@ -16,6 +16,8 @@ use crate::settings::{ServerFacts, SessionSettings};
 
 /// PostgreSQL cuts longer user and database names to this.
 const MAX_NAME_BYTES: usize = 63;
+/// Beyond `max_connections`, so that an operator can still get in to lift a jam.
+const RESERVED_CONNECTIONS: usize = 8;
 
 pub(super) struct Login {
     pub backend: Registered,
@@ -120,8 +122,9 @@ async fn admit(
     let settings = SessionSettings::new(node.settings.clone(), facts, &parameters)?;
 
     let shared = node.settings.get();
+    let console = identity.rights.admin && who.database.as_deref() == Some(ADMIN_DATABASE);
     let limits = Limits {
-        max_connections: shared.max_connections,
+        max_connections: shared.max_connections + if console { RESERVED_CONNECTIONS } else { 0 },
         max_wal_senders: shared.max_wal_senders,
     };
     let key_len = if version >= ProtocolVersion::V3_2 {

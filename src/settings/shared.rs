@@ -107,10 +107,18 @@ impl SharedSettings {
     }
 
     /// Reads every source again, and logs what changed. Waits on the disk.
-    pub fn reload(&self) -> PgResult<()> {
+    /// Nothing changes unless `accept` takes the new values too.
+    pub fn reload(&self, accept: impl FnOnce(&Settings) -> PgResult<()>) -> PgResult<()> {
         let sources = self.0.sources.lock();
-        self.publish(sources.read()?);
+        let new = sources.read()?;
+        accept(&new)?;
+        self.publish(new);
         Ok(())
+    }
+
+    /// The names of the settings that `ALTER SYSTEM` has set. Waits on the disk.
+    pub fn altered(&self) -> PgResult<Vec<String>> {
+        Ok(self.0.sources.lock().altered()?.into_keys().collect())
     }
 
     fn publish(&self, mut new: Settings) {
@@ -207,19 +215,19 @@ mod tests {
         assert!(alter("max_wal_senders", Some("x")).is_err());
         alter("wal_buffers", Some("1MB")).unwrap();
         assert_eq!(limits(), (3, 1, 1));
-        shared.reload().unwrap();
+        shared.reload(|_| Ok(())).unwrap();
         assert_eq!(limits(), (3, 2, 1));
         assert_eq!(shared.get().wal_buffers, 16 << 20);
         let restarted = SharedSettings::load(sources).unwrap();
         assert_eq!(restarted.get().wal_buffers, 1 << 20);
 
         write("max_replication_slots = 7\nnonsense = 1");
-        assert!(shared.reload().is_err());
+        assert!(shared.reload(|_| Ok(())).is_err());
         assert_eq!(limits(), (3, 2, 1));
 
         write("");
         alter("max_wal_senders", None).unwrap();
-        shared.reload().unwrap();
+        shared.reload(|_| Ok(())).unwrap();
         assert_eq!(limits(), (3, 5000, 5000));
     }
 }

@@ -137,7 +137,9 @@ impl Drop for HeldSlot {
             });
         }
         // An error drops a temporary slot even while it is held, and frees its name for another.
-        let listed = all.get(&slot.state.name).is_some_and(|listed| Arc::ptr_eq(listed, &self.slot));
+        let listed = all
+            .get(&slot.state.name)
+            .is_some_and(|listed| Arc::ptr_eq(listed, &self.slot));
         match slot.stage {
             Stage::Transient if listed => {
                 all.remove(&slot.state.name);

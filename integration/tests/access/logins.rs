@@ -177,3 +177,25 @@ fn the_user_command_edits_a_private_file() {
         "ann  admin\nb o  write database=\"x y\"\n"
     );
 }
+
+#[test]
+fn a_protection_that_cannot_be_set_up_is_not_shown_and_keeps_no_user_in() {
+    let users = Users::with(&[
+        &["ann", "--all-databases"],
+        &["boss", "--all-databases", "--admin"],
+    ]);
+    let mut server = users.guard(Walrelay::primary()).start();
+    let (ann, boss) = (as_user(&server, "ann"), as_user(&server, "boss"));
+    user_command(&users.path, "", &["remove", "ann"]).ok();
+    boss.exec("ALTER SYSTEM SET ssl_required = on");
+    boss.exec("SELECT pg_reload_conf()");
+    assert_eq!(boss.value("SHOW ssl_required"), "off");
+    refusal(&ann).is("28P01", "password authentication failed");
+
+    server.stop();
+    let complaint = server.serve_command().fails();
+    assert!(
+        complaint.contains("ALTER SYSTEM has set ssl_required"),
+        "{complaint}"
+    );
+}

@@ -180,6 +180,7 @@ fn the_limits_on_slots_senders_and_connections_are_told() {
     let mut open = Vec::new();
     let refusal = (0..7).find_map(|_| Conn::open(&server, &[]).map(|conn| open.push(conn)).err());
     refusal.expect("a refusal").is("53300", "too many clients");
+    assert_eq!(server.db("walrelay").value("SHOW max_connections"), "5");
     open.pop().expect("a connection").exec(EMIT);
     wait_until("there is room again", || Conn::open(&server, &[]).is_ok());
 }
