@@ -183,7 +183,16 @@ fn soak(options: WalrelayBuilder, mut commit: impl FnMut(&Endpoint, &str, f64) +
         goal: Mutex::default(),
         sessions: AtomicU64::new(0),
     };
-    let mut consumers: Vec<_> = (0..count).map(|index| Consumer::new(soak, index)).collect();
+    let mut consumers = Vec::new();
+    for first in (0..count).step_by(10) {
+        thread::scope(|scope| {
+            let indexes = first..count.min(first + 10);
+            let new: Vec<_> = indexes
+                .map(|index| scope.spawn(move || Consumer::new(soak, index)))
+                .collect();
+            consumers.extend(new.into_iter().map(|consumer| consumer.join().unwrap()));
+        });
+    }
     let (before, started, over) = (
         footprint(&server, pid),
         Instant::now(),

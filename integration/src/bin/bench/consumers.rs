@@ -44,7 +44,13 @@ pub struct Idle(Vec<Process>);
 impl Idle {
     pub fn grow_to(&mut self, on: &Endpoint, count: usize) {
         let (quiet, new) = (on.db("quiet"), self.0.len()..count);
-        create_slots(&quiet, new.clone());
+        // Creations that overlap share their syncs.
+        std::thread::scope(|scope| {
+            for first in new.clone().step_by(100) {
+                let quiet = &quiet;
+                scope.spawn(move || create_slots(quiet, first..count.min(first + 100)));
+            }
+        });
         self.0
             .extend(new.map(|index| command(&quiet, index).arg("--file=-").start()));
         wait_for_senders(on, count);
