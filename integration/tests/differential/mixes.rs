@@ -104,6 +104,15 @@ fn run_seed(pg: Pg, seed: u64) -> usize {
             });
         }
     }
+    let failed = workload
+        .script
+        .iter()
+        .filter(|line| line.contains("; -- "))
+        .count();
+    println!(
+        "seed {seed}: {failed} of {} statements failed",
+        workload.script.len()
+    );
     if is_new {
         drop((pairs, workload));
         rig.reader(&database)

@@ -241,3 +241,37 @@ fn publications_are_the_same_from_the_seed_and_from_the_wal() {
         }
     }
 }
+
+#[test]
+fn a_first_slot_waits_for_a_checkpoint_if_the_wal_since_the_last_is_gone() {
+    let cluster = Pg::V18
+        .cluster()
+        .initdb("--wal-segsize=1")
+        .set("max_wal_size", "1GB");
+    let mut rig = Rig::with(cluster, |relay| relay.set("max_wal_size", "2MB"));
+    rig.upstream.exec("CREATE TABLE t (k int)");
+    let redo = rig
+        .upstream
+        .value("SELECT pg_walfile_name(redo_lsn + 1) FROM pg_control_checkpoint()");
+    (0..6).for_each(|_| {
+        rig.upstream
+            .exec("INSERT INTO t VALUES (0); SELECT pg_switch_wal()")
+    });
+    let end = rig.upstream.flush_lsn();
+    wait_until("the relay removed the redo pointer's segment", || {
+        rig.relay.db("walrelay").exec("CHECKPOINT");
+        rig.relay.flush_lsn() >= end && !rig.relay.data_dir().join("wal").join(&redo).exists()
+    });
+
+    let mut reader = rig.reader("postgres").logical();
+    reader.send_query(CREATE_SLOT);
+    rig.relay
+        .process()
+        .wait_for_output("waits for the upstream's next checkpoint");
+    rig.upstream.exec("CHECKPOINT");
+    reader.reply().ok();
+    let pair = rig.pair("test_decoding");
+    rig.upstream
+        .exec("ALTER TABLE t RENAME k TO n; INSERT INTO t VALUES (1)");
+    pair.compare("").shows(&["n[integer]:1"]);
+}
