@@ -93,6 +93,15 @@ impl Defaults {
         Ok(strongest.into_iter().collect())
     }
 
+    /// Makes sure that a database's first reader can start while the upstream is down.
+    pub async fn ensure_stored(&self, database: &str) -> PgResult<()> {
+        let shared = self.databases.lock().get(database).cloned();
+        match shared {
+            Some(answer) if answer.lock().await.is_some() => Ok(()),
+            _ => self.get(database, "").await.map(drop),
+        }
+    }
+
     async fn refresh(&self, database: &str) -> PgResult<Vec<Setting>> {
         let name: String = database.bytes().map(|byte| format!("{byte:02x}")).collect();
         let (dir, file) = (self.dir.sub(DIRECTORY), name.clone());

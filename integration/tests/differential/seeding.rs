@@ -173,7 +173,7 @@ fn readers_get_the_defaults_of_their_database_also_without_the_upstream() {
 #[test]
 fn a_standby_upstream_is_seeded_on_its_primary_or_refused() {
     let primary = Pg::V17.start();
-    let standby = Pg::V17.cluster().standby_of(&primary);
+    let mut standby = Pg::V17.cluster().standby_of(&primary);
     let lone = Walrelay::relay(&standby)
         .set("primary_slot_name", "lone")
         .start();
@@ -192,9 +192,15 @@ fn a_standby_upstream_is_seeded_on_its_primary_or_refused() {
     let mut reader = relay.logical();
     reader.exec(CREATE_SLOT);
     primary.exec("INSERT INTO t VALUES (1)");
+    wait_until("the relay had the row", || {
+        relay.flush_lsn() >= primary.flush_lsn()
+    });
+    let end = relay.flush_lsn();
+    // The slot's first reader needs no upstream either.
+    standby.crash();
     reader.start_stream("START_REPLICATION SLOT first LOGICAL 0/0");
     assert_eq!(
-        reader.read_logical(primary.flush_lsn())[1],
+        reader.read_logical(end)[1],
         "table public.t: INSERT: k[integer]:1"
     );
 }

@@ -67,6 +67,9 @@ impl Logical {
         let slot = self.0.slots.create(state, owner)?;
         output::check_plugin(&new.plugin)?;
         let from = self.capture(database, &new.database).await?;
+        if let Some(defaults) = &self.0.defaults {
+            defaults.ensure_stored(&new.database).await?;
+        }
         Ok(Pending {
             logical: self.clone(),
             slot,
