@@ -21,6 +21,7 @@ mod parser;
 mod plan;
 mod route;
 mod session;
+mod sort;
 mod statement;
 mod time;
 mod transaction;

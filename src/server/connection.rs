@@ -211,6 +211,7 @@ impl Served<'_> {
         {
             let in_block = self.session.transaction_status() != TransactionStatus::Idle;
             sender::check_transaction(snapshot, in_block, self.session.settings())?;
+            self.session.require_no_writes()?;
             if snapshot == SnapshotAction::Use {
                 self.session.connect_upstream(self.client).await?;
             }

@@ -95,6 +95,11 @@ impl Accumulator {
         Ok(())
     }
 
+    /// The memory of a running minimum or maximum.
+    pub fn heap_bytes(&self) -> usize {
+        self.value.heap_bytes()
+    }
+
     pub fn finish(self, aggregate: Aggregate, ty: Type) -> PgResult<Value> {
         Ok(match aggregate {
             Aggregate::Count => self.count.into(),

@@ -7,7 +7,8 @@ use walrelay_proto::values::OutputSettings;
 use walrelay_proto::wire::reply::TransactionStatus;
 use walrelay_proto::{Lsn, PgError, PgResult, PgVersion, Severity, SqlState, Timestamp};
 
-use super::output::{MAX_ROW_BYTES, Printer, STYLE_SETTINGS, row_too_long};
+use super::functions::logical::Reading;
+use super::output::{Printer, STYLE_SETTINGS};
 use super::transaction::Transaction;
 use crate::auth::Identity;
 use crate::backend::Backend;
@@ -32,6 +33,10 @@ pub struct Context {
     pub notices: Vec<PgError>,
     /// The lengths of the values that functions have built for the current row.
     pub built_bytes: usize,
+    /// The work done since other tasks last had a turn, roughly in bytes handled.
+    pub work: usize,
+    /// The changes that the running statement consumes if it succeeds.
+    pub readings: Vec<Reading>,
     style: Option<Box<OutputSettings>>,
 }
 
@@ -51,6 +56,8 @@ impl Context {
             settings,
             notices: Vec::new(),
             built_bytes: 0,
+            work: 0,
+            readings: Vec::new(),
             style: None,
         }
     }
@@ -91,9 +98,9 @@ impl Context {
         Ok(primary)
     }
 
-    /// Call before building a value of this length.
+    /// Call before building a value that can be much longer than the arguments.
     #[inline]
-    pub fn check_length(&mut self, bytes: usize) -> PgResult<()> {
+    pub fn check_length(&self, bytes: usize) -> PgResult<()> {
         if bytes > ALWAYS_FITS_BYTES && bytes as u64 > self.node.settings.get().max_message_size {
             return Err(PgError::new(
                 SqlState::PROGRAM_LIMIT_EXCEEDED,
@@ -101,12 +108,7 @@ impl Context {
             )
             .with_detail(format!("{bytes} bytes is more than \"max_message_size\".")));
         }
-        self.built_bytes += bytes;
-        if self.built_bytes > MAX_ROW_BYTES {
-            Err(row_too_long())
-        } else {
-            Ok(())
-        }
+        Ok(())
     }
 
     pub fn notify(&mut self, notice: PgError) {
@@ -179,6 +181,7 @@ impl Context {
 
     /// What any error does to a connection.
     pub fn fail(&mut self) {
+        self.readings.clear();
         self.transaction.fail(&mut self.settings);
         self.node.slots.drop_temporary(self.backend.pid);
     }

@@ -4,18 +4,17 @@
 //! What is kept for that counts against the statement's bound. A cursor does not borrow its plan,
 //! so a portal can hold both between Execute messages.
 
-use std::cmp::Ordering;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use futures::TryStreamExt;
 use futures::future::BoxFuture;
 use walrelay_proto::{PgError, PgResult, SqlState};
 
 use super::aggregate::Accumulator;
-use super::ast::Direction;
 use super::eval::Machine;
 use super::functions::{Batches, Body};
 use super::plan::{AggregateCall, Code, Grouping, Join, Query, Source};
+use super::sort::arranged;
 use super::value::{Row, Value};
 
 #[derive(Default)]
@@ -333,6 +332,9 @@ impl Cursor {
             let mut rows = Vec::new();
             if let Some(grouping) = &query.grouping {
                 for row in self.groups(query, grouping, machine).await? {
+                    if machine.count_row() {
+                        machine.pause().await?;
+                    }
                     if machine.holds(grouping.having.as_deref(), &row).await? {
                         rows.push(kept(&query.outputs, &row, machine).await?);
                     }
@@ -341,7 +343,7 @@ impl Cursor {
             while query.grouping.is_none() && self.advance(query, machine).await? {
                 rows.push(kept(&query.outputs, &self.row, machine).await?);
             }
-            arrange(&mut rows, query.distinct, &query.order);
+            let mut rows = arranged(rows, query.distinct, &query.order).await;
             rows.iter_mut()
                 .for_each(|row| row.truncate(query.columns.len()));
             Ok(rows)
@@ -371,10 +373,8 @@ impl Cursor {
             evaluate(&grouping.keys, &self.row, &mut key, machine).await?;
             if !groups.contains_key(&key) {
                 machine.keep(&key)?;
-                machine.keep(&vec![
-                    Value::Null;
-                    self.row.len() + 4 * grouping.aggregates.len()
-                ])?;
+                machine.keep(&self.row)?;
+                machine.keep_bytes(grouping.aggregates.len() * size_of::<Fold>())?;
                 groups.insert(key.clone(), new_group(&self.row));
             }
             let folds = groups
@@ -392,13 +392,17 @@ impl Cursor {
             self.row.resize(grouping.width, Value::Null);
             groups.insert(key, new_group(&self.row));
         }
-        let finish = |(mut row, folds): (Row, Vec<Fold>)| {
-            for (call, fold) in grouping.aggregates.iter().zip(folds) {
-                row.push(fold.finish(call)?);
+        let mut rows = Vec::with_capacity(groups.len());
+        for (mut row, folds) in groups.into_values() {
+            if machine.count_row() {
+                machine.pause().await?;
             }
-            Ok(row)
-        };
-        groups.into_values().map(finish).collect()
+            for (call, fold) in grouping.aggregates.iter().zip(folds) {
+                row.push(fold.finish(call, machine).await?);
+            }
+            rows.push(row);
+        }
+        Ok(rows)
     }
 }
 
@@ -407,6 +411,8 @@ impl Cursor {
 struct Fold {
     accumulator: Accumulator,
     waiting: Vec<Row>,
+    /// The most that the accumulator has been charged for.
+    charged_bytes: usize,
 }
 
 impl Fold {
@@ -424,12 +430,20 @@ impl Fold {
             self.waiting.push(inputs.to_vec());
             return Ok(());
         }
-        self.accumulator.add(call.aggregate, call.ty, inputs)
+        self.accumulator.add(call.aggregate, call.ty, inputs)?;
+        let growth = self
+            .accumulator
+            .heap_bytes()
+            .saturating_sub(self.charged_bytes);
+        self.charged_bytes += growth;
+        machine.keep_bytes(growth)
     }
 
-    fn finish(mut self, call: &AggregateCall) -> PgResult<Value> {
-        arrange(&mut self.waiting, call.distinct, &call.order);
-        for inputs in &self.waiting {
+    async fn finish(mut self, call: &AggregateCall, machine: &mut Machine<'_>) -> PgResult<Value> {
+        for inputs in &arranged(self.waiting, call.distinct, &call.order).await {
+            if machine.count_row() {
+                machine.pause().await?;
+            }
             self.accumulator.add(call.aggregate, call.ty, inputs)?;
         }
         self.accumulator.finish(call.aggregate, call.ty)
@@ -454,26 +468,4 @@ async fn kept(codes: &[Code], row: &[Value], machine: &mut Machine<'_>) -> PgRes
     evaluate(codes, row, &mut values, machine).await?;
     machine.keep(&values)?;
     Ok(values)
-}
-
-fn arrange(rows: &mut Vec<Row>, distinct: bool, order: &[(usize, Direction)]) {
-    if distinct {
-        *rows = BTreeSet::from_iter(rows.drain(..)).into_iter().collect();
-    }
-    rows.sort_by(|a, b| {
-        let compare = |&(index, direction): &(usize, Direction)| {
-            let (a, b) = (&a[index], &b[index]);
-            let reversed = if a.is_null() || b.is_null() {
-                direction.nulls_first
-            } else {
-                direction.descending
-            };
-            if reversed { b.cmp(a) } else { a.cmp(b) }
-        };
-        order
-            .iter()
-            .map(compare)
-            .find(|ordering| ordering.is_ne())
-            .unwrap_or(Ordering::Equal)
-    });
 }

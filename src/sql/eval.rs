@@ -7,13 +7,16 @@ use super::context::Context;
 use super::cursor::Cursor;
 use super::functions::{Body, Function, wal};
 use super::operators::{Comparison, arithmetic, cast, connect};
+use super::output::{MAX_ROW_BYTES, row_too_long};
 use super::plan::{Gather, Op, Query};
 use super::value::Value;
 
 /// What one statement may keep in memory to sort, group, join or gather rows.
 const MAX_KEPT_BYTES: usize = 256 << 20;
-/// How many rows pass between looks at interrupts, when other tasks get a turn too.
-const ROWS_PER_TURN: u32 = 1024;
+/// How much work is done between looks at interrupts, when other tasks get a turn too.
+const WORK_PER_TURN: usize = 256 << 10;
+/// What a row or a step counts as, beyond the bytes of its values.
+const STEP_WORK: usize = 64;
 
 /// Runs the expressions of one statement.
 pub struct Machine<'a> {
@@ -21,7 +24,6 @@ pub struct Machine<'a> {
     pub parameters: &'a [Value],
     pub stack: &'a mut Vec<Value>,
     kept_bytes: usize,
-    rows: u32,
 }
 
 impl<'a> Machine<'a> {
@@ -31,19 +33,24 @@ impl<'a> Machine<'a> {
         stack: &'a mut Vec<Value>,
     ) -> Machine<'a> {
         stack.clear();
+        (context.built_bytes, context.work) = (0, 0);
         Machine {
             context,
             parameters,
             stack,
             kept_bytes: 0,
-            rows: 0,
         }
     }
 
     /// Accounts for values that stay in memory.
     pub fn keep(&mut self, values: &[Value]) -> PgResult<()> {
-        self.kept_bytes +=
-            size_of::<Vec<Value>>() + values.iter().map(Value::footprint).sum::<usize>();
+        self.keep_bytes(
+            size_of::<Vec<Value>>() + values.iter().map(Value::footprint).sum::<usize>(),
+        )
+    }
+
+    pub fn keep_bytes(&mut self, bytes: usize) -> PgResult<()> {
+        self.kept_bytes += bytes;
         if self.kept_bytes > MAX_KEPT_BYTES {
             let message = format!(
                 "statement needs more than {} MB of memory",
@@ -58,17 +65,24 @@ impl<'a> Machine<'a> {
     #[inline]
     pub fn count_row(&mut self) -> bool {
         self.context.built_bytes = 0;
-        self.rows = self.rows.wrapping_add(1);
-        self.rows.is_multiple_of(ROWS_PER_TURN)
+        self.context.work += STEP_WORK;
+        self.context.work >= WORK_PER_TURN
     }
 
     pub async fn pause(&mut self) -> PgResult<()> {
+        self.context.work = 0;
         tokio::task::yield_now().await;
         self.context.backend.check_interrupts()
     }
 
     pub async fn eval(&mut self, mut code: &[Op], row: &[Value]) -> PgResult<Value> {
-        while let Some(waiting) = self.run(&mut code, row)? {
+        while !code.is_empty() {
+            let Some(waiting) = self.run(&mut code, row)? else {
+                if self.context.work >= WORK_PER_TURN {
+                    self.pause().await?;
+                }
+                continue;
+            };
             let value = match waiting {
                 Op::Subquery(query, gather) => Box::pin(self.subquery(query, *gather, row)).await?,
                 &Op::Call(function, count) => {
@@ -83,7 +97,7 @@ impl<'a> Machine<'a> {
                 }
                 _ => unreachable!("no other step waits"),
             };
-            self.stack.push(value);
+            self.push_built(value)?;
         }
         Ok(self.pop())
     }
@@ -101,20 +115,40 @@ impl<'a> Machine<'a> {
         self.stack.pop().expect("each step finds its operands")
     }
 
+    /// Every operand and result passes here, so its size stands for the cost of the steps.
+    #[inline]
+    fn push(&mut self, value: Value) {
+        self.context.work += STEP_WORK + value.heap_bytes();
+        self.stack.push(value);
+    }
+
+    /// For a value that may have taken new memory.
+    #[inline]
+    fn push_built(&mut self, value: Value) -> PgResult<()> {
+        self.context.built_bytes += value.heap_bytes();
+        if self.context.built_bytes > MAX_ROW_BYTES {
+            return Err(row_too_long());
+        }
+        self.push(value);
+        Ok(())
+    }
+
     fn pop_two(&mut self) -> (Value, Value) {
         let right = self.pop();
         (self.pop(), right)
     }
 
-    /// Runs steps until the program ends, or up to one that must wait, which it returns.
+    /// Runs steps until the program ends, its turn does, or one must wait, which it returns.
     fn run<'c>(&mut self, code: &mut &'c [Op], row: &[Value]) -> PgResult<Option<&'c Op>> {
-        while let Some(op) = code.split_off_first() {
-            let value = match *op {
-                Op::Constant(ref value) => value.clone(),
-                Op::Parameter(index) => self.parameters[index].clone(),
-                Op::Column(index) => row[index].clone(),
+        while self.context.work < WORK_PER_TURN
+            && let Some(op) = code.split_off_first()
+        {
+            match *op {
+                Op::Constant(ref value) => self.push(value.clone()),
+                Op::Parameter(index) => self.push(self.parameters[index].clone()),
+                Op::Column(index) => self.push(row[index].clone()),
                 Op::Call(function, count) => match self.call(function, count)? {
-                    Some(value) => value,
+                    Some(value) => self.push_built(value)?,
                     None => return Ok(Some(op)),
                 },
                 Op::Subquery(..) => return Ok(Some(op)),
@@ -124,11 +158,16 @@ impl<'a> Machine<'a> {
                 | Op::JumpIfPresent(_)
                 | Op::Discard => {
                     *code = &code[self.branch(op)..];
-                    continue;
                 }
-                _ => self.compute(op)?,
-            };
-            self.stack.push(value);
+                Op::Cast(..) | Op::Print(_) => {
+                    let value = self.compute(op)?;
+                    self.push_built(value)?;
+                }
+                _ => {
+                    let value = self.compute(op)?;
+                    self.push(value);
+                }
+            }
         }
         Ok(None)
     }
@@ -205,7 +244,7 @@ impl<'a> Machine<'a> {
     }
 
     async fn subquery(&mut self, query: &Query, gather: Gather, row: &[Value]) -> PgResult<Value> {
-        let kept_before = self.kept_bytes;
+        let before = (self.kept_bytes, self.context.built_bytes);
         let (mut cursor, mut values) = (Cursor::default(), Vec::new());
         cursor.open(query, row, self).await?;
         while let Some(found) = cursor.next_boxed(query, self).await? {
@@ -219,7 +258,7 @@ impl<'a> Machine<'a> {
                 break;
             }
         }
-        self.kept_bytes = kept_before;
+        (self.kept_bytes, self.context.built_bytes) = before;
         Ok(match gather {
             Gather::Exists => (!values.is_empty()).into(),
             Gather::Scalar => values.pop().into(),

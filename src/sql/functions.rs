@@ -32,7 +32,7 @@ macro_rules! functions {
     };
 }
 
-mod logical;
+pub mod logical;
 mod numbers;
 pub mod server;
 mod slots;

@@ -82,6 +82,11 @@ impl Session {
         &self.context.settings
     }
 
+    /// Fails in a transaction in which no logical slot can be created.
+    pub fn require_no_writes(&self) -> PgResult<()> {
+        self.context.transaction.require_no_writes()
+    }
+
     pub fn transaction_status(&self) -> TransactionStatus {
         self.context.transaction.status
     }
@@ -106,6 +111,11 @@ impl Session {
         }
         if ends_exchange {
             self.ready(connection).await?;
+            // The next statement of a pipeline may take long, and this answer must not wait for it.
+            if connection.has_input() {
+                let backend = &self.context.backend;
+                tokio::select! { biased; flushed = connection.flush() => flushed?, error = backend.terminated() => return Err(error), }
+            }
         }
         Ok(())
     }
@@ -131,7 +141,7 @@ impl Session {
                 self.close_target(target, connection.out());
                 Ok(())
             }
-            Request::Sync => self.end_implicit_transaction().await,
+            Request::Sync => self.end_implicit_transaction(connection).await,
             Request::Flush => connection.flush().await,
             Request::FunctionCall => Err(unsupported("the function call message")),
         }
@@ -186,12 +196,13 @@ impl Session {
     }
 
     #[inline]
-    async fn end_implicit_transaction(&mut self) -> PgResult<()> {
-        if !self.context.in_block() {
-            self.close_portals();
-            self.context.commit().await?;
+    async fn end_implicit_transaction(&mut self, connection: &mut Connection) -> PgResult<()> {
+        if self.context.in_block() {
+            return Ok(());
         }
-        Ok(())
+        self.close_portals();
+        let watch = self.context.node.syncrep.is_required();
+        while_connected(watch, self.context.commit(), connection).await
     }
 
     fn recall(&self, sql: &[u8], declared: Option<&[Type]>) -> Option<Arc<Statement>> {
@@ -223,7 +234,7 @@ impl Session {
         let count = parsed.len();
         if count == 0 {
             reply::empty_query_response(connection.out());
-            self.end_implicit_transaction().await?;
+            self.end_implicit_transaction(connection).await?;
         }
         for (index, (parsed, own_text)) in parsed.into_iter().enumerate() {
             let statement = Statement::new(Some(parsed), own_text, None, &self.context);
@@ -254,7 +265,7 @@ impl Session {
             .await?;
         self.recycle(portal);
         if last {
-            self.end_implicit_transaction().await?;
+            self.end_implicit_transaction(connection).await?;
         }
         self.complete(outcome, connection.out());
         if connection.is_congested() {
@@ -284,6 +295,21 @@ impl Drop for Session {
     fn drop(&mut self) {
         self.portals.clear();
         self.context.fail();
+    }
+}
+
+/// With `watch`, gives up on a commit's wait when the client leaves. Standbys can be away for
+/// long, and clients that time out and retry would otherwise use up all connections.
+#[inline]
+async fn while_connected<T>(
+    watch: bool,
+    commit: impl Future<Output = PgResult<T>>,
+    connection: &mut Connection,
+) -> PgResult<T> {
+    tokio::select! {
+        biased;
+        result = commit => result,
+        left = connection.closed(), if watch => Err(left),
     }
 }
 

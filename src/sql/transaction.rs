@@ -265,6 +265,16 @@ impl Transaction {
             })
     }
 
+    /// A new logical slot waits for the transactions that have written, so it would wait for itself.
+    pub fn require_no_writes(&self) -> PgResult<()> {
+        if self.running.is_some() {
+            let message =
+                "cannot create logical replication slot in transaction that has performed writes";
+            return Err(PgError::new(SqlState::ACTIVE_SQL_TRANSACTION, message));
+        }
+        Ok(())
+    }
+
     pub fn require_block(&self, statement: &str) -> PgResult<()> {
         if self.status == TransactionStatus::Idle {
             let message = format!("{statement} can only be used in transaction blocks");

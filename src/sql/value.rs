@@ -92,12 +92,16 @@ impl Value {
 
     /// Roughly the memory that keeping this value takes.
     pub fn footprint(&self) -> usize {
-        size_of::<Value>()
-            + match self {
-                Value::Bytes(bytes) => bytes.len(),
-                Value::List(values) => values.iter().map(Value::footprint).sum(),
-                _ => 0,
-            }
+        size_of::<Value>() + self.heap_bytes()
+    }
+
+    #[inline]
+    pub fn heap_bytes(&self) -> usize {
+        match self {
+            Value::Bytes(bytes) => bytes.len(),
+            Value::List(values) => values.iter().map(Value::footprint).sum(),
+            _ => 0,
+        }
     }
 }
 

@@ -2,7 +2,8 @@
 
 use walrelay_integration::*;
 
-use crate::{PRIMARY, assert_cancellable, new_database};
+use crate::transcript::*;
+use crate::{PRIMARY, assert_cancellable, await_active, new_database};
 
 #[test]
 fn a_series_of_messages_returns_the_position_of_each() {
@@ -27,11 +28,13 @@ fn a_series_of_messages_returns_the_position_of_each() {
 }
 
 #[test]
-fn long_statements_can_be_cancelled() {
-    let server = Walrelay::primary().start();
+fn long_statements_give_others_a_turn_and_can_be_cancelled() {
+    let server = Walrelay::primary().set("worker_threads", "1").start();
     let mut connection = server.connect();
     for sql in [
         "SELECT pg_sleep(1000)",
+        "SELECT sum(length(upper(repeat('é', 1000000)))) FROM generate_series(1, 1000000)",
+        "SELECT count(*) FROM generate_series(1, 1000000) WHERE repeat('a', 2000) LIKE '%' || repeat('a', 400) || 'b'",
         "SELECT count(*) FROM generate_series(1, 9e18::int8)",
         "SELECT 1 FROM generate_series(1, 100000) a JOIN generate_series(1, 100000) b ON false",
         "SELECT pg_logical_emit_message(true, 'c', 'a') FROM generate_series(1, 9e18::int8)",
@@ -144,4 +147,70 @@ fn the_views_follow_a_sender() {
         "0|0"
     );
     assert_eq!(server.value(read), "t");
+}
+
+#[test]
+fn changes_are_consumed_only_by_a_statement_that_succeeds() {
+    let mut connection = new_database(&PRIMARY, "consumed").connect();
+    connection.exec("SELECT pg_create_logical_replication_slot('consumed', 'test_decoding')");
+    connection.exec("SELECT pg_logical_emit_message(true, 'p', 'a')");
+    let get = "SELECT data FROM pg_logical_slot_get_changes('consumed', NULL, NULL)";
+    let left = "SELECT count(*) FROM pg_logical_slot_peek_changes('consumed', NULL, NULL)";
+    connection
+        .error(&format!("SELECT data::int FROM ({get} ORDER BY lsn) x"))
+        .is("22P02", "invalid input");
+    assert_eq!(connection.value(left), "3");
+
+    let fetch = |counts: &[u32]| {
+        let fetches = counts.iter().map(|&count| execute("", count));
+        [parse("", get, &[]), bind("", "", &[])]
+            .into_iter()
+            .chain(fetches)
+            .chain([SYNC])
+            .collect()
+    };
+    exchange(&mut connection, &fetch(&[1]));
+    assert_eq!(connection.value(left), "3");
+    exchange(&mut connection, &fetch(&[2, 2]));
+    assert_eq!(connection.value(left), "0");
+}
+
+#[test]
+fn a_slot_is_not_created_in_a_transaction_that_it_would_wait_for() {
+    let mut connection = new_database(&PRIMARY, "writing").logical();
+    connection.exec("BEGIN; SELECT pg_logical_emit_message(true, 'p', 'a')");
+    let create = "CREATE_REPLICATION_SLOT writing LOGICAL test_decoding (SNAPSHOT 'nothing')";
+    connection.error(create).is("25001", "has performed writes");
+}
+
+#[test]
+fn a_commit_stops_waiting_for_standbys_when_its_client_leaves() {
+    let server = Walrelay::primary()
+        .set("synchronous_standby_names", "absent")
+        .start();
+    let emit = "SELECT pg_logical_emit_message(true, 'p', 'a')";
+    for messages in [
+        vec![query(emit)],
+        vec![query(&format!("BEGIN; {emit}; COMMIT"))],
+        pipeline(&[emit]),
+    ] {
+        let mut connection = server.connect();
+        messages
+            .iter()
+            .for_each(|(tag, body)| connection.send(*tag, body));
+        await_active(&server, &connection.pid.to_string());
+        drop(connection);
+        server.wait_value("SELECT count(*) FROM pg_stat_activity", "1");
+    }
+}
+
+#[test]
+fn an_answer_does_not_wait_for_the_next_statement_of_a_pipeline() {
+    let mut connection = PRIMARY.connect();
+    connection.send_bytes(
+        &[query("SELECT 1"), query("SELECT pg_sleep(1000)")]
+            .map(framed)
+            .concat(),
+    );
+    assert_eq!(connection.reply().ok().lines(), ["1"]);
 }

@@ -54,8 +54,22 @@ fn memory_is_bounded() {
     connection
         .error("select repeat('a', 2000000) || repeat('a', 2000000)")
         .is("54000", "requested length too large");
-    let sort = "select t from repeat('a', 1000000) t, generate_series(1, 1000) g order by g";
-    connection.error(sort).is("54000", "more than 256 MB");
+    let like = "select repeat('a', 20000) like '%' || repeat('a', 400) || 'b'";
+    connection.error(like).is("54000", "takes too long");
+    for kept in [
+        "t {} order by g",
+        "g {} group by g",
+        "max(repeat('a', 1000000)) from generate_series(1, 1000) g group by g",
+        "array_agg(t) {}",
+    ] {
+        let rows = kept.replace(
+            "{}",
+            "from (select g, repeat('a', 1000000) t from generate_series(1, 1000) g) s",
+        );
+        connection
+            .error(&format!("select {rows}"))
+            .is("54000", "more than 256 MB");
+    }
     connection
         .error("select 1e30 * 1e30")
         .is("22003", "overflows numeric format");

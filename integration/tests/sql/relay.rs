@@ -224,20 +224,12 @@ fn cancels_and_notifications_pass() {
 fn a_long_pipeline_passes_without_deadlock() {
     let mut connection = RELAY.connect();
     let mut socket = connection.socket().try_clone().unwrap();
-    let frame = |(tag, body): (u8, Vec<u8>)| {
-        [
-            vec![tag],
-            (body.len() as u32 + 4).to_be_bytes().into(),
-            body,
-        ]
-        .concat()
-    };
     let one: Vec<u8> = run("SELECT $1", &[&"x".repeat(4000)])
         .into_iter()
-        .flat_map(frame)
+        .flat_map(framed)
         .collect();
     let writer =
-        std::thread::spawn(move || socket.write_all(&[one.repeat(3000), frame(SYNC)].concat()));
+        std::thread::spawn(move || socket.write_all(&[one.repeat(3000), framed(SYNC)].concat()));
     assert_eq!(connection.reply().ok().tags.len(), 3000);
     writer.join().unwrap().unwrap();
 }

@@ -15,6 +15,16 @@ fn strings(texts: &[&str]) -> Vec<u8> {
         .collect()
 }
 
+/// A message as it is on the wire.
+pub fn framed((tag, body): (u8, Vec<u8>)) -> Vec<u8> {
+    [
+        vec![tag],
+        (body.len() as u32 + 4).to_be_bytes().into(),
+        body,
+    ]
+    .concat()
+}
+
 pub fn query(sql: &str) -> (u8, Vec<u8>) {
     (b'Q', strings(&[sql]))
 }

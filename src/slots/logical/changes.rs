@@ -18,15 +18,16 @@ pub struct ChangesRequest {
     pub options: Vec<PluginOption>,
     /// Whether the function returns `bytea`.
     pub binary: bool,
-    /// Whether the slot moves past what is returned.
+    /// Whether the caller is a `get` function, which goes on to [`Changes::consume`].
     pub consume: bool,
 }
 
 pub struct Changes {
     consumer: Consumer,
     binary: bool,
-    consume: bool,
     before: Lsn,
+    /// Where the rows end, once all have been returned.
+    end: Option<Lsn>,
     /// How many more rows are wanted.
     wanted: u64,
 }
@@ -69,8 +70,8 @@ impl Logical {
         Ok(Changes {
             consumer,
             binary: request.binary,
-            consume: request.consume,
             before,
+            end: None,
             wanted: request
                 .upto_nchanges
                 .filter(|&rows| rows > 0)
@@ -80,8 +81,11 @@ impl Logical {
 }
 
 impl Changes {
-    /// A bounded batch of rows, or `None` at the end, which is when the slot moves.
+    /// A bounded batch of rows, or `None` at the end.
     pub async fn next(&mut self) -> PgResult<Option<Vec<(Lsn, Xid, Bytes)>>> {
+        if self.end.is_some() {
+            return Ok(None);
+        }
         self.consumer.stream.limit_messages(self.wanted);
         let mut rows = Vec::new();
         let collect = |mut part| rows.extend(std::iter::from_fn(|| Framing::split_row(&mut part)));
@@ -94,16 +98,21 @@ impl Changes {
             }
             return Ok(Some(rows));
         }
-        if self.consume {
-            let finished = self.consumer.stream.finished();
-            let passed = match delivered {
-                _ if self.wanted == 0 => finished,
-                Delivered::AtLimit => self.before,
-                _ => self.before.min(self.consumer.position()),
-            };
-            self.consumer.confirm(passed.max(finished));
-        }
+        let finished = self.consumer.stream.finished();
+        let passed = match delivered {
+            _ if self.wanted == 0 => finished,
+            Delivered::AtLimit => self.before,
+            _ => self.before.min(self.consumer.position()),
+        };
+        self.end = Some(passed.max(finished));
         Ok(None)
+    }
+
+    /// Moves the slot past the rows, if all have been returned.
+    pub fn consume(&mut self) {
+        if let Some(end) = self.end {
+            self.consumer.confirm(end);
+        }
     }
 
     /// A plugin's text is in the database's encoding.

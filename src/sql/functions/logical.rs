@@ -1,11 +1,15 @@
 //! Functions that create logical slots and read their changes.
 
+use std::sync::Arc;
+
 use futures::{StreamExt, stream};
+use tokio::sync::Mutex;
 use walrelay_proto::replication::PluginOption;
 use walrelay_proto::{PgError, PgResult, SqlState};
 
 use super::Batches;
 use super::slots::{CREATED, usable};
+use crate::backend::Backend;
 use crate::slots::logical::{Changes, ChangesRequest, Created, NewSlot};
 use crate::sql::context::Context;
 use crate::sql::types::Type;
@@ -43,6 +47,9 @@ functions! {
     ) -> BINARY_CHANGE = Rows(|c, a| Box::pin(changes(c, a, Type::Bytea, Mode::Peek)));
 }
 
+/// A slot's changes, shared between the cursor that reads them and the statement that consumes them.
+pub type Reading = Arc<Mutex<Changes>>;
+
 #[derive(PartialEq)]
 enum Mode {
     Get,
@@ -59,12 +66,7 @@ fn created(context: &mut Context, name: &str, created: Created) -> Value {
 
 async fn create(context: &mut Context, args: &[Value]) -> PgResult<Value> {
     context.identity.require_database(context.database())?;
-    // It would wait for that transaction to end.
-    if context.transaction.xid().is_some() {
-        let message =
-            "cannot create logical replication slot in transaction that has performed writes";
-        return Err(PgError::new(SqlState::ACTIVE_SQL_TRANSACTION, message));
-    }
+    context.transaction.require_no_writes()?;
     let name = args[0].text()?;
     let new = NewSlot {
         name: name.to_owned(),
@@ -154,12 +156,30 @@ async fn changes(
     let changes = backend
         .interruptible(node.logical.changes(request, backend, settings))
         .await?;
-    let batches = stream::try_unfold(changes, |mut changes: Changes| async move {
+    let changes = Reading::new(changes.into());
+    if mode == Mode::Get {
+        context.readings.push(changes.clone());
+    }
+    let batches = stream::try_unfold(changes, |changes| async move {
+        let batch = changes.lock().await.next().await?;
         let to_row = |(lsn, xid, data)| row![lsn, xid, Value::Bytes(data)];
-        Ok(changes
-            .next()
-            .await?
-            .map(|batch| (batch.into_iter().map(to_row).collect(), changes)))
+        Ok(batch.map(|batch| (batch.into_iter().map(to_row).collect(), changes)))
     });
     Ok(batches.boxed())
+}
+
+/// Moves the slots that a statement has read, now that it has succeeded. As in PostgreSQL, they
+/// move past all that the function returns, whether or not the query asked for those rows.
+pub async fn consume(readings: Vec<Reading>, backend: &Backend) -> PgResult<()> {
+    for reading in &readings {
+        let mut changes = reading.lock().await;
+        while backend.interruptible(changes.next()).await?.is_some() {
+            tokio::task::yield_now().await;
+            backend.check_interrupts()?;
+        }
+    }
+    for reading in readings {
+        reading.lock().await.consume();
+    }
+    Ok(())
 }

@@ -11,15 +11,15 @@ use crate::sql::value::{Value, utf8};
 use crate::sql::{input, unsupported};
 
 const ANYTHING: Type = Type::Array(&Type::Unknown);
-/// Bounds the time of a LIKE, which cannot be cancelled.
-const MAX_LIKE_STEPS: usize = 10_000_000;
+/// How many steps a LIKE, which cannot be cancelled, may take beyond two for each byte of text.
+const MAX_LIKE_STEPS: usize = 1_000_000;
 
 functions! {
     "||"(left: Text, right: Text) -> Text = Immediate(join);
     "||"(left: Bytea, right: Bytea) -> Bytea = Immediate(join);
-    "~~"(text: Text, pattern: Text) -> Bool = Immediate(|_, a| like(a[0].text()?, a[1].text()?));
+    "~~"(text: Text, pattern: Text) -> Bool = Immediate(|c, a| like(c, a[0].text()?, a[1].text()?));
     "~~*"(text: Text, pattern: Text) -> Bool =
-        Immediate(|_, a| like(&a[0].text()?.to_lowercase(), &a[1].text()?.to_lowercase()));
+        Immediate(|c, a| like(c, &a[0].text()?.to_lowercase(), &a[1].text()?.to_lowercase()));
     #[takes_nulls] "concat"(#[variadic] values: ANYTHING) -> Text =
         Immediate(|c, a| join(c, a[0].present().map_or(&[], Value::list)));
     "repeat"(text: Text, count: Int4) -> Text = Immediate(repeat);
@@ -73,11 +73,12 @@ fn repeat(context: &mut Context, args: &[Value]) -> PgResult<Value> {
     Ok(text.repeat(times).into())
 }
 
-fn like(text: &str, pattern: &str) -> PgResult<Value> {
+fn like(context: &mut Context, text: &str, pattern: &str) -> PgResult<Value> {
     let (mut text, mut pattern) = (text.chars(), pattern.chars());
     // Where to go on if what follows the last `%` does not match here.
     let mut retry = None;
     for _ in 0..MAX_LIKE_STEPS + 2 * text.as_str().len() {
+        context.work += 1;
         let matched = match pattern.next() {
             Some('%') => {
                 retry = Some((text.clone(), pattern.clone()));

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use walrelay_proto::PgResult;
 use walrelay_proto::wire::Format;
 
-use super::{Session, repeated, send_notices};
+use super::{Session, repeated, send_notices, while_connected};
 use crate::net::Connection;
 use crate::sql::ast::Utility;
 use crate::sql::context::Context;
 use crate::sql::cursor::Cursor;
 use crate::sql::eval::Machine;
+use crate::sql::functions::logical::{self, Reading};
 use crate::sql::plan::Query;
 use crate::sql::statement::{Action, Statement};
 use crate::sql::utility;
@@ -27,6 +28,8 @@ pub struct PortalState {
     pub formats: Vec<Format>,
     pub started: bool,
     cursor: Cursor,
+    /// While it is suspended, what the context holds while it runs.
+    readings: Vec<Reading>,
 }
 
 /// How an execution ended.
@@ -61,6 +64,7 @@ impl Session {
         portal.parameters.clear();
         portal.formats.clear();
         portal.cursor.close();
+        portal.readings.clear();
         (portal.statement, portal.started) = (None, false);
         self.spare = Some(portal);
     }
@@ -96,6 +100,10 @@ impl Session {
                         Action::Show(_) => Outcome::Done("SHOW"),
                         _ => Outcome::Selected(rows),
                     })
+            }
+            action @ Action::Transaction(_) => {
+                let watch = self.context.node.syncrep.is_required();
+                while_connected(watch, self.act(action, alone), connection).await
             }
             action => self.act(action, alone).await,
         };
@@ -152,8 +160,10 @@ impl Session {
             formats,
             cursor,
             started,
+            readings,
             ..
         } = &mut **portal;
+        self.context.readings.append(readings);
         let mut machine = Machine::new(&mut self.context, parameters, &mut self.stack);
         if !*started {
             cursor.open(query, &[], &mut machine).await?;
@@ -194,6 +204,13 @@ impl Session {
             if connection.is_congested() {
                 flush(machine.context, connection).await?;
             }
+        }
+        if sent == limit {
+            readings.append(&mut self.context.readings);
+        } else if !self.context.readings.is_empty() {
+            let readings = std::mem::take(&mut self.context.readings);
+            Box::pin(logical::consume(readings, &self.context.backend)).await?;
+            cursor.close();
         }
         Ok(sent)
     }

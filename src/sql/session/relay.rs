@@ -377,7 +377,7 @@ impl Session {
                 (TransactionStatus::Idle, TransactionStatus::Failed) => context.rollback(),
                 _ => context.transaction.status = status,
             }
-            self.end_implicit_transaction().await?;
+            self.end_implicit_transaction(connection).await?;
         }
         if let Some(relay) = self.relay.as_mut().filter(|_| !self.context.in_block()) {
             relay.deferred.clear();

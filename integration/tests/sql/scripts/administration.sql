@@ -59,5 +59,7 @@ select pg_logical_emit_message(true, 'p', 'implicit, failed') is null; select 1 
 select data from pg_logical_slot_peek_changes('adm_logical', null, 1, 'include-xids', '0')
 select data from pg_logical_slot_peek_binary_changes('adm_logical', null, 1, variadic array['include-xids', '0'])
 select (pg_logical_slot_get_changes('adm_logical', null, null, 'include-xids', '0', 'skip-empty-xacts', '1')).data
-select count(*) from pg_logical_slot_get_changes('adm_logical', null, null)
+select pg_logical_emit_message(true, 'p', 'left out') is null
+select left(data, 5) from pg_logical_slot_get_changes('adm_logical', null, null, 'skip-empty-xacts', '1') limit 1
+select count(*) from pg_logical_slot_get_changes('adm_logical', null, null, 'skip-empty-xacts', '1')
 select count(pg_drop_replication_slot(slot_name)) from pg_replication_slots where slot_name like 'adm%'
