@@ -8,6 +8,7 @@
 
 mod database;
 mod engine;
+mod pace;
 mod reassembly;
 mod rewind;
 mod seeded;
@@ -33,7 +34,7 @@ pub use state::{Coverage, verify};
 use crate::disk::Dir;
 use crate::settings::SharedSettings;
 use crate::stats::Stats;
-use crate::wal::{Log, Mode};
+use crate::wal::{Hurry, Log, Mode};
 
 const MAX_QUEUED_COMMANDS: usize = 16;
 
@@ -69,6 +70,7 @@ enum Command {
 
 #[derive(Clone)]
 pub struct Decoder {
+    log: Log,
     published: Arc<Published>,
     commands: mpsc::Sender<Command>,
     limit: watch::Sender<Option<Lsn>>,
@@ -102,7 +104,7 @@ impl Decoder {
         let limit = watch::Sender::new(held.then_some(Lsn::INVALID));
         let worker = worker::Worker {
             open: Box::new(open),
-            log,
+            log: log.clone(),
             published: published.clone(),
             commands: received,
             limit: limit.subscribe(),
@@ -115,7 +117,7 @@ impl Decoder {
                 format!("could not start the decoder: {error}"),
             )
         })?;
-        Ok(Decoder {
+        Ok(Decoder { log,
             published,
             commands,
             limit,
@@ -129,7 +131,12 @@ impl Decoder {
         *self.published.position.borrow()
     }
 
-    /// Changes with every flush, so only those who must know each one wait on it.
+    /// Has the position follow every flush, also of WAL that is for no slot.
+    pub fn hurry(&self) -> Hurry<'_> {
+        self.log.interest().hurry()
+    }
+
+    /// Changes with up to every flush, so only those who must know each one wait on it.
     pub fn subscribe_position(&self) -> watch::Receiver<Lsn> {
         self.published.position.subscribe()
     }
@@ -161,6 +168,7 @@ impl Decoder {
     /// Waits until `lsn`, which is not past the last flushed record, is decoded. Some database has a slot.
     pub async fn reach(&self, lsn: Lsn) -> PgResult<()> {
         let (mut position, mut view) = (self.subscribe_position(), self.view());
+        let _hurry = self.hurry();
         loop {
             if *position.borrow_and_update() >= lsn {
                 return Ok(());

@@ -11,6 +11,7 @@ mod buffer;
 mod control;
 mod fork;
 mod ingest;
+mod interest;
 mod keeper;
 mod primary;
 mod reader;
@@ -30,6 +31,7 @@ use std::thread::{self, JoinHandle};
 
 pub use control::{Mode, Origin};
 pub use ingest::Ingest;
+pub use interest::{Hurry, Interest};
 use parking_lot::{Condvar, Mutex};
 pub use primary::{Primary, Running};
 pub use reader::{Chunk, LogReader};
@@ -89,6 +91,7 @@ struct Shared {
     room: Notify,
     chores: keeper::Chores,
     waiters: waiters::Waiters,
+    interest: Interest,
     flushed: watch::Sender<Flushed>,
     health: watch::Sender<Health>,
     /// A primary's next transaction identifier, with its epoch.
@@ -140,6 +143,7 @@ impl Log {
             room: Notify::new(),
             chores: keeper::Chores::default(),
             waiters: waiters::Waiters::new(tip.end),
+            interest: Interest::default(),
             flushed: watch::Sender::new(flushed),
             health: watch::Sender::default(),
             next_xid: AtomicU64::new(control.next_xid.0),
@@ -194,6 +198,10 @@ impl Log {
     /// Copy each value out at once: a borrow that is held stalls the writer.
     pub fn subscribe(&self) -> watch::Receiver<Flushed> {
         self.0.flushed.subscribe()
+    }
+
+    pub fn interest(&self) -> &Interest {
+        &self.0.interest
     }
 
     pub fn health(&self) -> watch::Receiver<Health> {

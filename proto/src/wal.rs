@@ -14,7 +14,7 @@ mod record;
 #[cfg(test)]
 mod tests;
 
-pub use batch::{Batch, Message, Outcome};
+pub use batch::{Batch, Message, Outcome, database_bit};
 pub use encoder::Encoder;
 pub use history::{Fork, History};
 pub use layout::{Layout, PAGE_SIZE, SegmentSize};

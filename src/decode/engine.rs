@@ -103,6 +103,7 @@ impl Engine {
             engine.recover(point)?;
         }
         engine.pin_wal()?;
+        engine.watch_databases();
         Ok(engine)
     }
 
@@ -200,7 +201,15 @@ impl Engine {
 
     /// Whether [`Engine::databases`] has changed since the last call.
     pub fn take_changed(&mut self) -> bool {
-        std::mem::take(&mut self.reassembly.coverage_changed)
+        let changed = std::mem::take(&mut self.reassembly.coverage_changed);
+        if changed {
+            self.watch_databases();
+        }
+        changed
+    }
+
+    fn watch_databases(&self) {
+        self.log.interest().watch(self.reassembly.databases.keys().copied());
     }
 
     /// Decodes some of the WAL before `limit`, and publishes its entries.

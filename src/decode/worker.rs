@@ -8,10 +8,11 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, Sleep, sleep_until};
+use tokio::time::{Instant, Sleep, sleep, sleep_until};
 use walrelay_proto::{Lsn, PgError, PgResult};
 
 use super::engine::{Engine, Step, Synced};
+use super::pace::{DOZE, Pace};
 use super::{Command, Published, View};
 use crate::disk::{self, DiskResult};
 use crate::wal::{Flushed, Holder, Log, Mode};
@@ -39,12 +40,14 @@ struct Run {
     timer: std::pin::Pin<Box<Sleep>>,
     paused: bool,
     held: bool,
+    pace: Pace,
     /// An error has been reported, and the engine has not caught up since.
     recovering: bool,
 }
 
 enum Event {
     Wal,
+    Dozed,
     Timer,
     Synced(DiskResult<Synced>),
     Command(Option<Command>),
@@ -107,6 +110,7 @@ impl Worker {
                 syncing: None,
                 timer: Box::pin(sleep_until(Instant::now() + delay)),
                 paused,
+                pace: Pace::default(),
                 held: *self.published.held.borrow(),
                 recovering: true,
             };
@@ -178,6 +182,7 @@ impl Worker {
             }
             match self.runtime.clone().block_on(self.next(run, step)) {
                 Event::Wal => {}
+                Event::Dozed => run.pace.woke(self.log.flushed().record_end),
                 Event::Timer if run.paused => run.paused = false,
                 Event::Timer => run.checkpoint()?,
                 Event::Synced(synced) => {
@@ -204,6 +209,11 @@ impl Worker {
         let timed = run.paused || (free && run.engine.unsaved_bytes() > 0);
         // With nothing to decode there is still a relay's timeline to follow.
         let awake = !run.paused && (!run.engine.is_idle() || self.log.mode() == Mode::Relay);
+        // What a relay's WAL is for shows only when it is decoded.
+        if self.log.mode() == Mode::Primary {
+            run.pace.observe(run.engine.position(), self.log.interest().until());
+        }
+        let dozes = awake && run.pace.dozes();
         let Run {
             syncing,
             flushed,
@@ -222,7 +232,9 @@ impl Worker {
             command = self.commands.recv(), if free => Event::Command(command),
             () = timer, if timed => Event::Timer,
             () = async {}, if step == Step::Decoded => Event::Wal,
-            _ = flushed.changed(), if awake => Event::Wal,
+            _ = flushed.changed(), if awake && !dozes => Event::Wal,
+            () = self.log.interest().raised(), if dozes => Event::Wal,
+            () = async { sleep(DOZE).await }, if dozes => Event::Dozed,
             Ok(()) = self.limit.changed() => Event::Wal,
         }
     }

@@ -86,10 +86,12 @@ impl Primary {
         stats.bytes.add(batch.bytes() as u64);
         stats.commits.add(batch.commits() as u64);
         stats.aborts.add(batch.aborts() as u64);
-        self.encode(flush, |encoder, out| {
+        let end = self.encode(flush, |encoder, out| {
             encoder.append(batch, out);
             encoder.end()
-        })
+        });
+        self.log().interest().appended(batch.databases(), end);
+        end
     }
 
     /// Ends the current segment, and returns what `pg_switch_wal` does. A flush of that position

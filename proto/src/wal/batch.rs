@@ -24,6 +24,13 @@ pub struct Batch {
     records: usize,
     commits: usize,
     aborts: usize,
+    databases: u64,
+}
+
+/// Stands for a database in [`Batch::databases`].
+#[inline]
+pub fn database_bit(database: Oid) -> u64 {
+    1 << (database.0 % 64)
 }
 
 /// What `pg_logical_emit_message` logs.
@@ -66,6 +73,11 @@ impl Batch {
         self.aborts
     }
 
+    /// The [`database_bit`]s of its messages and outcomes.
+    pub fn databases(&self) -> u64 {
+        self.databases
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes.len()
     }
@@ -79,11 +91,12 @@ impl Batch {
         self.bytes.clear();
         self.bytes.shrink_to(MAX_IDLE_BYTES);
         self.ends.clear();
-        (self.records, self.commits, self.aborts) = (0, 0, 0);
+        (self.records, self.commits, self.aborts, self.databases) = (0, 0, 0, 0);
     }
 
     #[inline]
     pub fn message(&mut self, message: &Message<'_>) {
+        self.databases |= database_bit(message.database);
         let mut fields = [0; 24];
         fields[..4].copy_from_slice(&message.database.0.to_le_bytes());
         fields[4] = message.transactional.into();
@@ -110,6 +123,7 @@ impl Batch {
     }
 
     fn outcome(&mut self, kind: u8, outcome: &Outcome<'_>) {
+        self.databases |= database_bit(outcome.database);
         let mut subxacts = Vec::new();
         let mut info = xact::HAS_DBINFO;
         if !outcome.subxacts.is_empty() {

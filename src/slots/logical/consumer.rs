@@ -11,7 +11,7 @@ use walrelay_proto::{Lsn, Oid, PgError, PgResult, TimelineId};
 use super::{Logical, refusal};
 use crate::backend::Backend;
 use crate::changelog::{ReadError, Reads};
-use crate::decode::{Captured, View};
+use crate::decode::{Captured, Decoder, View};
 use crate::output::{Announced, Chunk, Format, Framing, Limits, Next, Request, Stream};
 use crate::settings::SessionSettings;
 use crate::slots::HeldSlot;
@@ -51,6 +51,7 @@ pub struct Consumer {
     epoch: u64,
     timeline: TimelineId,
     tick: watch::Receiver<()>,
+    decoder: Decoder,
     decoded: watch::Receiver<Lsn>,
     /// Where `stream` began.
     from: Lsn,
@@ -131,6 +132,7 @@ impl Logical {
             epoch,
             timeline,
             tick: self.0.tick.subscribe(),
+            decoder: self.0.decoder.clone(),
             decoded: self.0.decoder.subscribe_position(),
             from,
             position: confirmed,
@@ -285,6 +287,7 @@ impl Consumer {
     /// Waits for more output, or for the position to move: each time if `eager`, and otherwise
     /// about once a second. Cancel-safe.
     pub async fn changed(&mut self, eager: bool) {
+        let _hurry = eager.then(|| self.decoder.hurry());
         // The sending sides last as long as the process, so these waits cannot fail.
         tokio::select! {
             biased;

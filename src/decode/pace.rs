@@ -1,0 +1,69 @@
+//! Decides whether the decoder waits for the next flush, or dozes through some.
+
+use std::time::Duration;
+
+use walrelay_proto::Lsn;
+
+/// How far a quiet slot's position can be behind while the decoder dozes.
+pub const DOZE: Duration = Duration::from_millis(50);
+/// A database that is written now and then keeps the decoder awake, which is cheaper than waking it
+/// at the append and again at the flush.
+const IDLE_STEPS: u32 = 8;
+
+#[derive(Default)]
+pub struct Pace {
+    wanted: Lsn,
+    position: Lsn,
+    /// Steps in a row over WAL that nobody waited for.
+    idle_steps: u32,
+}
+
+impl Pace {
+    /// Takes the decoder's position, and the position that someone waits for.
+    pub fn observe(&mut self, position: Lsn, wanted: Lsn) {
+        if std::mem::replace(&mut self.wanted, wanted) != wanted || position < wanted {
+            self.idle_steps = 0;
+        } else if position != self.position {
+            self.idle_steps = self.idle_steps.saturating_add(1);
+        }
+        self.position = position;
+    }
+
+    pub fn dozes(&self) -> bool {
+        self.idle_steps >= IDLE_STEPS
+    }
+
+    /// A doze has ended with the log at `flushed`. An idle log is waited for without a timer.
+    pub fn woke(&mut self, flushed: Lsn) {
+        if flushed <= self.position {
+            self.idle_steps = 0;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_dozes_only_while_the_log_grows_and_nobody_waits() {
+        let (mut pace, mut end) = (Pace::default(), Lsn(100));
+        let mut dozes_after_steps = |pace: &mut Pace, wanted| {
+            for _ in 0..=IDLE_STEPS {
+                end += 10;
+                pace.observe(end, wanted);
+            }
+            pace.dozes()
+        };
+        assert!(dozes_after_steps(&mut pace, Lsn(50)));
+        assert!(!dozes_after_steps(&mut pace, Lsn::MAX));
+        assert!(dozes_after_steps(&mut pace, Lsn(50)));
+        pace.observe(pace.position, Lsn(60));
+        assert!(!pace.dozes());
+        assert!(dozes_after_steps(&mut pace, Lsn(60)));
+        pace.woke(pace.position + 10);
+        assert!(pace.dozes());
+        pace.woke(pace.position);
+        assert!(!pace.dozes());
+    }
+}
