@@ -117,7 +117,8 @@ impl Decoder {
                 format!("could not start the decoder: {error}"),
             )
         })?;
-        Ok(Decoder { log,
+        Ok(Decoder {
+            log,
             published,
             commands,
             limit,

@@ -209,7 +209,9 @@ impl Engine {
     }
 
     fn watch_databases(&self) {
-        self.log.interest().watch(self.reassembly.databases.keys().copied());
+        self.log
+            .interest()
+            .watch(self.reassembly.databases.keys().copied());
     }
 
     /// Decodes some of the WAL before `limit`, and publishes its entries.

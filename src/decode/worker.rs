@@ -211,7 +211,8 @@ impl Worker {
         let awake = !run.paused && (!run.engine.is_idle() || self.log.mode() == Mode::Relay);
         // What a relay's WAL is for shows only when it is decoded.
         if self.log.mode() == Mode::Primary {
-            run.pace.observe(run.engine.position(), self.log.interest().until());
+            run.pace
+                .observe(run.engine.position(), self.log.interest().until());
         }
         let dozes = awake && run.pace.dozes();
         let Run {

@@ -113,3 +113,17 @@ fn misuse_gets_postgresqls_errors() {
     unknown.is("58P01", "could not access file \"nothing\"");
     assert!(unknown.hint.contains("test_decoding"));
 }
+
+#[test]
+fn a_relays_slots_are_made_and_first_read_while_its_upstream_is_away() {
+    let mut upstream = Pg::V18.start();
+    let relay = Walrelay::relay(&upstream).start();
+    create(&relay, "before", "test_decoding");
+    upstream.exec(&emit("'a'"));
+    upstream.stop();
+    assert_eq!(pending(&relay, "before"), ["a"]);
+    create(&relay, "meanwhile", "test_decoding");
+    upstream.start();
+    upstream.exec(&emit("'b'"));
+    wait_eq(["b"], || pending(&relay, "meanwhile"));
+}
