@@ -160,7 +160,7 @@ fn new_relay() {
     server.db("walrelay").exec("CHECKPOINT");
     conn.exec("UPDATE orders SET note = 'after the checkpoint' WHERE id = 2");
     caught_up();
-    
+
     archive(
         server,
         "relay",
