@@ -240,7 +240,10 @@ impl Reassembly {
             return Ok(());
         };
         let kind = match (xact.kind, transaction.prepared.take()) {
-            (XactKind::Commit, _) if transaction.wrote => EntryKind::Commit,
+            // PostgreSQL also shows one that only invalidated caches, as a vacuum can.
+            (XactKind::Commit, _) if transaction.wrote || xact.has_invalidations => {
+                EntryKind::Commit
+            }
             (XactKind::CommitPrepared, Some(prepared)) => EntryKind::CommitPrepared(prepared),
             (XactKind::AbortPrepared, Some(prepared)) => {
                 transaction = Transaction::default();

@@ -109,6 +109,10 @@ fn subtransactions_and_messages() {
          BEGIN; INSERT INTO t VALUES (-2); SELECT pg_logical_emit_message(false, 'now', 'survives'); ROLLBACK
          BEGIN; SAVEPOINT a; INSERT INTO t VALUES (-3); ROLLBACK TO a; COMMIT
          DO $$ BEGIN FOR k IN 10..200 LOOP BEGIN INSERT INTO t VALUES (k); PERFORM 1 / (k % 4); EXCEPTION WHEN OTHERS THEN END; END LOOP; END $$
+         CREATE TABLE hollow (k int)
+         VACUUM hollow
+         BEGIN; INSERT INTO hollow VALUES (1); ROLLBACK
+         VACUUM hollow
          SELECT pg_current_xact_id()",
         &["content:ahead", "content:kept", "content:survives", "k[integer]:199"],
     );
