@@ -103,3 +103,23 @@ fn every_walrelay_command_in_the_manual_parses() {
     }
     assert!(checked >= 10);
 }
+
+#[test]
+fn the_readme_lists_every_page_and_no_link_is_dead() {
+    let readme = read("README.md");
+    for page in pages() {
+        assert!(
+            readme.contains(&format!("]({page})")),
+            "the README does not list {page}"
+        );
+    }
+    for page in pages().iter().map(String::as_str).chain(["README.md"]) {
+        let text = read(page);
+        for link in text.split("](").skip(1) {
+            let target = link.split([')', '#']).next().unwrap();
+            let path = project(page).with_file_name(target);
+            let fine = target.is_empty() || target.contains("://") || path.exists();
+            assert!(fine, "{page} links to {target}");
+        }
+    }
+}
