@@ -41,7 +41,7 @@ macro_rules! settings {
 }
 
 settings! {
-    /// The most SQL connections at once. Admins get 8 more, in the database `walrelay`.
+    /// The most SQL connections at once. Admins get 8 more, in the database walrelay.
     max_connections: usize = "2000", Reload, Count(1, 262_143);
     /// The most replication connections at once.
     max_wal_senders: usize = "5000", Reload, Count(0, 262_143);
