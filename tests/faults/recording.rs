@@ -92,16 +92,7 @@ impl Recording {
         work(&standby, "kept");
 
         let server = Server::open(&disk_with(relay.data_dir()).dir()).unwrap();
-        let (history, wal, deliveries) = Default::default();
-        let start = server.log.oldest();
-        let mut first = Timeline {
-            id: TimelineId(1),
-            history,
-            fork: start,
-            start,
-            wal,
-            deliveries,
-        };
+        let mut first = Timeline::first(server.log.oldest());
         fetch(&primary, &mut first);
         let history = standby.physical().value("TIMELINE_HISTORY 2");
         let mut second = first.fork_at(history.split('\t').nth(1).unwrap().parse().unwrap());

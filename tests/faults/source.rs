@@ -58,6 +58,18 @@ pub struct Timeline {
 }
 
 impl Timeline {
+    pub fn first(start: Lsn) -> Timeline {
+        let (history, wal, deliveries) = Default::default();
+        Timeline {
+            id: TimelineId(1),
+            history,
+            fork: start,
+            start,
+            wal,
+            deliveries,
+        }
+    }
+
     pub fn end(&self) -> Lsn {
         self.start + self.wal.len() as u64
     }
@@ -122,15 +134,7 @@ impl Source {
                 records: vec![(Lsn::INVALID, start)],
             },
         };
-        let (history, wal, deliveries) = Default::default();
-        let current = Timeline {
-            id: TimelineId(1),
-            history,
-            fork: start,
-            start,
-            wal,
-            deliveries,
-        };
+        let current = Timeline::first(start);
         Source {
             kind,
             current,
