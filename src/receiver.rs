@@ -154,7 +154,7 @@ impl Receiver {
         let checks = async {
             let plan = plan::plan(&local, &source.remote)?;
             if let Some(span) = plan.overlap {
-                self.compare(&mut source, span).await?;
+                compare(&self.node.log, &mut source, span).await?;
             }
             (source.ensure_slot(&self.node.settings.get().primary_slot_name)).await?;
             let parameters = source.parameters().await?;
@@ -172,44 +172,9 @@ impl Receiver {
         let switch = checks
             .await
             .map_err(|obstacle: Obstacle| obstacle.at(&host))?;
+        let timeline = source.remote.history.timeline();
+        (self.upstream).update(|link| (link.host, link.host_timeline) = (Some(host), timeline));
         Ok((source, switch))
-    }
-
-    async fn compare(&self, source: &mut Source, span: Span) -> Result<(), Obstacle> {
-        let (log, mut at) = (&self.node.log, span.from);
-        let mut reader = log.reader();
-        if !source.start(None, span.from, span.timeline).await? {
-            return Ok(());
-        }
-        while at < span.to {
-            let frame = match source.client.reply().await {
-                Ok(frame) if frame.tag == b'd' => frame,
-                Ok(frame) => return Err(unexpected(&frame).into()),
-                Err(error) => {
-                    // Then the back link of the next record is the only check there is.
-                    let error = source.recover(error).await;
-                    let removed = error.code == SqlState::UNDEFINED_FILE;
-                    return if removed { Ok(()) } else { Err(error.into()) };
-                }
-            };
-            let Streamed::Data { mut data, .. } = Streamed::parse(&frame.body)? else {
-                continue;
-            };
-            while !data.is_empty() && at < span.to {
-                let upto = span.to.min(at + data.len() as u64);
-                let ours = reader.read(at, upto, data.len()).await?.bytes;
-                if let Some(offset) = ours.iter().zip(data).position(|(a, b)| a != b) {
-                    let message = format!(
-                        "the server has a different history: its WAL at {} is not the relay's, \
-                         as happens when a copy is restored without a new timeline",
-                        at + offset as u64
-                    );
-                    return Err(Obstacle::refusal(message, START_OVER));
-                }
-                (at, data) = (at + ours.len() as u64, &data[ours.len()..]);
-            }
-        }
-        Ok(source.stop().await?)
     }
 
     /// A standby asks for the history file of each timeline between its own and the relay's.
@@ -273,7 +238,6 @@ impl Receiver {
         node.stats.upstream.connects.increment();
         upstream.update(|link| {
             (link.state, link.error) = (LinkState::Streaming, None);
-            link.host = Some(host.clone());
             link.streams += 1;
             (link.start, link.start_timeline) = (start, timeline);
             link.upstream_end = remote.end;
@@ -289,6 +253,51 @@ impl Receiver {
             }
         }
     }
+}
+
+/// Refuses a server whose WAL in `span` is not ours. Returns whether that proved anything: the
+/// server may have removed it, and the zeros after a segment switch are alike in every history.
+async fn compare(log: &Log, source: &mut Source, span: Span) -> Result<bool, Obstacle> {
+    let (mut at, mut telling) = (span.from, false);
+    let mut reader = log.reader();
+    if !source.start(None, span.from, span.timeline).await? {
+        return Ok(false);
+    }
+    while at < span.to {
+        let frame = match source.client.reply().await {
+            Ok(frame) if frame.tag == b'd' => frame,
+            Ok(frame) => return Err(unexpected(&frame).into()),
+            Err(error) => {
+                // Then the back link of the next record is the only check there is.
+                let error = source.recover(error).await;
+                let removed = error.code == SqlState::UNDEFINED_FILE;
+                return if removed {
+                    Ok(false)
+                } else {
+                    Err(error.into())
+                };
+            }
+        };
+        let Streamed::Data { mut data, .. } = Streamed::parse(&frame.body)? else {
+            continue;
+        };
+        while !data.is_empty() && at < span.to {
+            let upto = span.to.min(at + data.len() as u64);
+            let ours = reader.read(at, upto, data.len()).await?.bytes;
+            if let Some(offset) = ours.iter().zip(data).position(|(a, b)| a != b) {
+                let message = format!(
+                    "the server has a different history: its WAL at {} is not the relay's, \
+                         as happens when a copy is restored without a new timeline",
+                    at + offset as u64
+                );
+                return Err(Obstacle::refusal(message, START_OVER));
+            }
+            telling |= ours.iter().any(|&byte| byte != 0);
+            (at, data) = (at + ours.len() as u64, &data[ours.len()..]);
+        }
+    }
+    source.stop().await?;
+    Ok(telling)
 }
 
 async fn open(

@@ -62,7 +62,7 @@ impl Report {
 
 impl Check {
     pub async fn run(self) -> anyhow::Result<()> {
-        let upstream = Upstream::new(Conninfo::parse(&self.upstream)?);
+        let upstream = Upstream::without_receiver(Conninfo::parse(&self.upstream)?);
         let conninfo = upstream.conninfo();
         let database = conninfo.dbname.as_deref().unwrap_or(&conninfo.user);
         let mut report = Report::default();

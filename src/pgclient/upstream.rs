@@ -9,7 +9,7 @@ use parking_lot::RwLock;
 use tokio::sync::watch;
 use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId, Timestamp};
 
-use super::{Client, ConnectOptions, Conninfo, Host, Login, Target};
+use super::{Client, ConnectOptions, Conninfo, Host, Login, Target, field};
 use crate::auth::{Identity, Mode};
 use crate::backend::ConnectionKind;
 
@@ -53,7 +53,9 @@ pub struct Link {
     pub state: LinkState,
     /// Why it is not streaming.
     pub error: Option<PgError>,
+    /// The host whose WAL was last found to continue the relay's, and its timeline then.
     pub host: Option<Host>,
+    pub host_timeline: TimelineId,
     pub slot_name: String,
     /// How many streams have begun. While it stays the same, WAL comes from one unbroken stream.
     pub streams: u64,
@@ -85,14 +87,25 @@ pub struct Upstream(Arc<Shared>);
 
 struct Shared {
     conninfo: Conninfo,
+    has_receiver: bool,
     link: watch::Sender<Link>,
     parameters: RwLock<BTreeMap<String, String>>,
 }
 
 impl Upstream {
     pub fn new(conninfo: Conninfo) -> Upstream {
+        Upstream::with(conninfo, true)
+    }
+
+    /// For a command that only looks at the hosts, so that none will ever be followed.
+    pub fn without_receiver(conninfo: Conninfo) -> Upstream {
+        Upstream::with(conninfo, false)
+    }
+
+    fn with(conninfo: Conninfo, has_receiver: bool) -> Upstream {
         Upstream(Arc::new(Shared {
             conninfo,
+            has_receiver,
             link: watch::Sender::default(),
             parameters: RwLock::default(),
         }))
@@ -166,23 +179,22 @@ impl Upstream {
         self.open(&options).await
     }
 
-    /// Like [`Upstream::connect`], but to whichever host is the primary.
+    /// Like [`Upstream::connect`], but to the primary if the followed host is a standby.
     pub async fn connect_primary(&self, database: &str, kind: ConnectionKind) -> PgResult<Client> {
-        let mut hosts = self.conninfo().hosts.clone();
-        let followed = self.link().host;
-        hosts.sort_by_key(|host| Some(host) != followed.as_ref());
-        let options = own_options(database, kind);
-        Client::connect_among(self.conninfo(), &hosts, Target::Primary, &options).await
+        self.open_primary(&own_options(database, kind)).await
     }
 
     /// Connects as a client's own role. The relay's credentials serve only the relay's role; any
     /// other must pass the upstream's own check with what it proved here.
+    ///
+    /// With `prefer_primary`, a followed standby serves only if its primary cannot be reached.
     pub async fn connect_as(
         &self,
         identity: &Identity,
         database: &str,
         kind: ConnectionKind,
         parameters: Vec<(String, String)>,
+        prefer_primary: bool,
     ) -> PgResult<Client> {
         let role = identity.role.clone();
         let (login, passed_on) = match identity.proof.clone() {
@@ -204,7 +216,14 @@ impl Upstream {
             login,
             parameters,
         };
-        self.open(&options).await.map_err(|error| {
+        let mut opened = self.open(&options).await;
+        if prefer_primary
+            && opened.as_ref().is_ok_and(Client::is_standby)
+            && let Ok(primary) = self.open_primary(&options).await
+        {
+            opened = Ok(primary);
+        }
+        opened.map_err(|error| {
             if passed_on && error.code == SqlState::INVALID_PASSWORD {
                 return error.with_hint(
                     "The users file must hold the upstream's own verifier for this role: \
@@ -215,12 +234,72 @@ impl Upstream {
         })
     }
 
-    async fn open(&self, options: &ConnectOptions) -> PgResult<Client> {
-        let (conninfo, link) = (self.conninfo(), self.link());
-        match link.host.filter(|_| link.state.is_connected()) {
-            Some(host) => Client::connect_among(conninfo, &[host], Target::Any, options).await,
-            None => Client::connect_among(conninfo, &conninfo.hosts, self.target(), options).await,
+    /// The host to use, where there is a choice. Only the receiver can tell a deposed primary from
+    /// the real one, so this waits for its first attempt.
+    async fn followed(&self) -> PgResult<Option<Host>> {
+        if self.conninfo().hosts.len() == 1 || !self.0.has_receiver {
+            return Ok(None);
         }
+        let tried = |link: &Link| link.host.is_some() || link.error.is_some();
+        // The sender is ours, so the wait cannot fail.
+        let _ = self.subscribe().wait_for(tried).await;
+        let link = self.link();
+        link.host.map(Some).ok_or_else(|| {
+            let message = "the relay follows none of its hosts yet, so it cannot tell which to use";
+            let error = PgError::new(SqlState::UNABLE_TO_CONNECT, message);
+            (link.error.iter()).fold(error, |error, cause| {
+                error.with_detail(format!("{}.", cause.message))
+            })
+        })
+    }
+
+    async fn open(&self, options: &ConnectOptions) -> PgResult<Client> {
+        let conninfo = self.conninfo();
+        let hosts = self
+            .followed()
+            .await?
+            .map_or_else(|| conninfo.hosts.clone(), |host| vec![host]);
+        let target = match self.link().state.is_connected() {
+            true => Target::Any,
+            false => self.target(),
+        };
+        Client::connect_among(conninfo, &hosts, target, options).await
+    }
+
+    async fn open_primary(&self, options: &ConnectOptions) -> PgResult<Client> {
+        let conninfo = self.conninfo();
+        let Some(followed) = self.followed().await? else {
+            return Client::connect_among(conninfo, &conninfo.hosts, Target::Primary, options)
+                .await;
+        };
+        let mut hosts = vec![followed];
+        let client = Client::connect_among(conninfo, &hosts, Target::Any, options).await?;
+        if !client.is_standby() {
+            return Ok(client);
+        }
+        let timeline = self.link().host_timeline;
+        for host in conninfo.hosts.iter().filter(|&host| host != client.host()) {
+            if self
+                .primary_timeline(host)
+                .await
+                .is_ok_and(|theirs| theirs == timeline)
+            {
+                hosts.insert(0, host.clone());
+                break;
+            }
+        }
+        Client::connect_among(conninfo, &hosts, Target::Primary, options).await
+    }
+
+    /// Fails unless `host` is a primary.
+    async fn primary_timeline(&self, host: &Host) -> PgResult<TimelineId> {
+        let (hosts, options) = (
+            std::slice::from_ref(host),
+            ConnectOptions::new(ConnectionKind::Physical),
+        );
+        let mut client =
+            Client::connect_among(self.conninfo(), hosts, Target::Primary, &options).await?;
+        field(&client.query_one("IDENTIFY_SYSTEM").await?, 1).map(TimelineId)
     }
 }
 

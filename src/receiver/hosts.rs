@@ -7,13 +7,15 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use futures::future::join_all;
+use walrelay_proto::Lsn;
 use walrelay_proto::replication::{HotStandbyFeedback, StatusUpdate};
 
-use super::plan::{self, Obstacle, Remote};
+use super::plan::{self, Obstacle, Plan, Remote};
 use super::source::Source;
-use super::{in_time, local};
+use super::{compare, in_time, local};
 use crate::node::Node;
 use crate::pgclient::{Host, Upstream};
+use crate::wal::Log;
 
 /// Tends the other hosts. Returns one that was promoted past the host being followed.
 pub async fn tend(node: &Node, upstream: &Upstream, followed: &Host, theirs: &Remote) -> Host {
@@ -50,14 +52,16 @@ async fn visit(
     host: &Host,
     followed: &Remote,
 ) -> Result<bool, Obstacle> {
+    // Taken first, or a busy primary could seem to be behind the relay.
+    let ours = local(&node.log);
     let mut source = Source::connect(upstream, host).await?;
     let (remote, slot) = (
         source.remote.clone(),
         &node.settings.get().primary_slot_name,
     );
-    let verdict = plan::plan(&local(&node.log), &remote).map(drop);
+    let verdict = plan::plan(&ours, &remote);
     if remote.layout != followed.layout {
-        return verdict.map(|()| false);
+        return verdict.map(|_| false);
     }
     let (timeline, current) = (remote.history.timeline(), followed.history.timeline());
     if timeline < current && !remote.is_standby {
@@ -67,11 +71,25 @@ async fn visit(
         }
         return Ok(false);
     }
+    // A primary's commits may wait for what it is told, and two servers that were promoted at the
+    // same point have the same history. So only its WAL says how much of it the relay has.
+    let shared = match remote.is_standby && timeline <= current {
+        true => Ok(remote.end),
+        false => proven(&node.log, &mut source, verdict).await,
+    };
+    if let Err(Obstacle::Refusal(refusal)) = shared {
+        // The slot would never move. A new connection, since a comparison may have broken off.
+        Source::connect(upstream, host)
+            .await?
+            .drop_slot(slot)
+            .await?;
+        return Err(Obstacle::Refusal(refusal));
+    }
     source.ensure_slot(slot).await?;
     if timeline > current {
-        return Ok(verdict.is_ok() && source.suits(upstream.target()).is_ok());
+        return Ok(shared.is_ok() && source.suits(upstream.target()).is_ok());
     }
-    let position = upstream.link().acknowledged.min(remote.end);
+    let position = upstream.link().acknowledged.min(shared?);
     if position.valid().is_some() && source.start(Some(slot), remote.end, timeline).await? {
         let sent = SystemTime::now().into();
         let status = StatusUpdate {
@@ -90,4 +108,16 @@ async fn visit(
         source.stop().await?;
     }
     Ok(false)
+}
+
+/// Up to where the server's WAL is shown to be the relay's. Invalid if nothing shows it.
+async fn proven(
+    log: &Log,
+    source: &mut Source,
+    verdict: Result<Plan, Obstacle>,
+) -> Result<Lsn, Obstacle> {
+    Ok(match verdict?.overlap {
+        Some(span) if compare(log, source, span).await? => span.to,
+        _ => Lsn::INVALID,
+    })
 }

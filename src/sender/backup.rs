@@ -103,7 +103,14 @@ impl Sender<'_> {
                 return Err(not_ready(message.into()).with_detail(error.to_string()));
             }
             let parameters = vec![("application_name".into(), name)];
-            (upstream.connect_as(self.identity, "", ConnectionKind::Physical, parameters)).await
+            (upstream.connect_as(
+                self.identity,
+                "",
+                ConnectionKind::Physical,
+                parameters,
+                false,
+            ))
+            .await
         };
         self.backend.interruptible(connect).await.map(Box::new)
     }

@@ -87,6 +87,7 @@ impl Sender<'_> {
                 snapshot,
             } => {
                 let database = require_database(self.backend.client.database.as_deref())?;
+                self.identity.require_database(database)?;
                 self.create_logical(
                     NewSlot {
                         name: slot.name,

@@ -46,6 +46,10 @@ impl Sender<'_> {
         from: Lsn,
         options: Vec<PluginOption>,
     ) -> PgResult<Next> {
+        // Anyone may log in to the console, and the upstream can have a database of its name.
+        if let Some(database) = &self.backend.client.database {
+            self.identity.require_database(database)?;
+        }
         let reading = Reading {
             slot,
             options,

@@ -25,6 +25,30 @@ pub(super) struct Fence {
 }
 
 impl HeldSlot {
+    /// Refuses a start that the consumer has from elsewhere, if a fork lies between the slot and
+    /// it. Such a position may be of the old timeline, where it stands for other transactions.
+    pub fn check_start(&self, from: Lsn) -> PgResult<()> {
+        let known = (self.slot.lock().state.logical()).map_or(from, |slot| {
+            slot.given.max(slot.confirmed.unwrap_or_default())
+        });
+        let history = self.slots.0.log.history();
+        let Some(fork) = (history.forks().iter()).find(|fork| (known..from).contains(&fork.at))
+        else {
+            return Ok(());
+        };
+        let message = format!("cannot start at {from}, which may be on an abandoned timeline");
+        let detail = format!(
+            "The slot has given out nothing past {known}, and a failover left timeline {} at {}. \
+             The consumer may hold changes that the new primary never had, and would miss that \
+             primary's first.",
+            fork.from, fork.at
+        );
+        let hint = "Copy the data again. If the position came from the new primary, move the slot \
+                    there with pg_replication_slot_advance.";
+        let error = PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message);
+        Err(error.with_detail(detail).with_hint(hint))
+    }
+
     /// To be called before a logical slot's first output.
     pub async fn begin_giving(&self) -> DiskResult<()> {
         if self.slots.0.log.mode() == Mode::Primary {

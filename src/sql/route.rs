@@ -178,6 +178,15 @@ pub fn statements(sql: &str, standard_strings: bool) -> Vec<(&str, Route)> {
     routes
 }
 
+/// Empty if there is none.
+pub fn first_keyword(sql: &str) -> &str {
+    let mut tokens = Lexer::new(sql).map_while(Result::ok);
+    let first = tokens.find(|token| !token.is(";") && !token.is("("));
+    first
+        .filter(|token| matches!(token.kind, Kind::Word))
+        .map_or("", |token| token.text)
+}
+
 pub fn is_copy(sql: &[u8]) -> bool {
     let text = String::from_utf8_lossy(sql);
     Lexer::new(&text)

@@ -255,3 +255,33 @@ fn sql_runs_upstream_as_the_clients_own_role_or_not_at_all() {
     assert_eq!(relay.login("relay", None).value(whoami), "relay");
     relay.error(whoami).is("28000", "gave no password");
 }
+
+#[test]
+fn the_consoles_name_gives_no_right_to_decode() {
+    let server = Pg::V15.start();
+    server.exec("CREATE DATABASE walrelay");
+    let users = Users::with(&[
+        &["nobody", "--database", "postgres"],
+        &["owner", "--database", "walrelay"],
+    ]);
+    let relay = users.guard(relay_of(&server.conninfo())).start();
+    let session = |name| as_user(&relay, name).db("walrelay").logical();
+    let create =
+        |slot| format!("CREATE_REPLICATION_SLOT {slot} LOGICAL test_decoding (SNAPSHOT 'nothing')");
+    session("owner").exec(&create("theirs"));
+    for command in [&create("mine"), "START_REPLICATION SLOT theirs LOGICAL 0/0"] {
+        session("nobody")
+            .error(command)
+            .is("42501", "permission denied for database");
+    }
+}
+
+#[test]
+fn a_statement_that_passes_through_shows_only_its_first_keyword() {
+    let server = Pg::V15.start();
+    let relay = Walrelay::relay(&server).start();
+    let mut session = relay.connect();
+    session.exec("/* hunter2 */ ALTER ROLE postgres PASSWORD 'hunter2'");
+    let shown = "SELECT query FROM pg_stat_activity WHERE datname = 'postgres'";
+    assert_eq!(relay.db("walrelay").rows(shown), ["ALTER"]);
+}

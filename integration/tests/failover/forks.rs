@@ -115,3 +115,32 @@ fn a_stream_runs_on_through_a_switchover() {
         ["id[integer]:1", "id[integer]:2"]
     );
 }
+
+#[test]
+fn a_start_from_the_old_primary_past_the_fork_is_refused() {
+    let mut pair = Pair::start(Pg::V17);
+    let mut relay = pair.relay("postgres");
+    create_slot(&relay, "adopted");
+    create_slot(&relay, "own");
+    pair.isolate_standby();
+    pair.old.exec("INSERT INTO t VALUES (-1)");
+    let elsewhere = pair.old.flush_lsn();
+    pair.fail_over(&relay);
+    pair.new.exec("INSERT INTO t VALUES (1)");
+    let start = |slot: &str, at: Lsn| format!("START_REPLICATION SLOT {slot} LOGICAL {at}");
+    let error = relay.logical().error(&start("adopted", elsewhere));
+    error.is("55000", "abandoned timeline");
+
+    // What the relay itself gave out stays good, also if it was never confirmed.
+    let (mut own, reached) = (stream(&relay, "own"), pair.new.flush_lsn());
+    assert_eq!(inserts(&mut own, reached), ["id[integer]:1"]);
+    relay.kill();
+    relay.start();
+    pair.new.exec("INSERT INTO t VALUES (2)");
+    let mut resumed = relay.logical();
+    resumed.start_stream(&start("own", reached));
+    assert_eq!(
+        inserts(&mut resumed, pair.new.flush_lsn()),
+        ["id[integer]:2"]
+    );
+}

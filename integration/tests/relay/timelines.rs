@@ -133,3 +133,93 @@ fn a_new_relay_serves_the_histories_of_earlier_timelines() {
     insert(&server, 10);
     assert_same_data(&standby, &server);
 }
+
+const SLOT_COUNT: &str = "SELECT count(*) FROM pg_replication_slots";
+
+/// Two standbys that have all the WAL of a primary that is gone.
+fn orphans() -> [Postgres; 2] {
+    let mut old = primary(cluster(Pg::V17).set("wal_keep_size", "1GB"));
+    let standbys = [(); 2].map(|()| old.pg.cluster().standby_of(&old));
+    insert(&old, 1);
+    for standby in &standbys {
+        assert_same_data(standby, &old);
+    }
+    old.stop();
+    standbys
+}
+
+#[test]
+fn a_rival_primary_with_the_same_history_is_acknowledged_nothing() {
+    let [followed, mut rival] = orphans();
+    for server in [&followed, &rival] {
+        server.promote();
+        server.exec("CHECKPOINT");
+    }
+    insert(&rival, 3000);
+    rival.exec("SELECT pg_create_physical_replication_slot('walrelay', true)");
+    rival.set("synchronous_standby_names", "walrelay");
+    rival.restart();
+    let mut waiting = rival.connect();
+    waiting.send_query("INSERT INTO t (v) VALUES ('only here')");
+    let waiters = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'";
+    rival.wait_value(waiters, "1");
+
+    let front = Proxy::to(&rival);
+    front.cut();
+    let relay = relay_of_hosts(&[&followed, &front]).start();
+    // First the bytes differ, and then the rival is behind the relay as well.
+    for rows in [10, 6000] {
+        insert(&followed, rows);
+        catch_up(&relay, &followed);
+        front.restore();
+        rival.wait_value(SLOT_COUNT, "0");
+        front.cut();
+        assert_eq!(rival.value(waiters), "1");
+        rival.exec("SELECT pg_create_physical_replication_slot('walrelay', true)");
+    }
+}
+
+#[test]
+fn a_newer_timeline_that_cannot_be_followed_is_reported_and_keeps_no_slot() {
+    let [followed, mut stray] = orphans();
+    followed.promote();
+    followed.exec("CHECKPOINT");
+    // With this file in its way, the promotion takes timeline 3.
+    stray.stop();
+    stray.set("recovery_target_timeline", "current");
+    stray.write_file("pg_wal/00000002.history", "1\t0/1\tnone\n");
+    stray.start();
+    stray.promote();
+    stray.exec("SELECT pg_create_physical_replication_slot('walrelay', true)");
+    let front = Proxy::to(&stray);
+    front.cut();
+    let relay = relay_of_hosts(&[&followed, &front]).start();
+    insert(&followed, 10);
+    catch_up(&relay, &followed);
+    front.restore();
+    stray.wait_value(SLOT_COUNT, "0");
+    wait_until("the refusal is logged", || {
+        relay.log().contains("does not descend")
+    });
+}
+
+#[test]
+fn statements_never_pass_through_to_a_deposed_primary() {
+    let old = primary(cluster(Pg::V17));
+    let mut new = old.pg.cluster().standby_of(&old);
+    let mut relay = relay_of_hosts(&[&old, &new]).start();
+    insert(&relay, 1);
+    assert_same_data(&new, &old);
+    new.wait_value(SLOT_COUNT, "1");
+    new.promote();
+    catch_up(&relay, &new);
+    new.stop();
+    let write = "INSERT INTO t (v) VALUES ('lost')";
+    wait_until("the old primary is refused", || {
+        relay.log().contains("cannot follow")
+    });
+    relay.error(write).is("08001", &new.port.to_string());
+    relay.restart();
+    relay.error(write).is("08001", "follows none of its hosts");
+    assert_eq!(old.value("SELECT count(*) FROM t"), "1");
+}

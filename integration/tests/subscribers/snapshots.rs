@@ -168,3 +168,29 @@ fn a_standby_upstream_is_refused_clearly() {
         "0"
     );
 }
+
+#[test]
+fn a_snapshot_can_be_used_while_the_relay_follows_a_standby() {
+    let postgres = Pg::V17.start();
+    postgres.exec("CREATE TABLE t AS SELECT 1");
+    let standby = postgres.pg.cluster().standby_of(&postgres);
+    let conninfo = format!(
+        "host=127.0.0.1,127.0.0.1 port={},{} user=postgres target_session_attrs=prefer-standby",
+        postgres.port, standby.port
+    );
+    let relay = Walrelay::primary().args(&["--upstream", &conninfo, "--auth", "trust"]);
+    let relay = relay.set("wal_retrieve_retry_interval", "200ms").start();
+    assert_eq!(relay.value("SELECT pg_is_in_recovery()"), "t");
+    let mut user = relay.logical();
+    user.exec(BEGIN);
+    user.exec(&create("s", "use"));
+    postgres.exec("INSERT INTO t VALUES (2)");
+    assert_eq!(user.rows("TABLE t"), ["1"]);
+
+    // The primary's slot still moves, although the relay streams from elsewhere.
+    let moved = format!(
+        "SELECT restart_lsn >= '{}' FROM pg_replication_slots",
+        postgres.flush_lsn()
+    );
+    postgres.wait_value(&moved, "t");
+}

@@ -107,6 +107,7 @@ impl Logical {
             });
             held.save().await?;
         }
+        held.check_start(from)?;
         held.begin_giving().await?;
         held.set_stopped(None);
         let limits = Limits {
@@ -281,7 +282,9 @@ impl Consumer {
             self.stream = self.stream.reopen(&captured.log)?;
             (self.epoch, self.timeline) = (view.epoch, view.timeline);
         }
-        Ok(())
+        drop(view);
+        // The fork can also come after the start.
+        self.slot.check_start(self.from)
     }
 
     /// Waits for more output, or for the position to move: each time if `eager`, and otherwise

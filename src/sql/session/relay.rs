@@ -235,10 +235,10 @@ impl Session {
             Request::Parse { sql, .. } => Some(sql),
             _ => None,
         };
-        // Only the start is shown, and the rest may be long.
+        // The rest may hold a password, and may be long.
         let start = sql.map(|sql| String::from_utf8_lossy(&sql[..sql.len().min(1024)]));
         if let Some(start) = &start {
-            self.begin(&label(start));
+            self.begin(&label(route::first_keyword(start)));
         }
         // Only a shared statement can lead out of a failed transaction.
         if self.link().is_none() && !matches!(shared.first(), Some(Some(_))) {
@@ -307,6 +307,8 @@ impl Session {
                     context.database(),
                     ConnectionKind::Sql,
                     relay.startup.clone(),
+                    // A new slot's snapshot is cut on the primary, and exists only there.
+                    context.backend.client.kind == ConnectionKind::Logical,
                 )
                 .await?;
             for sql in replay {
