@@ -7,6 +7,7 @@
 //! [`Engine`] holds the logic, a thread steps it, and [`Decoder`] is the handle of that thread.
 
 mod database;
+mod definitions;
 mod engine;
 mod pace;
 mod reassembly;

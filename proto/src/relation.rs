@@ -142,6 +142,15 @@ impl Relation {
         })
     }
 
+    /// Fails if a tuple of only `fields` fields needs a [`Missing::Unknown`] in a column whose
+    /// index `is_needed`.
+    pub fn check_defaults(&self, fields: u16, is_needed: impl Fn(usize) -> bool) -> PgResult<()> {
+        let mut absent = self.columns.iter().enumerate().skip(fields.into());
+        absent
+            .find(|(index, column)| column.missing == Missing::Unknown && is_needed(*index))
+            .map_or(Ok(()), |(_, column)| Err(self.unknown_default(column)))
+    }
+
     /// The error for a row that needs a [`Missing::Unknown`].
     #[cold]
     pub fn unknown_default(&self, column: &Column) -> PgError {
@@ -149,7 +158,10 @@ impl Relation {
             "the value of column \"{}\" in older rows of table \"{}.{}\" is not known",
             column.name, self.namespace, self.name
         );
-        PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message)
-            .with_hint("Rewrite the table with VACUUM FULL, which stores the value in every row.")
+        PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message).with_hint(
+            "Rewrite the table with VACUUM FULL, which helps later changes only. Create a slot \
+             that has stopped anew, or do without the transaction by moving the slot past it \
+             with pg_replication_slot_advance().",
+        )
     }
 }

@@ -15,6 +15,7 @@ mod interval;
 mod jsonb;
 mod jsonpath;
 mod names;
+mod narrow;
 mod nested;
 mod network;
 mod numeric;

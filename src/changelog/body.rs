@@ -26,6 +26,7 @@ struct FirstUse {
     offset: u64,
     definition: Arc<Definition>,
     action: Action,
+    short: Option<u16>,
 }
 
 impl FirstUse {
@@ -33,6 +34,7 @@ impl FirstUse {
         Use {
             table: self.definition.id,
             action: self.action,
+            short: self.short,
         }
     }
 }
@@ -66,15 +68,20 @@ impl Body {
         self.spill.as_ref().map_or(0, |spill| spill.len)
     }
 
-    /// Says that the next change does `action` to a table.
+    /// Says that the next change does `action` to a table. See [`Use::short`].
     #[inline]
-    pub fn note_use(&mut self, definition: &Arc<Definition>, action: Action) {
+    pub fn note_use(&mut self, definition: &Arc<Definition>, action: Action, short: Option<u16>) {
         let table = definition.id;
-        if self.used.insert(Use { table, action }) {
+        if self.used.insert(Use {
+            table,
+            action,
+            short,
+        }) {
             self.uses.push(FirstUse {
                 offset: self.len(),
                 definition: definition.clone(),
                 action,
+                short,
             });
         }
     }

@@ -3,6 +3,7 @@
 use bytes::BufMut;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use walrelay_proto::heap::{Compressed, Datum};
 use walrelay_proto::{Lsn, Oid, PgError, Reader, SqlState, Timestamp, Xid};
 
 use super::frame::{self, Frame, Malformed, counted, put_counted, tag};
@@ -68,7 +69,12 @@ impl Action {
 pub struct Use {
     pub table: DefinitionId,
     pub action: Action,
+    /// How many fields a tuple has that is too old for a column whose default is not known.
+    pub short: Option<u16>,
 }
+
+/// Set in a stored [`Use`]'s action if [`Use::short`] follows.
+const SHORT: u8 = 0x80;
 
 /// The server that a transaction was replayed from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -111,6 +117,17 @@ impl From<PgError> for Stop {
 }
 
 impl Stop {
+    fn put(&self, out: &mut Vec<u8>) {
+        put_counted(out, self.reason.as_bytes());
+        put_counted(out, self.remedy.as_bytes());
+    }
+
+    fn parse(fields: &mut Reader<'_>) -> Result<Box<Stop>, Malformed> {
+        let reason = String::from_utf8_lossy(counted(fields)?).into_owned();
+        let remedy = String::from_utf8_lossy(counted(fields)?).into_owned();
+        Ok(Box::new(Stop { reason, remedy }))
+    }
+
     pub fn to_error(&self) -> PgError {
         let mut error = PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, &self.reason);
         error.hint = Some(self.remedy.clone()).filter(|remedy| !remedy.is_empty());
@@ -129,6 +146,8 @@ pub enum EntryKind {
     RollbackPrepared(Box<Prepared>),
     /// In place of a transaction. No slot reads past it.
     Stop(Box<Stop>),
+    /// In place of a prepare, with its GID. It stops only the slots that would be sent that.
+    StopAtPrepare(Box<Stop>, Vec<u8>),
 }
 
 /// The head of an entry. Its changes follow it, or lie in a file of their own.
@@ -190,8 +209,12 @@ impl EntryKind {
             EntryKind::Message => return out.push(b'M'),
             EntryKind::Stop(stop) => {
                 out.push(b'S');
-                put_counted(out, stop.reason.as_bytes());
-                return put_counted(out, stop.remedy.as_bytes());
+                return stop.put(out);
+            }
+            EntryKind::StopAtPrepare(stop, gid) => {
+                out.push(b'F');
+                stop.put(out);
+                return put_counted(out, gid);
             }
             EntryKind::Prepare(prepared) => (b'P', prepared),
             EntryKind::CommitPrepared(prepared) => (b'K', prepared),
@@ -206,10 +229,10 @@ impl EntryKind {
         let kind = match fields.u8()? {
             b'C' => return Ok(EntryKind::Commit),
             b'M' => return Ok(EntryKind::Message),
-            b'S' => {
-                let reason = String::from_utf8_lossy(counted(fields)?).into_owned();
-                let remedy = String::from_utf8_lossy(counted(fields)?).into_owned();
-                return Ok(EntryKind::Stop(Box::new(Stop { reason, remedy })));
+            b'S' => return Ok(EntryKind::Stop(Stop::parse(fields)?)),
+            b'F' => {
+                let stop = Stop::parse(fields)?;
+                return Ok(EntryKind::StopAtPrepare(stop, counted(fields)?.to_vec()));
             }
             b'P' => EntryKind::Prepare,
             b'K' => EntryKind::CommitPrepared,
@@ -231,9 +254,17 @@ impl Entry {
             self.at.put(out);
             out.put_u64_le(extent.len);
             out.push(extent.spilled.into());
-            for Use { table, action } in uses {
+            for Use {
+                table,
+                action,
+                short,
+            } in uses
+            {
                 out.put_u64_le(table.0);
-                out.push(action as u8);
+                out.push(action as u8 | short.map_or(0, |_| SHORT));
+                if let Some(fields) = short {
+                    out.put_u16_le(fields);
+                }
             }
         });
     }
@@ -256,8 +287,14 @@ impl Entry {
         let mut uses = Vec::new();
         while !fields.is_empty() {
             let table = DefinitionId(fields.u64()?);
-            let action = Action::parse(fields.u8()?)?;
-            uses.push(Use { table, action });
+            let code = fields.u8()?;
+            let action = Action::parse(code & !SHORT)?;
+            let short = (code & SHORT != 0).then(|| fields.u16()).transpose()?;
+            uses.push(Use {
+                table,
+                action,
+                short,
+            });
         }
         Ok((entry, Extent { len, spilled }, uses))
     }
@@ -272,6 +309,19 @@ impl<'a> Toasted<'a> {
     pub fn put(out: &mut Vec<u8>, id: Oid, stored: &[u8]) {
         out.put_u32_le(id.0);
         put_counted(out, stored);
+    }
+
+    /// Puts what the change logged of a TOAST value in place of its pointer.
+    #[inline]
+    pub fn resolve(self, datum: Datum<'a>) -> Datum<'a> {
+        let Datum::External(pointer) = datum else {
+            return datum;
+        };
+        match self.get(pointer.value) {
+            None => datum,
+            Some(stored) if pointer.is_compressed() => Datum::Compressed(Compressed(stored)),
+            Some(stored) => Datum::Inline(stored),
+        }
     }
 
     /// `None` if the change left the value as it was.

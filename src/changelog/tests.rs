@@ -52,10 +52,10 @@ impl Fixture {
     fn append(&self, writer: &mut Writer, entries: std::ops::Range<u64>) {
         for n in entries {
             let mut body = Body::default();
-            body.note_use(&self.table, Action::Insert);
+            body.note_use(&self.table, Action::Insert, Some(3));
             body.push(&self.insert(&tuple(n)));
             let savepoint = body.len();
-            body.note_use(&self.table, Action::Delete);
+            body.note_use(&self.table, Action::Delete, None);
             body.push(&self.insert(&[9; 5000]));
             if n % 7 == 0 {
                 body.spill(&self.spills, || n.to_string(), 0).unwrap();
@@ -88,7 +88,14 @@ impl Fixture {
         let mut numbers = Vec::new();
         while let Some(found) = reader.entry(&mut place, Io::Disk)? {
             let (table, action) = (self.table.id, Action::Insert);
-            assert_eq!(found.uses, [Use { table, action }]);
+            assert_eq!(
+                found.uses,
+                [Use {
+                    table,
+                    action,
+                    short: Some(3)
+                }]
+            );
             assert_eq!(
                 reader.definition(place.segment, table, Io::Disk)?,
                 b"a table"

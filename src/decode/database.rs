@@ -1,15 +1,12 @@
 //! One database that has logical slots: its change log, and in a relay its catalogs.
 
-use std::sync::Arc;
-
-use foldhash::HashMap;
-use walrelay_proto::relation::Relation;
 use walrelay_proto::wal::{Contents, Record};
-use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, Xid};
+use walrelay_proto::{Lsn, PgError, PgResult, SqlState, Xid};
 
+use super::definitions::Definitions;
 use super::state::{Coverage, Gap};
 use crate::catalog::Catalog;
-use crate::changelog::{Body, ChangeLog, Definition, Entry, EntryKind, Stamp, Stop, Writer};
+use crate::changelog::{Body, ChangeLog, Entry, EntryKind, Stamp, Stop, Writer};
 use crate::disk::DiskResult;
 
 pub struct Database {
@@ -31,30 +28,6 @@ pub struct Captured {
     pub log: ChangeLog,
     /// In a relay, as of when this was published.
     pub name: Option<String>,
-}
-
-/// The stored form of each table's latest definition.
-#[derive(Default)]
-pub struct Definitions(HashMap<Oid, (Arc<Relation>, Arc<Definition>)>);
-
-impl Definitions {
-    #[inline]
-    pub fn of(&mut self, relation: &Arc<Relation>) -> PgResult<&Arc<Definition>> {
-        let known = self.0.get(&relation.oid);
-        if !known.is_some_and(|(known, _)| Arc::ptr_eq(known, relation)) {
-            let content = serde_json::to_vec(relation)
-                .map_err(|error| PgError::new(SqlState::INTERNAL_ERROR, error.to_string()))?;
-            let definition = Arc::new(Definition::new(content));
-            self.0.insert(relation.oid, (relation.clone(), definition));
-        }
-        Ok(&self.0[&relation.oid].1)
-    }
-
-    /// Forgets the definitions that the catalog has let go of.
-    pub fn prune(&mut self) {
-        self.0
-            .retain(|_, (relation, _)| Arc::strong_count(relation) > 1);
-    }
 }
 
 impl Database {

@@ -4,7 +4,8 @@ use walrelay_proto::heap::{HeapRecord, Truncate, Tuple};
 use walrelay_proto::wal::{Contents, Record, RelFile, Rmgr};
 use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, Xid};
 
-use super::database::{Database, Definitions};
+use super::database::Database;
+use super::definitions::Definitions;
 use super::transactions::Transaction;
 use crate::catalog::{Catalog, Target};
 use crate::changelog::{Action, Change, ChangeKind, Row, Stop, Toasted};
@@ -152,12 +153,14 @@ impl HeapDecoder<'_> {
             }
             Target::Ignored | Target::Unknown => return Ok(true),
         };
-        let definition = self.definitions.of(relation)?;
         let toasted = match new {
             Some(new) => transaction.toast.take_for(relation, new)?,
             None => Vec::new(),
         };
-        transaction.body.note_use(definition, action);
+        let forms = self.definitions.of(relation);
+        let short = forms.short([old, new]);
+        let definition = forms.covering([old, new], Toasted(&toasted))?;
+        transaction.body.note_use(definition, action, short);
         transaction.body.push(&Change {
             lsn: self.lsn,
             origin: self.origin,
@@ -177,8 +180,11 @@ impl HeapDecoder<'_> {
         for oid in truncate.relations() {
             match self.catalog.resolve_oid(oid, self.top)? {
                 Target::Table(relation) => {
-                    let definition = self.definitions.of(&relation)?;
-                    self.transaction.body.note_use(definition, Action::Truncate);
+                    let forms = self.definitions.of(&relation);
+                    let definition = forms.covering([None, None], Toasted::default())?;
+                    self.transaction
+                        .body
+                        .note_use(definition, Action::Truncate, None);
                     tables.push(definition.id);
                 }
                 Target::Unknown => {

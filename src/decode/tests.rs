@@ -1,6 +1,7 @@
 //! Random interleavings of transactions, savepoints and restarts, against a model of what commits.
 
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use tempfile::TempDir;
 use walrelay_proto::wal::{Batch, Layout, Message, Outcome, SegmentSize};
 use walrelay_proto::{Lsn, Oid, PgVersion, Timestamp, Xid};
@@ -234,6 +235,8 @@ fn release(levels: &mut Vec<Level>) {
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: std::env::var("PROPTEST_CASES").map_or(24, |cases| cases.parse().unwrap()),
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
         ..ProptestConfig::default()
     })]
 

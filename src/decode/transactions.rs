@@ -46,11 +46,18 @@ impl Transaction {
     /// The entry for its end, or a stop marker if it could not be decoded.
     #[inline]
     pub fn entry(&self, kind: EntryKind, xid: Xid, at: Stamp) -> Entry {
-        let kind = self.fault.as_ref().map_or(kind, |(_, stop)| {
+        let stop = self.fault.as_ref().map(|(_, stop)| {
             let mut stop = stop.clone();
             stop.reason += &format!(" (in transaction {xid}, which ends at {})", at.end);
-            EntryKind::Stop(stop)
+            stop
         });
+        let kind = match (stop, kind) {
+            (None, kind) => kind,
+            (Some(stop), EntryKind::Prepare(prepared)) => {
+                EntryKind::StopAtPrepare(stop, prepared.gid)
+            }
+            (Some(stop), _) => EntryKind::Stop(stop),
+        };
         Entry {
             kind,
             xid,

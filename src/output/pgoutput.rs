@@ -12,7 +12,7 @@ use walrelay_proto::{PgResult, Xid};
 use super::Request;
 use super::chunk::Out;
 use super::plugin::{Message, Outcome, Plugin, RowChange, Transaction, Truncate, TwoPhase};
-use crate::changelog::{Action, Stamp};
+use crate::changelog::{Action, Stamp, Use};
 use options::Options;
 use table::Table;
 
@@ -168,8 +168,8 @@ impl Plugin for PgOutput {
         Table::new(self, relation)
     }
 
-    fn check(&self, table: &Option<Table>, action: Action) -> PgResult<()> {
-        table.as_ref().map_or(Ok(()), |table| table.check(action))
+    fn check(&self, table: &Option<Table>, used: Use) -> PgResult<()> {
+        table.as_ref().map_or(Ok(()), |table| table.check(used))
     }
 
     fn begin(&self, transaction: &mut Transaction<'_>, out: &mut Out) -> PgResult<()> {

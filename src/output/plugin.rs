@@ -6,14 +6,14 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use walrelay_proto::heap::{Compressed, Datum, Tuple};
+use walrelay_proto::heap::{Datum, Tuple};
 use walrelay_proto::relation::{Column, Relation};
 use walrelay_proto::values::{self, OutputSettings};
 use walrelay_proto::{Lsn, PgError, PgResult, SqlState, Xid};
 
 use super::Request;
 use super::chunk::Out;
-use crate::changelog::{Action, Prepared, Stamp, Toasted};
+use crate::changelog::{Action, Prepared, Stamp, Toasted, Use};
 
 /// Whether a plugin sends prepared transactions at their prepare.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,23 +78,10 @@ pub enum Value<'a> {
 }
 
 impl<'a> RowChange<'a> {
-    /// Puts what the change logged of a TOAST value in place of its pointer.
-    #[inline]
-    pub fn detoast(&self, datum: Datum<'a>) -> Datum<'a> {
-        let Datum::External(pointer) = datum else {
-            return datum;
-        };
-        match self.toasted.get(pointer.value) {
-            None => datum,
-            Some(stored) if pointer.is_compressed() => Datum::Compressed(Compressed(stored)),
-            Some(stored) => Datum::Inline(stored),
-        }
-    }
-
     /// Fetches and decompresses a field of one of its tuples.
     #[inline]
     pub fn value(&self, datum: Datum<'a>) -> PgResult<Value<'a>> {
-        Ok(match self.detoast(datum) {
+        Ok(match self.toasted.resolve(datum) {
             Datum::Null => Value::Null,
             Datum::Inline(stored) => Value::Stored(stored.into()),
             datum => datum.payload()?.map_or(Value::Unchanged, Value::Stored),
@@ -125,7 +112,7 @@ pub trait Plugin: Sized + Send + Sync + 'static {
     fn table(&self, relation: Relation) -> PgResult<Self::Table>;
 
     /// Fails if it would have to send this action on this table, and cannot do so exactly.
-    fn check(&self, table: &Self::Table, action: Action) -> PgResult<()>;
+    fn check(&self, table: &Self::Table, used: Use) -> PgResult<()>;
 
     fn begin(&self, transaction: &mut Transaction<'_>, out: &mut Out) -> PgResult<()>;
 

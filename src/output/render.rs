@@ -23,6 +23,8 @@ const CHUNK_BYTES: u64 = (READ_BYTES - (8 << 10)) as u64;
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
 /// Definitions that are no longer used pile up with DDL, so past this the cache starts over.
 const MAX_TABLES: usize = 16 << 10;
+/// Likewise, for the stored size of those definitions.
+const MAX_TABLE_BYTES: usize = 64 << 20;
 
 /// How far a reader has come.
 #[derive(Clone, Copy, Debug)]
@@ -71,11 +73,14 @@ pub trait Render: Send + Sync {
     ) -> ReadResult<Chunk>;
 }
 
+type Tables<P> = HashMap<DefinitionId, Arc<<P as Plugin>::Table>>;
+
 pub struct Renderer<P: Plugin> {
     plugin: P,
     framing: Framing,
     two_phase: bool,
-    tables: Mutex<HashMap<DefinitionId, Arc<P::Table>>>,
+    /// With the stored size of their definitions.
+    tables: Mutex<(Tables<P>, usize)>,
 }
 
 impl<P: Plugin> Renderer<P> {
@@ -95,16 +100,19 @@ impl<P: Plugin> Renderer<P> {
         id: DefinitionId,
         io: Io,
     ) -> ReadResult<Arc<P::Table>> {
-        if let Some(table) = self.tables.lock().get(&id) {
+        if let Some(table) = self.tables.lock().0.get(&id) {
             return Ok(table.clone());
         }
-        let relation = serde_json::from_slice(reader.definition(segment, id, io)?);
+        let stored = reader.definition(segment, id, io)?;
+        let relation = serde_json::from_slice(stored);
         let relation = relation.map_err(|error| damaged(&error.to_string()))?;
         let table = Arc::new(self.plugin.table(relation)?);
-        let mut tables = self.tables.lock();
-        if tables.len() >= MAX_TABLES {
+        let (tables, bytes) = &mut *self.tables.lock();
+        if tables.len() >= MAX_TABLES || *bytes >= MAX_TABLE_BYTES {
             tables.clear();
+            *bytes = 0;
         }
+        *bytes += stored.len();
         Ok(tables.entry(id).or_insert(table).clone())
     }
 }
@@ -158,7 +166,7 @@ struct Pass<'a, P: Plugin> {
     cursor: Cursor,
     out: Out,
     /// The tables of the entries so far.
-    tables: HashMap<DefinitionId, Arc<P::Table>>,
+    tables: Tables<P>,
     counts: Counts,
     oldest_prepare: Lsn,
 }
@@ -198,6 +206,11 @@ impl<P: Plugin> Pass<'_, P> {
         let (prepared, committed) = match &entry.kind {
             EntryKind::Stop(stop) => return Err(stop.to_error().into()),
             _ if self.skips(at) => return Ok(true),
+            EntryKind::StopAtPrepare(stop, gid) if *two_phase && !plugin.defers(gid) => {
+                return Err(stop.to_error().into());
+            }
+            // If it commits, that has a stop of its own.
+            EntryKind::StopAtPrepare(..) => return Ok(true),
             EntryKind::Message => return self.lone_message(reader, found).map(|()| true),
             EntryKind::Commit => return self.transaction(reader, found, at, None),
             EntryKind::Prepare(prepared) => {
@@ -278,7 +291,7 @@ impl<P: Plugin> Pass<'_, P> {
                 self.tables.insert(used.table, table);
             }
             if begun.is_none() {
-                plugin.check(&self.tables[&used.table], used.action)?;
+                plugin.check(&self.tables[&used.table], *used)?;
             }
         }
         self.out.at = Source { lsn: first, xid };

@@ -11,7 +11,7 @@ use super::plugin::{
     Message, Outcome, Plugin, RowChange, Transaction, Truncate, TwoPhase, Value, check_column,
     flag, unknown_option,
 };
-use crate::changelog::Action;
+use crate::changelog::{Action, Use};
 
 pub struct TestDecoding {
     version: PgVersion,
@@ -234,7 +234,10 @@ impl Plugin for TestDecoding {
         })
     }
 
-    fn check(&self, table: &Table, action: Action) -> PgResult<()> {
+    fn check(&self, table: &Table, Use { action, short, .. }: Use) -> PgResult<()> {
+        if let Some(fields) = short {
+            table.relation.check_defaults(fields, |_| true)?;
+        }
         match action {
             Action::Truncate => Ok(()),
             _ => table.printable.clone(),

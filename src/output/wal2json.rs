@@ -14,7 +14,7 @@ use walrelay_proto::{PgResult, Timestamp};
 use super::Request;
 use super::chunk::Out;
 use super::plugin::{Message, Outcome, Plugin, RowChange, Transaction, Truncate, TwoPhase};
-use crate::changelog::Action;
+use crate::changelog::{Action, Use};
 use options::Options;
 use table::Table;
 
@@ -78,9 +78,9 @@ impl Plugin for Wal2Json {
             .then(|| Table::new(self, relation)))
     }
 
-    fn check(&self, table: &Option<Table>, action: Action) -> PgResult<()> {
+    fn check(&self, table: &Option<Table>, used: Use) -> PgResult<()> {
         match table {
-            Some(table) if self.options.actions.contains(&action) => table.check(action),
+            Some(table) if self.options.actions.contains(&used.action) => table.check(used),
             _ => Ok(()),
         }
     }

@@ -98,3 +98,82 @@ fn wrong_settings_are_refused_at_creation_and_stop_slots_later() {
         .unwrap()
         .is("55000", "wal_level");
 }
+
+#[test]
+fn an_unknown_default_stops_the_slots_that_need_it_before_the_transaction() {
+    let rig = Rig::shared(Pg::V15);
+    rig.upstream.exec("CREATE DATABASE defaulted");
+    let upstream = rig.upstream.db("defaulted");
+    upstream.exec(
+        "CREATE DOMAIN d AS int; CREATE TABLE o (i int); CREATE TABLE m (i int);
+         ALTER TABLE m REPLICA IDENTITY FULL; INSERT INTO m VALUES (1), (2);
+         ALTER TABLE m ADD a d[] DEFAULT '{1}';
+         CREATE PUBLICATION whole FOR TABLE o, m; CREATE PUBLICATION other FOR TABLE o;
+         CREATE PUBLICATION inserts FOR TABLE o, m WITH (publish = 'insert')",
+    );
+    // DDL since the last checkpoint would be replayed, and give the default away.
+    upstream.exec("CHECKPOINT");
+    let [text, json, binary] = ["test_decoding", "wal2json", "pgoutput"]
+        .map(|plugin| rig.pair_in("defaulted", plugin, false));
+    let publication = |name| format!("proto_version '1', publication_names '{name}'");
+    upstream.exec("INSERT INTO m VALUES (3)");
+    let readers = [
+        (&text, String::new()),
+        (&json, "\"format-version\" '2'".to_owned()),
+        (&binary, publication("whole")),
+    ];
+    let before = readers
+        .each_ref()
+        .map(|(pair, options)| pair.compare(options));
+    upstream.exec("INSERT INTO o VALUES (1); DELETE FROM m WHERE i = 1");
+    let past = upstream.flush_lsn();
+    upstream.exec("VACUUM FULL m");
+    for ((pair, options), before) in readers.iter().zip(before) {
+        let stopped = pair.read_relay(options);
+        assert_eq!(stopped.sent, before.sent);
+        let error = stopped.error.unwrap();
+        error.is("0A000", "column \"a\" in older rows");
+        assert!(error.hint.contains("pg_replication_slot_advance"));
+    }
+    binary.compare(&publication("other"));
+    binary.compare(&publication("inserts"));
+
+    upstream.exec("DELETE FROM m WHERE i = 2");
+    let advance = format!(
+        "SELECT pg_replication_slot_advance('{}', '{past}')",
+        text.slot
+    );
+    text.relay.logical().exec(&advance);
+    let resumed = text.read_relay("");
+    resumed.shows(&["DELETE: i[integer]:2 a[d[]]:'{1}'"]);
+    assert_eq!(resumed.error, None);
+}
+
+#[test]
+fn an_undecodable_prepare_stops_only_the_slots_that_would_be_sent_it() {
+    let rig = Rig::start(Pg::V18);
+    let [plain, two_phase] = [false, true].map(|on| rig.pair_in("postgres", "test_decoding", on));
+    // PostgreSQL reads only the first `relnatts` columns, where the relay finds one missing.
+    play(
+        &rig.upstream,
+        "CREATE TABLE t (k int); CREATE TABLE gap (k int, x int, y int)
+         UPDATE pg_class SET relnatts = 1 WHERE relname = 'gap'
+         DELETE FROM pg_attribute WHERE attrelid = 'gap'::regclass AND attname = 'x'
+         BEGIN; INSERT INTO gap VALUES (1); PREPARE TRANSACTION 'undone'
+         ROLLBACK PREPARED 'undone'
+         INSERT INTO t VALUES (2)",
+    );
+    let before = plain.compare("");
+    before.shows(&["k[integer]:2"]);
+    let error = two_phase.read_relay("").error.unwrap();
+    error.is("55000", "lacks column 2");
+
+    play(
+        &rig.upstream,
+        "BEGIN; INSERT INTO gap VALUES (3); PREPARE TRANSACTION 'done'
+         COMMIT PREPARED 'done'",
+    );
+    let stopped = plain.read_relay("");
+    assert_eq!(stopped.sent, before.sent);
+    stopped.error.unwrap().is("55000", "lacks column 2");
+}

@@ -5,6 +5,7 @@ mod crashes;
 mod ddl;
 mod limits;
 mod mixes;
+mod names;
 mod seeding;
 
 use walrelay_integration::differential::{Rig, Transcript};

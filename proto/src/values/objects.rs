@@ -2,6 +2,7 @@
 //!
 //! Any value may name any object of its kind, so such a type's description lists them all.
 
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -79,7 +80,40 @@ fn find(objects: &[Object], oid: Oid) -> Option<&Object> {
         .map(|index| &objects[index])
 }
 
+/// The objects with these OIDs, and all that share a name with one, since they can hide it.
+fn with_homonyms(objects: &[Object], oids: impl Iterator<Item = Oid>) -> Vec<Object> {
+    let found = oids.filter_map(|oid| find(objects, oid));
+    let names: HashSet<&[u8]> = found.map(|object| &*object.name).collect();
+    let kept = objects
+        .iter()
+        .filter(|object| names.contains(&*object.name));
+    kept.cloned().collect()
+}
+
+/// What it takes to print these types, arrays among them.
+fn with_elements(types: &[Object], oids: impl Iterator<Item = Oid>) -> Vec<Object> {
+    let found = oids.filter_map(|oid| find(types, oid));
+    with_homonyms(
+        types,
+        found.flat_map(|ty| ty.types.iter().copied().chain([ty.oid])),
+    )
+}
+
 impl Objects {
+    /// Only what it takes to print values that name `oids`.
+    pub(super) fn narrowed(&self, oids: &BTreeSet<Oid>) -> Objects {
+        let named = match self.naming {
+            Naming::Type => with_elements(&self.named, oids.iter().copied()),
+            _ => with_homonyms(&self.named, oids.iter().copied()),
+        };
+        let arguments = named.iter().flat_map(|object| &object.types);
+        Objects {
+            naming: self.naming,
+            types: with_elements(&self.types, arguments.copied()),
+            named,
+        }
+    }
+
     pub(super) fn supported(&self, format: Format) -> Written {
         match (self.naming, format) {
             (Naming::Grant, Format::Binary) => Err(Fault::Unsupported("it has no binary form")),

@@ -6,7 +6,7 @@ use crate::heap::Tuple;
 
 /// Calls `visit` with each field that is not dropped. Fields added to the type after the value
 /// was stored are null.
-fn each_field(
+pub(super) fn each_field(
     fields: &[Field],
     stored: &[u8],
     mut visit: impl FnMut(&Type, Option<&[u8]>) -> Written,

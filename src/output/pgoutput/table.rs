@@ -11,7 +11,7 @@ use walrelay_proto::{Oid, PgError, PgResult, PgVersion, SqlState};
 
 use super::PgOutput;
 use super::filters::Filters;
-use crate::changelog::Action;
+use crate::changelog::{Action, Use};
 use crate::output::chunk::Announcement;
 use crate::output::plugin::{RowChange, Value, check_column};
 
@@ -109,11 +109,15 @@ impl Table {
         self.sources.is_some()
     }
 
-    pub fn check(&self, action: Action) -> PgResult<()> {
+    pub fn check(&self, Use { action, short, .. }: Use) -> PgResult<()> {
         if action == Action::Truncate || !self.publishes(action) {
             return Ok(());
         }
         self.filters.of(action)?;
+        if let Some(fields) = short {
+            self.relation
+                .check_defaults(fields, |index| !self.can_do_without(index))?;
+        }
         match action {
             Action::Delete => self.keys_printable.clone(),
             _ => self.rows_printable.clone(),
@@ -123,7 +127,9 @@ impl Table {
     /// A tuple's fields in the order of the target's columns, with the TOAST values that the change
     /// logged in place of their pointers.
     pub fn fields<'a>(&'a self, row: &RowChange<'a>, tuple: Tuple<'a>) -> PgResult<Vec<Datum<'a>>> {
-        let own = self.own_fields(tuple).map(|datum| Ok(row.detoast(datum?)));
+        let own = self
+            .own_fields(tuple)
+            .map(|datum| Ok(row.toasted.resolve(datum?)));
         let own: Vec<_> = own.collect::<PgResult<_>>()?;
         Ok(match &self.sources {
             Some(sources) => sources

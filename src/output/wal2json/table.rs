@@ -9,7 +9,7 @@ use walrelay_proto::{Oid, PgResult};
 
 use super::Wal2Json;
 use super::options::Options;
-use crate::changelog::Action;
+use crate::changelog::{Action, Use};
 use crate::output::plugin::{RowChange, Value, check_column};
 
 pub struct Table {
@@ -74,7 +74,10 @@ impl Table {
         action == Action::Insert || self.has_key || self.relation.identity == ReplicaIdentity::Full
     }
 
-    pub fn check(&self, action: Action) -> PgResult<()> {
+    pub fn check(&self, Use { action, short, .. }: Use) -> PgResult<()> {
+        if let Some(fields) = short {
+            self.relation.check_defaults(fields, |_| true)?;
+        }
         match action {
             Action::Delete => self.keys_printable.clone(),
             Action::Insert | Action::Update if self.can_identify(action) => {
