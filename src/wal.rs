@@ -13,6 +13,7 @@ mod fork;
 mod ingest;
 mod interest;
 mod keeper;
+mod pacing;
 mod primary;
 mod reader;
 mod recovery;

@@ -235,6 +235,13 @@ impl OpenFile {
         named("sync file", &self.path, self.file.sync())
     }
 
+    /// Advises the kernel that the file will not be read soon. It is free to ignore that.
+    pub fn drop_from_cache(&self) {
+        if let Some(fd) = self.fd() {
+            let _ = rustix::fs::fadvise(fd, 0, None, rustix::fs::Advice::DontNeed);
+        }
+    }
+
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
         self.file.fd()
     }

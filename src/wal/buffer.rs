@@ -1,10 +1,14 @@
 //! The buffer between appenders and the writer, and the rule for when the writer is woken.
 
+use std::thread;
+use std::time::Instant;
+
 use bytes::BytesMut;
 use walrelay_proto::Lsn;
 
 use super::Log;
 use super::control::Tip;
+use super::pacing::Pacing;
 use crate::settings::Settings;
 
 pub(super) struct Buffer {
@@ -14,6 +18,7 @@ pub(super) struct Buffer {
     /// Whether somebody waits for these bytes.
     pub requested: bool,
     pub stopping: bool,
+    pub pacing: Pacing,
     writer: WriterState,
     capacity: usize,
     flush_after: usize,
@@ -25,6 +30,8 @@ enum WriterState {
     Busy,
     /// It will flush at a deadline.
     Timed,
+    /// It will flush in a moment, or once enough committers wait.
+    Gathering,
     Idle,
 }
 
@@ -35,6 +42,7 @@ impl Buffer {
             tip,
             requested: false,
             stopping: false,
+            pacing: Pacing::default(),
             writer: WriterState::Busy,
             capacity: 0,
             flush_after: 0,
@@ -48,6 +56,14 @@ impl Buffer {
         self.flush_after = (settings.wal_writer_flush_after as usize).min(self.capacity);
     }
 
+    /// Notes that a committer waits for what the buffer holds.
+    pub fn request(&mut self) {
+        if !self.bytes.is_empty() {
+            self.requested = true;
+            self.pacing.request();
+        }
+    }
+
     fn is_due(&self) -> bool {
         !self.bytes.is_empty() && (self.requested || self.bytes.len() >= self.flush_after)
     }
@@ -57,6 +73,7 @@ impl Buffer {
         let wake = match self.writer {
             WriterState::Busy => false,
             WriterState::Timed => self.is_due(),
+            WriterState::Gathering => self.pacing.gather().is_none(),
             WriterState::Idle => !self.bytes.is_empty(),
         };
         if wake {
@@ -84,7 +101,9 @@ impl Log {
     pub fn request_flush(&self, lsn: Lsn) {
         self.with_buffer(|buffer| {
             let start = buffer.tip.end.saturating_sub(buffer.bytes.len() as u64);
-            buffer.requested |= lsn > start && !buffer.bytes.is_empty();
+            if lsn > start {
+                buffer.request();
+            }
         });
     }
 
@@ -124,6 +143,16 @@ impl Log {
     /// The timer runs once more after the last flush, so that steady appenders never find the
     /// writer idle, and have to wake it only to start its timer.
     pub(super) fn wait_for_work(&self) -> bool {
+        let until = self
+            .0
+            .buffer
+            .lock()
+            .pacing
+            .spin()
+            .map(|spin| Instant::now() + spin);
+        while until.is_some_and(|until| Instant::now() < until) && !self.0.buffer.lock().is_due() {
+            thread::yield_now();
+        }
         let (wake, wakeups) = (&self.0.wake_writer, &self.0.stats.wal.writer_wakeups);
         loop {
             let settings = self.0.settings.get();
@@ -132,6 +161,12 @@ impl Log {
             if !buffer.is_due() && !buffer.stopping {
                 buffer.writer = WriterState::Timed;
                 wake.wait_for(&mut buffer, settings.wal_writer_delay);
+                buffer.writer = WriterState::Busy;
+                wakeups.increment();
+            }
+            if let Some(moment) = buffer.pacing.gather() {
+                buffer.writer = WriterState::Gathering;
+                wake.wait_for(&mut buffer, moment);
                 buffer.writer = WriterState::Busy;
                 wakeups.increment();
             }

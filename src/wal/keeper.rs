@@ -135,11 +135,16 @@ impl Log {
         Ok(())
     }
 
+    /// Whether a segment that took this many flushes was written in large ones.
+    pub(super) fn is_bulk(&self, flushes: u64) -> bool {
+        flushes > 0 && self.0.segments.size().bytes() / flushes >= BULK_FLUSH_BYTES
+    }
+
     /// The empty segment at `start`, for a writer that took `flushes` to fill the one before.
     pub(super) fn take_segment(&self, start: Lsn, flushes: u64) -> DiskResult<OpenFile> {
         let size = self.0.segments.size();
         let mut prepared = self.0.prepared.lock();
-        prepared.bulk = flushes > 0 && size.bytes() / flushes >= BULK_FLUSH_BYTES;
+        prepared.bulk = self.is_bulk(flushes);
         let file = match prepared.next.take() {
             Some((at, file)) if at == start => file,
             _ => self.prepare(start, prepared.bulk)?,

@@ -112,7 +112,9 @@ impl Primary {
             );
             let lsn = write(&mut encoder, &mut buffer.bytes);
             buffer.tip = Tip::at(encoder.last_record(), encoder.end());
-            buffer.requested |= flush && !buffer.bytes.is_empty();
+            if flush {
+                buffer.request();
+            }
             lsn
         })
     }

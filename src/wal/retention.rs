@@ -132,6 +132,10 @@ impl Log {
             .min()
     }
 
+    pub(super) fn is_pinned_before(&self, lsn: Lsn) -> bool {
+        self.0.pins.lock().iter().any(|(_, pinned)| pinned < lsn)
+    }
+
     pub(super) fn removed(&self, lsn: Lsn) -> PgError {
         let name = self.0.segments.name(&self.history(), lsn);
         PgError::new(

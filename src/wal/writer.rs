@@ -52,13 +52,21 @@ impl Writer {
 
 impl Log {
     pub(super) fn run_writer(&self) {
+        let mut idle_since = Instant::now();
         while self.wait_for_work() {
+            let started = Instant::now();
             while let Err(error) = self.flush_now() {
                 if matches!(error, FlushError::Failed(_)) || self.0.buffer.lock().stopping {
                     return;
                 }
                 thread::sleep(FULL_DISK_RETRY);
             }
+            let pause = started - std::mem::replace(&mut idle_since, Instant::now());
+            self.0
+                .buffer
+                .lock()
+                .pacing
+                .record(pause, idle_since - started);
         }
     }
 
@@ -72,6 +80,7 @@ impl Log {
         let (bytes, tip) = {
             let mut buffer = self.0.buffer.lock();
             buffer.requested = false;
+            buffer.pacing.take();
             (buffer.bytes.split().freeze(), buffer.tip)
         };
         if bytes.is_empty() {
@@ -104,7 +113,13 @@ impl Log {
                 .map_err(|error| FlushError::Failed(self.fail(error)))?;
             writer.written += part.len() as u64;
             writer.flushes += 1;
-            writer.file = (writer.written < segment_end).then_some(file);
+            if writer.written < segment_end {
+                writer.file = Some(file);
+            } else if self.is_bulk(writer.flushes) && !self.is_pinned_before(segment_end) {
+                // Nobody is about to read it, and the next segment is written faster into pages
+                // that have just been freed.
+                file.drop_from_cache();
+            }
         }
         self.0.stats.wal.batch_bytes.record(bytes.len() as u64);
         self.publish(bytes, tip);
