@@ -139,6 +139,11 @@ impl Slots {
         }
     }
 
+    /// Whether the log has left `timeline`, or is about to.
+    pub(super) fn is_fenced(&self, timeline: TimelineId) -> bool {
+        (self.0.fences.read().iter()).any(|fence| timeline <= fence.timeline)
+    }
+
     /// Lets slots go on with the log's timeline, after a failure to leave it.
     pub fn call_off_fork(&self) {
         let timeline = self.0.log.flushed().timeline;

@@ -1,6 +1,7 @@
 //! A logical slot that is being read, by a stream or by an SQL function.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::watch;
@@ -16,6 +17,9 @@ use crate::output::{Announced, Chunk, Format, Framing, Limits, Next, Request, St
 use crate::settings::SessionSettings;
 use crate::slots::HeldSlot;
 use crate::stats::SlotStats;
+
+/// How long a new reader waits for the decoder to follow a timeline switch.
+const SWITCH_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What a reader asks of a slot.
 pub struct Reading<'a> {
@@ -79,6 +83,10 @@ impl Logical {
         backend: &Backend,
         session: &SessionSettings,
     ) -> PgResult<Consumer> {
+        // A reader that started on the timeline being left would be sent away again at once.
+        let mut view = self.0.decoder.view();
+        let switched = view.wait_for(|view| !self.0.slots.is_fenced(view.timeline));
+        drop(tokio::time::timeout(SWITCH_TIMEOUT, switched).await);
         let (held, slot) = self.acquire(
             reading.slot,
             backend.client.database.as_deref(),
@@ -86,7 +94,6 @@ impl Logical {
         )?;
         let confirmed = slot.confirmed.unwrap_or_default();
         let from = reading.from.max(confirmed);
-        let mut view = self.0.decoder.view();
         let encoding = readable(&view.borrow(), slot.database, from)?
             .coverage
             .encoding;

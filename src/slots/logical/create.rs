@@ -114,10 +114,6 @@ impl Logical {
                         self.install(seed, epoch, turn).await?
                     }
                 };
-                // This stores them, so the slot can be read even if the upstream goes away now.
-                if let Some(defaults) = &self.0.defaults {
-                    defaults.get(name, "").await?;
-                }
                 let ended = catalog::running_ended(upstream, name).await?;
                 self.flushed(ended).await;
                 (turn, ended)
