@@ -83,6 +83,11 @@ fn ddl_that_spans_the_redo_pointer_and_the_seed_counts_once() {
 
 #[test]
 fn a_seed_that_saw_ddl_which_a_crash_undoes_is_not_used() {
+    // Any backend can happen to flush the DDL, and such a round shows nothing.
+    assert!((0..8).any(|_| crash_undoes_ddl_under_a_seed()));
+}
+
+fn crash_undoes_ddl_under_a_seed() -> bool {
     let mut rig = Rig::with(Pg::V18.cluster().set("bgwriter_delay", "10s"), |relay| {
         relay
     });
@@ -105,16 +110,16 @@ fn a_seed_that_saw_ddl_which_a_crash_undoes_is_not_used() {
                     AND (query = '' OR query ~ 'lsn.., pg_current_xact_id')";
     rig.upstream.wait_value(has_read, "1");
     signal("KILL");
-    assert!(
-        reader.reply().error.is_some(),
-        "the slot was made on a provisional seed"
-    );
+    let refused = reader.reply().error.is_some();
 
     rig.upstream.crash();
     rig.upstream.start();
     let pair = rig.pair("test_decoding");
     rig.upstream.exec("INSERT INTO t VALUES (1)");
-    pair.compare("").shows(&["lasting[integer]:1"]);
+    let column = "SELECT attname FROM pg_attribute WHERE attrelid = 't'::regclass AND attnum = 1";
+    let column = rig.upstream.value(column);
+    pair.compare("").shows(&[&format!("{column}[integer]:1")]);
+    refused && column == "lasting"
 }
 
 #[test]

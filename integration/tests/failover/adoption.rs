@@ -87,7 +87,7 @@ fn the_twin_appears_only_once_the_consumer_has_confirmed_its_start() {
     assert_eq!(consume(&server).len(), 2);
     adoption.wait_for_output("is ready");
 
-    adoption.stop(Signal::INT);
+    adoption.stop(Signal::TERM);
     server.exec("INSERT INTO t VALUES (3)");
     assert_eq!(consume(&server).len(), 1);
     let mut adoption = adopt(&relay, &server, "cdc").start();
