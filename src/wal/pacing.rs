@@ -38,11 +38,12 @@ impl Pacing {
         self.flush_time = (self.flush_time * 7 + flush_time.min(MAX_GATHER)) / 8;
     }
 
-    /// How long to wait for more committers, unless as many wait as the last flush served.
+    /// How long to wait for more committers, unless as many wait as the last flush served. Two
+    /// flushes' time is about what they need to come back by way of a standby.
     pub fn gather(&self) -> Option<Duration> {
         (1..self.served)
             .contains(&self.waiting)
-            .then_some(self.flush_time)
+            .then_some(MAX_GATHER.min(2 * self.flush_time))
     }
 
     /// How long to stay awake for a lone committer that came back that quickly last time.
