@@ -1,10 +1,11 @@
 //! The chunks that one reader has rendered and others have yet to send.
 //!
-//! A chunk is kept until as many readers have taken it as its group has, or until newer chunks
-//! need the memory. Nobody waits for a slower reader: that one renders the chunk again.
+//! A chunk is kept until as many readers have taken it as its group has, or until it is too old or
+//! newer chunks need the memory. Nobody waits for a slower reader: that one renders it again.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -18,6 +19,8 @@ use crate::stats::Stats;
 
 /// For all groups together.
 const MAX_BYTES: usize = 64 << 20;
+/// Otherwise one stalled reader would in time fill all that memory with its group's chunks.
+const MAX_AGE: Duration = Duration::from_secs(30);
 /// Readers that catch up together would otherwise take a thread each.
 const MAX_DISK_RENDERINGS: usize = 16;
 /// About what a chunk takes besides its output.
@@ -50,6 +53,7 @@ pub(super) type Cell = Arc<tokio::sync::Mutex<Option<Arc<Chunk>>>>;
 struct Kept {
     cell: Cell,
     age: u64,
+    made: Instant,
     bytes: usize,
     /// How many more readers are expected.
     awaited: usize,
@@ -72,6 +76,14 @@ impl State {
         if let Some(kept) = self.kept.remove(&key) {
             self.by_age.remove(&kept.age);
             self.bytes -= kept.bytes;
+        }
+    }
+
+    fn evict(&mut self, now: Instant) {
+        while let Some((_, &oldest)) = self.by_age.first_key_value()
+            && (self.bytes > MAX_BYTES || now >= self.kept[&oldest].made + MAX_AGE)
+        {
+            self.forget(oldest);
         }
     }
 }
@@ -141,6 +153,7 @@ impl Renderings {
             Kept {
                 cell: Cell::default(),
                 age: state.counter,
+                made: Instant::now(),
                 bytes: OVERHEAD_BYTES,
                 awaited: readers,
                 readers,
@@ -165,10 +178,31 @@ impl Renderings {
         if kept.awaited == 0 {
             state.forget(key);
         }
-        while state.bytes > MAX_BYTES
-            && let Some((_, &oldest)) = state.by_age.first_key_value()
-        {
-            state.forget(oldest);
-        }
+        state.evict(Instant::now());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_chunk_is_not_kept_for_a_stalled_reader_for_good() {
+        let renderings = Renderings::new(Stats::default());
+        let key = Key(
+            1,
+            Place {
+                segment: walrelay_proto::Lsn(8),
+                offset: 0,
+            },
+            None,
+        );
+        renderings.cell(key, 2);
+        let mut state = renderings.state.lock();
+        let made = state.kept[&key].made;
+        state.evict(made);
+        assert_eq!(state.bytes, OVERHEAD_BYTES);
+        state.evict(made + MAX_AGE);
+        assert_eq!((state.bytes, state.kept.len()), (0, 0));
     }
 }
