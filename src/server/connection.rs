@@ -20,6 +20,9 @@ use crate::sender::{self, Exported, Manifest, Next, Sender};
 use crate::sql::Session;
 use crate::stats::{SenderKind, SenderStats};
 
+/// What streaming clients ask before they start. A relay answers these itself, or each consumer
+/// would need the upstream to be up, and would keep a connection to it.
+const STREAMING_FACTS: [&str; 2] = ["data_directory_mode", "wal_segment_size"];
 /// How long a client gets to take its last message.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -183,7 +186,11 @@ impl Served<'_> {
         let command = Command::parse(&text, &mut notices);
         let physical = self.backend.client.kind == ConnectionKind::Physical;
         // SQL's SHOW does all that the replication command does, and in a relay more.
-        if !physical && (command.is_none() || text.trim_start().starts_with("SHOW")) {
+        let is_sql = match &command {
+            Some(Ok(Command::Show(name))) => !STREAMING_FACTS.contains(&name.as_str()),
+            command => command.is_none() || text.trim_start().starts_with("SHOW"),
+        };
+        if is_sql && !physical {
             return Ok(None);
         }
         notices

@@ -11,7 +11,7 @@ mod keeper;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState};
 
@@ -29,6 +29,8 @@ use crate::wal::Primary;
 
 /// How long a command on a relay waits to see all that the upstream had when it began.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(3);
+/// How many such commands ask at once, since each takes one of the upstream's connections.
+const MAX_QUESTIONS: usize = 4;
 
 /// Where the WAL comes from.
 #[derive(Clone)]
@@ -52,6 +54,7 @@ struct Shared {
     renderings: Renderings,
     /// Databases get their first slots in turn. Each waits for the same transactions anyway.
     capturing: Arc<tokio::sync::Mutex<()>>,
+    asking: Semaphore,
     /// Changes at most once a second, while the decoder's position moves.
     tick: watch::Sender<()>,
 }
@@ -79,6 +82,7 @@ impl Logical {
             },
             renderings: Renderings::new(stats.clone()),
             capturing: Arc::default(),
+            asking: Semaphore::new(MAX_QUESTIONS),
             tick: watch::Sender::new(()),
             slots,
             source,
@@ -140,8 +144,11 @@ impl Logical {
         });
         let mut oid = known;
         let ask = async {
-            let mut client = upstream.connect(database, ConnectionKind::Sql).await?;
-            let row = client.query_one(PRESENT).await?;
+            let row = {
+                let _turn = self.0.asking.acquire().await;
+                let mut client = upstream.connect(database, ConnectionKind::Sql).await?;
+                client.query_one(PRESENT).await?
+            };
             oid = Some(Oid(field(&row, 0)?));
             self.flushed(field(&row, 1)?).await;
             PgResult::Ok(())

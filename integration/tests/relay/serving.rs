@@ -164,3 +164,16 @@ fn the_oldest_xmin_goes_upstream_and_a_slots_outlasts_its_standby() {
     relay.physical().exec("DROP_REPLICATION_SLOT kept");
     server.wait_value(xmin, "");
 }
+
+#[test]
+fn pg_recvlogical_needs_no_connection_to_the_upstream() {
+    let mut upstream = Pg::V18.start();
+    let relay = Walrelay::relay(&upstream).start();
+    relay.exec("SELECT pg_create_logical_replication_slot('s', 'test_decoding')");
+    upstream.exec("SELECT pg_logical_emit_message(true, 'p', 'stored')");
+    upstream.stop();
+
+    let mut command = RecvLogical::new(Pg::V18, &relay, "s").command();
+    let mut consumer = command.args(["--start", "--no-loop", "--file=-"]).start();
+    consumer.wait_for_output("content:stored");
+}
