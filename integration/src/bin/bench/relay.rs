@@ -331,6 +331,10 @@ fn ingest(options: &Options, results: &mut Results) {
             idle.grow_to(&route.endpoint, senders);
             // The backlog builds up while the upstream's sender is paused.
             consumers::wait_for_senders(&upstream, 1);
+            let earlier = upstream.flush_lsn();
+            wait_until("the relay has the WAL from before the load", || {
+                route.endpoint.flush_lsn() >= earlier
+            });
             let sender = upstream
                 .value("SELECT pid FROM pg_stat_replication")
                 .parse()
