@@ -13,7 +13,12 @@ const START: Lsn = Lsn(1 << 20);
 
 /// Each record's end and body, up to the first error.
 fn parse(wal: &[u8], from: usize, chunk: usize) -> Vec<(Lsn, Vec<u8>)> {
-    let (mut parser, mut records) = (Parser::new(LAYOUT, START + from as u64), Vec::new());
+    // Page headers have no checksum, so only a known start rules out that records are passed over.
+    let mut parser = match from {
+        0 => Parser::after(LAYOUT, Lsn::INVALID, START),
+        _ => Parser::new(LAYOUT, START + from as u64),
+    };
+    let mut records = Vec::new();
     for mut input in wal[from..].chunks(chunk) {
         loop {
             match parser.next(&mut input) {

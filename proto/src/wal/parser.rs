@@ -32,6 +32,10 @@ pub struct Parser {
 enum State {
     /// Started at a page boundary, perhaps inside a record.
     Searching,
+    /// Passing over that record, of which the next page must announce this much.
+    Skipping {
+        remaining: usize,
+    },
     /// The few bytes skipped at a segment's start may have been the end of a switch record.
     AfterPossibleSwitch,
     Between,
@@ -193,13 +197,22 @@ impl Parser {
         let opening = self.layout.read_header(page, &self.header)?;
         self.header.clear();
         match (self.state, opening) {
-            (State::Searching, Opening::Continuation(remaining)) => {
+            (State::Skipping { remaining }, _)
+                if ![Opening::Continuation(remaining), Opening::Overwrite].contains(&opening) =>
+            {
+                let reason = "the page does not continue the record of the page before";
+                return Err(WalError::new(page, reason));
+            }
+            (State::Searching | State::Skipping { .. }, Opening::Continuation(remaining)) => {
                 let end = self.at + remaining.next_multiple_of(8) as u64;
                 self.skip_to = end.min(page + PAGE_SIZE);
                 if len == LONG_LEN && matches!(remaining, 8 | 16) {
                     self.state = State::AfterPossibleSwitch;
                 } else if end == self.skip_to {
                     self.state = State::Between;
+                } else {
+                    let remaining = remaining - self.skip_to.since(self.at) as usize;
+                    self.state = State::Skipping { remaining };
                 }
             }
             (State::Assembling { start }, Opening::Continuation(remaining)) => {

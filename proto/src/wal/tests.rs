@@ -181,3 +181,11 @@ fn transaction_records_read_back() {
     let running = RunningXacts::read(record.contents().unwrap().main).unwrap();
     assert_eq!((running.oldest_running, running.xids().len()), (Xid(10), 0));
 }
+
+#[test]
+fn a_false_continuation_at_the_start_hides_no_records() {
+    let (mut wal, _) = encode(&[Some(100), Some(9000), Some(5)]);
+    (wal[2], wal[17]) = (0x3, 0xF5);
+    let (found, error) = parse(&wal, START, 4096);
+    assert_eq!((found, error.unwrap().at), (vec![], START + PAGE_SIZE));
+}
