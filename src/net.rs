@@ -48,7 +48,6 @@ pub struct Connection {
     out: BytesMut,
     /// TLS may hold written bytes back until it is flushed.
     unflushed: bool,
-    written_bytes: u64,
 }
 
 /// The error for a connection that is gone. See [`is_disconnect`].
@@ -74,7 +73,6 @@ impl Connection {
             queue: VecDeque::new(),
             out: BytesMut::new(),
             unflushed: false,
-            written_bytes: 0,
         }
     }
 
@@ -214,11 +212,6 @@ impl Connection {
         }
     }
 
-    /// All bytes that have been written so far.
-    pub fn written_bytes(&self) -> u64 {
-        self.written_bytes
-    }
-
     pub async fn flush(&mut self) -> PgResult<()> {
         poll_fn(|cx| self.poll_flush(cx)).await
     }
@@ -260,7 +253,6 @@ impl Connection {
     }
 
     fn consume(&mut self, mut written: usize) {
-        self.written_bytes += written as u64;
         self.unflushed = self.is_tls();
         while let Some(part) = self.queue.front_mut() {
             if written < part.len() {

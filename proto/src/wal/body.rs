@@ -13,9 +13,6 @@ pub mod xlog {
     pub const SWITCH: u8 = 0x40;
     pub const PARAMETER_CHANGE: u8 = 0x60;
     pub const RESTORE_POINT: u8 = 0x70;
-    /// Its main data is one byte: the new `full_page_writes`.
-    pub const FPW_CHANGE: u8 = 0x80;
-    pub const END_OF_RECOVERY: u8 = 0x90;
 }
 
 /// The kinds of [`super::Rmgr::STANDBY`] records.
@@ -31,8 +28,6 @@ pub mod xact {
     pub const ABORT: u8 = 0x20;
     pub const COMMIT_PREPARED: u8 = 0x30;
     pub const ABORT_PREPARED: u8 = 0x40;
-    pub const ASSIGNMENT: u8 = 0x50;
-    pub const INVALIDATIONS: u8 = 0x60;
 
     pub(in crate::wal) const HAS_INFO: u8 = 0x80;
     pub(in crate::wal) const HAS_DBINFO: u32 = 1 << 0;

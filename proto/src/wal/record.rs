@@ -28,8 +28,6 @@ pub struct Rmgr(pub u8);
 impl Rmgr {
     pub const XLOG: Rmgr = Rmgr(0);
     pub const XACT: Rmgr = Rmgr(1);
-    pub const SMGR: Rmgr = Rmgr(2);
-    pub const DBASE: Rmgr = Rmgr(4);
     pub const RELMAP: Rmgr = Rmgr(7);
     pub const STANDBY: Rmgr = Rmgr(8);
     pub const HEAP2: Rmgr = Rmgr(9);

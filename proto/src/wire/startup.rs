@@ -14,7 +14,6 @@ pub struct ProtocolVersion {
 }
 
 impl ProtocolVersion {
-    pub const V3_0: ProtocolVersion = ProtocolVersion { minor: 0 };
     /// Adds long cancel keys.
     pub const V3_2: ProtocolVersion = ProtocolVersion { minor: 2 };
 }
