@@ -172,7 +172,7 @@ tests:
 
   - interval: 1m
     input_series:
-      - {series: 'walrelay_held_back_bytes{instance="a"}', values: 100x30}
+      - {series: 'walrelay_output_held_back_bytes{instance="a"}', values: 100x30}
       - {series: 'walrelay_decoder_lag_bytes{instance="a"}', values: 100x30}
       - {series: 'walrelay_decoded_wal_bytes_total{instance="a"}', values: 0+100x9 900x20}
     alert_rule_test:

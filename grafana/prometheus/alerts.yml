@@ -91,7 +91,7 @@ groups:
           summary: "The upstream of {{ $labels.instance }} keeps more than 256 MB of WAL for it."
 
       - alert: WalrelayOutputHeldBack
-        expr: walrelay_held_back_bytes > 0 and walrelay_decoder_lag_bytes > 0 and rate(walrelay_decoded_wal_bytes_total[2m]) == 0
+        expr: walrelay_output_held_back_bytes > 0 and walrelay_decoder_lag_bytes > 0 and rate(walrelay_decoded_wal_bytes_total[2m]) == 0
         for: 3m
         labels: {severity: warning}
         annotations:

@@ -140,7 +140,7 @@ fn upstream(page: &mut Page, stats: &Stats, status: &Status) {
         .optional(link.map(|link| link.unacknowledged_bytes));
     page.metric("walrelay_upstream_silent_seconds", "Time since the upstream's last message.")
         .optional(link.and_then(|link| link.silent_seconds));
-    page.metric("walrelay_held_back_bytes", "WAL whose logical output waits for synchronized_standby_slots.")
+    page.metric("walrelay_output_held_back_bytes", "WAL whose logical output waits for synchronized_standby_slots.")
         .optional(link.and_then(|link| link.held_back_bytes));
     for (name, counter, help) in [
         ("walrelay_upstream_received_bytes_total", &counts.received_bytes, "WAL received."),

@@ -10,7 +10,8 @@ const SETTING: &str = "synchronized_standby_slots";
 fn wait_until_held(relay: &Walrelay, primary: &Endpoint) {
     let end = primary.flush_lsn();
     wait_until("output is held back", || {
-        relay.flush_lsn() >= end && relay.metrics().get("walrelay_held_back_bytes", &[]) > Some(0.0)
+        relay.flush_lsn() >= end
+            && relay.metrics().get("walrelay_output_held_back_bytes", &[]) > Some(0.0)
     });
 }
 
@@ -71,7 +72,7 @@ fn output_waits_for_every_named_slot_here_and_upstream() {
     wait_until("the setting is in force", || {
         relay
             .metrics()
-            .get("walrelay_held_back_bytes", &[])
+            .get("walrelay_output_held_back_bytes", &[])
             .is_some()
     });
 
@@ -100,6 +101,6 @@ fn a_plain_replication_role_can_see_how_far_the_standby_is() {
     wait_until_held(&relay, &pair.old);
     pair.link.restore();
     wait_eq(Some(0.0), || {
-        relay.metrics().get("walrelay_held_back_bytes", &[])
+        relay.metrics().get("walrelay_output_held_back_bytes", &[])
     });
 }

@@ -55,16 +55,19 @@ fn an_idle_senders_io_shows_and_outlives_it() {
             !server.metrics().text.contains(&label)
         });
         let metrics = server.metrics();
-        assert!(metrics.get("walrelay_sent_bytes_total", &kind) >= Some(sent));
-        assert!(metrics.get("walrelay_read_bytes_total", &kind) >= Some(read));
+        assert!(metrics.get("walrelay_all_senders_sent_bytes_total", &kind) >= Some(sent));
+        assert!(metrics.get("walrelay_all_senders_read_bytes_total", &kind) >= Some(read));
     }
     assert!(server.metrics().sum("walrelay_decoded_wal_bytes_total") >= 1048576.0);
 
-    let total = server.metrics().sum("walrelay_reads_total");
+    let total = server.metrics().sum("walrelay_all_senders_reads_total");
     assert_eq!(server.value(SENDER_READS), "t");
     server.exec("SELECT pg_stat_reset_shared('io')");
     assert_eq!(server.value(SENDER_READS), "f");
-    assert_eq!(server.metrics().sum("walrelay_reads_total"), total);
+    assert_eq!(
+        server.metrics().sum("walrelay_all_senders_reads_total"),
+        total
+    );
 }
 
 #[test]

@@ -21,12 +21,12 @@ const EACH: [Described; 6] = [
 
 #[rustfmt::skip]
 const TOTALS: [Described; 6] = [
-    ("walrelay_sent_bytes_total", "Bytes sent by all senders, past and present."),
-    ("walrelay_sent_messages_total", "Messages sent by them."),
-    ("walrelay_wakeups_total", "Times that new data woke one of them."),
-    ("walrelay_reads_total", "Their reads of WAL or change log."),
-    ("walrelay_read_bytes_total", "Bytes that their reads returned."),
-    ("walrelay_read_seconds_total", "Time that their reads took."),
+    ("walrelay_all_senders_sent_bytes_total", "Bytes sent by all senders, past and present."),
+    ("walrelay_all_senders_sent_messages_total", "Messages sent by them."),
+    ("walrelay_all_senders_wakeups_total", "Times that new data woke one of them."),
+    ("walrelay_all_senders_reads_total", "Their reads of WAL or change log."),
+    ("walrelay_all_senders_read_bytes_total", "Bytes that their reads returned."),
+    ("walrelay_all_senders_read_seconds_total", "Time that their reads took."),
 ];
 
 const STAGES: [&str; 3] = ["write", "flush", "apply"];
