@@ -5,8 +5,9 @@
 //! [`Chunk`] once between them. Only what a reader has been told about tables is kept per reader.
 
 mod chunk;
+mod out;
 mod pgoutput;
-pub mod plugin;
+mod plugin;
 mod render;
 mod share;
 mod stream;
@@ -19,7 +20,8 @@ use walrelay_proto::replication::PluginOption;
 use walrelay_proto::values::OutputSettings;
 use walrelay_proto::{PgError, PgResult, PgVersion, SqlState};
 
-pub use chunk::{Announced, Announcement, Chunk, Counts, Framing, Out};
+pub use chunk::Chunk;
+pub use out::{Announced, Framing};
 pub use render::Limits;
 pub use share::Renderings;
 pub use stream::{Next, Stream};

@@ -1,7 +1,7 @@
 //! The WAL sender: what a replication connection does for each replication command.
 //!
-//! A command runs on its connection's task. `START_REPLICATION` hands a [`Feed`] to the one
-//! streaming loop, which owns feedback, keepalives, time-outs and shutdown for both kinds.
+//! A command runs on its connection's task. `START_REPLICATION` hands a [`stream::Feed`] to the
+//! one streaming loop, which owns feedback, keepalives, time-outs and shutdown for both kinds.
 
 mod backup;
 mod commands;
@@ -16,7 +16,6 @@ use std::sync::Arc;
 
 pub use backup::Manifest;
 pub use snapshot::{Exported, check_transaction};
-pub use stream::{Ending, Feed, Filled};
 use walrelay_proto::replication::Command;
 use walrelay_proto::wire::reply;
 use walrelay_proto::{PgError, PgResult, SqlState};

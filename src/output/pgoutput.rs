@@ -10,7 +10,7 @@ use walrelay_proto::values::{Format, Name, OutputSettings};
 use walrelay_proto::{PgResult, Xid};
 
 use super::Request;
-use super::chunk::Out;
+use super::out::Out;
 use super::plugin::{Message, Outcome, Plugin, RowChange, Transaction, Truncate, TwoPhase};
 use crate::changelog::{Action, Stamp, Use};
 use options::Options;

@@ -12,7 +12,7 @@ use walrelay_proto::values::{self, OutputSettings};
 use walrelay_proto::{Lsn, PgError, PgResult, SqlState, Xid};
 
 use super::Request;
-use super::chunk::Out;
+use super::out::Out;
 use crate::changelog::{Action, Prepared, Stamp, Toasted, Use};
 
 /// Whether a plugin sends prepared transactions at their prepare.

@@ -10,11 +10,12 @@ use parking_lot::Mutex;
 use walrelay_proto::heap::Tuple;
 use walrelay_proto::{Lsn, PgError, PgResult, SqlState};
 
-use super::chunk::{Chunk, Counts, Framing, Out, Source};
-use super::plugin::{Message, Outcome, Plugin, Progress, RowChange, Transaction, Truncate};
+use super::chunk::{Chunk, Counts, Cursor};
+use super::out::{Framing, Out, Source};
+use super::plugin::{Message, Outcome, Plugin, RowChange, Transaction, Truncate};
 use crate::changelog::{
-    Change, ChangeKind, DefinitionId, EntryKind, Found, Io, Place, READ_BYTES, ReadError,
-    ReadResult, Reader, Stamp,
+    Change, ChangeKind, DefinitionId, EntryKind, Found, Io, READ_BYTES, ReadError, ReadResult,
+    Reader, Stamp,
 };
 
 /// A little less than one read, so that most chunks take only one.
@@ -25,18 +26,6 @@ const MAX_OUTPUT_BYTES: usize = 1 << 20;
 const MAX_TABLES: usize = 16 << 10;
 /// Likewise, for the stored size of those definitions.
 const MAX_TABLE_BYTES: usize = 64 << 20;
-
-/// How far a reader has come.
-#[derive(Clone, Copy, Debug)]
-pub struct Cursor {
-    pub place: Place,
-    /// How many bytes of the next entry's changes are done, if it has been begun.
-    pub within: Option<(u64, Progress)>,
-    /// Where the record of the last entry that was come to starts.
-    pub reached: Lsn,
-    /// Where the record of the last entry that was finished ends.
-    pub finished: Lsn,
-}
 
 /// Which entries a reader wants, and how.
 #[derive(Clone, Copy, Debug)]

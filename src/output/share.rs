@@ -11,8 +11,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use super::chunk::Chunk;
-use super::render::Cursor;
+use super::chunk::{Chunk, Cursor};
 use super::{Format, Request};
 use crate::changelog::{ChangeLog, Place};
 use crate::stats::Stats;

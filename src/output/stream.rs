@@ -6,8 +6,8 @@ use tokio::sync::{OwnedMutexGuard, watch};
 use tokio::task::JoinHandle;
 use walrelay_proto::Lsn;
 
-use super::chunk::Chunk;
-use super::render::{Cursor, Limits, Render};
+use super::chunk::{Chunk, Cursor};
+use super::render::{Limits, Render};
 use super::share::{Group, Key, Renderings};
 use super::{Format, Framing};
 use crate::changelog::{ChangeLog, Io, ReadError, ReadResult, Reader, Reads};
@@ -53,7 +53,7 @@ impl Job {
     fn run(&mut self, reader: &mut Reader, io: Io) -> Rendered {
         let chunk = Arc::new(self.render.render(reader, self.cursor, self.limits, io)?);
         let stats = &self.renderings.stats.decoder;
-        stats.rendered_bytes.add(chunk.len() as u64);
+        stats.rendered_bytes.add(chunk.output.len() as u64);
         if let Some(Turn { key, mut cell }) = self.turn.take() {
             let common = chunk.error.is_none() && chunk.oldest_prepare >= self.limits.two_phase_at;
             *cell = common.then(|| chunk.clone());
@@ -185,8 +185,8 @@ impl Stream {
                         .stats
                         .decoder
                         .shared_bytes
-                        .add(chunk.len() as u64);
-                    self.reads.memory_bytes += chunk.len() as u64;
+                        .add(chunk.output.len() as u64);
+                    self.reads.memory_bytes += chunk.output.len() as u64;
                     return Ok(Some(chunk.clone()));
                 }
                 Some(_) => {}

@@ -6,7 +6,7 @@ use walrelay_proto::values::{self, OutputSettings, Put, quote_identifier, quote_
 use walrelay_proto::{Oid, PgError, PgResult, PgVersion, SqlState, Timestamp, Xid};
 
 use super::Request;
-use super::chunk::Out;
+use super::out::Out;
 use super::plugin::{
     Message, Outcome, Plugin, RowChange, Transaction, Truncate, TwoPhase, Value, check_column,
     flag, unknown_option,

@@ -12,7 +12,7 @@ use walrelay_proto::values::{self, OutputSettings, json_string};
 use walrelay_proto::{PgResult, Timestamp};
 
 use super::Request;
-use super::chunk::Out;
+use super::out::Out;
 use super::plugin::{Message, Outcome, Plugin, RowChange, Transaction, Truncate, TwoPhase};
 use crate::changelog::{Action, Use};
 use options::Options;

@@ -6,7 +6,8 @@ use walrelay_proto::replication::{PluginOption, SnapshotAction};
 use walrelay_proto::wire::reply;
 use walrelay_proto::{Lsn, PgResult};
 
-use super::{Ending, Feed, Filled, Next, Sender, snapshot};
+use super::stream::{Ending, Feed, Filled};
+use super::{Next, Sender, snapshot};
 use crate::net::Connection;
 use crate::output::Framing;
 use crate::slots::logical::{Consumer, Delivered, NewSlot, Reading};

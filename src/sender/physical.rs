@@ -10,15 +10,15 @@ use walrelay_proto::wal::Fork;
 use walrelay_proto::wire::reply::{self, Column};
 use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId};
 
-use super::{Ending, Feed, Filled, Next, Sender, sendfile};
+use super::sendfile::{self, MESSAGE_BYTES};
+use super::stream::{Ending, Feed, Filled};
+use super::{Next, Sender};
 use crate::disk;
 use crate::net::Connection;
 use crate::slots::HeldSlot;
 use crate::stats::{ReadSource, SenderKind, SenderStats};
 use crate::wal::{Chunk, Flushed, Holder, Log, LogReader, Pin};
 
-/// The most WAL in one message, as in PostgreSQL.
-pub(super) const MESSAGE_BYTES: usize = 128 * 1024;
 /// The most shared WAL that one fill queues.
 const FILL_BYTES: u64 = 512 * 1024;
 

@@ -11,11 +11,12 @@ use rustix::net::SendFlags;
 use walrelay_proto::replication::xlog_data_header;
 use walrelay_proto::{Lsn, PgResult};
 
-use super::physical::MESSAGE_BYTES;
 use crate::disk::OpenFile;
 use crate::net;
 use crate::wal::LogReader;
 
+/// The most WAL in one message, as in PostgreSQL.
+pub(super) const MESSAGE_BYTES: usize = 128 * 1024;
 /// The most that one call sends, so that the stream gets back to its feedback.
 const MAX_BYTES: u64 = 8 << 20;
 

@@ -25,7 +25,7 @@ use crate::syncrep::Standby;
 const NEVER: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// Where a stream's bytes come from.
-pub trait Feed: Send {
+pub(super) trait Feed: Send {
     /// A logical stream also tells its position by keepalive, at its start and on catching up.
     const KIND: SenderKind;
 
@@ -60,7 +60,7 @@ pub trait Feed: Send {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Filled {
+pub(super) enum Filled {
     /// There is more to send at once.
     More,
     CaughtUp,
@@ -69,7 +69,7 @@ pub enum Filled {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub(super) enum Ending {
     /// Both sides have sent CopyDone.
     Done,
     /// The connection is to be closed, and has been told all that it will be.

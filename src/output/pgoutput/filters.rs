@@ -3,11 +3,20 @@
 use walrelay_proto::PgResult;
 use walrelay_proto::filter::Filter;
 use walrelay_proto::heap::Datum;
-use walrelay_proto::relation::Published;
+use walrelay_proto::relation::{Actions, Published};
 use walrelay_proto::values::Encoding;
 
-use super::table::publishes;
 use crate::changelog::Action;
+
+#[inline]
+pub fn publishes(actions: Actions, action: Action) -> bool {
+    match action {
+        Action::Insert => actions.insert,
+        Action::Update => actions.update,
+        Action::Delete => actions.delete,
+        Action::Truncate => actions.truncate,
+    }
+}
 
 /// For inserts, updates and deletes, the filters of which a row has to pass one. With none, every
 /// row passes.

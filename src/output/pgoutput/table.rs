@@ -10,9 +10,9 @@ use walrelay_proto::values::{self, Format, Put, Type};
 use walrelay_proto::{Oid, PgError, PgResult, PgVersion, SqlState};
 
 use super::PgOutput;
-use super::filters::Filters;
+use super::filters::{Filters, publishes};
 use crate::changelog::{Action, Use};
-use crate::output::chunk::Announcement;
+use crate::output::out::Announcement;
 use crate::output::plugin::{RowChange, Value, check_column};
 
 /// Every server knows the types below this, so no Type message describes them.
@@ -140,7 +140,8 @@ impl Table {
         })
     }
 
-    /// A tuple's fields as they lie. A default that is not known matters only in a column that is sent or filtered on.
+    /// A tuple's fields as they lie. A default that is not known matters only in a column that is
+    /// sent or filtered on.
     #[inline]
     pub fn own_fields<'a>(&'a self, tuple: Tuple<'a>) -> impl Iterator<Item = PgResult<Datum<'a>>> {
         let fields = self.relation.values(tuple).enumerate();
@@ -193,16 +194,6 @@ impl Table {
             }
         }
         Ok(())
-    }
-}
-
-#[inline]
-pub fn publishes(actions: Actions, action: Action) -> bool {
-    match action {
-        Action::Insert => actions.insert,
-        Action::Update => actions.update,
-        Action::Delete => actions.delete,
-        Action::Truncate => actions.truncate,
     }
 }
 

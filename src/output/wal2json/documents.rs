@@ -7,7 +7,7 @@ use walrelay_proto::values::{Put, json_string};
 use super::table::{Field, Table};
 use super::{Wal2Json, origin, put_content};
 use crate::changelog::Action;
-use crate::output::chunk::Out;
+use crate::output::out::Out;
 use crate::output::plugin::{Message, RowChange, Transaction, Value};
 
 /// Writes into the unfinished message.

@@ -8,7 +8,7 @@ use walrelay_proto::{Lsn, PgResult};
 use super::table::{Field, Table};
 use super::{Wal2Json, origin, put_content};
 use crate::changelog::Action;
-use crate::output::chunk::Out;
+use crate::output::out::Out;
 use crate::output::plugin::{Message, RowChange, Transaction, Value};
 
 /// Opens an object with the members that all have.

@@ -253,7 +253,7 @@ impl Consumer {
             stats.spill_bytes.add(counts.spilled_bytes);
         }
         Ok(Delivered::Messages(
-            chunk.deliver(&mut self.announced, send),
+            chunk.output.deliver(&mut self.announced, send),
         ))
     }
 
