@@ -94,6 +94,11 @@ fn now() -> Timestamp {
     SystemTime::now().into()
 }
 
+/// The error for a slot, or a server, that is in no state to do what was asked.
+pub fn refusal(message: impl Into<String>) -> PgError {
+    PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+}
+
 /// The error for a name that no slot has.
 pub fn missing(name: &str) -> PgError {
     PgError::new(
@@ -272,7 +277,7 @@ impl Slots {
     }
 
     /// Ticks when a slot is created or dropped, and after each save.
-    pub fn subscribe(&self) -> watch::Receiver<()> {
+    fn subscribe(&self) -> watch::Receiver<()> {
         self.0.changed.subscribe()
     }
 
@@ -290,12 +295,6 @@ impl Slots {
 
     /// Takes a slot out of use for good, and ends the connection that holds it. What it kept is
     /// released by the next save.
-    pub fn invalidate(&self, name: &str, invalidation: Invalidation) {
-        if let Some(slot) = self.find(name) {
-            self.invalidate_slot(&mut slot.lock(), invalidation);
-        }
-    }
-
     fn invalidate_slot(&self, slot: &mut Slot, invalidation: Invalidation) {
         if slot.state.invalidated.is_some() {
             return;

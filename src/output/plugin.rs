@@ -9,7 +9,7 @@ use std::sync::Arc;
 use walrelay_proto::heap::{Datum, Tuple};
 use walrelay_proto::relation::{Column, Relation};
 use walrelay_proto::values::{self, OutputSettings};
-use walrelay_proto::{Lsn, PgError, PgResult, SqlState, Xid};
+use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, Xid};
 
 use super::Request;
 use super::out::Out;
@@ -167,6 +167,26 @@ pub fn check_column(
                  past its changes with pg_replication_slot_advance().",
             )
     })
+}
+
+/// Whether the text plugins write this type's values without quotes.
+#[inline]
+pub fn is_number(ty: Oid) -> bool {
+    // int8, int2, int4, oid, float4, float8 and numeric.
+    matches!(ty.0, 20 | 21 | 23 | 26 | 700 | 701 | 1700)
+}
+
+/// The settings for commit times, which are in ISO style whatever the reader's `DateStyle`.
+pub fn commit_time_settings(request: &Request) -> PgResult<OutputSettings> {
+    let mut settings = request.settings.clone();
+    settings.set("DateStyle", "ISO", "")?;
+    Ok(settings)
+}
+
+/// The replication origin of a record, which is zero for the server's own.
+#[inline]
+pub fn origin_of(at: &Stamp) -> u16 {
+    at.origin.as_ref().map_or(0, |origin| origin.id)
 }
 
 /// The error for an option whose value makes no sense.

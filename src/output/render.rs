@@ -12,7 +12,7 @@ use walrelay_proto::{Lsn, PgError, PgResult, SqlState};
 
 use super::chunk::{Chunk, Counts, Cursor};
 use super::out::{Framing, Out, Source};
-use super::plugin::{Message, Outcome, Plugin, RowChange, Transaction, Truncate};
+use super::plugin::{Message, Outcome, Plugin, RowChange, Transaction, Truncate, origin_of};
 use crate::changelog::{
     Change, ChangeKind, DefinitionId, EntryKind, Found, Io, READ_BYTES, ReadError, ReadResult,
     Reader, Stamp,
@@ -194,7 +194,7 @@ impl<P: Plugin> Pass<'_, P> {
         let (entry, at) = (&found.entry, &found.entry.at);
         let (prepared, committed) = match &entry.kind {
             EntryKind::Stop(stop) => return Err(stop.to_error().into()),
-            _ if self.skips(at) => return Ok(true),
+            _ if plugin.skips_origin(origin_of(at)) => return Ok(true),
             EntryKind::StopAtPrepare(stop, gid) if *two_phase && !plugin.defers(gid) => {
                 return Err(stop.to_error().into());
             }
@@ -230,11 +230,6 @@ impl<P: Plugin> Pass<'_, P> {
         };
         plugin.outcome(&outcome, &mut self.out)?;
         Ok(true)
-    }
-
-    fn skips(&self, at: &Stamp) -> bool {
-        let origin = at.origin.as_ref().map_or(0, |origin| origin.id);
-        self.renderer.plugin.skips_origin(origin)
     }
 
     fn lone_message(&mut self, reader: &mut Reader, found: &Found) -> ReadResult<()> {

@@ -9,14 +9,14 @@ use super::Request;
 use super::out::Out;
 use super::plugin::{
     Message, Outcome, Plugin, RowChange, Transaction, Truncate, TwoPhase, Value, check_column,
-    flag, unknown_option,
+    commit_time_settings, flag, is_number, unknown_option,
 };
 use crate::changelog::{Action, Use};
 
 pub struct TestDecoding {
     version: PgVersion,
     settings: OutputSettings,
-    /// With `include-timestamp`: the reader's time zone, in ISO style whatever its `DateStyle`.
+    /// For commit times, with `include-timestamp`.
     times: Option<OutputSettings>,
     include_xids: bool,
     skip_empty: bool,
@@ -43,7 +43,7 @@ enum Literal {
 impl Literal {
     fn of(ty: Oid) -> Literal {
         match ty.0 {
-            20 | 21 | 23 | 26 | 700 | 701 | 1700 => Literal::Number,
+            _ if is_number(ty) => Literal::Number,
             1560 | 1562 => Literal::Bits,
             16 => Literal::Boolean,
             _ => Literal::Quoted,
@@ -170,8 +170,7 @@ impl Plugin for TestDecoding {
             only_local: false,
             binary: false,
         };
-        let mut iso = request.settings.clone();
-        iso.set("DateStyle", "ISO", "")?;
+        let iso = commit_time_settings(request)?;
         for (name, value) in &request.options {
             let on = || flag(name, value.as_deref());
             match name.as_str() {

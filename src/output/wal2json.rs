@@ -13,7 +13,9 @@ use walrelay_proto::{PgResult, Timestamp};
 
 use super::Request;
 use super::out::Out;
-use super::plugin::{Message, Outcome, Plugin, RowChange, Transaction, Truncate, TwoPhase};
+use super::plugin::{
+    Message, Outcome, Plugin, RowChange, Transaction, Truncate, TwoPhase, commit_time_settings,
+};
 use crate::changelog::{Action, Use};
 use options::Options;
 use table::Table;
@@ -21,7 +23,7 @@ use table::Table;
 pub struct Wal2Json {
     options: Options,
     settings: OutputSettings,
-    /// For commit times, which are in ISO style whatever the reader's `DateStyle`.
+    /// For commit times.
     times: OutputSettings,
 }
 
@@ -41,21 +43,15 @@ fn put_content(content: &[u8], out: &mut Vec<u8>) {
     );
 }
 
-fn origin(transaction: &Transaction<'_>) -> u16 {
-    transaction.at.origin.as_ref().map_or(0, |origin| origin.id)
-}
-
 impl Plugin for Wal2Json {
     /// `None` if the options leave it out.
     type Table = Option<Table>;
 
     fn start(request: &Request) -> PgResult<Wal2Json> {
-        let mut times = request.settings.clone();
-        times.set("DateStyle", "ISO", "")?;
         Ok(Wal2Json {
             options: Options::parse(&request.options, &request.settings)?,
             settings: request.settings.clone(),
-            times,
+            times: commit_time_settings(request)?,
         })
     }
 

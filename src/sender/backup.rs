@@ -12,15 +12,12 @@ use crate::backend::ConnectionKind;
 use crate::net::Connection;
 use crate::node::Node;
 use crate::pgclient::{Client, Row, field, parse_error, unexpected};
+use crate::slots::refusal;
 use crate::wal::Holder;
 
 /// The upstream connection that took a manifest, on which the incremental backup must follow.
 #[derive(Default)]
 pub struct Manifest(Option<Box<Client>>);
-
-fn not_ready(message: String) -> PgError {
-    PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
-}
 
 impl Sender<'_> {
     pub(super) async fn base_backup(&mut self, command: &str) -> PgResult<()> {
@@ -35,7 +32,7 @@ impl Sender<'_> {
             let first = node.log.layout().segment_size.start(start);
             if first < pin.lsn() {
                 let oldest = pin.lsn();
-                return Err(not_ready(format!(
+                return Err(refusal(format!(
                     "the backup would start at {start}, before the relay's oldest WAL at {oldest}"
                 ))
                 .with_hint("Run CHECKPOINT on the primary and try again."));
@@ -100,7 +97,7 @@ impl Sender<'_> {
             let settled = link.wait_for(|link| link.state.is_connected() || link.error.is_some());
             if let Some(error) = settled.await.ok().and_then(|link| link.error.clone()) {
                 let message = "cannot take a backup while the relay is not following its upstream";
-                return Err(not_ready(message.into()).with_detail(error.to_string()));
+                return Err(refusal(message).with_detail(error.to_string()));
             }
             let parameters = vec![("application_name".into(), name)];
             (upstream.connect_as(
@@ -136,7 +133,7 @@ async fn reach(node: &Node, timeline: TimelineId, lsn: Lsn) -> PgResult<()> {
         let patience = node.settings.get().wal_receiver_timeout;
         let patience = patience.unwrap_or(std::time::Duration::MAX);
         if (tokio::time::timeout(patience, flushed.changed()).await).is_err() {
-            return Err(not_ready(format!(
+            return Err(refusal(format!(
                 "the backup would start at {lsn}, but the relay has received no WAL past {}",
                 now.lsn
             )));

@@ -15,7 +15,7 @@ use super::stream::{Ending, Feed, Filled};
 use super::{Next, Sender};
 use crate::disk;
 use crate::net::Connection;
-use crate::slots::HeldSlot;
+use crate::slots::{HeldSlot, refusal};
 use crate::stats::{ReadSource, SenderKind, SenderStats};
 use crate::wal::{Chunk, Flushed, Holder, Log, LogReader, Pin};
 
@@ -67,10 +67,7 @@ impl Sender<'_> {
             .is_some_and(|slot| slot.state().logical().is_some())
         {
             let message = "cannot use a logical replication slot for physical replication";
-            return Err(PgError::new(
-                SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
-                message,
-            ));
+            return Err(refusal(message));
         }
         let log = self.node.log.clone();
         let timeline = timeline.unwrap_or(log.flushed().timeline);

@@ -16,6 +16,7 @@ use crate::node::Node;
 use crate::pgclient::{Client, Upstream, field, quote_literal};
 use crate::settings::SessionSettings;
 use crate::slots::logical::{Created, NewSlot, Pending};
+use crate::slots::refusal;
 use crate::syncrep::Quorum;
 
 /// A cancel request is lost if it arrives before the command has started.
@@ -99,7 +100,7 @@ async fn quorum_missing(node: &Node) -> PgError {
         .wait_for(|quorum| *quorum == Quorum::Missing)
         .await;
     let message = "cannot take a snapshot while the relay's synchronous standbys are missing";
-    PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+    refusal(message)
         .with_detail("Commits upstream may be waiting for them, and the snapshot would wait for those commits.")
         .with_hint("Connect the standbys that \"synchronous_standby_names\" lists.")
 }
@@ -190,10 +191,7 @@ impl Cut {
         // After a failover, the same position can stand for other transactions.
         if node.log.history().timeline_at(point.saturating_sub(1)) != timeline {
             let message = "the upstream changed its timeline while the snapshot was taken";
-            return Err(
-                PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
-                    .with_hint("Create the slot again."),
-            );
+            return Err(refusal(message).with_hint("Create the slot again."));
         }
         pending.finish_at(point).await
     }

@@ -7,7 +7,7 @@
 
 use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId};
 
-use super::{HeldSlot, Invalidation, InvalidationReason, SlotKind, SlotState, Slots};
+use super::{HeldSlot, Invalidation, InvalidationReason, SlotKind, SlotState, Slots, refusal};
 use crate::disk::{DiskResult, Format};
 use crate::wal::Mode;
 
@@ -45,8 +45,7 @@ impl HeldSlot {
         );
         let hint = "Copy the data again. If the position came from the new primary, move the slot \
                     there with pg_replication_slot_advance.";
-        let error = PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message);
-        Err(error.with_detail(detail).with_hint(hint))
+        Err(refusal(message).with_detail(detail).with_hint(hint))
     }
 
     /// To be called before a logical slot's first output.

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use walrelay_proto::{Lsn, PgError, PgResult, PgVersion, SqlState};
+use walrelay_proto::{Lsn, PgResult, PgVersion};
 
-use super::{Slot, SlotState, Slots, Stage, now};
+use super::{Slot, SlotState, Slots, Stage, now, refusal};
 use crate::disk::{self, DiskResult};
 
 /// Makes the slot active, until it is dropped.
@@ -67,26 +67,23 @@ impl HeldSlot {
             _ => "can no longer get changes from",
         };
         let message = format!("{action} replication slot \"{}\"", state.name);
-        Err(
-            PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
-                .with_detail(&invalidation.detail)
-                .with_hint("Drop the slot, and start its consumer afresh."),
-        )
+        Err(refusal(message)
+            .with_detail(&invalidation.detail)
+            .with_hint("Drop the slot, and start its consumer afresh."))
     }
 
     /// `pg_replication_slot_advance` for a physical slot: returns where it now is.
     pub fn advance_physical(&self, target: Lsn) -> PgResult<Lsn> {
         let target = target.min(self.slots.0.log.flushed().lsn);
-        let refuse = |message| PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message);
         self.update(|state| {
             let name = state.name.clone();
             match state.physical_mut().and_then(|slot| slot.restart.as_mut()) {
                 None => Err(
-                    refuse(format!("replication slot \"{name}\" cannot be advanced")).with_detail(
+                    refusal(format!("replication slot \"{name}\" cannot be advanced")).with_detail(
                         "This slot has never previously reserved WAL, or it has been invalidated.",
                     ),
                 ),
-                Some(restart) if target < *restart => Err(refuse(format!(
+                Some(restart) if target < *restart => Err(refusal(format!(
                     "cannot advance replication slot to {target}, minimum is {restart}"
                 ))),
                 Some(restart) => {

@@ -13,13 +13,13 @@ use std::time::Duration;
 
 use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
-use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState};
+use walrelay_proto::{Lsn, Oid, PgResult};
 
 pub use changes::{Changes, ChangesRequest};
 pub use consumer::{Consumer, Delivered, Reading};
 pub use create::{Created, NewSlot, Pending};
 
-use super::{HeldSlot, LogicalSlot, Slots};
+use super::{HeldSlot, LogicalSlot, Slots, refusal};
 use crate::backend::{ConnectionKind, Pid};
 use crate::catalog::{Databases, Defaults};
 use crate::decode::Decoder;
@@ -57,10 +57,6 @@ struct Shared {
     asking: Semaphore,
     /// Changes at most once a second, while the decoder's position moves.
     tick: watch::Sender<()>,
-}
-
-fn refusal(message: impl Into<String>) -> PgError {
-    PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
 }
 
 impl Logical {

@@ -39,7 +39,7 @@ pub struct Retention {
 
 impl Slots {
     /// Reports what a logical slot holds, which only its change log knows.
-    pub fn set_retention(&self, name: &str, retention: Retention) {
+    pub(super) fn set_retention(&self, name: &str, retention: Retention) {
         if let Some(slot) = self.find(name) {
             slot.lock().retention = retention;
         }

@@ -5,10 +5,10 @@ use walrelay_proto::PgResult;
 use walrelay_proto::values::{Put, json_string};
 
 use super::table::{Field, Table};
-use super::{Wal2Json, origin, put_content};
+use super::{Wal2Json, put_content};
 use crate::changelog::Action;
 use crate::output::out::Out;
-use crate::output::plugin::{Message, RowChange, Transaction, Value};
+use crate::output::plugin::{Message, RowChange, Transaction, Value, origin_of};
 
 /// Writes into the unfinished message.
 struct Writer<'a> {
@@ -167,7 +167,7 @@ pub fn begin(plugin: &Wal2Json, transaction: &Transaction<'_>, out: &mut Out) ->
         writer.line("timestamp", |json| plugin.put_time(at.time, json));
     }
     if options.origin {
-        writer.line("origin", |json| json.put_decimal(origin(transaction)));
+        writer.line("origin", |json| json.put_decimal(origin_of(at)));
     }
     writer.member("change").push(b'[');
     send_chunk(plugin, out)

@@ -6,10 +6,10 @@ use walrelay_proto::values::{Put, json_string};
 use walrelay_proto::{Lsn, PgResult};
 
 use super::table::{Field, Table};
-use super::{Wal2Json, origin, put_content};
+use super::{Wal2Json, put_content};
 use crate::changelog::Action;
 use crate::output::out::Out;
-use crate::output::plugin::{Message, RowChange, Transaction, Value};
+use crate::output::plugin::{Message, RowChange, Transaction, Value, origin_of};
 
 /// Opens an object with the members that all have.
 fn open<'a>(
@@ -38,7 +38,7 @@ fn open<'a>(
         plugin.put_time(t.at.time, json)
     });
     member(options.origin, r#","origin":"#, &|t, json| {
-        json.put_decimal(origin(t))
+        json.put_decimal(origin_of(t.at))
     });
     put_lsn(plugin, "lsn", lsn, json);
     json

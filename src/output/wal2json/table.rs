@@ -10,7 +10,7 @@ use walrelay_proto::{Oid, PgResult};
 use super::Wal2Json;
 use super::options::Options;
 use crate::changelog::{Action, Use};
-use crate::output::plugin::{RowChange, Value, check_column};
+use crate::output::plugin::{RowChange, Value, check_column, is_number};
 
 pub struct Table {
     relation: Relation,
@@ -174,7 +174,7 @@ impl Field {
                 out.put_hex(stored);
                 out.push(b'"');
             }
-            20 | 21 | 23 | 26 | 700 | 701 | 1700 if !plugin.options.numbers_as_strings => {
+            _ if is_number(self.type_oid) && !plugin.options.numbers_as_strings => {
                 values::text(&self.ty, stored, &plugin.settings, out)?;
                 // JSON has no NaN or Infinity.
                 if out.last().is_some_and(u8::is_ascii_alphabetic) {

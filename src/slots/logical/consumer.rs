@@ -9,13 +9,13 @@ use walrelay_proto::replication::PluginOption;
 use walrelay_proto::values::{Encoding, OutputSettings};
 use walrelay_proto::{Lsn, Oid, PgError, PgResult, TimelineId};
 
-use super::{Logical, refusal};
+use super::Logical;
 use crate::backend::Backend;
 use crate::changelog::{ReadError, Reads};
 use crate::decode::{Captured, Decoder, View};
 use crate::output::{Announced, Chunk, Format, Framing, Limits, Next, Request, Stream};
 use crate::settings::SessionSettings;
-use crate::slots::HeldSlot;
+use crate::slots::{HeldSlot, refusal};
 use crate::stats::SlotStats;
 
 /// How long a new reader waits for the decoder to follow a timeline switch.

@@ -5,10 +5,10 @@
 
 use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState};
 
-use super::{Logical, Source, refusal};
+use super::{Logical, Source};
 use crate::backend::Pid;
 use crate::decode::{Seeded, interrupted};
-use crate::slots::{HeldSlot, LogicalSlot, SlotKind, SlotState, missing};
+use crate::slots::{HeldSlot, LogicalSlot, SlotKind, SlotState, missing, refusal};
 use crate::{catalog, disk, output};
 
 pub struct NewSlot {
