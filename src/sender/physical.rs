@@ -230,7 +230,7 @@ impl Feed for PhysicalFeed {
 
     fn confirm(&mut self, lsn: Lsn) {
         if let Some(slot) = &self.slot {
-            slot.update(|state| state.physical_mut().map(|slot| slot.restart = Some(lsn)));
+            slot.confirm(self.timeline, lsn);
         }
     }
 

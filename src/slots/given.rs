@@ -64,8 +64,7 @@ impl HeldSlot {
             let state = &mut self.slot.lock().state;
             let is_valid = state.invalidated.is_none();
             if let Some(slot) = state.logical_mut().filter(|_| is_valid) {
-                let fences = self.slots.0.fences.read();
-                if (fences.iter()).any(|fence| timeline <= fence.timeline && lsn > fence.at) {
+                if self.slots.passes_fence(timeline, lsn) {
                     let message = "terminating connection because of a timeline switch";
                     return Err(PgError::fatal(SqlState::SERIALIZATION_FAILURE, message)
                         .with_hint("Connect again. The slot has lost nothing."));
@@ -75,6 +74,24 @@ impl HeldSlot {
             }
         }
         self.check_valid()
+    }
+
+    /// Moves the slot to what its consumer has of `timeline`, but not past where that is left: the
+    /// slots have been judged by then, and a later position would count for the new timeline. A
+    /// physical slot can move back, as in PostgreSQL.
+    pub fn confirm(&self, timeline: TimelineId, lsn: Lsn) {
+        let mut slot = self.slot.lock();
+        let lsn = self.slots.fence(timeline).map_or(lsn, |at| at.min(lsn));
+        let moves = match slot.state.kind {
+            SlotKind::Physical(_) => slot.state.position() != Some(lsn),
+            SlotKind::Logical(_) => slot.state.position().is_some_and(|now| now < lsn),
+        };
+        if moves {
+            self.slots.change(&mut slot, |state| match &mut state.kind {
+                SlotKind::Physical(physical) => physical.restart = Some(lsn),
+                SlotKind::Logical(logical) => logical.confirmed = Some(lsn),
+            });
+        }
     }
 }
 
@@ -138,9 +155,16 @@ impl Slots {
         }
     }
 
-    /// Whether the log has left `timeline`, or is about to.
-    pub(super) fn is_fenced(&self, timeline: TimelineId) -> bool {
-        (self.0.fences.read().iter()).any(|fence| timeline <= fence.timeline)
+    /// Where the log has left `timeline`, or is about to.
+    pub(super) fn fence(&self, timeline: TimelineId) -> Option<Lsn> {
+        let fences = self.0.fences.read();
+        let since = fences.iter().filter(|fence| timeline <= fence.timeline);
+        since.map(|fence| fence.at).min()
+    }
+
+    /// Whether `lsn` of `timeline` is in WAL that the log has given up, or is about to.
+    pub(super) fn passes_fence(&self, timeline: TimelineId, lsn: Lsn) -> bool {
+        self.fence(timeline).is_some_and(|at| lsn > at)
     }
 
     /// Lets slots go on with the log's timeline, after a failure to leave it.
@@ -156,7 +180,7 @@ mod tests {
 
     use super::super::tests::{ONE, open, write_segments};
     use super::*;
-    use crate::slots::LogicalSlot;
+    use crate::slots::{LogicalSlot, PhysicalSlot};
 
     const FIRST: TimelineId = TimelineId(1);
     const FORK: Lsn = Lsn(0x200000);
@@ -195,6 +219,29 @@ mod tests {
         at.give(TimelineId(2), FORK + 1).unwrap();
         slots.call_off_fork();
         at.give(FIRST, FORK + 1).unwrap();
+    }
+
+    #[test]
+    fn an_acknowledgement_that_comes_after_the_judging_stops_at_the_fork() {
+        let dir = TempDir::new().unwrap();
+        let slots = open(&dir);
+        write_segments(&slots, 3);
+        let logical = LogicalSlot {
+            confirmed: Some(Lsn(8)),
+            ..Default::default()
+        };
+        let physical = SlotState::new("p", false, SlotKind::Physical(PhysicalSlot::default()));
+        let held = [
+            create(&slots, "l", logical),
+            slots.create(physical, ONE).unwrap(),
+        ];
+        slots.prepare_fork(FORK).unwrap();
+        for slot in held {
+            slot.confirm(FIRST, FORK + 1);
+            assert_eq!(slot.state().position(), Some(FORK));
+            slot.confirm(TimelineId(2), FORK + 1);
+            assert_eq!(slot.state().position(), Some(FORK + 1));
+        }
     }
 
     #[test]

@@ -72,6 +72,10 @@ impl HeldSlot {
             .with_hint("Drop the slot, and start its consumer afresh."))
     }
 
+    pub(super) fn set_stopped(&self, reason: Option<String>) {
+        self.slot.lock().stopped = reason;
+    }
+
     /// `pg_replication_slot_advance` for a physical slot: returns where it now is.
     pub fn advance_physical(&self, target: Lsn) -> PgResult<Lsn> {
         let target = target.min(self.slots.0.log.flushed().lsn);

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
-use walrelay_proto::{Lsn, Oid, PgResult};
+use walrelay_proto::{Lsn, Oid, PgResult, TimelineId};
 
 pub use changes::{Changes, ChangesRequest};
 pub use consumer::{Consumer, Delivered, Reading};
@@ -31,6 +31,8 @@ use crate::wal::Primary;
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(3);
 /// How many such commands ask at once, since each takes one of the upstream's connections.
 const MAX_QUESTIONS: usize = 4;
+/// How long a command waits for the decoder to follow a timeline switch.
+const SWITCH_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Where the WAL comes from.
 #[derive(Clone)]
@@ -89,6 +91,15 @@ impl Logical {
 
     pub fn decoder(&self) -> &Decoder {
         &self.0.decoder
+    }
+
+    /// Waits out a timeline switch that is under way, which would only fail what begins during it.
+    /// Returns the timeline that is being decoded.
+    async fn await_switch(&self) -> TimelineId {
+        let mut view = self.0.decoder.view();
+        let switched = view.wait_for(|view| self.0.slots.fence(view.timeline).is_none());
+        drop(timeout(SWITCH_TIMEOUT, switched).await);
+        view.borrow().timeline
     }
 
     /// Takes a logical slot for a connection to `database`.
@@ -184,10 +195,10 @@ impl Logical {
             let (_, end) = self.present(database).await?;
             self.0.decoder.catch_up(end.min(to)).await?;
         }
-        let timeline = self.0.decoder.view().borrow().timeline;
+        let timeline = self.await_switch().await;
         let position = to.min(self.0.decoder.position()).max(confirmed);
         held.give(timeline, position)?;
-        held.confirm(position);
+        held.confirm(timeline, position);
         held.set_stopped(None);
         Ok(position)
     }
@@ -201,23 +212,4 @@ const PRESENT: &str = "\
 /// The database of a connection that is to use a logical slot.
 pub fn require_database(database: Option<&str>) -> PgResult<&str> {
     database.ok_or_else(|| refusal("logical decoding requires a database connection"))
-}
-
-impl HeldSlot {
-    /// Moves a logical slot forward.
-    fn confirm(&self, lsn: Lsn) {
-        if self
-            .slot
-            .lock()
-            .state
-            .position()
-            .is_some_and(|confirmed| confirmed < lsn)
-        {
-            self.update(|state| state.logical_mut().map(|slot| slot.confirmed = Some(lsn)));
-        }
-    }
-
-    fn set_stopped(&self, reason: Option<String>) {
-        self.slot.lock().stopped = reason;
-    }
 }

@@ -1,7 +1,6 @@
 //! A logical slot that is being read, by a stream or by an SQL function.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::watch;
@@ -17,9 +16,6 @@ use crate::output::{Announced, Chunk, Format, Framing, Limits, Next, Request, St
 use crate::settings::SessionSettings;
 use crate::slots::{HeldSlot, refusal};
 use crate::stats::SlotStats;
-
-/// How long a new reader waits for the decoder to follow a timeline switch.
-const SWITCH_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What a reader asks of a slot.
 pub struct Reading<'a> {
@@ -83,10 +79,8 @@ impl Logical {
         backend: &Backend,
         session: &SessionSettings,
     ) -> PgResult<Consumer> {
-        // A reader that started on the timeline being left would be sent away again at once.
+        self.await_switch().await;
         let mut view = self.0.decoder.view();
-        let switched = view.wait_for(|view| !self.0.slots.is_fenced(view.timeline));
-        drop(tokio::time::timeout(SWITCH_TIMEOUT, switched).await);
         let (held, slot) = self.acquire(
             reading.slot,
             backend.client.database.as_deref(),
@@ -94,6 +88,7 @@ impl Logical {
         )?;
         let confirmed = slot.confirmed.unwrap_or_default();
         let from = reading.from.max(confirmed);
+        held.check_start(from)?;
         let encoding = readable(&view.borrow(), slot.database, from)?
             .coverage
             .encoding;
@@ -114,7 +109,6 @@ impl Logical {
             });
             held.save().await?;
         }
-        held.check_start(from)?;
         held.begin_giving().await?;
         held.set_stopped(None);
         let limits = Limits {
@@ -127,6 +121,8 @@ impl Logical {
         let stream = Stream::new(&self.0.renderings, log, format, limits)?;
         let (epoch, timeline) = (current.epoch, current.timeline);
         drop(current);
+        // A fork can have come during the waits above.
+        held.check_start(from)?;
         Ok(Consumer {
             slot: held,
             database: slot.database,
@@ -202,7 +198,7 @@ impl Consumer {
     }
 
     pub fn confirm(&self, lsn: Lsn) {
-        self.slot.confirm(lsn);
+        self.slot.confirm(self.timeline, lsn);
     }
 
     pub fn take_reads(&mut self) -> Reads {

@@ -194,7 +194,7 @@ impl Logical {
                 (Some(position), None) => Ok((slot.clone(), state.temporary, position)),
             }
         };
-        let timeline = self.0.decoder.view().borrow().timeline;
+        let timeline = self.await_switch().await;
         let (slot, was_temporary, _) = original()?;
         let copy = LogicalSlot {
             database: slot.database,
