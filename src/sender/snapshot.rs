@@ -87,10 +87,7 @@ pub(super) async fn create(
                 .await?,
         ),
     };
-    Ok((
-        backend.interruptible(cut.start(node, pending)).await?,
-        exported,
-    ))
+    Ok((backend.interruptible(cut.start(pending)).await?, exported))
 }
 
 async fn quorum_missing(node: &Node) -> PgError {
@@ -181,19 +178,10 @@ impl Cut {
     }
 
     /// Drops the upstream's slot, and starts the relay's where that one started.
-    async fn start(self, node: &Node, pending: Pending) -> PgResult<Created> {
+    async fn start(self, pending: Pending) -> PgResult<Created> {
         let (timeline, point) = (self.timeline, self.point);
         self.release().await?;
-        let mut flushed = node.log.subscribe();
-        let _ = flushed
-            .wait_for(|flushed| flushed.lsn >= point || flushed.timeline > timeline)
-            .await;
-        // After a failover, the same position can stand for other transactions.
-        if node.log.history().timeline_at(point.saturating_sub(1)) != timeline {
-            let message = "the upstream changed its timeline while the snapshot was taken";
-            return Err(refusal(message).with_hint("Create the slot again."));
-        }
-        pending.finish_at(point).await
+        pending.finish_at(timeline, point).await
     }
 
     async fn release(mut self) -> PgResult<()> {

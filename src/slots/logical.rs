@@ -175,11 +175,11 @@ impl Logical {
         Ok((oid, log.flushed().record_end))
     }
 
-    /// Waits until the log is durable up to `lsn`, and returns the end of its last whole record.
-    async fn flushed(&self, lsn: Lsn) -> Lsn {
+    /// Waits until the log is durable up to `lsn`.
+    async fn flushed(&self, lsn: Lsn) {
         let mut flushed = self.0.slots.0.log.subscribe();
-        let reached = flushed.wait_for(|flushed| flushed.lsn >= lsn).await;
-        reached.map_or(lsn, |flushed| flushed.record_end)
+        // The log holds the sending side, so the wait cannot fail.
+        let _ = flushed.wait_for(|flushed| flushed.lsn >= lsn).await;
     }
 
     /// `pg_replication_slot_advance`: returns where the slot now is.

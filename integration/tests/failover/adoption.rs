@@ -54,11 +54,7 @@ fn a_subscription_moves_to_the_relay_under_load_and_misses_nothing() {
     assert!(publisher.rows(SLOTS).is_empty());
 
     publisher.exec("COMMIT PREPARED 'across'");
-    drop(writer);
-    publisher.wait_value(
-        "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'",
-        "0",
-    );
+    stop_writing(&publisher, writer);
     let summary = "SELECT count(*), sum(id) FROM t";
     subscriber.wait_value(summary, &publisher.rows(summary)[0]);
 }

@@ -6,15 +6,6 @@ use crate::*;
 
 const SETTING: &str = "synchronized_standby_slots";
 
-/// Waits until the relay has all of `primary`'s WAL, and holds some of it back.
-fn wait_until_held(relay: &Walrelay, primary: &Endpoint) {
-    let end = primary.flush_lsn();
-    wait_until("output is held back", || {
-        relay.flush_lsn() >= end
-            && relay.metrics().get("walrelay_output_held_back_bytes", &[]) > Some(0.0)
-    });
-}
-
 /// The position of the next keepalive that is asked for, before which no data may come.
 #[track_caller]
 fn keepalive(conn: &mut Conn) -> Lsn {

@@ -1,6 +1,7 @@
 //! Logical slots on a relay through a failover, and their adoption from the database.
 
 mod adoption;
+mod creation;
 mod forks;
 mod holdback;
 mod scenario;
@@ -50,6 +51,11 @@ impl Pair {
 
     fn fail_over(&mut self, relay: &Endpoint) {
         self.old.crash();
+        self.promote(relay);
+    }
+
+    /// Leaves the old primary as it is.
+    fn promote(&self, relay: &Endpoint) {
         self.new.promote();
         let mut conn = relay.physical();
         wait_until("the relay is on the new timeline", || {
@@ -92,6 +98,22 @@ fn set_on_relay(relay: &Endpoint, name: &str, value: &str) {
     let mut console = relay.db("walrelay").connect();
     console.exec(&format!("ALTER SYSTEM SET {name} = '{value}'"));
     console.exec("SELECT pg_reload_conf()");
+}
+
+/// Waits until the relay has all of `primary`'s WAL, and holds some of it back.
+fn wait_until_held(relay: &Walrelay, primary: &Endpoint) {
+    let end = primary.flush_lsn();
+    wait_until("output is held back", || {
+        relay.flush_lsn() >= end
+            && relay.metrics().get("walrelay_output_held_back_bytes", &[]) > Some(0.0)
+    });
+}
+
+/// Returns once no transaction of `writer` can still commit.
+fn stop_writing(primary: &Endpoint, writer: Pgbench) {
+    drop(writer);
+    let clients = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'";
+    primary.wait_value(clients, "0");
 }
 
 const LOST_SLOTS: &str =

@@ -114,12 +114,8 @@ fn all_copies_are_equal_after_a_kill_a_restart_and_a_failover() {
     drop(std::mem::replace(&mut writer, write(&pair.new)));
     all_get_on(&pair.new, &standby);
 
-    drop(writer);
     let primary = &pair.new;
-    primary.wait_value(
-        "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'",
-        "0",
-    );
+    stop_writing(primary, writer);
     for copy in [&subscriber, &standby] {
         copy.wait_value(SUMMARY, &primary.rows(SUMMARY)[0]);
     }

@@ -3,7 +3,7 @@
 //! A database's first slot starts its decoding, and so has to wait for the transactions that are
 //! running, whose beginnings the decoder has not seen. Later slots start at once.
 
-use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState};
+use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
 
 use super::{Logical, Source};
 use crate::backend::Pid;
@@ -34,14 +34,21 @@ pub struct Pending {
     slot: HeldSlot,
     database: Oid,
     /// Every transaction that commits from here on is kept for it.
-    pub earliest: Lsn,
+    earliest: Lsn,
+    /// The one that `earliest` is on.
+    timeline: TimelineId,
+}
+
+fn forked() -> PgError {
+    refusal("the upstream changed its timeline while the slot was being created")
+        .with_hint("Create the slot again.")
 }
 
 impl Logical {
     pub async fn create(&self, new: NewSlot, owner: Pid) -> PgResult<Created> {
         let pending = self.reserve(new, owner).await?;
-        let position = pending.earliest;
-        pending.finish_at(position).await
+        let (timeline, position) = (pending.timeline, pending.earliest);
+        pending.finish_at(timeline, position).await
     }
 
     /// The first half of a creation, for a caller that then has a position chosen upstream.
@@ -66,6 +73,7 @@ impl Logical {
         let state = SlotState::new(&new.name, new.temporary, SlotKind::Logical(state));
         let slot = self.0.slots.create(state, owner)?;
         output::check_plugin(&new.plugin)?;
+        let timeline = self.await_switch().await;
         let from = self.capture(database, &new.database).await?;
         if let Some(defaults) = &self.0.defaults {
             defaults.ensure_stored(&new.database).await?;
@@ -75,6 +83,7 @@ impl Logical {
             slot,
             database,
             earliest: from.max(self.0.slots.0.log.flushed().record_end),
+            timeline,
         })
     }
 
@@ -220,6 +229,31 @@ impl Logical {
         self.finish(held, position, Vec::new()).await
     }
 
+    /// Waits until `position` of `timeline` is decoded, or never will be.
+    async fn decoded(&self, timeline: TimelineId, position: Lsn) -> PgResult<()> {
+        let (slots, decoder) = (&self.0.slots, &self.0.decoder);
+        let reached = async {
+            let mut flushed = slots.0.log.subscribe();
+            let arrived = flushed.wait_for(|now| now.lsn >= position || now.timeline > timeline);
+            let end = arrived.await.map_or(position, |now| now.record_end);
+            let history = slots.0.log.history();
+            let is_past = history
+                .end_of(timeline)
+                .is_some_and(|fork| position > fork.at);
+            if is_past || !history.contains(timeline) {
+                return Err(forked());
+            }
+            self.await_switch().await;
+            decoder.reach(end.min(position)).await
+        };
+        let mut view = decoder.view();
+        tokio::select! {
+            biased;
+            _ = view.wait_for(|_| slots.passes_fence(timeline, position)) => Err(forked()),
+            reached = reached => reached,
+        }
+    }
+
     async fn finish(
         &self,
         slot: HeldSlot,
@@ -242,19 +276,17 @@ impl Logical {
 }
 
 impl Pending {
-    /// Gives the slot the transactions whose commit records start at or after `position`.
-    pub async fn finish_at(self, position: Lsn) -> PgResult<Created> {
+    /// Gives the slot the transactions whose commit records start at or after `position` of
+    /// `timeline`. After a failover the same position can stand for others, which is an error.
+    pub async fn finish_at(self, timeline: TimelineId, position: Lsn) -> PgResult<Created> {
         let Pending {
             logical,
             slot,
             database,
             ..
         } = self;
+        logical.decoded(timeline, position).await?;
         let decoder = &logical.0.decoder;
-        let timeline = decoder.view().borrow().timeline;
-        decoder
-            .reach(logical.flushed(position).await.min(position))
-            .await?;
         let inspect =
             decoder.call(move |engine| Ok((engine.coverage(database), engine.warnings(database))));
         let (coverage, warnings) = inspect.await?;
@@ -266,7 +298,7 @@ impl Pending {
                 "a slot cannot start at {position}: its database is decoded from {from} on"
             )));
         }
-        slot.give(timeline, position)?;
+        slot.give(timeline, position).map_err(|_| forked())?;
         logical.finish(slot, position, warnings).await
     }
 }
