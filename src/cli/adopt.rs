@@ -12,7 +12,7 @@ use clap::Args;
 use clap::builder::BoolishValueParser;
 use indicatif::{ProgressBar, ProgressFinish};
 use serde::Deserialize;
-use walrelay_proto::{Lsn, SqlState};
+use walrelay_proto::{Lsn, PgError, SqlState};
 
 use super::connect::{Server, fetch_status};
 use super::report::size;
@@ -86,6 +86,22 @@ async fn read_original(upstream: &mut Client, name: &str) -> Result<Original> {
     Ok(original)
 }
 
+/// Positions mean the same on both sides only on one timeline of one cluster.
+async fn check_followed(upstream: &mut Client, relay: &Status) -> Result<()> {
+    let identity = upstream.query_one("IDENTIFY_SYSTEM").await?;
+    ensure!(
+        field::<String>(&identity, 0)? == relay.system_id,
+        "--upstream is not the cluster that the relay follows"
+    );
+    let (theirs, ours) = (field::<u32>(&identity, 1)?, relay.timeline);
+    ensure!(
+        theirs == ours,
+        "--upstream is on timeline {theirs} and the relay on timeline {ours}: after a failover, \
+         run this against the primary that the relay follows"
+    );
+    Ok(())
+}
+
 async fn connect(conninfo: &Conninfo, database: Option<&str>) -> Result<Client> {
     let options = ConnectOptions {
         database: database.map(String::from),
@@ -104,12 +120,7 @@ impl Adopt {
         let defaults = [("dbname", "postgres"), ("target_session_attrs", "primary")];
         let conninfo = Conninfo::with_defaults(&self.upstream, &defaults).context("--upstream")?;
         let mut upstream = connect(&conninfo, None).await?;
-        let system: String = field(&upstream.query_one("IDENTIFY_SYSTEM").await?, 0)?;
-        let is_followed = system == status.system_id;
-        ensure!(
-            is_followed,
-            "--upstream is not the cluster that the relay follows"
-        );
+        check_followed(&mut upstream, &status).await?;
 
         let original = read_original(&mut upstream, name).await?;
         let (Some(plugin), Some(database)) = (&original.plugin, &original.database) else {
@@ -228,9 +239,11 @@ impl Adoption<'_> {
             "SELECT transaction FROM pg_catalog.pg_prepared_xacts WHERE database = {database}"
         );
         let mut open: Vec<Row> = self.upstream.query(&sql).await?;
+        if !open.is_empty() {
+            self.say("Waiting for the transactions that are prepared upstream to end.".into());
+        }
         while !open.is_empty() {
-            self.wait(format!("Waiting for {} prepared transactions", open.len()))
-                .await;
+            self.wait(format!("{} to go", open.len())).await;
             let now = self.upstream.query(&sql).await?;
             open.retain(|transaction| now.contains(transaction));
         }
@@ -259,12 +272,13 @@ impl Adoption<'_> {
                 .await?
                 .confirmed();
             if theirs > ours {
+                check_followed(&mut self.upstream, &status).await?;
                 let name = quote_literal(self.name);
                 let sql =
                     format!("SELECT end_lsn FROM pg_replication_slot_advance({name}, '{theirs}')");
                 match self.relay.query_one(&sql).await {
                     Ok(row) => stepped = Some(field(&row, 0)?),
-                    // The consumer has just come, which the next turn finds.
+                    // The consumer has just come, or the twin is lost. The next turn finds which.
                     Err(error) if is_overtaken(&error) => {}
                     Err(error) => return Err(error.into()),
                 }
@@ -309,6 +323,10 @@ fn is_streamed(status: &Status, name: &str) -> bool {
     (status.senders.iter()).any(|sender| sender.slot.as_deref() == Some(name))
 }
 
-fn is_overtaken(error: &walrelay_proto::PgError) -> bool {
-    error.code == SqlState::OBJECT_IN_USE || error.message.contains("minimum is")
+fn is_overtaken(error: &PgError) -> bool {
+    [
+        SqlState::OBJECT_IN_USE,
+        SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+    ]
+    .contains(&error.code)
 }

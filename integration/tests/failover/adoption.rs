@@ -108,6 +108,71 @@ fn the_twin_appears_only_once_the_consumer_has_confirmed_its_start() {
 }
 
 #[test]
+fn a_transaction_that_was_prepared_before_the_twin_is_not_sent_twice() {
+    let server = Pg::V17.start();
+    server.exec("CREATE TABLE t (id int PRIMARY KEY)");
+    server.exec("SELECT pg_create_logical_replication_slot('cdc', 'test_decoding', false, true)");
+    let relay = Walrelay::relay(&server).start();
+    // A database's first slot would itself wait for prepared transactions.
+    create_slot(&relay, "first");
+    let prepare = |id: u32| {
+        server.exec(&format!(
+            "BEGIN; INSERT INTO t VALUES ({id}); PREPARE TRANSACTION 'g{id}'"
+        ));
+    };
+    let consume = |from: &Endpoint| {
+        from.rows(
+            "SELECT data FROM pg_logical_slot_get_changes('cdc', NULL, NULL,
+                 'include-xids', '0', 'skip-empty-xacts', '1')",
+        )
+    };
+    prepare(1);
+
+    let mut adoption = adopt(&relay, &server, "cdc").start();
+    adoption.wait_for_output("prepared upstream to end");
+    prepare(2);
+    assert_eq!(consume(&server).len(), 6);
+    assert_eq!(relay.rows(SLOTS), ["first"]);
+    server.exec("COMMIT PREPARED 'g1'");
+    adoption.wait_for_output("Waiting for the consumer to confirm");
+    assert_eq!(relay.rows(SLOTS), ["first"]);
+    assert_eq!(consume(&server), ["COMMIT PREPARED 'g1'"]);
+    adoption.wait_for_output("is ready");
+
+    server.exec("COMMIT PREPARED 'g2'");
+    assert_eq!(consume(&relay), ["COMMIT PREPARED 'g2'"]);
+    adoption.wait().ok();
+}
+
+#[test]
+fn the_twin_does_not_follow_a_slot_on_a_deposed_primary() {
+    let pair = Pair::start(Pg::V16);
+    create_slot(&pair.old, "cdc");
+    let relay = pair.relay("postgres");
+    let consume = || {
+        pair.old
+            .exec("SELECT pg_replication_slot_advance('cdc', pg_current_wal_lsn())")
+    };
+    let mut adoption = adopt(&relay, &pair.old, "cdc").start();
+    adoption.wait_for_output("Waiting for the consumer to confirm");
+    consume();
+    adoption.wait_for_output("is ready");
+
+    pair.isolate_standby();
+    pair.promote(&relay);
+    pair.new.exec("INSERT INTO t VALUES (1)");
+    pair.old
+        .exec("INSERT INTO t SELECT -g FROM generate_series(1, 1000) g");
+    consume();
+    let refusal = "on timeline 1 and the relay on timeline 2";
+    let ended = adoption.wait();
+    assert!(ended.stderr.contains(refusal), "{ended:?}");
+    assert!(adopt(&relay, &pair.old, "cdc").fails().contains(refusal));
+    let rows = inserts(&mut stream(&relay, "cdc"), pair.new.flush_lsn());
+    assert_eq!(rows, ["id[integer]:1"]);
+}
+
+#[test]
 fn what_cannot_be_adopted_safely_is_refused() {
     let (server, stranger) = (Pg::V16.start(), Pg::V17.start());
     let relay = Walrelay::relay(&server).start();
