@@ -11,6 +11,7 @@ mod plugin;
 mod render;
 mod share;
 mod stream;
+mod tables;
 mod test_decoding;
 mod wal2json;
 

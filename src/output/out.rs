@@ -12,6 +12,9 @@ use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, Timestamp, Xid};
 /// PostgreSQL and its clients take no longer message.
 const MAX_MESSAGE_BYTES: usize = (1 << 30) - 1;
 const ROW_HEADER_LEN: usize = 16;
+/// Nothing says when a table is dropped, so past this a reader's list starts over. That only has
+/// tables described again, which the protocol allows at any time.
+const MAX_ANNOUNCED: usize = 16 << 10;
 
 /// What goes around each of a plugin's messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -190,6 +193,10 @@ impl Out {
     /// Drops an unfinished message.
     pub(super) fn into_output(mut self) -> Output {
         self.bytes.truncate(self.open.unwrap_or(usize::MAX));
+        // A stalled reader holds on to all of the allocation.
+        if self.bytes.len() < self.bytes.capacity() / 2 {
+            self.bytes.shrink_to_fit();
+        }
         Output {
             framing: self.framing,
             now: self.now,
@@ -223,6 +230,9 @@ impl Output {
     /// Hands over the output, with the announcements that this reader lacks. Returns how many
     /// messages that is.
     pub fn deliver(&self, announced: &mut Announced, mut send: impl FnMut(Bytes)) -> u64 {
+        if announced.0.len() > MAX_ANNOUNCED {
+            *announced = Announced::default();
+        }
         let (mut sent, mut messages) = (0, self.messages);
         for splice in &self.splices {
             let announcement = &splice.announcement;
@@ -242,5 +252,37 @@ impl Output {
         }
         send(self.bytes.slice(sent..));
         messages
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn change_to(table: u32) -> Output {
+        let mut out = Out::new(Framing::Rows);
+        out.reserve(4096);
+        out.announce(&Arc::new(Announcement {
+            table: Oid(table),
+            messages: vec![b"relation".into()],
+        }));
+        out.message().put_slice(b"change");
+        out.send().unwrap();
+        out.into_output()
+    }
+
+    #[test]
+    fn small_output_gives_back_its_reserve() {
+        assert_eq!(change_to(1).weight, ROW_HEADER_LEN + "change".len());
+    }
+
+    #[test]
+    fn a_reader_does_not_remember_every_table_that_there_ever_was() {
+        let mut announced = Announced::default();
+        let mut messages = |table| change_to(table).deliver(&mut announced, drop);
+        assert_eq!([messages(0), messages(0)], [2, 1]);
+        assert!((1..=MAX_ANNOUNCED as u32).all(|table| messages(table) == 2));
+        assert_eq!([messages(0), messages(0)], [2, 1]);
+        assert_eq!(announced.0.len(), 1);
     }
 }

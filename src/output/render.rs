@@ -4,6 +4,7 @@
 //! bytes cross a multiple of [`CHUNK_BYTES`]. So readers that start apart come to share them.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -13,6 +14,7 @@ use walrelay_proto::{Lsn, PgError, PgResult, SqlState};
 use super::chunk::{Chunk, Counts, Cursor};
 use super::out::{Framing, Out, Source};
 use super::plugin::{Message, Outcome, Plugin, RowChange, Transaction, Truncate, origin_of};
+use super::tables::Tables;
 use crate::changelog::{
     Change, ChangeKind, DefinitionId, EntryKind, Found, Io, READ_BYTES, ReadError, ReadResult,
     Reader, Stamp,
@@ -22,10 +24,6 @@ use crate::changelog::{
 const CHUNK_BYTES: u64 = (READ_BYTES - (8 << 10)) as u64;
 /// Compressed values can make a chunk's output many times its input.
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
-/// Definitions that are no longer used pile up with DDL, so past this the cache starts over.
-const MAX_TABLES: usize = 16 << 10;
-/// Likewise, for the stored size of those definitions.
-const MAX_TABLE_BYTES: usize = 64 << 20;
 
 /// Which entries a reader wants, and how.
 #[derive(Clone, Copy, Debug)]
@@ -62,14 +60,11 @@ pub trait Render: Send + Sync {
     ) -> ReadResult<Chunk>;
 }
 
-type Tables<P> = HashMap<DefinitionId, Arc<<P as Plugin>::Table>>;
-
 pub struct Renderer<P: Plugin> {
     plugin: P,
     framing: Framing,
     two_phase: bool,
-    /// With the stored size of their definitions.
-    tables: Mutex<(Tables<P>, usize)>,
+    tables: Mutex<Tables<P::Table>>,
 }
 
 impl<P: Plugin> Renderer<P> {
@@ -78,7 +73,7 @@ impl<P: Plugin> Renderer<P> {
             plugin,
             framing,
             two_phase,
-            tables: Mutex::default(),
+            tables: Mutex::new(Tables::new(Instant::now())),
         }
     }
 
@@ -89,20 +84,17 @@ impl<P: Plugin> Renderer<P> {
         id: DefinitionId,
         io: Io,
     ) -> ReadResult<Arc<P::Table>> {
-        if let Some(table) = self.tables.lock().0.get(&id) {
-            return Ok(table.clone());
+        if let Some(table) = self.tables.lock().get(id) {
+            return Ok(table);
         }
         let stored = reader.definition(segment, id, io)?;
         let relation = serde_json::from_slice(stored);
         let relation = relation.map_err(|error| damaged(&error.to_string()))?;
-        let table = Arc::new(self.plugin.table(relation)?);
-        let (tables, bytes) = &mut *self.tables.lock();
-        if tables.len() >= MAX_TABLES || *bytes >= MAX_TABLE_BYTES {
-            tables.clear();
-            *bytes = 0;
-        }
-        *bytes += stored.len();
-        Ok(tables.entry(id).or_insert(table).clone())
+        let table = self.plugin.table(relation)?;
+        Ok(self
+            .tables
+            .lock()
+            .insert(id, table, stored.len(), Instant::now()))
     }
 }
 
@@ -155,7 +147,7 @@ struct Pass<'a, P: Plugin> {
     cursor: Cursor,
     out: Out,
     /// The tables of the entries so far.
-    tables: Tables<P>,
+    tables: HashMap<DefinitionId, Arc<P::Table>>,
     counts: Counts,
     oldest_prepare: Lsn,
 }

@@ -103,6 +103,16 @@ impl Renderings {
         }
     }
 
+    /// Drops old chunks also while nothing is being read. It never ends.
+    pub async fn expire(&self) {
+        loop {
+            tokio::time::sleep(MAX_AGE).await;
+            let mut state = self.state.lock();
+            state.evict(Instant::now());
+            state.kept.shrink_to_fit();
+        }
+    }
+
     pub(super) fn join(&self, log: &ChangeLog, format: Format) -> Arc<Group> {
         let mut guard = self.state.lock();
         let state = &mut *guard;

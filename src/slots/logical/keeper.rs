@@ -1,7 +1,7 @@
 //! The task between the slots and the decoder.
 //!
 //! It tells the decoder what the slots need, tells the slots what they hold, enforces
-//! `max_slot_changelog_size`, and sets the pace of quiet slots' keepalives.
+//! `max_slot_changelog_size`, sets the pace of quiet slots' keepalives, and ages shared output.
 
 use std::time::Duration;
 
@@ -9,7 +9,9 @@ use foldhash::HashMap;
 use walrelay_proto::{Lsn, Oid};
 
 use super::Logical;
-use crate::slots::{Invalidation, InvalidationReason, Retention, SlotInfo, Slots, WalStatus};
+use crate::slots::{
+    Invalidation, InvalidationReason, Retention, SlotInfo, SlotState, Slots, WalStatus,
+};
 
 const TICK: Duration = Duration::from_secs(1);
 /// Lets slots that change together be dealt with together.
@@ -37,7 +39,11 @@ fn needs(slots: &Slots) -> HashMap<Oid, Lsn> {
 
 impl Logical {
     pub(super) async fn keep(self) {
-        tokio::join!(self.follow_slots(), self.follow_decoder());
+        tokio::join!(
+            self.follow_slots(),
+            self.follow_decoder(),
+            self.0.renderings.expire()
+        );
     }
 
     async fn follow_slots(&self) {
@@ -129,7 +135,7 @@ impl Logical {
 
 impl Slots {
     /// Invalidates a slot unless it has moved, or been replaced, since it was `seen`.
-    fn invalidate_at(&self, seen: &crate::slots::SlotState, invalidation: Invalidation) {
+    fn invalidate_at(&self, seen: &SlotState, invalidation: Invalidation) {
         if let Some(slot) = self.find(&seen.name) {
             let mut slot = slot.lock();
             if slot.state.position() == seen.position() {
