@@ -86,6 +86,56 @@ fn the_cap_invalidates_only_a_slot_that_passes_it() {
     assert_eq!(pending(&server, "ahead").len(), 2);
 }
 
+#[test]
+fn a_stalled_slot_on_a_relay_costs_the_upstream_nothing_and_is_lost_at_the_cap() {
+    let cluster = Pg::V18.cluster().initdb("--wal-segsize=1");
+    let Rig {
+        mut relay,
+        upstream,
+    } = Rig::with(cluster, |relay| {
+        relay
+            .set("max_slot_changelog_size", "6MB")
+            .set("max_wal_size", "2MB")
+    });
+    upstream.exec("CREATE TABLE t (v text STORAGE PLAIN)");
+    let created = create(&relay, "stalled", "test_decoding");
+    let write_4_mib = || {
+        upstream.exec("INSERT INTO t SELECT repeat('x', 4000) FROM generate_series(1, 1050)");
+        let passed = format!("restart_lsn >= '{}'", upstream.flush_lsn());
+        upstream.wait_value(&column(&passed, "walrelay"), "t");
+    };
+    let mut stalled = start(&relay, "stalled", PLAIN);
+    write_4_mib();
+    relay.wait_value(&column("wal_status", "stalled"), "extended");
+    assert_eq!(
+        relay.lsn(&column("confirmed_flush_lsn", "stalled")),
+        created
+    );
+    let held_upstream = "SELECT slot_name, xmin, catalog_xmin FROM pg_replication_slots";
+    assert_eq!(upstream.rows(held_upstream), ["walrelay||"]);
+
+    create(&relay, "later", "test_decoding");
+    write_4_mib();
+    let verdict = column("wal_status, invalidation_reason, active", "stalled");
+    relay.wait_value(&verdict, "lost|wal_removed|f");
+    while stalled.event() != Event::Closed {}
+    wait_until("the lost slot's changes are removed", || {
+        relay.db("walrelay").exec("CHECKPOINT");
+        size(&relay.data_dir().join("logical")) < 6 * MIB
+    });
+
+    relay.kill();
+    relay.start();
+    let error = (relay.logical()).error("START_REPLICATION SLOT stalled LOGICAL 0/0");
+    error.is("55000", "replication slot \"stalled\"");
+    assert!(
+        error.detail.contains("max_slot_changelog_size"),
+        "{error:?}"
+    );
+    let lines = start(&relay, "later", PLAIN).read_logical(upstream.flush_lsn());
+    assert_eq!(lines.len(), 1050 + 2);
+}
+
 /// `WALRELAY_TEST_TRANSACTION_MIB=2048` is the size that the documentation speaks of.
 #[test]
 fn a_large_transaction_passes_in_bounded_memory_with_keepalives() {

@@ -73,6 +73,53 @@ fn copies_and_advances() {
 }
 
 #[test]
+fn a_copy_on_a_relay_is_what_postgresqls_is() {
+    let upstream = Pg::V18.start();
+    upstream.exec("CREATE TABLE t (id int); CREATE PUBLICATION p FOR TABLE t");
+    let mut relay = Walrelay::relay(&upstream).start();
+    for server in [&*relay, &*upstream] {
+        server.exec("SELECT pg_create_logical_replication_slot('original', 'test_decoding', false, true, true)");
+    }
+    upstream.exec("INSERT INTO t VALUES (1)");
+    let between = upstream.flush_lsn();
+    upstream.exec("INSERT INTO t VALUES (2); ALTER TABLE t RENAME id TO renamed");
+    upstream.exec("INSERT INTO t VALUES (3)");
+    // The relay goes first, so that slots which it made upstream would be in the way there.
+    let [found, expected] = [&*relay, &*upstream].map(|server| {
+        let mut conn = server.connect();
+        conn.exec(&format!(
+            "SELECT pg_replication_slot_advance('original', '{between}')"
+        ));
+        let copy =
+            |arguments| format!("SELECT * FROM pg_copy_logical_replication_slot({arguments})");
+        let mut seen = conn.rows(&copy("'original', 'copy'"));
+        seen.extend(conn.rows(&copy("'original', 'passing', true, 'pgoutput'")));
+        for wrong in ["'original', 'copy'", "'absent', 'other'"] {
+            let error = server.error(&copy(wrong));
+            seen.extend([error.code, error.message]);
+        }
+        conn.exec("SELECT pg_drop_replication_slot('original')");
+        seen.extend(conn.rows(
+            "SELECT slot_name, plugin, temporary, two_phase, failover, confirmed_flush_lsn
+             FROM pg_replication_slots WHERE slot_type = 'logical' ORDER BY 1",
+        ));
+        seen
+    });
+    assert_eq!(found, expected);
+
+    relay.kill();
+    relay.start();
+    assert_eq!(
+        relay.rows("SELECT slot_name FROM pg_replication_slots"),
+        ["copy"]
+    );
+    let changes = "SELECT * FROM pg_logical_slot_get_changes('copy', NULL, NULL)";
+    let expected = upstream.rows(changes);
+    assert_eq!(expected.len(), 6);
+    assert_eq!(relay.rows(changes), expected);
+}
+
+#[test]
 fn misuse_gets_postgresqls_errors() {
     let (postgres, walrelay) = (Pg::V15.start(), Walrelay::primary().start());
     let [expected, found] = [&*postgres, &*walrelay].map(|server| {

@@ -56,8 +56,12 @@ fn a_quiet_slot_advances_without_waking_for_each_commit() {
     let mut writer = server.connect();
     (0..300).for_each(|_| writer.exec(&emit("'elsewhere'")));
     let (end, mut keepalives) = (server.flush_lsn(), 0);
-    while matches!(conn.event(), Event::Keepalive { end: reached, .. } if reached < end) {
-        keepalives += 1;
+    loop {
+        match conn.event() {
+            Event::Keepalive { end: reached, .. } if reached >= end => break,
+            Event::Keepalive { .. } => keepalives += 1,
+            other => panic!("{other:?}"),
+        }
     }
     assert!(
         keepalives <= began.elapsed().as_secs() + 3,
