@@ -191,11 +191,12 @@ impl Logical {
                 "cannot advance replication slot to {to}, minimum is {confirmed}"
             )));
         }
+        // Taken before the wait: after a fork in it, `to` would stand for other transactions.
+        let timeline = self.await_switch().await;
         if to > self.0.decoder.position() {
             let (_, end) = self.present(database).await?;
             self.0.decoder.catch_up(end.min(to)).await?;
         }
-        let timeline = self.await_switch().await;
         let position = to.min(self.0.decoder.position()).max(confirmed);
         held.give(timeline, position)?;
         held.confirm(timeline, position);
