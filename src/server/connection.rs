@@ -8,8 +8,8 @@ use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 use walrelay_proto::replication::{Command, CreateSlot, SlotRequest, SnapshotAction};
+use walrelay_proto::wire::Frame;
 use walrelay_proto::wire::reply::{self, TransactionStatus};
-use walrelay_proto::wire::{Frame, Request};
 use walrelay_proto::{PgError, PgResult, SqlState};
 
 use super::login::{Login, log_in};
@@ -20,9 +20,6 @@ use crate::sender::{self, Exported, Manifest, Next, Sender};
 use crate::sql::Session;
 use crate::stats::{SenderKind, SenderStats};
 
-/// What streaming clients ask before they start. A relay answers these itself, or each consumer
-/// would need the upstream to be up, and would keep a connection to it.
-const STREAMING_FACTS: [&str; 2] = ["data_directory_mode", "wal_segment_size"];
 /// How long a client gets to take its last message.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -144,13 +141,10 @@ impl Served<'_> {
 
     async fn replication_message(&mut self, frame: Frame) -> PgResult<Next> {
         self.exported = None;
-        let result = match self.classify(&frame) {
+        let result = match self.session.replication_command(&frame, self.client.out()) {
             Ok(None) => {
-                return self
-                    .session
-                    .handle(frame, self.client)
-                    .await
-                    .map(|()| Next::Ready);
+                self.session.handle(frame, self.client).await?;
+                return Ok(Next::Ready);
             }
             Ok(Some(command)) => self.execute(command).await,
             Err(error) => Err(error),
@@ -168,55 +162,14 @@ impl Served<'_> {
         Ok(Next::Ready)
     }
 
-    /// The replication command in a message, or `None` if the message is the session's.
-    fn classify(&mut self, frame: &Frame) -> PgResult<Option<Command>> {
-        let text = match Request::parse(frame)? {
-            Request::Query(text) => String::from_utf8_lossy(text),
-            Request::Sync
-            | Request::Flush
-            | Request::CopyData(_)
-            | Request::CopyDone
-            | Request::CopyFail(_) => return Ok(None),
-            _ => {
-                let message = "extended query protocol not supported in a replication connection";
-                return Err(PgError::new(SqlState::PROTOCOL_VIOLATION, message));
-            }
-        };
-        let mut notices = Vec::new();
-        let command = Command::parse(&text, &mut notices);
-        let physical = self.backend.client.kind == ConnectionKind::Physical;
-        // SQL's SHOW does all that the replication command does, and in a relay more.
-        let is_sql = match &command {
-            Some(Ok(Command::Show(name))) => !STREAMING_FACTS.contains(&name.as_str()),
-            command => command.is_none() || text.trim_start().starts_with("SHOW"),
-        };
-        if is_sql && !physical {
-            return Ok(None);
-        }
-        notices
-            .iter()
-            .for_each(|notice| reply::report(self.client.out(), notice));
-        let message = "cannot execute SQL commands in WAL sender for physical replication";
-        command
-            .unwrap_or_else(|| Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message)))
-            .map(Some)
-    }
-
     async fn execute(&mut self, command: Command) -> PgResult<Next> {
-        let (Some(stats), false) = (
-            &mut self.stats,
-            self.session.transaction_status() == TransactionStatus::Failed,
-        ) else {
-            let message =
-                "current transaction is aborted, commands ignored until end of transaction block";
-            return Err(PgError::new(SqlState::IN_FAILED_SQL_TRANSACTION, message));
-        };
+        self.session.require_not_failed()?;
         if let Command::CreateSlot(CreateSlot {
             request: SlotRequest::Logical { snapshot, .. },
             ..
         }) = command
         {
-            let in_block = self.session.transaction_status() != TransactionStatus::Idle;
+            let in_block = self.session.in_block();
             sender::check_transaction(snapshot, in_block, self.session.settings())?;
             self.session.require_no_writes()?;
             if snapshot == SnapshotAction::Use {
@@ -230,7 +183,10 @@ impl Served<'_> {
             backend: self.backend,
             identity,
             settings,
-            stats,
+            stats: self
+                .stats
+                .as_mut()
+                .expect("only a replication connection has commands"),
             manifest: &mut self.manifest,
             upstream_transaction,
             exported: &mut self.exported,

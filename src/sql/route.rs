@@ -1,12 +1,15 @@
-//! Decides where a relay runs a statement: here, upstream or both.
+//! Decides where a statement runs: in the sender or as SQL, and on a relay here, upstream or both.
 //!
-//! It goes by tokens, since most statements are beyond the parser. This is no guard: SQL that
+//! A relay goes by tokens, since most statements are beyond the parser. This is no guard: SQL that
 //! reaches the upstream's slots by another way runs with the client's own rights there.
+
+use walrelay_proto::replication::Command;
+use walrelay_proto::{PgError, PgResult, SqlState};
 
 use super::ast::{Expr, Node, Select, Statement, Utility};
 use super::lexer::{Kind, Lexer, Token};
 use super::parser::{self, is_among};
-use crate::backend::Pid;
+use crate::backend::{ConnectionKind, Pid};
 
 const LOCAL_VIEWS: [&str; 4] = [
     "pg_replication_slots",
@@ -14,6 +17,9 @@ const LOCAL_VIEWS: [&str; 4] = [
     "pg_stat_replication_slots",
     "pg_stat_wal_receiver",
 ];
+/// What streaming clients ask before they start. A relay answers these itself, or each consumer
+/// would need the upstream to be up, and would keep a connection to it.
+const STREAMING_FACTS: [&str; 2] = ["data_directory_mode", "wal_segment_size"];
 /// The statements that run what they name. Others, such as GRANT, only mention it.
 const QUERIES: &str =
     "select with values table insert update delete merge copy explain declare prepare call";
@@ -105,7 +111,6 @@ impl<'a> Scan<'a> {
         let mut words = Lexer::new(text).flatten().skip(1);
         let route = match self.local {
             Some(name) => Route::Local(name),
-
             None if first.is("alter") && words.next().is_some_and(|t| t.is("system")) => {
                 Route::AlterSystem
             }
@@ -178,6 +183,27 @@ pub fn statements(sql: &str, standard_strings: bool) -> Vec<(&str, Route)> {
     routes
 }
 
+/// The sender's command in a query on a replication connection, or `None` if the query is SQL.
+/// Notices for the client are added to `notices`.
+pub fn replication_command(
+    text: &str,
+    kind: ConnectionKind,
+    notices: &mut Vec<PgError>,
+) -> PgResult<Option<Command>> {
+    let physical = kind == ConnectionKind::Physical;
+    match Command::parse(text, notices) {
+        None if physical => {
+            let message = "cannot execute SQL commands in WAL sender for physical replication";
+            Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message))
+        }
+        command if physical => command.transpose(),
+        // SQL's SHOW does all that the replication command does, and in a relay more.
+        Some(Ok(Command::Show(name))) if !STREAMING_FACTS.contains(&name.as_str()) => Ok(None),
+        Some(Err(_)) if first_keyword(text) == "SHOW" => Ok(None),
+        command => command.transpose(),
+    }
+}
+
 /// Empty if there is none.
 pub fn first_keyword(sql: &str) -> &str {
     let mut tokens = Lexer::new(sql).map_while(Result::ok);
@@ -207,6 +233,24 @@ mod tests {
             Route::Deallocate(_) | Route::AlterSystem => '?',
         };
         statements(sql, true).into_iter().map(letter).collect()
+    }
+
+    #[test]
+    fn the_sender_shows_only_what_streaming_clients_ask() {
+        let command = |text, kind| replication_command(text, kind, &mut Vec::new());
+        for (text, for_sender) in [
+            ("IDENTIFY_SYSTEM", true),
+            ("SHOW wal_segment_size", true),
+            ("SHOW work_mem", false),
+            (" SHOW TIME ZONE", false),
+            ("SELECT 1", false),
+        ] {
+            let found = command(text, ConnectionKind::Logical).unwrap();
+            assert_eq!(found.is_some(), for_sender, "{text}");
+        }
+        let physical = |text| command(text, ConnectionKind::Physical);
+        assert!(physical("SHOW work_mem").unwrap().is_some());
+        assert!(physical("SELECT 1").is_err());
     }
 
     #[test]

@@ -12,9 +12,10 @@ mod repeated;
 use std::sync::Arc;
 
 use bytes::BytesMut;
+use walrelay_proto::replication::Command;
 use walrelay_proto::wire::reply::{self, TransactionStatus};
 use walrelay_proto::wire::{Frame, Request};
-use walrelay_proto::{PgError, PgResult};
+use walrelay_proto::{PgError, PgResult, SqlState};
 
 use self::extended::Statements;
 use self::portal::{Outcome, Portal};
@@ -24,7 +25,7 @@ use super::lexer::count_characters;
 use super::statement::Statement;
 use super::types::Type;
 use super::value::{Value, utf8};
-use super::{parser, unsupported};
+use super::{parser, route, unsupported};
 use crate::auth::Identity;
 use crate::backend::Backend;
 use crate::net::Connection;
@@ -87,8 +88,34 @@ impl Session {
         self.context.transaction.require_no_writes()
     }
 
-    pub fn transaction_status(&self) -> TransactionStatus {
-        self.context.transaction.status
+    pub fn require_not_failed(&self) -> PgResult<()> {
+        self.context.transaction.require_not_failed()
+    }
+
+    pub fn in_block(&self) -> bool {
+        self.context.in_block()
+    }
+
+    /// On a replication connection, the sender's command in a message, or `None` if the message is
+    /// for [`Session::handle`].
+    pub fn replication_command(
+        &self,
+        frame: &Frame,
+        out: &mut BytesMut,
+    ) -> PgResult<Option<Command>> {
+        if frame.tag != b'Q' || self.skipping {
+            return Ok(None);
+        }
+        let Request::Query(text) = Request::parse(frame)? else {
+            return Ok(None);
+        };
+        let (text, mut notices) = (String::from_utf8_lossy(text), Vec::new());
+        let command =
+            route::replication_command(&text, self.context.backend.client.kind, &mut notices);
+        if !matches!(command, Ok(None)) {
+            notices.iter().for_each(|notice| reply::report(out, notice));
+        }
+        command
     }
 
     /// Answers any message but Terminate. An `Err` is fatal, and has not been sent.
@@ -97,7 +124,11 @@ impl Session {
             return Ok(());
         }
         let ends_exchange = matches!(frame.tag, b'Q' | b'S' | b'F');
+        let replication = self.context.backend.client.kind.is_replication();
         let handled = match self.relay {
+            _ if replication && b"PBDECF".contains(&frame.tag) => {
+                Err(simple_queries_only(frame.tag))
+            }
             None => self.dispatch(&frame, connection).await.map(|()| true),
             Some(_) => Box::pin(self.relay_message(&frame, connection)).await,
         };
@@ -113,8 +144,11 @@ impl Session {
             self.ready(connection).await?;
             // The next statement of a pipeline may take long, and this answer must not wait for it.
             if connection.has_input() {
-                let backend = &self.context.backend;
-                tokio::select! { biased; flushed = connection.flush() => flushed?, error = backend.terminated() => return Err(error), }
+                tokio::select! {
+                    biased;
+                    flushed = connection.flush() => flushed?,
+                    error = self.context.backend.terminated() => return Err(error),
+                }
             }
         }
         Ok(())
@@ -296,6 +330,15 @@ impl Drop for Session {
         self.portals.clear();
         self.context.fail();
     }
+}
+
+fn simple_queries_only(tag: u8) -> PgError {
+    let what = match tag {
+        b'F' => "fastpath function calls",
+        _ => "extended query protocol",
+    };
+    let message = format!("{what} not supported in a replication connection");
+    PgError::new(SqlState::PROTOCOL_VIOLATION, message)
 }
 
 /// With `watch`, gives up on a commit's wait when the client leaves. Standbys can be away for

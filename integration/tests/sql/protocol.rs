@@ -172,6 +172,22 @@ fn a_relay_answers_as_postgresql_does_whichever_side_runs_the_query() {
 }
 
 #[test]
+fn a_replication_connection_refuses_the_extended_protocol_once_until_sync() {
+    let answers = |mut connection: Conn| {
+        [
+            pipeline(&["select 1", "select 2"]),
+            vec![query("SHOW block_size")],
+        ]
+        .map(|messages| exchange(&mut connection, &messages))
+    };
+    for connect in [Endpoint::physical, Endpoint::logical] {
+        let expected = answers(connect(&POSTGRES));
+        assert_eq!(answers(connect(&PRIMARY)), expected);
+        assert_eq!(answers(connect(&RELAY)), expected);
+    }
+}
+
+#[test]
 fn binary_values_equal_postgresql_both_ways() {
     let values = "true -2::int2 -3 4::int8 -12345.6789 0.0001 100000000::numeric 0.00 1.5::float4 -0.1::float8 'é'::text \
                   'a'::name 'a'::varchar '\\x00ff'::bytea 4000000000::oid '7'::xid '1/2'::pg_lsn '2024-01-01'::timestamptz \
