@@ -238,9 +238,8 @@ fn a_long_pipeline_passes_without_deadlock() {
 fn the_relays_own_sql_works_while_the_upstream_is_down() {
     let mut postgres = Pg::V15.start();
     let relay = Walrelay::relay(&postgres).start();
-    let (mut local, mut pinned, mut consumer) = (relay.connect(), relay.connect(), relay.logical());
+    let (mut local, mut pinned) = (relay.connect(), relay.connect());
     pinned.exec("SELECT 1");
-    consumer.exec("SELECT 1");
     postgres.stop();
     pinned
         .reply()
@@ -268,5 +267,45 @@ fn the_relays_own_sql_works_while_the_upstream_is_down() {
     relay.wait_value("SELECT status FROM pg_stat_wal_receiver", "connecting");
     postgres.start();
     assert_eq!(local.value("SHOW application_name"), "monitor");
-    assert_eq!(consumer.value("SELECT 1"), "1");
+}
+
+/// Ends the upstream connection of a `consumer` called `name`, and waits until the relay has seen it.
+fn end_upstream_connection(consumer: &mut Conn, name: &str) {
+    let terminate = format!(
+        "SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE application_name = '{name}'"
+    );
+    assert_eq!(POSTGRES.value(&terminate), "t");
+    // The relay looks at the upstream's socket before the client's, so this comes second.
+    assert_eq!(consumer.value(LOCAL), "t");
+}
+
+#[test]
+fn a_consumer_is_told_when_what_it_set_upstream_is_lost() {
+    let mut consumer = RELAY.logical();
+    consumer.exec("SET application_name = bereft");
+    consumer.exec("SET ROLE pg_monitor; SET work_mem = '7MB'");
+    end_upstream_connection(&mut consumer, "bereft");
+
+    consumer.exec(
+        "CREATE_REPLICATION_SLOT bereft TEMPORARY LOGICAL test_decoding (SNAPSHOT 'nothing')",
+    );
+    consumer.start_stream("START_REPLICATION SLOT bereft LOGICAL 0/0");
+    consumer.end_stream().ok();
+    let error = consumer.error("SHOW work_mem");
+    error.is("08006", "this session's state there");
+    assert!(
+        error.severity == "FATAL" && error.detail.contains("administrator command"),
+        "{error:?}"
+    );
+}
+
+#[test]
+fn a_consumer_gets_a_new_upstream_connection_if_the_relay_knows_all_that_it_set() {
+    let mut consumer = RELAY.logical();
+    consumer.exec("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ");
+    consumer
+        .exec("CREATE_REPLICATION_SLOT restored TEMPORARY LOGICAL test_decoding (SNAPSHOT 'use')");
+    consumer.exec("COMMIT; SET application_name = restored; SET search_path = mine");
+    end_upstream_connection(&mut consumer, "restored");
+    assert_eq!(consumer.value("SHOW search_path"), "mine");
 }

@@ -37,6 +37,8 @@ pub struct Relay {
     link: Option<Link>,
     /// What a new connection must run to be in this session's transaction.
     deferred: Vec<Arc<str>>,
+    /// Why a connection ended whose state a new one cannot be given.
+    lost: Option<String>,
 }
 
 impl Relay {
@@ -56,7 +58,28 @@ impl Relay {
             startup,
             link: None,
             deferred: Vec::new(),
+            lost: None,
         }
+    }
+
+    /// Goes on without a connection that ended while idle.
+    fn drop_link(&mut self, cause: PgError) {
+        if self.link.take().is_some_and(|link| link.has_own_state) {
+            self.lost = Some(cause.message.clone());
+        }
+    }
+
+    /// Fatal, as the loss would have been on a direct connection: a client that went on would run
+    /// without its settings, or under another role.
+    fn require_state_intact(&self) -> PgResult<()> {
+        let Some(cause) = &self.lost else {
+            return Ok(());
+        };
+        let message =
+            "the connection to the upstream was lost, and with it this session's state there";
+        Err(PgError::fatal(SqlState::CONNECTION_FAILURE, message)
+            .with_detail(format!("It ended with: {cause}."))
+            .with_hint("Connect again, and repeat any SET."))
     }
 }
 
@@ -290,10 +313,11 @@ impl Session {
         Ok(self.link().expect("it was just opened"))
     }
 
-    /// A failure leaves the client connected: the relay's own SQL still works.
+    /// A failure to connect leaves the client connected: the relay's own SQL still works.
     async fn connect(&mut self) -> PgResult<Client> {
         let (settings_sql, context) = (self.settings_sql(), &self.context);
         let relay = self.relay.as_ref().expect("only a relay forwards");
+        relay.require_state_intact()?;
         let replay = if relay.deferred.is_empty() {
             &settings_sql
         } else {

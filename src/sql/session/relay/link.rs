@@ -14,7 +14,6 @@ use walrelay_proto::{PgError, PgResult, Reader};
 
 use crate::net::Connection;
 use crate::pgclient::{Client, parse_error};
-
 use crate::sql::parser;
 use crate::sql::session::Session;
 use crate::sql::statement::Statement;
@@ -35,6 +34,9 @@ pub struct Link {
     pub standard_strings: bool,
     /// Whether a COPY has been prepared. The upstream ignores a Sync that comes during one.
     pub may_copy: bool,
+    /// Whether a statement ran there alone. Any can leave settings, a role, locks or temporary
+    /// tables behind, which the relay neither sees nor could give to another connection.
+    pub has_own_state: bool,
     /// The tags of the messages that await their last answer.
     due: VecDeque<u8>,
     /// For each statement left of a simple query, its text if it runs here too.
@@ -58,6 +60,7 @@ impl Link {
             client,
             status,
             may_copy: false,
+            has_own_state: false,
             due: VecDeque::new(),
             shared: VecDeque::new(),
             unsynced: false,
@@ -83,6 +86,7 @@ impl Link {
 
     pub fn forward(&mut self, frame: &Frame, shared: Vec<Option<String>>) {
         self.send(frame.tag, &[&frame.body]);
+        self.has_own_state |= frame.tag != b'Q' || shared.contains(&None);
         if frame.tag == b'Q' {
             self.shared = shared.into();
         }
@@ -208,12 +212,17 @@ impl Session {
         let expendable =
             self.context.backend.client.kind.is_replication() && !self.context.in_block();
         while let Some(link) = self.link() {
-            match link.next_event(connection, true).await? {
+            let cause = match link.next_event(connection, true).await? {
                 Event::Client(frame) => return Ok(Some(frame)),
-                Event::Upstream(Err(_) | Ok(Frame { tag: b'E', .. })) if expendable => {
-                    self.relay.as_mut().and_then(|relay| relay.link.take());
+                Event::Upstream(Err(error)) if expendable => error,
+                Event::Upstream(Ok(Frame { tag: b'E', body })) if expendable => parse_error(&body),
+                Event::Upstream(frame) => {
+                    self.answer(frame, connection).await?;
+                    continue;
                 }
-                Event::Upstream(frame) => self.answer(frame, connection).await?,
+            };
+            if let Some(relay) = &mut self.relay {
+                relay.drop_link(cause);
             }
         }
         Ok(None)
