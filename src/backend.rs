@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
@@ -18,6 +18,7 @@ use walrelay_proto::{FullXid, Oid, PgError, PgResult, SqlState, Timestamp};
 
 /// Linux gives no process a higher number, so ours never name one of the upstream's.
 const LAST_SYSTEM_PID: i32 = 1 << 22;
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// What stands for a connection where PostgreSQL has a process id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -146,6 +147,23 @@ impl Backend {
             result = work => result,
             error = self.interrupted() => Err(error),
         }
+    }
+
+    /// Whether `done` came to hold in time. It is for rare waits that nothing announces.
+    pub async fn poll_until(
+        &self,
+        patience: Duration,
+        mut done: impl FnMut() -> bool,
+    ) -> PgResult<bool> {
+        let start = Instant::now();
+        while !done() {
+            if start.elapsed() >= patience {
+                return Ok(false);
+            }
+            self.check_interrupts()?;
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        Ok(true)
     }
 }
 

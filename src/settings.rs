@@ -6,6 +6,7 @@
 
 mod client;
 mod file;
+mod invalid;
 mod kinds;
 mod session;
 mod shared;
@@ -40,7 +41,7 @@ pub struct Setting {
     description: &'static str,
     unit: fn() -> Option<units::Unit>,
     vartype: fn() -> &'static str,
-    parse: fn(&mut Settings, &str) -> Result<(), kinds::Invalid>,
+    parse: fn(&mut Settings, &str) -> Result<(), invalid::Invalid>,
     show: fn(&Settings) -> String,
     copy: fn(&mut Settings, &Settings),
 }

@@ -1,15 +1,13 @@
 //! The SQL that concerns walrelay itself, over the simple and the extended protocol.
 //!
-//! Text becomes a [`statement`] by way of [`lexer`], [`parser`] and [`binder`], once. A [`cursor`]
-//! runs its [`plan`], whose expressions [`eval`] computes. [`functions`] and [`views`] are all that
-//! a query can name. [`session`] speaks the protocol, and in a relay passes on what [`route`]
-//! finds to be the upstream's.
+//! Text becomes a [`statement`] by way of [`lexer`], [`parser`] and [`binder`], once, and [`eval`]
+//! runs its [`plan`]. [`functions`] and [`views`] are all that a query can name. [`session`] speaks
+//! the protocol, and in a relay passes on what [`route`] finds to be the upstream's.
 
 mod aggregate;
 mod ast;
 mod binder;
 mod context;
-mod cursor;
 mod eval;
 mod functions;
 mod input;
@@ -21,7 +19,6 @@ mod parser;
 mod plan;
 mod route;
 mod session;
-mod sort;
 mod statement;
 mod time;
 mod transaction;

@@ -3,7 +3,8 @@
 
 use walrelay_proto::SqlState;
 
-use super::kinds::{Boolean, Choice, Invalid, Kind, Time};
+use super::invalid::Invalid;
+use super::kinds::{Boolean, Choice, Kind, Time};
 use super::units::{MAX, MS, PLAIN};
 
 pub struct Parameter {

@@ -3,9 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use walrelay_proto::{PgError, SqlState};
-
-use super::StandbyNames;
+use super::invalid::Invalid;
+use super::standby_names::StandbyNames;
 use super::units::{BYTES, PLAIN, Unit};
 
 pub trait Kind {
@@ -21,40 +20,6 @@ pub trait Kind {
     /// The name that `pg_settings` has for the kind.
     fn vartype(&self) -> &'static str {
         self.unit().map_or("string", |_| "integer")
-    }
-}
-
-/// What is wrong with a value.
-#[derive(Debug, PartialEq)]
-pub enum Invalid {
-    Syntax,
-    NotBoolean,
-    Range { value: String, range: String },
-    Hint(String),
-    Detail(SqlState, String),
-}
-
-impl Invalid {
-    pub fn detail(detail: impl Into<String>) -> Invalid {
-        Invalid::Detail(SqlState::INVALID_PARAMETER_VALUE, detail.into())
-    }
-
-    pub fn explain(self, name: &str, text: &str) -> PgError {
-        let code = SqlState::INVALID_PARAMETER_VALUE;
-        let invalid = format!("invalid value for parameter \"{name}\": \"{text}\"");
-        match self {
-            Invalid::Syntax => PgError::new(code, invalid),
-            Invalid::Hint(hint) => PgError::new(code, invalid).with_hint(hint),
-            Invalid::Detail(code, detail) => PgError::new(code, invalid).with_detail(detail),
-            Invalid::NotBoolean => PgError::new(
-                code,
-                format!("parameter \"{name}\" requires a Boolean value"),
-            ),
-            Invalid::Range { value, range } => PgError::new(
-                code,
-                format!("{value} is outside the valid range for parameter \"{name}\" ({range})"),
-            ),
-        }
     }
 }
 

@@ -8,7 +8,7 @@ use std::fmt;
 
 use walrelay_proto::SqlState;
 
-use super::kinds::Invalid;
+use super::invalid::Invalid;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StandbyNames {

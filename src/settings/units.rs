@@ -1,6 +1,6 @@
 //! Whole numbers with PostgreSQL's units of memory and time.
 
-use super::kinds::Invalid;
+use super::invalid::Invalid;
 
 /// The largest value of an integer setting, in its own unit.
 pub const MAX: i64 = i32::MAX as i64;

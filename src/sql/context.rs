@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use tokio::sync::Mutex;
 use walrelay_proto::values::OutputSettings;
 use walrelay_proto::wire::reply::TransactionStatus;
 use walrelay_proto::{Lsn, PgError, PgResult, PgVersion, Severity, SqlState, Timestamp};
 
-use super::functions::logical::Reading;
 use super::output::{Printer, STYLE_SETTINGS};
 use super::transaction::Transaction;
 use crate::auth::Identity;
@@ -16,12 +16,16 @@ use crate::catalog::ADMIN_DATABASE;
 use crate::node::Node;
 use crate::pgclient::Upstream;
 use crate::settings::{SessionSettings, SynchronousCommit};
+use crate::slots::logical::Changes;
 use crate::wal::Primary;
 
 /// The least that `max_message_size` can be, so shorter values need no look at it.
 const ALWAYS_FITS_BYTES: usize = 64 << 10;
 /// How many notices may wait for the next row.
 const MAX_NOTICES: usize = 1000;
+
+/// A slot's changes, shared between the cursor that reads them and the statement that consumes them.
+pub type Reading = Arc<Mutex<Changes>>;
 
 pub struct Context {
     pub node: Arc<Node>,

@@ -1,10 +1,15 @@
-//! The stack machine that runs compiled expressions.
+//! Runs plans: a stack machine computes expressions, and a [`Cursor`] feeds it rows.
+//!
+//! The machine bounds a statement's memory, and gives other tasks a turn as it works.
+
+mod cursor;
+mod sort;
 
 use bytes::BytesMut;
 use walrelay_proto::{PgError, PgResult, SqlState};
 
+pub use self::cursor::Cursor;
 use super::context::Context;
-use super::cursor::Cursor;
 use super::functions::{Body, Function, wal};
 use super::operators::{Comparison, arithmetic, cast, connect};
 use super::output::{MAX_ROW_BYTES, row_too_long};

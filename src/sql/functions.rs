@@ -34,7 +34,7 @@ macro_rules! functions {
 
 pub mod logical;
 mod numbers;
-pub mod server;
+mod server;
 mod slots;
 mod text;
 pub mod wal;

@@ -303,7 +303,7 @@ impl Session {
         }
         self.complete(outcome, connection.out());
         if connection.is_congested() {
-            portal::flush(&self.context, connection).await?;
+            flush(&self.context, connection).await?;
         }
         Ok(())
     }
@@ -364,4 +364,10 @@ fn send_notices(context: &mut Context, out: &mut BytesMut) {
             .drain(..)
             .for_each(|notice| reply::report(out, &notice));
     }
+}
+
+/// Waits for the client to take the output, which holds a fast query back to a slow reader's pace.
+async fn flush(context: &Context, connection: &mut Connection) -> PgResult<()> {
+    context.backend.interruptible(connection.flush()).await?;
+    context.backend.check_interrupts()
 }

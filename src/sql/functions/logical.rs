@@ -1,17 +1,14 @@
 //! Functions that create logical slots and read their changes.
 
-use std::sync::Arc;
-
 use futures::{StreamExt, stream};
-use tokio::sync::Mutex;
 use walrelay_proto::replication::PluginOption;
 use walrelay_proto::{PgError, PgResult, SqlState};
 
 use super::Batches;
 use super::slots::{CREATED, usable};
 use crate::backend::Backend;
-use crate::slots::logical::{Changes, ChangesRequest, Created, NewSlot};
-use crate::sql::context::Context;
+use crate::slots::logical::{ChangesRequest, Created, NewSlot};
+use crate::sql::context::{Context, Reading};
 use crate::sql::types::Type;
 use crate::sql::value::{Value, row};
 
@@ -46,9 +43,6 @@ functions! {
         slot_name: Name, upto_lsn: Lsn, upto_nchanges: Int4, #[variadic] options: OPTIONS = "{}"
     ) -> BINARY_CHANGE = Rows(|c, a| Box::pin(changes(c, a, Type::Bytea, Mode::Peek)));
 }
-
-/// A slot's changes, shared between the cursor that reads them and the statement that consumes them.
-pub type Reading = Arc<Mutex<Changes>>;
 
 #[derive(PartialEq)]
 enum Mode {

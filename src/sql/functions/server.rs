@@ -1,6 +1,6 @@
 //! Functions on settings, connections, statistics and the server itself.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use walrelay_proto::{PgError, PgResult, SqlState};
@@ -115,23 +115,6 @@ fn signal(context: &mut Context, target: &Value, send: fn(&Backend)) -> PgResult
     context.backend.check_interrupts().map(|()| true)
 }
 
-/// Whether `done` came to hold in time. It is for rare waits that nothing announces.
-pub async fn poll(
-    backend: &Backend,
-    patience: Duration,
-    mut done: impl FnMut() -> bool,
-) -> PgResult<bool> {
-    let start = Instant::now();
-    while !done() {
-        if start.elapsed() >= patience {
-            return Ok(false);
-        }
-        backend.check_interrupts()?;
-        tokio::time::sleep(Duration::from_millis(10)).await;
-    }
-    Ok(true)
-}
-
 async fn terminate(context: &mut Context, args: &[Value]) -> PgResult<Value> {
     let negative = |_| {
         PgError::new(
@@ -144,8 +127,9 @@ async fn terminate(context: &mut Context, args: &[Value]) -> PgResult<Value> {
         u64::try_from(args[1].int()).map_err(negative)?,
     );
     let sent = signal(context, &args[0], Backend::terminate)?;
+    let patience = Duration::from_millis(millis);
     let gone = || context.node.backends.get(target).is_none();
-    if millis == 0 || poll(&context.backend, Duration::from_millis(millis), gone).await? {
+    if millis == 0 || context.backend.poll_until(patience, gone).await? {
         return Ok(sent.into());
     }
     let message =

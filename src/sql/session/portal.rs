@@ -5,13 +5,12 @@ use std::sync::Arc;
 use walrelay_proto::PgResult;
 use walrelay_proto::wire::Format;
 
-use super::{Session, repeated, send_notices, while_connected};
+use super::{Session, flush, repeated, send_notices, while_connected};
 use crate::net::Connection;
 use crate::sql::ast::Utility;
-use crate::sql::context::Context;
-use crate::sql::cursor::Cursor;
-use crate::sql::eval::Machine;
-use crate::sql::functions::logical::{self, Reading};
+use crate::sql::context::Reading;
+use crate::sql::eval::{Cursor, Machine};
+use crate::sql::functions::logical;
 use crate::sql::plan::Query;
 use crate::sql::statement::{Action, Statement};
 use crate::sql::utility;
@@ -214,10 +213,4 @@ impl Session {
         }
         Ok(sent)
     }
-}
-
-/// Waits for the client to take the output, which holds a fast query back to a slow reader's pace.
-pub(super) async fn flush(context: &Context, connection: &mut Connection) -> PgResult<()> {
-    context.backend.interruptible(connection.flush()).await?;
-    context.backend.check_interrupts()
 }

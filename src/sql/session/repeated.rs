@@ -5,7 +5,7 @@
 use walrelay_proto::wire::Format;
 use walrelay_proto::{Lsn, PgResult};
 
-use super::portal::flush;
+use super::flush;
 use crate::net::Connection;
 use crate::sql::eval::Machine;
 use crate::sql::functions::{Body, wal};

@@ -3,9 +3,9 @@
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
 
-use super::ast::Direction;
-use super::value::{Row, Value};
 use crate::disk;
+use crate::sql::ast::Direction;
+use crate::sql::value::{Row, Value};
 
 /// More than this is sorted on a thread of its own, since a sort cannot give other tasks a turn.
 const INLINE_BYTES: usize = 256 << 10;
