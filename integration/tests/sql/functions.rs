@@ -112,6 +112,16 @@ fn dropping_a_database_takes_its_slots_and_with_force_its_connections() {
 }
 
 #[test]
+fn a_refused_drop_leaves_the_console_its_slots_and_connections() {
+    let mut console = PRIMARY.db("walrelay").connect();
+    console.exec("SELECT pg_create_logical_replication_slot('console', 'test_decoding')");
+    PRIMARY
+        .error("DROP DATABASE walrelay (FORCE)")
+        .is("42809", "admin console");
+    console.exec("SELECT pg_drop_replication_slot('console')");
+}
+
+#[test]
 fn the_views_follow_a_sender() {
     let server = Walrelay::primary().start();
     server.exec("SELECT pg_create_physical_replication_slot('reserve', true)");

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use walrelay_proto::{Oid, PgError, PgResult, Severity, SqlState};
 
-use crate::catalog::Databases;
+use crate::catalog::{ADMIN_DATABASE, Databases};
 use crate::disk;
 use crate::node::Source;
 use crate::sql::context::Context;
@@ -60,6 +60,19 @@ pub async fn remove(
             "cannot drop the currently open database",
         ));
     }
+    // The catalog refuses to remove the console, which must then still have its slots and users.
+    if name != ADMIN_DATABASE {
+        vacate(context, name, oid, force).await?;
+    }
+    let name = name.to_owned();
+    disk::blocking(move || databases.remove(&name)).await?;
+    // Whoever got in meanwhile would commit messages that no slot can ever get.
+    users_of(context, oid, true);
+    Ok(())
+}
+
+/// Sees the database's connections out, and drops its slots.
+async fn vacate(context: &Context, name: &str, oid: Oid, force: bool) -> PgResult<()> {
     let node = &context.node;
     let slots = || {
         let mut slots = node.slots.list();
@@ -81,10 +94,6 @@ pub async fn remove(
             .drop_slot(&slot.state.name, context.backend.pid, false)
             .await?;
     }
-    let name = name.to_owned();
-    disk::blocking(move || databases.remove(&name)).await?;
-    // Whoever got in meanwhile would commit messages that no slot can ever get.
-    users_of(context, oid, true);
     Ok(())
 }
 
