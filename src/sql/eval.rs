@@ -14,9 +14,10 @@ use super::functions::{Body, Function, wal};
 use super::operators::{Comparison, arithmetic, cast, connect};
 use super::output::{MAX_ROW_BYTES, row_too_long};
 use super::plan::{Gather, Op, Query};
-use super::value::Value;
+use super::value::{Value, row_bytes};
 
-/// What one statement may keep in memory to sort, group, join or gather rows.
+/// What a connection may keep in memory: the rows that its running statement sorts, groups, joins
+/// or gathers, and all that its open portals hold.
 const MAX_KEPT_BYTES: usize = 256 << 20;
 /// How much work is done between looks at interrupts, when other tasks get a turn too.
 const WORK_PER_TURN: usize = 256 << 10;
@@ -26,16 +27,42 @@ const STEP_WORK: usize = 64;
 /// Runs the expressions of one statement.
 pub struct Machine<'a> {
     pub context: &'a mut Context,
-    pub parameters: &'a [Value],
+    parameters: &'a [Value],
     pub stack: &'a mut Vec<Value>,
+    portal_bytes: usize,
     kept_bytes: usize,
 }
 
+/// Fails if a connection cannot keep `bytes` beside the `portal_bytes` of its other portals.
+#[inline]
+pub fn check_memory(bytes: usize, portal_bytes: usize) -> PgResult<()> {
+    if bytes + portal_bytes > MAX_KEPT_BYTES {
+        return Err(out_of_memory(portal_bytes));
+    }
+    Ok(())
+}
+
+#[cold]
+fn out_of_memory(portal_bytes: usize) -> PgError {
+    let error = |who| {
+        let message = format!("{who} more than {} MB of memory", MAX_KEPT_BYTES >> 20);
+        PgError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message)
+    };
+    match portal_bytes >> 20 {
+        0 => error("statement needs"),
+        held => error("statement and open portals need")
+            .with_detail(format!("The connection's open portals hold {held} MB."))
+            .with_hint("Fetch their remaining rows, or close them."),
+    }
+}
+
 impl<'a> Machine<'a> {
+    /// `portal_bytes` is what the connection's portals hold already.
     pub fn new(
         context: &'a mut Context,
         parameters: &'a [Value],
         stack: &'a mut Vec<Value>,
+        portal_bytes: usize,
     ) -> Machine<'a> {
         stack.clear();
         (context.built_bytes, context.work) = (0, 0);
@@ -43,38 +70,30 @@ impl<'a> Machine<'a> {
             context,
             parameters,
             stack,
+            portal_bytes,
             kept_bytes: 0,
         }
     }
 
     /// Accounts for values that stay in memory.
-    pub fn keep(&mut self, values: &[Value]) -> PgResult<()> {
-        self.keep_bytes(
-            size_of::<Vec<Value>>() + values.iter().map(Value::footprint).sum::<usize>(),
-        )
+    fn keep(&mut self, values: &[Value]) -> PgResult<()> {
+        self.keep_bytes(row_bytes(values))
     }
 
-    pub fn keep_bytes(&mut self, bytes: usize) -> PgResult<()> {
+    fn keep_bytes(&mut self, bytes: usize) -> PgResult<()> {
         self.kept_bytes += bytes;
-        if self.kept_bytes > MAX_KEPT_BYTES {
-            let message = format!(
-                "statement needs more than {} MB of memory",
-                MAX_KEPT_BYTES >> 20
-            );
-            return Err(PgError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
-        }
-        Ok(())
+        check_memory(self.kept_bytes, self.portal_bytes)
     }
 
     /// Counts a row, and says whether it is time for [`Machine::pause`].
     #[inline]
-    pub fn count_row(&mut self) -> bool {
+    fn count_row(&mut self) -> bool {
         self.context.built_bytes = 0;
         self.context.work += STEP_WORK;
         self.context.work >= WORK_PER_TURN
     }
 
-    pub async fn pause(&mut self) -> PgResult<()> {
+    async fn pause(&mut self) -> PgResult<()> {
         self.context.work = 0;
         tokio::task::yield_now().await;
         self.context.backend.check_interrupts()
@@ -108,7 +127,7 @@ impl<'a> Machine<'a> {
     }
 
     /// Whether a condition is true, or absent.
-    pub async fn holds(&mut self, condition: Option<&[Op]>, row: &[Value]) -> PgResult<bool> {
+    async fn holds(&mut self, condition: Option<&[Op]>, row: &[Value]) -> PgResult<bool> {
         match condition {
             Some(code) => Ok(self.eval(code, row).await?.is_true()),
             None => Ok(true),

@@ -21,6 +21,8 @@ const MAX_LABEL_BYTES: usize = 1023;
 pub struct Statement {
     /// The start of its text.
     pub label: Arc<str>,
+    /// The length of its text, which stands for its memory.
+    pub text_bytes: usize,
     pub action: Action,
     /// Its whole text, if a relay must run it upstream too.
     pub shared: Option<Arc<str>>,
@@ -74,6 +76,7 @@ impl Statement {
         let shared = (context.upstream().is_some() && both()).then(|| text.into());
         Ok(Statement {
             label: label(text),
+            text_bytes: text.len(),
             shared,
             action,
             parameters,

@@ -31,6 +31,11 @@ pub enum Value {
     List(Arc<[Value]>),
 }
 
+/// Roughly the memory that keeping a row takes.
+pub fn row_bytes(row: &[Value]) -> usize {
+    size_of::<Row>() + row.iter().map(Value::footprint).sum::<usize>()
+}
+
 /// `bytes` as text, which holds no NUL.
 pub fn utf8(bytes: &[u8]) -> PgResult<&str> {
     let bad = match str::from_utf8(bytes) {

@@ -75,27 +75,66 @@ fn memory_is_bounded() {
         .is("22003", "overflows numeric format");
 
     let portals = (0..=100).map(|n| bind(&n.to_string(), "", &[]));
-    let messages = [parse("", "select 1", &[])]
-        .into_iter()
-        .chain(portals)
-        .chain([SYNC])
-        .collect();
-    assert!(
-        exchange(&mut connection, &messages)
-            .concat()
-            .contains("54000 a connection can have at most 100 portals")
+    let messages = [parse("", "select 1", &[])].into_iter().chain(portals);
+    assert_eq!(
+        errors(&mut connection, messages),
+        ["E ERROR 54000 a connection can have at most 100 portals"]
     );
     let long = format!("select '{}'", "a".repeat(1 << 20));
-    let messages = (0..16)
-        .map(|n| parse(&n.to_string(), &long, &[]))
-        .chain([SYNC])
-        .collect();
-    assert!(
-        exchange(&mut connection, &messages)
-            .concat()
-            .contains("54000 a connection's prepared statements")
+    let messages = (0..16).map(|n| parse(&n.to_string(), &long, &[]));
+    assert_eq!(
+        errors(&mut connection, messages),
+        ["E ERROR 54000 a connection's prepared statements may take 16 MB"]
     );
     assert_eq!(connection.value("select 1"), "1");
+}
+
+/// The errors among the answers to `messages` and a Sync.
+fn errors(connection: &mut Conn, messages: impl IntoIterator<Item = (u8, Vec<u8>)>) -> Vec<String> {
+    let mut lines = exchange(connection, &messages.into_iter().chain([SYNC]).collect());
+    lines.retain(|line| line.starts_with("E "));
+    lines
+}
+
+#[test]
+fn a_connections_portals_share_one_bound() {
+    const FULL: [&str; 1] =
+        ["E ERROR 54000 statement and open portals need more than 256 MB of memory"];
+    const NONE: [&str; 0] = [];
+    let mut connection = PRIMARY.connect();
+    // A portal that is suspended after one row holds 99 MB.
+    let sorted = "select length(t) from (select repeat('a', 1000000) t from generate_series(1, 100) g order by g) s";
+    let suspend = |name| [bind(name, "sorted", &[]), execute(name, 1)];
+    connection.exec("begin");
+    assert_eq!(
+        errors(&mut connection, [parse("sorted", sorted, &[])]),
+        NONE
+    );
+    assert_eq!(
+        errors(&mut connection, ["a", "b"].map(suspend).concat()),
+        NONE
+    );
+    for (release, next) in [
+        (close("Pa"), "c"),
+        (execute("b", 0), "d"),
+        (execute("c", 90), "e"),
+    ] {
+        assert_eq!(errors(&mut connection, [release]), NONE);
+        assert_eq!(errors(&mut connection, suspend(next)), NONE);
+    }
+    assert_eq!(errors(&mut connection, suspend("f")), FULL);
+    connection.exec("rollback");
+    assert_eq!(connection.rows(sorted).len(), 100);
+
+    let long = "a".repeat(3 << 20);
+    for (sql, values) in [
+        ("select $1".to_owned(), &[&*long][..]),
+        (format!("select '{long}'"), &[]),
+    ] {
+        let portals = (0..100).map(|n| bind(&n.to_string(), "", values));
+        let messages = [parse("", &sql, &[])].into_iter().chain(portals);
+        assert_eq!(errors(&mut connection, messages), FULL);
+    }
 }
 
 #[test]

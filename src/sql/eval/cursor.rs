@@ -1,7 +1,7 @@
 //! Runs a plan one row at a time.
 //!
 //! Rows stream through in constant memory, except where they must be sorted, grouped or joined.
-//! What is kept for that counts against the statement's bound. A cursor does not borrow its plan,
+//! What is kept for that counts against the connection's bound. A cursor does not borrow its plan,
 //! so a portal can hold both between Execute messages.
 
 mod group;
@@ -14,7 +14,7 @@ use super::Machine;
 use super::sort::arranged;
 use crate::sql::functions::{Batches, Body};
 use crate::sql::plan::{Code, Join, Query, Source};
-use crate::sql::value::{Row, Value};
+use crate::sql::value::{Row, Value, row_bytes};
 
 #[derive(Default)]
 pub struct Cursor {
@@ -24,7 +24,7 @@ pub struct Cursor {
     /// The row last returned.
     output: Row,
     /// The results, if they had to be made all at once.
-    finished: Option<std::vec::IntoIter<Row>>,
+    finished: Option<Stored>,
     skip: u64,
     remaining: u64,
 }
@@ -40,9 +40,38 @@ enum Input {
         last: i128,
         step: i128,
     },
-    Rows(std::vec::IntoIter<Row>),
-    Batches(std::vec::IntoIter<Row>, Batches),
+    Rows(Stored),
+    Batches(Stored, Batches),
     Subquery(Box<Cursor>),
+}
+
+/// Rows that wait in memory to be read.
+#[derive(Default)]
+struct Stored {
+    rows: std::vec::IntoIter<Row>,
+    bytes: usize,
+}
+
+impl From<Vec<Row>> for Stored {
+    fn from(rows: Vec<Row>) -> Stored {
+        Stored {
+            bytes: rows.iter().map(|row| row_bytes(row)).sum(),
+            rows: rows.into_iter(),
+        }
+    }
+}
+
+impl Stored {
+    fn next(&mut self) -> Option<Row> {
+        let row = self.rows.next()?;
+        // Its place in the vector is freed only with the whole.
+        self.bytes -= row_bytes(&row) - size_of::<Row>();
+        Some(row)
+    }
+
+    fn is_empty(&self) -> bool {
+        self.rows.len() == 0
+    }
 }
 
 impl Input {
@@ -73,7 +102,7 @@ impl Input {
                         Body::Rows(body) => body(machine.context, args.list()).await?,
                         _ => unreachable!("the function returns rows"),
                     };
-                    return Ok(Input::Batches(Vec::new().into_iter(), batches));
+                    return Ok(Input::Batches(Stored::default(), batches));
                 }
                 Source::Value(code, width) => {
                     vec![match (machine.eval(code, outer).await?, width) {
@@ -89,7 +118,7 @@ impl Input {
                 }
                 Source::Join(join) => joined(join, outer, machine).await?,
             };
-            Ok(Input::Rows(rows.into_iter()))
+            Ok(Input::Rows(rows.into()))
         })
     }
 
@@ -131,7 +160,7 @@ impl Input {
             }
             (Input::Rows(rows), _) => rows.next().map(|found| row.extend(found)).is_some(),
             (Input::Batches(rows, batches), _) => {
-                while rows.len() == 0 {
+                while rows.is_empty() {
                     let Some(batch) = machine
                         .context
                         .backend
@@ -141,7 +170,7 @@ impl Input {
                         *self = Input::Exhausted;
                         return Ok(false);
                     };
-                    *rows = batch.into_iter();
+                    *rows = batch.into();
                 }
                 row.extend(rows.next().into_iter().flatten());
                 true
@@ -214,7 +243,7 @@ impl Cursor {
             None => Input::Once,
         };
         if self.remaining > 0 && !query.streams() {
-            self.finished = Some(self.finish(query, machine).await?.into_iter());
+            self.finished = Some(self.finish(query, machine).await?.into());
         }
         Ok(())
     }
@@ -229,7 +258,21 @@ impl Cursor {
         }
     }
 
+    /// Lets go of the current row of a statement's own cursor, which can still go on. Returns the
+    /// memory of the rows that remain.
+    pub fn suspend(&mut self) -> usize {
+        self.row.clear();
+        self.output.clear();
+        let input_bytes = match &mut self.input {
+            Input::Rows(rows) | Input::Batches(rows, _) => rows.bytes,
+            Input::Subquery(cursor) => cursor.suspend(),
+            Input::Exhausted | Input::Once | Input::Series { .. } => 0,
+        };
+        input_bytes + self.finished.as_ref().map_or(0, |rows| rows.bytes)
+    }
+
     /// Lets go of all rows.
+    #[inline]
     pub fn close(&mut self) {
         (self.input, self.finished) = (Input::Exhausted, None);
         self.row.clear();

@@ -9,6 +9,7 @@ use walrelay_proto::{Oid, PgError, PgResult, SqlState};
 
 use super::Session;
 use crate::net::Connection;
+use crate::sql::eval::check_memory;
 use crate::sql::lexer::count_characters;
 use crate::sql::statement::{Action, Statement};
 use crate::sql::types::Type;
@@ -66,13 +67,8 @@ impl Statements {
         }
     }
 
-    fn insert(
-        &mut self,
-        name: &[u8],
-        statement: Arc<Statement>,
-        text_bytes: usize,
-    ) -> PgResult<()> {
-        let bytes = (name.len() + text_bytes).max(MIN_STATEMENT_BYTES);
+    fn insert(&mut self, name: &[u8], statement: Arc<Statement>) -> PgResult<()> {
+        let bytes = (name.len() + statement.text_bytes).max(MIN_STATEMENT_BYTES);
         if name.is_empty() {
             self.unnamed = Some(statement);
         } else if self.named.contains_key(name) {
@@ -150,7 +146,7 @@ impl Session {
             }
         };
         statement.check_allowed(&self.context)?;
-        self.statements.insert(name, statement, sql.len())?;
+        self.statements.insert(name, statement)?;
         reply::parse_complete(out);
         Ok(())
     }
@@ -196,26 +192,27 @@ impl Session {
             let message = format!("a connection can have at most {MAX_PORTALS} portals");
             return Err(PgError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
         }
-        let settings = &self.context.settings;
+        // There is only one unnamed portal, so `max_message_size` bounds what was sent for it.
+        let carried = match bind.portal {
+            b"" => 0,
+            _ => body.len() + statement.text_bytes,
+        };
+        let (others, mut array_bytes) = (self.portal_bytes(), 0);
         for (index, (bytes, &ty)) in bind.parameters.zip(&statement.parameters).enumerate() {
-            portal.parameters.push(
-                match (
-                    bytes.map(|bytes| body.slice_ref(bytes)),
-                    bind.parameter_formats.get(index),
-                ) {
-                    (None, _) => Value::Null,
-                    (Some(bytes), Format::Text) => input::from_text(bytes, ty, settings)?,
-                    (Some(bytes), Format::Binary) => input::from_binary(bytes, ty, settings)?
-                        .ok_or_else(|| {
-                            let message = format!(
-                                "incorrect binary data format in bind parameter {}",
-                                index + 1
-                            );
-                            PgError::new(SqlState::INVALID_BINARY_REPRESENTATION, message)
-                        })?,
-                },
-            );
+            let format = bind.parameter_formats.get(index);
+            let value = match bytes.map(|bytes| body.slice_ref(bytes)) {
+                Some(bytes) => self.parameter(index, bytes, ty, format)?,
+                None => Value::Null,
+            };
+            // An array takes many times the room of its text.
+            if let Value::List(_) = value {
+                array_bytes += value.heap_bytes();
+                check_memory(carried + array_bytes, others)?;
+            }
+            portal.parameters.push(value);
         }
+        portal.bound_bytes = carried + array_bytes;
+        check_memory(portal.bound_bytes, others)?;
         let columns = statement.query().map_or(0, |query| query.columns.len());
         portal
             .formats
@@ -224,6 +221,19 @@ impl Session {
         self.portals.push(portal);
         reply::bind_complete(out);
         Ok(())
+    }
+
+    #[inline]
+    fn parameter(&self, index: usize, bytes: Bytes, ty: Type, format: Format) -> PgResult<Value> {
+        let settings = &self.context.settings;
+        match format {
+            Format::Text => input::from_text(bytes, ty, settings),
+            Format::Binary => input::from_binary(bytes, ty, settings)?.ok_or_else(|| {
+                let number = index + 1;
+                let message = format!("incorrect binary data format in bind parameter {number}");
+                PgError::new(SqlState::INVALID_BINARY_REPRESENTATION, message)
+            }),
+        }
     }
 
     pub(super) fn describe(&mut self, target: Target<'_>, out: &mut BytesMut) -> PgResult<()> {

@@ -9,7 +9,7 @@ use super::{Session, flush, repeated, send_notices, while_connected};
 use crate::net::Connection;
 use crate::sql::ast::Utility;
 use crate::sql::context::Reading;
-use crate::sql::eval::{Cursor, Machine};
+use crate::sql::eval::{Cursor, Machine, check_memory};
 use crate::sql::functions::logical;
 use crate::sql::plan::Query;
 use crate::sql::statement::{Action, Statement};
@@ -26,6 +26,10 @@ pub struct PortalState {
     /// Columns beyond these are text.
     pub formats: Vec<Format>,
     pub started: bool,
+    /// What its name, statement and parameters count towards the connection's memory.
+    pub bound_bytes: usize,
+    /// What the rows count that wait in `cursor`.
+    row_bytes: usize,
     cursor: Cursor,
     /// While it is suspended, what the context holds while it runs.
     readings: Vec<Reading>,
@@ -39,7 +43,20 @@ pub enum Outcome {
     Done(&'static str),
 }
 
+impl PortalState {
+    #[inline]
+    fn held_bytes(&self) -> usize {
+        self.bound_bytes + self.row_bytes
+    }
+}
+
 impl Session {
+    /// The memory of the open portals. One that is running is not among them.
+    #[inline]
+    pub(super) fn portal_bytes(&self) -> usize {
+        self.portals.iter().map(|portal| portal.held_bytes()).sum()
+    }
+
     /// An empty portal, in place of any with this name.
     #[inline]
     pub(super) fn new_portal(&mut self, name: &[u8]) -> Portal {
@@ -65,6 +82,7 @@ impl Session {
         portal.cursor.close();
         portal.readings.clear();
         (portal.statement, portal.started) = (None, false);
+        (portal.bound_bytes, portal.row_bytes) = (0, 0);
         self.spare = Some(portal);
     }
 
@@ -119,7 +137,8 @@ impl Session {
             Action::Empty => Outcome::Empty,
             Action::Select(query) | Action::Show(query) => {
                 let (mut cursor, mut rows) = (Box::<Cursor>::default(), 0);
-                let mut machine = Machine::new(&mut self.context, &[], &mut self.stack);
+                let held = self.portal_bytes();
+                let mut machine = Machine::new(&mut self.context, &[], &mut self.stack, held);
                 Box::pin(cursor.open(query, &[], &mut machine)).await?;
                 while cursor.next_boxed(query, &mut machine).await?.is_some() {
                     rows += 1;
@@ -154,28 +173,19 @@ impl Session {
         limit: u64,
         connection: &mut Connection,
     ) -> PgResult<u64> {
-        let PortalState {
-            parameters,
-            formats,
-            cursor,
-            started,
-            readings,
-            ..
-        } = &mut **portal;
-        self.context.readings.append(readings);
-        let mut machine = Machine::new(&mut self.context, parameters, &mut self.stack);
-        if !*started {
+        let others = self.portal_bytes();
+        let held = others + portal.held_bytes();
+        let (cursor, formats) = (&mut portal.cursor, &portal.formats);
+        let format = |index: usize| formats.get(index).copied().unwrap_or_default();
+        self.context.readings.append(&mut portal.readings);
+        let mut machine =
+            Machine::new(&mut self.context, &portal.parameters, &mut self.stack, held);
+        if !portal.started {
             cursor.open(query, &[], &mut machine).await?;
             if let Some(arguments) = repeated::arguments(query).filter(|_| limit == u64::MAX) {
-                let format = formats.first().copied().unwrap_or_default();
-                return Box::pin(repeated::run(
-                    arguments,
-                    cursor.skip_series(),
-                    format,
-                    &mut machine,
-                    connection,
-                ))
-                .await;
+                let count = cursor.skip_series();
+                let run = repeated::run(arguments, count, format(0), &mut machine, connection);
+                return Box::pin(run).await;
             }
         }
         let mut sent = 0;
@@ -183,34 +193,27 @@ impl Session {
             let Some(row) = cursor.next(query, &mut machine).await? else {
                 break;
             };
-            let fields =
-                row.iter()
-                    .zip(&query.columns)
-                    .enumerate()
-                    .map(|(index, (value, column))| {
-                        (
-                            value,
-                            column.ty,
-                            formats.get(index).copied().unwrap_or_default(),
-                        )
-                    });
-            send_notices(machine.context, connection.out());
-            machine
-                .context
-                .printer()
-                .data_row(fields, connection.out())?;
+            let columns = query.columns.iter().zip(row).enumerate();
+            let fields = columns.map(|(index, (column, value))| (value, column.ty, format(index)));
+            let context = &mut *machine.context;
+            send_notices(context, connection.out());
+            context.printer().data_row(fields, connection.out())?;
             sent += 1;
             if connection.is_congested() {
-                flush(machine.context, connection).await?;
+                flush(context, connection).await?;
             }
         }
         if sent == limit {
-            readings.append(&mut self.context.readings);
-        } else if !self.context.readings.is_empty() {
+            portal.row_bytes = cursor.suspend();
+            portal.readings.append(&mut self.context.readings);
+            return check_memory(portal.held_bytes(), others).map(|()| sent);
+        }
+        if !self.context.readings.is_empty() {
             let readings = std::mem::take(&mut self.context.readings);
             Box::pin(logical::consume(readings, &self.context.backend)).await?;
-            cursor.close();
         }
+        cursor.close();
+        portal.row_bytes = 0;
         Ok(sent)
     }
 }
