@@ -134,8 +134,11 @@ impl<K: Kind> Kind for Or<K> {
 
 /// Any unambiguous start of one of PostgreSQL's words for true or false.
 pub fn parse_bool(text: &str) -> Option<bool> {
-    let text = text.trim().to_ascii_lowercase();
-    let starts = |words: [&str; 4]| words.iter().any(|word| word.starts_with(&text));
+    let text = text.trim();
+    let starts = |words: [&str; 4]| {
+        let mut heads = words.iter().filter_map(|word| word.get(..text.len()));
+        heads.any(|head| head.eq_ignore_ascii_case(text))
+    };
     let yes = starts(["on", "true", "yes", "1"]);
     (yes != starts(["off", "false", "no", "0"])).then_some(yes)
 }

@@ -43,12 +43,12 @@ pub struct Shown {
     pub description: &'static str,
 }
 
-/// What the client set, by lower-case name.
+/// What the client set, by lower-case name. Each savepoint can hold a copy, so the texts are shared.
 #[derive(Clone, Default)]
 struct Values {
-    session: BTreeMap<String, String>,
+    session: BTreeMap<Arc<str>, Arc<str>>,
     /// Until the transaction ends. `None` hides the session's value.
-    local: BTreeMap<String, Option<String>>,
+    local: BTreeMap<Arc<str>, Option<Arc<str>>>,
 }
 
 /// The values to return to at `ROLLBACK TO`.
@@ -124,11 +124,11 @@ impl SessionSettings {
     /// The value that the client itself gave, at start-up or with `SET`, as `SHOW` prints it.
     pub fn explicit(&self, name: &str) -> Option<&str> {
         let key = name.to_ascii_lowercase();
-        let set = match self.current.local.get(&key) {
-            Some(local) => local.as_ref(),
-            None => self.current.session.get(&key),
+        let set = match self.current.local.get(&*key) {
+            Some(local) => local.as_deref(),
+            None => self.current.session.get(&*key).map(|value| &**value),
         };
-        set.or(self.startup.get(&key)).map(String::as_str)
+        set.or(self.startup.get(&key).map(String::as_str))
     }
 
     /// What the client gave at start-up, `options` included, for a connection to the upstream.
@@ -139,7 +139,7 @@ impl SessionSettings {
     /// What the client has `SET` beyond the current transaction.
     pub fn session_parameters(&self) -> impl Iterator<Item = (&str, &str)> {
         let set = self.current.session.iter();
-        set.map(|(k, v)| (k.as_str(), v.as_str()))
+        set.map(|(k, v)| (&**k, &**v))
     }
 
     /// A parameter's canonical name and its value.
@@ -203,11 +203,12 @@ impl SessionSettings {
     /// `SET`, or `SET LOCAL`. It lasts only if [`SessionSettings::commit`] follows.
     pub fn set(&mut self, name: &str, text: &str, local: bool) -> PgResult<()> {
         let value = self.normalize(name, text)?;
-        self.assign(name, Some(value), local)
+        self.assign(name, Some(value.into()), local)
     }
 
     /// `RESET`, or `SET [LOCAL] name TO DEFAULT`.
     pub fn reset(&mut self, name: &str, local: bool) -> PgResult<()> {
+        check_length(name.len())?;
         self.check_settable(name)?;
         self.assign(name, None, local)
     }
@@ -216,8 +217,8 @@ impl SessionSettings {
         self.restore(Arc::default());
     }
 
-    fn assign(&mut self, name: &str, value: Option<String>, local: bool) -> PgResult<()> {
-        let key = name.to_ascii_lowercase();
+    fn assign(&mut self, name: &str, value: Option<Arc<str>>, local: bool) -> PgResult<()> {
+        let key = Arc::<str>::from(name.to_ascii_lowercase());
         let values = Arc::make_mut(&mut self.current);
         let full = values.session.len() + values.local.len() >= MAX_PARAMETERS;
         if full && !values.session.contains_key(&key) && !values.local.contains_key(&key) {
@@ -252,10 +253,7 @@ impl SessionSettings {
     }
 
     fn normalize(&self, name: &str, text: &str) -> PgResult<String> {
-        if name.len() + text.len() > MAX_TEXT_BYTES {
-            let message = format!("a parameter can have at most {MAX_TEXT_BYTES} bytes");
-            return Err(PgError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
-        }
+        check_length(name.len() + text.len())?;
         self.check_settable(name)?;
         if let Some(parameter) = client::find(name) {
             let current = self.value(parameter);
@@ -365,6 +363,14 @@ impl ServerFacts {
         ]);
         values
     }
+}
+
+fn check_length(bytes: usize) -> PgResult<()> {
+    if bytes > MAX_TEXT_BYTES {
+        let message = format!("a parameter can have at most {MAX_TEXT_BYTES} bytes");
+        return Err(PgError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
+    }
+    Ok(())
 }
 
 fn unknown(name: &str) -> PgError {

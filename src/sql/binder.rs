@@ -18,8 +18,13 @@ use super::plan::{AggregateCall, Code, Column, Grouping, Op, Query};
 use super::types::Type;
 use crate::settings::SessionSettings;
 
-/// PostgreSQL's limit.
+/// PostgreSQL's limit. It bounds the keys of GROUP BY and of ORDER BY too.
 const MAX_COLUMNS: usize = 1664;
+/// `GROUP BY 1` and `(record).*` bind an expression more than once, so with subqueries a short text
+/// can make a plan of any size. This bounds it, in nodes of expressions.
+const MAX_PLAN_NODES: usize = 1_000_000;
+/// What a SELECT counts as, beyond its expressions.
+const QUERY_NODES: usize = 1000;
 
 /// The plan, and the types of its parameters.
 ///
@@ -38,6 +43,7 @@ pub fn bind(
         columns: Vec::new(),
         levels: Vec::new(),
         depth: 0,
+        nodes: 0,
     };
     let query = binder.query(select)?;
     let parameters = binder.parameters.unwrap_or_default();
@@ -57,6 +63,7 @@ struct Binder<'a> {
     /// The queries that enclose that place, innermost last.
     levels: Vec<Level<'a>>,
     depth: usize,
+    nodes: usize,
 }
 
 struct InScope {
@@ -111,7 +118,17 @@ impl<'a> Binder<'a> {
             .expect("expressions are bound within a query")
     }
 
+    fn count_nodes(&mut self, nodes: usize) -> PgResult<()> {
+        self.nodes += nodes;
+        if self.nodes > MAX_PLAN_NODES {
+            let detail = format!("A plan may have {MAX_PLAN_NODES} nodes.");
+            return Err(too_complex(detail));
+        }
+        Ok(())
+    }
+
     fn query(&mut self, select: &'a Select) -> PgResult<Query> {
+        self.count_nodes(QUERY_NODES)?;
         let start = self.columns.len();
         self.levels.push(Level {
             start,
@@ -132,14 +149,11 @@ impl<'a> Binder<'a> {
         query.filter = self.clause(&select.filter, "WHERE", Type::Bool)?;
         self.set_calls(select, &mut query)?;
 
+        check_width(select.group_by.len().max(select.order_by.len()))?;
         let mut outputs = Vec::new();
         for item in &select.items {
             self.spread(item, &mut outputs)?;
-            if outputs.len() > MAX_COLUMNS {
-                return Err(too_complex(format!(
-                    "A SELECT may have {MAX_COLUMNS} columns."
-                )));
-            }
+            check_width(outputs.len())?;
         }
         let keys = select
             .group_by
@@ -161,28 +175,35 @@ impl<'a> Binder<'a> {
             .map(|e| self.argument(e, "HAVING", Type::Bool));
         let having = having.transpose()?;
         for (key, direction) in &select.order_by {
-            let index = match self.find_output(key, &outputs, "ORDER BY")? {
-                Some(index) => index,
-                None if select.distinct => {
-                    let message =
-                        "for SELECT DISTINCT, ORDER BY expressions must appear in select list";
-                    return Err(error_at(
-                        SqlState::INVALID_COLUMN_REFERENCE,
-                        message,
-                        key.at,
-                    ));
-                }
-                None => {
-                    query.outputs.push(self.output(Origin::Expr(key))?.code);
-                    query.outputs.len() - 1
-                }
-            };
+            let index = self.sort_key(key, &outputs, &mut query)?;
             query.order.push((index, *direction));
         }
         query.grouping = self.grouping(keys, having)?;
         self.levels.pop();
         self.columns.truncate(start);
         Ok(query)
+    }
+
+    /// The position of an ORDER BY key among the query's outputs, to which it may have to be added.
+    fn sort_key(
+        &mut self,
+        key: &'a Expr,
+        outputs: &[Output<'a>],
+        query: &mut Query,
+    ) -> PgResult<usize> {
+        if let Some(index) = self.find_output(key, outputs, "ORDER BY")? {
+            return Ok(index);
+        }
+        if query.distinct {
+            let message = "for SELECT DISTINCT, ORDER BY expressions must appear in select list";
+            return Err(error_at(
+                SqlState::INVALID_COLUMN_REFERENCE,
+                message,
+                key.at,
+            ));
+        }
+        query.outputs.push(self.output(Origin::Expr(key))?.code);
+        Ok(query.outputs.len() - 1)
     }
 
     fn grouping(&mut self, keys: Vec<Code>, having: Option<Code>) -> PgResult<Option<Grouping>> {
@@ -444,6 +465,14 @@ impl<'a> Binder<'a> {
             at,
         }
     }
+}
+
+fn check_width(columns: usize) -> PgResult<()> {
+    if columns > MAX_COLUMNS {
+        let detail = format!("A SELECT may have {MAX_COLUMNS} columns, and as many keys.");
+        return Err(too_complex(detail));
+    }
+    Ok(())
 }
 
 /// What PostgreSQL calls a column without an alias, and whether a cast leaves that name alone.

@@ -236,7 +236,14 @@ impl<'a> Machine<'a> {
                 .pop()
                 .present()
                 .map_or(Value::Null, |record| record.list()[index].clone()),
-            Op::List(count) => Value::List(self.stack.drain(self.stack.len() - count..).collect()),
+            Op::List(count) => {
+                let list = Value::List(self.stack.drain(self.stack.len() - count..).collect());
+                // Its elements can be one value many times over, which a cast or its text copies.
+                if list.heap_bytes() > MAX_ROW_BYTES {
+                    return Err(row_too_long());
+                }
+                list
+            }
             Op::Cast(from, to) => cast(self.pop(), from, to, &mut self.context.printer())?,
             Op::Print(ty) => {
                 let (value, mut text) = (self.pop(), BytesMut::new());

@@ -11,7 +11,10 @@ use super::numeric::Numeric;
 use super::time::{self, Interval};
 use super::types::Type;
 use super::value::{Row, Value, utf8};
-use crate::settings::SessionSettings;
+use crate::settings::{SessionSettings, parse_bool};
+
+/// Of an array that is read. An element takes many times the room in memory that it takes as input.
+const MAX_ELEMENTS: usize = 1_000_000;
 
 /// Whether the meaning of a text depends on the connection's settings.
 pub fn depends_on_settings(ty: Type) -> bool {
@@ -43,8 +46,9 @@ pub fn from_text(bytes: Bytes, ty: Type, settings: &SessionSettings) -> PgResult
     };
     Ok(match ty {
         Type::Unknown | Type::Text | Type::Varchar => Value::Bytes(bytes),
-        Type::Name => Value::Bytes(bytes.slice(..clip_name(text).len())),
-        Type::Bool => boolean(trimmed).ok_or_else(invalid)?.into(),
+        // A copy, or a short name would keep a long text in memory.
+        Type::Name => clip_name(text).into(),
+        Type::Bool => parse_bool(trimmed).ok_or_else(invalid)?.into(),
         Type::Int2 | Type::Int4 | Type::Int8 | Type::Oid | Type::Xid | Type::Xid8 => {
             match trimmed.parse::<i64>().map_err(|error| *error.kind()) {
                 Ok(value) if fits(value, ty) => value.into(),
@@ -78,39 +82,35 @@ pub fn from_text(bytes: Bytes, ty: Type, settings: &SessionSettings) -> PgResult
             .to_string()
             .into(),
         Type::Void => Value::VOID,
-        Type::Array(element) => {
-            let malformed = || {
-                let message = format!("malformed array literal: \"{text}\"");
-                PgError::new(SqlState::INVALID_TEXT_REPRESENTATION, message)
-            };
-            let read = |text: Option<String>| match text {
-                Some(text) => from_text(text.into(), *element, settings),
-                None => Ok(Value::Null),
-            };
-            let elements = array_elements(trimmed).ok_or_else(malformed)?;
-            elements
-                .into_iter()
-                .map(read)
-                .collect::<PgResult<Row>>()?
-                .into()
-        }
+        Type::Array(element) => array_from_text(text, *element, settings)?,
         Type::Record(_) => return Err(super::unsupported("input of a record")),
     })
 }
 
-fn boolean(text: &str) -> Option<bool> {
-    let starts = |word: &str| {
-        word.get(..text.len())
-            .is_some_and(|s| s.eq_ignore_ascii_case(text))
-    };
-    match (
-        ["true", "yes", "on", "1"].into_iter().any(starts),
-        ["false", "no", "off", "0"].into_iter().any(starts),
-    ) {
-        (true, false) => Some(true),
-        (false, true) => Some(false),
-        _ => None,
+fn array_from_text(text: &str, element: Type, settings: &SessionSettings) -> PgResult<Value> {
+    let elements = array_elements(text.trim_ascii()).ok_or_else(|| {
+        let message = format!("malformed array literal: \"{text}\"");
+        PgError::new(SqlState::INVALID_TEXT_REPRESENTATION, message)
+    })?;
+    read_elements(elements, |text| {
+        from_text(text.into(), element, settings).map(Some)
+    })
+    .map(Value::from)
+}
+
+/// An array of `elements`, or `None` if `read` gives that for one of them.
+fn read_elements<T>(
+    elements: Vec<Option<T>>,
+    read: impl Fn(T) -> PgResult<Option<Value>>,
+) -> PgResult<Option<Value>> {
+    if elements.len() > MAX_ELEMENTS {
+        let message = format!("array size exceeds the maximum allowed ({MAX_ELEMENTS})");
+        return Err(PgError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
     }
+    let values = elements
+        .into_iter()
+        .map(|element| element.map_or(Ok(Some(Value::Null)), &read));
+    Ok(values.collect::<PgResult<Option<Row>>>()?.map(Value::from))
 }
 
 pub fn unhex(text: &[u8]) -> PgResult<Vec<u8>> {
@@ -150,10 +150,11 @@ pub fn unescape_bytea(mut rest: &[u8]) -> PgResult<Vec<u8>> {
     }
 }
 
+/// Stops at the first element that is one too many.
 fn array_elements(text: &str) -> Option<Vec<Option<String>>> {
     let mut rest = text.strip_prefix('{')?.strip_suffix('}')?.trim_ascii();
     let mut elements = Vec::new();
-    while !rest.is_empty() {
+    while !rest.is_empty() && elements.len() <= MAX_ELEMENTS {
         let quoted = rest.starts_with('"');
         let (mut element, mut chars) = (String::new(), rest[usize::from(quoted)..].chars());
         while quoted || !(chars.as_str().is_empty() || chars.as_str().starts_with(',')) {
@@ -217,25 +218,18 @@ pub fn from_binary(bytes: Bytes, ty: Type, settings: &SessionSettings) -> PgResu
             _ => None,
         }
         .map(|address| address.to_string().into()),
-        Type::Array(element) => binary_elements(&mut fields, *element)
-            .map(|elements| {
-                let read = |field: Option<&[u8]>| match field {
-                    Some(field) => from_binary(bytes.slice_ref(field), *element, settings),
-                    None => Ok(Some(Value::Null)),
-                };
-                elements
-                    .into_iter()
-                    .map(read)
-                    .collect::<PgResult<Option<Row>>>()
-            })
-            .transpose()?
-            .flatten()
-            .map(Value::from),
+        Type::Array(element) => match binary_elements(&mut fields, *element) {
+            Some(elements) => read_elements(elements, |field| {
+                from_binary(bytes.slice_ref(field), *element, settings)
+            })?,
+            None => None,
+        },
         Type::Void | Type::Record(_) => None,
     };
     Ok(value.filter(|_| fields.is_empty()))
 }
 
+/// Stops at the first element that is one too many.
 fn binary_elements<'a>(fields: &mut Reader<'a>, element: Type) -> Option<Vec<Option<&'a [u8]>>> {
     let mut word = || fields.be_u32().ok();
     let (dimensions, _has_nulls, oid) = (word()?, word()?, word()?);
@@ -251,5 +245,5 @@ fn binary_elements<'a>(fields: &mut Reader<'a>, element: Type) -> Option<Vec<Opt
         -1 => Some(None),
         length => fields.take(length.try_into().ok()?).ok().map(Some),
     };
-    (0..count).map(read).collect()
+    (0..count).take(MAX_ELEMENTS + 1).map(read).collect()
 }

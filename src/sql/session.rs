@@ -278,6 +278,9 @@ impl Session {
             }
             self.simple_statement(statement, count == 1, index + 1 == count, connection)
                 .await?;
+            if index > 0 {
+                tokio::task::consume_budget().await;
+            }
         }
         Ok(())
     }

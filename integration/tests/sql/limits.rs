@@ -45,6 +45,49 @@ fn nesting_is_bounded_and_the_deepest_allowed_runs() {
 }
 
 #[test]
+fn a_short_statement_cannot_make_a_huge_plan() {
+    let mut connection = PRIMARY.connect();
+    let keys = |count| vec!["1"; count].join(", ");
+    for sql in [
+        format!(
+            "select {}1{}",
+            "(select ".repeat(30),
+            " group by 1)".repeat(30)
+        ),
+        format!("select 1 in ({}) group by {}", keys(1000), keys(1000)),
+        format!("select 1 order by {}", keys(1665)),
+    ] {
+        connection.error(&sql).is("54001", "too complex");
+    }
+}
+
+#[test]
+fn values_that_multiply_are_bounded() {
+    let mut connection = PRIMARY.connect();
+    let copies = vec!["t"; 200].join(", ");
+    let array = format!("select array[{copies}] from repeat('a', 10000000) t");
+    connection.error(&array).is("54000", "more than 1 GB");
+    let padded = format!(
+        "select 1 from generate_series(1, 10000) g left join (select {} where false) n on true",
+        vec!["1"; 1600].join(", ")
+    );
+    connection.error(&padded).is("54000", "more than 256 MB");
+    connection
+        .error("select ('{' || repeat('1,', 1000000) || '1}')::int[]")
+        .is("54000", "array size exceeds");
+    let header = [1, 1, 23, 1_000_001, 1].map(u32::to_be_bytes).concat();
+    let nulls = [header, vec![0xFF; 4_000_004]].concat();
+    let messages = [
+        parse("", "select $1::int[]", &[]),
+        bind_as("", "", &[Some(&nulls)], [&[1], &[]]),
+    ];
+    assert_eq!(
+        errors(&mut connection, messages),
+        ["E ERROR 54000 array size exceeds the maximum allowed (1000000)"]
+    );
+}
+
+#[test]
 fn memory_is_bounded() {
     let server = Walrelay::primary().set("max_message_size", "2MB").start();
     let mut connection = server.connect();

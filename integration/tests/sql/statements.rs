@@ -83,6 +83,13 @@ fn what_is_unsupported_is_named() {
 }
 
 #[test]
+fn concat_refuses_a_variadic_array() {
+    PRIMARY
+        .error("select concat(variadic '{a}')")
+        .is("42883", "does not exist");
+}
+
+#[test]
 fn an_error_points_at_its_place() {
     let position = |server: &Endpoint, sql| {
         let error = server.client().simple_query(sql).unwrap_err();

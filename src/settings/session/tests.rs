@@ -76,6 +76,17 @@ fn set_follows_transactions_and_savepoints() {
 }
 
 #[test]
+fn a_savepoint_copies_no_values_and_no_name_is_unbounded() {
+    let mut session = primary();
+    session.set("app.long", "text", false).unwrap();
+    let before = session.explicit("app.long").unwrap().as_ptr();
+    let _savepoint = session.savepoint();
+    session.set("app.other", "text", false).unwrap();
+    assert_eq!(session.explicit("app.long").unwrap().as_ptr(), before);
+    assert!(session.reset(&"a.".repeat(MAX_TEXT_BYTES), true).is_err());
+}
+
+#[test]
 fn a_reload_reaches_what_the_client_did_not_set() {
     let shared = SharedSettings::default();
     let session = connect(&shared, false, &[("wal_sender_timeout", "2s")]).unwrap();

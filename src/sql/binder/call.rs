@@ -43,6 +43,8 @@ fn fit(function: &Function, call: &Call, types: &[Type]) -> Option<Vec<(usize, T
         };
         let parameter = parameters.get(position)?;
         let ty = match parameter.ty {
+            // Its elements would have to be printed one by one.
+            Type::Array(Type::Unknown) if call.variadic => return None,
             Type::Array(element) if parameter.variadic && !call.variadic => *element,
             _ if places.iter().any(|place| place.0 == position) => return None,
             ty => ty,

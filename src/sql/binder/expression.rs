@@ -13,6 +13,9 @@ use crate::sql::types::{Fields, Type};
 use crate::sql::value::Value;
 use crate::sql::{functions, input, unsupported};
 
+/// Such that a plan has room for the longest message, once.
+const STRING_BYTES_PER_NODE: usize = 1100;
+
 pub(super) fn fields_of(record: &Typed) -> PgResult<Fields> {
     match record.ty {
         Type::Record(fields) => Ok(fields),
@@ -80,6 +83,11 @@ pub(super) fn with_exits(parts: Vec<Code>, exit: impl Fn(usize) -> Op) -> Code {
 
 impl<'a> Binder<'a> {
     pub(super) fn expr(&mut self, expr: &'a Expr) -> PgResult<Typed> {
+        // Each binding of a string makes a copy.
+        self.count_nodes(match &expr.node {
+            Node::String(text) => 1 + text.len() / STRING_BYTES_PER_NODE,
+            _ => 1,
+        })?;
         self.depth += 1;
         if self.depth > MAX_DEPTH {
             return Err(too_deep());

@@ -218,7 +218,9 @@ async fn joined(join: &Join, outer: &[Value], machine: &mut Machine<'_>) -> PgRe
             row.truncate(middle);
         }
         if let Some(padding) = join.padding.filter(|_| rows.len() == before) {
-            rows.push(left.into_iter().chain(vec![Value::Null; padding]).collect());
+            row.resize(middle + padding, Value::Null);
+            machine.keep(&row)?;
+            rows.push(row[outer.len()..].to_vec());
         }
     }
     Ok(rows)
