@@ -85,6 +85,8 @@ static FACTS: &[Facts] = facts! {
 const RECORD_OID: u32 = 2249;
 
 impl Type {
+    pub const TEXTS: Type = Type::Array(&Type::Text);
+
     fn facts(self) -> Option<&'static Facts> {
         FACTS.iter().find(|facts| facts.ty == self)
     }

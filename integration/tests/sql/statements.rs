@@ -57,6 +57,28 @@ fn views_have_the_columns_of_their_version() {
 }
 
 #[test]
+fn every_psql_lists_the_databases_of_every_version() {
+    for version in Pg::ALL {
+        let server = Walrelay::primary()
+            .args(&["--pg-version", &version.major.to_string()])
+            .start();
+        for pg in Pg::ALL {
+            let listed = server.psql(pg, "\\l").ok();
+            let starts: Vec<_> = listed
+                .lines()
+                .filter_map(|line| line.split_once("|UTF8|"))
+                .map(|parts| parts.0)
+                .collect();
+            assert_eq!(
+                starts,
+                ["postgres|", "walrelay|"],
+                "{pg:?} on {version:?}: {listed}"
+            );
+        }
+    }
+}
+
+#[test]
 fn what_is_unsupported_is_named() {
     let mut connection = PRIMARY.connect();
     for (sql, what) in [

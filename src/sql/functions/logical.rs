@@ -12,7 +12,7 @@ use crate::sql::context::{Context, Reading};
 use crate::sql::types::Type;
 use crate::sql::value::{Value, row};
 
-const OPTIONS: Type = Type::Array(&Type::Text);
+const OPTIONS: Type = Type::TEXTS;
 const TEXT_CHANGE: Type =
     Type::Record(&(&[("lsn", Type::Lsn), ("xid", Type::Xid), ("data", Type::Text)] as _));
 const BINARY_CHANGE: Type = Type::Record(

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
+use walrelay_proto::values::Encoding;
 use walrelay_proto::{PgError, PgResult, SqlState};
 
 use super::Batches;
@@ -28,6 +29,10 @@ functions! {
     "pg_postmaster_start_time"() -> Timestamp = Immediate(|c, _| Ok(c.node.started.into()));
     "pg_control_system"() -> CONTROL_SYSTEM =
         Immediate(|c, _| Ok(row![c.node.log.layout().system_id as i64].into()));
+    // For psql's `\l`. No role has an OID here.
+    "pg_get_userbyid"(role: Oid) -> Name = Immediate(|_, a| Ok(format!("unknown (OID={})", a[0].int()).into()));
+    "pg_encoding_to_char"(encoding: Int4) -> Name =
+        Immediate(|_, a| Ok(Encoding::from_id(a[0].int() as i32).map_or("", Encoding::name).into()));
 
     "current_setting"(name: Text, missing_ok: Bool = "false") -> Text = Immediate(current_setting);
     #[takes_nulls] "set_config"(name: Text, value: Text, is_local: Bool) -> Text = Immediate(set_config);

@@ -10,6 +10,7 @@ use crate::sql::types::Type;
 use crate::sql::value::{Value, utf8};
 use crate::sql::{input, unsupported};
 
+const TEXTS: Type = Type::TEXTS;
 const ANYTHING: Type = Type::Array(&Type::Unknown);
 /// How many steps a LIKE, which cannot be cancelled, may take beyond two for each byte of text.
 const MAX_LIKE_STEPS: usize = 1_000_000;
@@ -40,6 +41,8 @@ functions! {
     "replace"(text: Text, from: Text, to: Text) -> Text = Immediate(replace);
     "lpad"(text: Text, length: Int4, fill: Text = " ") -> Text = Immediate(lpad);
     "quote_ident"(name: Text) -> Text = Immediate(quote_ident);
+    "array_length"(texts: TEXTS, dimension: Int4) -> Int4 = Immediate(array_length);
+    "array_to_string"(texts: TEXTS, separator: Text) -> Text = Immediate(array_to_string);
     "encode"(bytes: Bytea, format: Text) -> Text = Immediate(encode);
     "decode"(text: Text, format: Text) -> Bytea = Immediate(decode);
     "convert_to"(text: Text, encoding: Name) -> Bytea = Immediate(convert);
@@ -205,6 +208,20 @@ fn quote_ident(context: &mut Context, args: &[Value]) -> PgResult<Value> {
     let mut quoted = Vec::new();
     quote_identifier(args[0].bytes(), context.version(), &mut quoted);
     Ok(quoted.into())
+}
+
+fn array_length(_: &mut Context, args: &[Value]) -> PgResult<Value> {
+    let length = args[0].list().len();
+    Ok((length > 0 && args[1].int() == 1)
+        .then(|| count(length))
+        .into())
+}
+
+fn array_to_string(context: &mut Context, args: &[Value]) -> PgResult<Value> {
+    let present = args[0].list().iter().filter_map(Value::present);
+    let (parts, separator): (Vec<_>, _) = (present.map(Value::bytes).collect(), args[1].bytes());
+    context.check_length(parts.iter().map(|part| part.len() + separator.len()).sum())?;
+    Ok(parts.join(separator).into())
 }
 
 fn unknown_encoding(name: &str) -> PgError {

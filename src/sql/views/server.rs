@@ -107,9 +107,14 @@ pub static SETTINGS: View = View {
     },
 };
 
+/// Every version has all that any psql reads for `\l`, so that an older psql can ask too.
 pub static DATABASES: View = View {
     name: "pg_database",
-    columns: columns! { oid: Oid, datname: Name, encoding: Int4, datistemplate: Bool, datallowconn: Bool },
+    columns: columns! {
+        oid: Oid, datname: Name, encoding: Int4, datistemplate: Bool, datallowconn: Bool,
+        datlocprovider: Text, datcollate: Text, datctype: Text,
+        datdba: Oid, datlocale: Text, daticulocale: Text, daticurules: Text, datacl: TEXTS,
+    },
     rows: |context| {
         let databases = match &context.node.source {
             Source::Primary { databases, .. } => databases.list(),
@@ -120,9 +125,12 @@ pub static DATABASES: View = View {
                 ));
             }
         };
-        Ok(databases
-            .into_iter()
-            .map(|(name, oid)| row![oid, name, UTF8, false, true])
-            .collect())
+        let describe = |(name, oid)| {
+            let mut row = row![oid, name, UTF8, false, true, "c", "C", "C"];
+            // There are no owners, locales or grants.
+            row.resize(DATABASES.columns.len(), Value::Null);
+            row
+        };
+        Ok(databases.into_iter().map(describe).collect())
     },
 };

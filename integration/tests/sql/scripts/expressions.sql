@@ -156,3 +156,6 @@ select (select 1, 2)
 select g, (select count(*) from generate_series(1, g)), count(*) from generate_series(1, 2) g group by g order by 1
 select count(*), sum(n) from (select g n from generate_series(1, 3000) g limit 2000) s
 (select 1)
+select array_length(array['a', null], 1), array_length(array['a'], 2), array_length('{}'::text[], 1)
+select array_to_string(array['a', null, '', 'b'], ', '), array_to_string('{}'::text[], ','), array_to_string(array['a'], null)
+select pg_encoding_to_char(6), pg_encoding_to_char(8), pg_encoding_to_char(-1), pg_get_userbyid(1)
