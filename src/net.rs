@@ -28,6 +28,7 @@ const MAX_IDLE_BUFFER_BYTES: usize = 256 * 1024;
 /// Enough for any SASL message, and little enough to grant a stranger.
 const LOGIN_MESSAGE_BYTES: usize = 16 * 1024;
 const MAX_SLICES_PER_WRITE: usize = 64;
+const LOST: &str = "connection to client lost";
 
 /// What ended a wait in both directions.
 pub enum Progress {
@@ -52,14 +53,13 @@ pub struct Connection {
 
 /// The error for a connection that is gone. See [`is_disconnect`].
 pub fn lost(cause: impl std::fmt::Display) -> PgError {
-    let message = format!("connection to client lost: {cause}");
+    let message = format!("{LOST}: {cause}");
     PgError::fatal(SqlState::CONNECTION_FAILURE, message)
 }
 
 /// Whether `error` only says that the client left, which is no fault and has nobody to go to.
 pub fn is_disconnect(error: &PgError) -> bool {
-    error.code == SqlState::CONNECTION_FAILURE
-        && error.message.starts_with("connection to client lost")
+    error.code == SqlState::CONNECTION_FAILURE && error.message.starts_with(LOST)
 }
 
 impl Connection {
@@ -154,17 +154,11 @@ impl Connection {
         if self.input.capacity() - self.input.len() < BUFFER_BYTES / 2 {
             self.input.reserve(BUFFER_BYTES);
         }
-        Poll::Ready(
-            match ready!(poll_read_buf(
-                Pin::new(&mut self.stream),
-                cx,
-                &mut self.input
-            )) {
-                Ok(0) => Err(lost("it was closed")),
-                Ok(_) => Ok(()),
-                Err(error) => Err(lost(error)),
-            },
-        )
+        poll_read_buf(Pin::new(&mut self.stream), cx, &mut self.input).map(|read| match read {
+            Ok(0) => Err(lost("it was closed")),
+            Ok(_) => Ok(()),
+            Err(error) => Err(lost(error)),
+        })
     }
 
     /// Where messages are appended, to be written by the next flush.
@@ -272,7 +266,11 @@ impl Connection {
 
     /// Writes and reads at once, so that neither side can block the other by not reading. With no
     /// output this is a read.
-    pub fn poll_progress(&mut self, cx: &mut Context<'_>) -> Poll<PgResult<Progress>> {
+    pub async fn progress(&mut self) -> PgResult<Progress> {
+        poll_fn(|cx| self.poll_progress(cx)).await
+    }
+
+    fn poll_progress(&mut self, cx: &mut Context<'_>) -> Poll<PgResult<Progress>> {
         let had_output = self.has_output();
         // Reading comes first, so that a stream that never blocks still hears its consumer.
         if let Poll::Ready(frame) = self.poll_read(cx) {
@@ -282,10 +280,6 @@ impl Connection {
             return Poll::Pending;
         }
         self.poll_flush(cx).map_ok(|()| Progress::Flushed)
-    }
-
-    pub async fn progress(&mut self) -> PgResult<Progress> {
-        poll_fn(|cx| self.poll_progress(cx)).await
     }
 
     /// Writes what is left and ends the connection in good order.

@@ -16,7 +16,7 @@ mod units;
 
 pub use file::read_text;
 pub use kinds::{LogFormat, LogLevel, SynchronousCommit, parse_bool};
-pub use session::{Savepoint, ServerFacts, SessionSettings, Shown};
+pub use session::{Savepoint, ServerFacts, SessionSettings};
 pub use shared::{SharedSettings, Sources};
 pub use standby_names::{Method, StandbyNames};
 pub use table::{SETTINGS, Settings};

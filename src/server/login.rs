@@ -12,7 +12,7 @@ use crate::catalog::ADMIN_DATABASE;
 use crate::net::{self, Connection};
 use crate::node::{Node, Phase, Source};
 use crate::pgclient::Upstream;
-use crate::settings::{ServerFacts, SessionSettings};
+use crate::settings::{ServerFacts, SessionSettings, parse_bool};
 
 /// PostgreSQL cuts longer user and database names to this.
 const MAX_NAME_BYTES: usize = 63;
@@ -83,15 +83,7 @@ async fn admit(
     asked: ProtocolVersion,
     mut parameters: Parameters,
 ) -> PgResult<Login> {
-    let version = match asked {
-        _ if asked >= ProtocolVersion::V3_2 => ProtocolVersion::V3_2,
-        _ => asked,
-    };
-    let extensions = parameters.extract_if(.., |(name, _)| name.starts_with("_pq_."));
-    let extensions: Vec<_> = extensions.map(|(name, _)| name).collect();
-    if version != asked || !extensions.is_empty() {
-        reply::negotiate_protocol_version(client.out(), version, &extensions);
-    }
+    let version = negotiate(client, asked, &mut parameters);
     let mut who = identify(client, &parameters)?;
     refuse_if_closing(node)?;
 
@@ -107,18 +99,7 @@ async fn admit(
             }
         }
     }
-    let layout = node.log.layout();
-    let facts = ServerFacts {
-        version: layout.version,
-        segment_size: layout.segment_size.bytes(),
-        user: who.user.clone(),
-        is_superuser: identity.rights.admin,
-        relay: node.upstream().is_some(),
-        reported: node
-            .upstream()
-            .map(Upstream::parameters)
-            .unwrap_or_default(),
-    };
+    let facts = server_facts(node, &who, &identity);
     let settings = SessionSettings::new(node.settings.clone(), facts, &parameters)?;
 
     let shared = node.settings.get();
@@ -151,6 +132,39 @@ async fn admit(
     })
 }
 
+/// The version to speak. The client is told if that is not all that it asked for.
+fn negotiate(
+    client: &mut Connection,
+    asked: ProtocolVersion,
+    parameters: &mut Parameters,
+) -> ProtocolVersion {
+    let version = match asked {
+        _ if asked >= ProtocolVersion::V3_2 => ProtocolVersion::V3_2,
+        _ => asked,
+    };
+    let extensions = parameters.extract_if(.., |(name, _)| name.starts_with("_pq_."));
+    let extensions: Vec<_> = extensions.map(|(name, _)| name).collect();
+    if version != asked || !extensions.is_empty() {
+        reply::negotiate_protocol_version(client.out(), version, &extensions);
+    }
+    version
+}
+
+fn server_facts(node: &Node, who: &Client, identity: &Identity) -> ServerFacts {
+    let layout = node.log.layout();
+    ServerFacts {
+        version: layout.version,
+        segment_size: layout.segment_size.bytes(),
+        user: who.user.clone(),
+        is_superuser: identity.rights.admin,
+        relay: node.upstream().is_some(),
+        reported: node
+            .upstream()
+            .map(Upstream::parameters)
+            .unwrap_or_default(),
+    }
+}
+
 fn refuse_if_closing(node: &Node) -> PgResult<()> {
     match *node.phase.borrow() {
         Phase::Running => Ok(()),
@@ -172,12 +186,13 @@ fn identify(client: &Connection, parameters: &Parameters) -> PgResult<Client> {
             "no PostgreSQL user name specified in startup packet",
         )
     })?;
-    let kind = match get("replication").map(str::to_ascii_lowercase).as_deref() {
-        None | Some("false" | "f" | "off" | "no" | "n" | "0") => ConnectionKind::Sql,
-        Some("true" | "t" | "on" | "yes" | "y" | "1") => ConnectionKind::Physical,
-        Some("database") => ConnectionKind::Logical,
-        Some(other) => {
-            let message = format!("invalid value for parameter \"replication\": \"{other}\"");
+    let replication = get("replication").unwrap_or("false");
+    let kind = match parse_bool(replication) {
+        Some(false) => ConnectionKind::Sql,
+        Some(true) => ConnectionKind::Physical,
+        None if replication.eq_ignore_ascii_case("database") => ConnectionKind::Logical,
+        None => {
+            let message = format!("invalid value for parameter \"replication\": \"{replication}\"");
             return Err(PgError::new(SqlState::INVALID_PARAMETER_VALUE, message)
                 .with_hint("Valid values are: \"false\", 0, \"true\", 1, \"database\"."));
         }

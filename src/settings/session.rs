@@ -31,10 +31,9 @@ pub struct ServerFacts {
     pub reported: Vec<(String, String)>,
 }
 
-/// A row of `SHOW ALL` and `pg_settings`.
+/// A row of `pg_settings`.
 pub struct Shown {
     pub name: &'static str,
-    pub value: String,
     /// The value as a bare number of `unit`, where there is one.
     pub setting: String,
     pub unit: Option<&'static str>,
@@ -160,8 +159,7 @@ impl SessionSettings {
             let (value, unit) = (self.server_value(setting), (setting.unit)());
             Shown {
                 name: setting.name,
-                setting: unit.and_then(|u| u.bare(&value)).unwrap_or(value.clone()),
-                value,
+                setting: unit.and_then(|u| u.bare(&value)).unwrap_or(value),
                 unit: unit.map(Unit::name),
                 vartype: (setting.vartype)(),
                 context: match setting.scope {
@@ -174,7 +172,6 @@ impl SessionSettings {
         });
         let client = PARAMETERS.iter().map(|parameter| Shown {
             name: parameter.name,
-            value: self.value(parameter).into(),
             setting: self.value(parameter).into(),
             unit: None,
             vartype: "string",
@@ -236,6 +233,12 @@ impl SessionSettings {
         }
         self.changed();
         Ok(())
+    }
+
+    /// Whether `name` is one of walrelay's parameters that a connection can set for itself.
+    pub fn is_per_connection(name: &str) -> bool {
+        client::find(name).is_some_and(|parameter| !matches!(parameter.rule, Rule::Fixed))
+            || Setting::find(name).is_some_and(|setting| setting.scope == Scope::Session)
     }
 
     fn check_settable(&self, name: &str) -> PgResult<()> {

@@ -92,7 +92,7 @@ impl Numeric {
         self.to_string().parse().unwrap_or(f64::NAN)
     }
 
-    pub fn is_negative(self) -> bool {
+    fn is_negative(self) -> bool {
         self.units < 0
     }
 

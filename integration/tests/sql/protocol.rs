@@ -10,9 +10,17 @@ fn exchanges(from: &str) -> Vec<Messages> {
     let series = format!("select g from generate_series(1, $1::int) g, (select count(*) {from}) c");
     let sum = format!("select $1 + 1, $2::text, count(*) < 0 {from}");
     let failing = format!("select 1 / (count(*) * 0 + $1) {from}");
-    let and_sync = |messages: Messages| [messages, vec![SYNC]].concat();
+    [
+        statements(&sum),
+        portals(&series),
+        failures(&sum, &failing, &series),
+    ]
+    .concat()
+}
+
+fn statements(sum: &str) -> Vec<Messages> {
     vec![
-        vec![parse("sum", &sum, &[]), describe("Ssum"), FLUSH, SYNC],
+        vec![parse("sum", sum, &[]), describe("Ssum"), FLUSH, SYNC],
         vec![
             bind("", "sum", &["1", "é"]),
             describe("P"),
@@ -26,7 +34,7 @@ fn exchanges(from: &str) -> Vec<Messages> {
             execute("", 0),
             SYNC,
         ],
-        vec![parse("sum", &sum, &[]), bind("", "sum", &["1", "a"]), SYNC],
+        vec![parse("sum", sum, &[]), bind("", "sum", &["1", "a"]), SYNC],
         vec![bind("", "sum", &["1"]), SYNC],
         vec![bind("", "sum", &["x", "a"]), execute("", 0), SYNC],
         vec![
@@ -80,9 +88,14 @@ fn exchanges(from: &str) -> Vec<Messages> {
             bind("", "", &[]),
             SYNC,
         ],
-        // Portals last as long as their transaction.
+    ]
+}
+
+/// Portals last as long as their transaction.
+fn portals(series: &str) -> Vec<Messages> {
+    vec![
         vec![
-            parse("series", &series, &[]),
+            parse("series", series, &[]),
             bind("p", "series", &["3"]),
             execute("p", 2),
             execute("p", 1),
@@ -115,12 +128,18 @@ fn exchanges(from: &str) -> Vec<Messages> {
         ],
         pipeline(&["rollback"]),
         vec![query("deallocate series"), bind("", "series", &["1"]), SYNC],
-        // An error undoes and skips all up to Sync.
+    ]
+}
+
+/// An error undoes and skips all up to Sync.
+fn failures(sum: &str, failing: &str, series: &str) -> Vec<Messages> {
+    let and_sync = |messages: Messages| [messages, vec![SYNC]].concat();
+    vec![
         and_sync(
             [
                 run("set application_name = lost", &[]),
-                run(&sum, &["1", "a"]),
-                run(&failing, &["0"]),
+                run(sum, &["1", "a"]),
+                run(failing, &["0"]),
                 run("select 3", &[]),
             ]
             .concat(),
@@ -137,14 +156,14 @@ fn exchanges(from: &str) -> Vec<Messages> {
             [
                 run("begin", &[]),
                 run("savepoint a", &[]),
-                run(&failing, &["0"]),
+                run(failing, &["0"]),
             ]
             .concat(),
         ),
         pipeline(&["select 1"]),
         pipeline(&["rollback to a", "select 1", "commit"]),
         vec![
-            parse("kept", &series, &[]),
+            parse("kept", series, &[]),
             SYNC,
             query("discard all"),
             bind("", "kept", &["1"]),

@@ -91,8 +91,26 @@ enum Destination {
     Upstream(Vec<Option<String>>),
 }
 
-fn mixed(name: &str) -> String {
+fn why_local(name: &str) -> String {
     format!("A query that uses {name} runs on the relay, so it can use nothing of the upstream's.")
+}
+
+fn mixed_statements(reason: Option<&str>) -> PgError {
+    let message = "a query cannot mix statements for the relay and for its upstream";
+    let error =
+        PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message).with_hint("Send them separately.");
+    match reason {
+        Some(name) => error.with_detail(why_local(name)),
+        None => error,
+    }
+}
+
+fn alter_system_refused() -> PgError {
+    let message = "ALTER SYSTEM is not passed through a relay";
+    PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message).with_hint(
+        "Connect to the database \"walrelay\" to change the relay's settings, \
+         or to the upstream itself to change its.",
+    )
 }
 
 impl Session {
@@ -139,7 +157,7 @@ impl Session {
                             if error.code == SqlState::FEATURE_NOT_SUPPORTED
                                 && error.position.is_some() =>
                         {
-                            error.with_detail(mixed(&name))
+                            error.with_detail(why_local(&name))
                         }
                         _ => error,
                     })?
@@ -193,23 +211,13 @@ impl Session {
                 {
                     both = true
                 }
-                Route::AlterSystem => {
-                    return Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, "ALTER SYSTEM is not passed through a relay")
-                        .with_hint("Connect to the database \"walrelay\" to change the relay's settings, or to the upstream itself to change its."));
-                }
+                Route::AlterSystem => return Err(alter_system_refused()),
                 _ => remote = true,
             }
             shared.push(both.then(|| statement.to_owned()));
         }
         if local && remote {
-            let error = PgError::new(
-                SqlState::FEATURE_NOT_SUPPORTED,
-                "a query cannot mix statements for the relay and for its upstream",
-            );
-            let error = error.with_hint("Send them separately.");
-            return Err(reason
-                .into_iter()
-                .fold(error, |error, name| error.with_detail(mixed(&name))));
+            return Err(mixed_statements(reason.as_deref()));
         }
         // With a link, one round trip serves a simple query that only changes shared state.
         let forward = remote || (simple && !local && !shared.is_empty() && self.link().is_some());
@@ -224,18 +232,18 @@ impl Session {
     /// are the upstream's business alone.
     fn can_assign(&mut self, assignments: &[Assignment]) -> bool {
         assignments.iter().all(|(name, values)| {
+            if !SessionSettings::is_per_connection(name)
+                || name.to_ascii_lowercase().starts_with("transaction_")
+            {
+                return false;
+            }
             let context = &mut self.context;
-            let settable = context.settings.show_all().iter().any(|setting| {
-                setting.context == "user"
-                    && setting.name.eq_ignore_ascii_case(name)
-                    && !setting.name.starts_with("transaction_")
-            });
             let before = context.settings.savepoint();
             let tried = utility::joined(context, name, values.as_deref())
                 .and_then(|value| context.set(name, value.as_deref(), false))
                 .and_then(|()| context.printer().style().map(drop));
             context.settings.rollback_to(&before);
-            settable && tried.is_ok()
+            tried.is_ok()
         })
     }
 
@@ -367,7 +375,6 @@ impl Session {
             return Ok(());
         };
         let deferred_bytes: usize = relay.deferred.iter().map(|sql| sql.len()).sum();
-
         if relay.link.is_none() && deferred_bytes < MAX_DEFERRED_BYTES {
             if relay.deferred.is_empty() {
                 relay.deferred = settings_sql;
