@@ -21,13 +21,19 @@ use crate::settings::SessionSettings;
 /// PostgreSQL's limit. It bounds the keys of GROUP BY and of ORDER BY too.
 const MAX_COLUMNS: usize = 1664;
 /// `GROUP BY 1` and `(record).*` bind an expression more than once, so with subqueries a short text
-/// can make a plan of any size. This bounds it, in nodes of expressions.
+/// can make a plan of any size. These bound it.
 const MAX_PLAN_NODES: usize = 1_000_000;
+const MAX_CONSTANT_BYTES: usize = 1 << 30;
 /// What a SELECT counts as, beyond its expressions.
 const QUERY_NODES: usize = 1000;
 
-/// The plan, and the types of its parameters.
-///
+pub struct Bound {
+    pub query: Query,
+    pub parameters: Vec<Type>,
+    /// Roughly the length of a text that would spell out the whole plan.
+    pub size_bytes: usize,
+}
+
 /// `declared` is `None` where there can be no parameters. `settings` only serve to read constants
 /// of the types that do not depend on them.
 pub fn bind(
@@ -35,7 +41,7 @@ pub fn bind(
     declared: Option<&[Type]>,
     version: PgVersion,
     settings: &SessionSettings,
-) -> PgResult<(Query, Vec<Type>)> {
+) -> PgResult<Bound> {
     let mut binder = Binder {
         version,
         settings,
@@ -44,6 +50,7 @@ pub fn bind(
         levels: Vec::new(),
         depth: 0,
         nodes: 0,
+        constant_bytes: 0,
     };
     let query = binder.query(select)?;
     let parameters = binder.parameters.unwrap_or_default();
@@ -51,7 +58,11 @@ pub fn bind(
         let message = format!("could not determine data type of parameter ${}", index + 1);
         return Err(PgError::new(SqlState::INDETERMINATE_DATATYPE, message));
     }
-    Ok((query, parameters))
+    Ok(Bound {
+        query,
+        parameters,
+        size_bytes: binder.nodes + binder.constant_bytes,
+    })
 }
 
 struct Binder<'a> {
@@ -64,6 +75,7 @@ struct Binder<'a> {
     levels: Vec<Level<'a>>,
     depth: usize,
     nodes: usize,
+    constant_bytes: usize,
 }
 
 struct InScope {
@@ -118,17 +130,19 @@ impl<'a> Binder<'a> {
             .expect("expressions are bound within a query")
     }
 
-    fn count_nodes(&mut self, nodes: usize) -> PgResult<()> {
+    /// Accounts for more of the plan.
+    fn grow(&mut self, nodes: usize, constant_bytes: usize) -> PgResult<()> {
         self.nodes += nodes;
-        if self.nodes > MAX_PLAN_NODES {
-            let detail = format!("A plan may have {MAX_PLAN_NODES} nodes.");
+        self.constant_bytes += constant_bytes;
+        if self.nodes > MAX_PLAN_NODES || self.constant_bytes > MAX_CONSTANT_BYTES {
+            let detail = format!("A plan may have {MAX_PLAN_NODES} nodes, and 1 GB of constants.");
             return Err(too_complex(detail));
         }
         Ok(())
     }
 
     fn query(&mut self, select: &'a Select) -> PgResult<Query> {
-        self.count_nodes(QUERY_NODES)?;
+        self.grow(QUERY_NODES, 0)?;
         let start = self.columns.len();
         self.levels.push(Level {
             start,

@@ -21,8 +21,8 @@ const MAX_LABEL_BYTES: usize = 1023;
 pub struct Statement {
     /// The start of its text.
     pub label: Arc<str>,
-    /// The length of its text, which stands for its memory.
-    pub text_bytes: usize,
+    /// What stands for its memory: the length of its text, or the size of its plan if that is more.
+    pub size_bytes: usize,
     pub action: Action,
     /// Its whole text, if a relay must run it upstream too.
     pub shared: Option<Arc<str>>,
@@ -53,20 +53,21 @@ impl Statement {
             binder::bind(select, declared, context.version(), &context.settings)
         };
         let mut parameters = declared.unwrap_or_default().to_vec();
+        let mut size_bytes = text.len();
         let action = match parsed {
             None => Action::Empty,
             Some(ast::Statement::Transaction(control)) => Action::Transaction(control),
             Some(ast::Statement::Select(select)) => {
                 context.transaction.require_not_failed()?;
-                let query;
-                (query, parameters) = bind(&select)?;
-                Action::Select(query)
+                let bound = bind(&select)?;
+                (parameters, size_bytes) = (bound.parameters, size_bytes.max(bound.size_bytes));
+                Action::Select(bound.query)
             }
             Some(ast::Statement::Show(name)) => {
                 context.transaction.require_not_failed()?;
                 Action::Show(match (name, parser::parse(SHOW_ALL)?.pop()) {
                     (Some(name), _) => show(context.settings.show(&name)?.0),
-                    (None, Some((ast::Statement::Select(all), _))) => bind(&all)?.0,
+                    (None, Some((ast::Statement::Select(all), _))) => bind(&all)?.query,
                     _ => unreachable!("SHOW ALL is a SELECT"),
                 })
             }
@@ -76,7 +77,7 @@ impl Statement {
         let shared = (context.upstream().is_some() && both()).then(|| text.into());
         Ok(Statement {
             label: label(text),
-            text_bytes: text.len(),
+            size_bytes,
             shared,
             action,
             parameters,

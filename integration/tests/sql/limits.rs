@@ -59,6 +59,14 @@ fn a_short_statement_cannot_make_a_huge_plan() {
     ] {
         connection.error(&sql).is("54001", "too complex");
     }
+    let repeated = format!("select '{}' group by {}", "a".repeat(10_000), keys(1000));
+    assert_eq!(
+        errors(
+            &mut connection,
+            ["a", "b"].map(|name| parse(name, &repeated, &[]))
+        ),
+        ["E ERROR 54000 a connection's prepared statements may take 16 MB"]
+    );
 }
 
 #[test]

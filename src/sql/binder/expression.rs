@@ -13,9 +13,6 @@ use crate::sql::types::{Fields, Type};
 use crate::sql::value::Value;
 use crate::sql::{functions, input, unsupported};
 
-/// Such that a plan has room for the longest message, once.
-const STRING_BYTES_PER_NODE: usize = 1100;
-
 pub(super) fn fields_of(record: &Typed) -> PgResult<Fields> {
     match record.ty {
         Type::Record(fields) => Ok(fields),
@@ -83,11 +80,7 @@ pub(super) fn with_exits(parts: Vec<Code>, exit: impl Fn(usize) -> Op) -> Code {
 
 impl<'a> Binder<'a> {
     pub(super) fn expr(&mut self, expr: &'a Expr) -> PgResult<Typed> {
-        // Each binding of a string makes a copy.
-        self.count_nodes(match &expr.node {
-            Node::String(text) => 1 + text.len() / STRING_BYTES_PER_NODE,
-            _ => 1,
-        })?;
+        self.grow(1, 0)?;
         self.depth += 1;
         if self.depth > MAX_DEPTH {
             return Err(too_deep());
@@ -123,7 +116,10 @@ impl<'a> Binder<'a> {
         Ok(match &expr.node {
             Node::Null => Typed::constant(Value::Null, Type::Unknown, at),
             Node::Bool(value) => Typed::constant((*value).into(), Type::Bool, at),
-            Node::String(text) => Typed::constant(text.as_str().into(), Type::Unknown, at),
+            Node::String(text) => {
+                self.grow(0, text.len())?;
+                Typed::constant(text.as_str().into(), Type::Unknown, at)
+            }
             Node::Number(digits) => number(digits, at)?,
             Node::Parameter(number) => self.parameter(*number, at)?,
             Node::Column { table, name } => {
@@ -201,8 +197,10 @@ impl<'a> Binder<'a> {
             ([Op::Constant(Value::Null)], _) => {}
             ([Op::Constant(constant)], Type::Unknown) if !input::depends_on_settings(to) => {
                 if let Value::Bytes(text) = std::mem::take(constant) {
+                    let counted = text.len();
                     let value = input::from_text(text, to, self.settings);
                     *constant = value.map_err(|error| error.with_position(at + 1))?;
+                    self.grow(0, constant.heap_bytes().saturating_sub(counted))?;
                 }
             }
             (&mut [Op::Parameter(index)], Type::Unknown) => {

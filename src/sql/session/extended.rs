@@ -16,7 +16,7 @@ use crate::sql::types::Type;
 use crate::sql::value::{Value, utf8};
 use crate::sql::{input, parser, unsupported};
 
-/// The text that a connection's named statements may add up to, each counting 1 kB at least.
+/// The size that a connection's named statements may add up to, each counting 1 kB at least.
 const MAX_PREPARED_BYTES: usize = 16 << 20;
 const MIN_STATEMENT_BYTES: usize = 1 << 10;
 const MAX_PORTALS: usize = 100;
@@ -68,7 +68,7 @@ impl Statements {
     }
 
     fn insert(&mut self, name: &[u8], statement: Arc<Statement>) -> PgResult<()> {
-        let bytes = (name.len() + statement.text_bytes).max(MIN_STATEMENT_BYTES);
+        let bytes = (name.len() + statement.size_bytes).max(MIN_STATEMENT_BYTES);
         if name.is_empty() {
             self.unnamed = Some(statement);
         } else if self.named.contains_key(name) {
@@ -195,7 +195,7 @@ impl Session {
         // There is only one unnamed portal, so `max_message_size` bounds what was sent for it.
         let carried = match bind.portal {
             b"" => 0,
-            _ => body.len() + statement.text_bytes,
+            _ => body.len() + statement.size_bytes,
         };
         let (others, mut array_bytes) = (self.portal_bytes(), 0);
         for (index, (bytes, &ty)) in bind.parameters.zip(&statement.parameters).enumerate() {
