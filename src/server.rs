@@ -11,14 +11,14 @@ mod listener;
 mod login;
 mod metrics;
 
+use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
-use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 use walrelay_proto::PgVersion;
@@ -63,19 +63,30 @@ pub struct Ready {
     pub relay: bool,
 }
 
+struct StopSignals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl StopSignals {
+    fn new() -> io::Result<StopSignals> {
+        Ok(StopSignals {
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+        })
+    }
+
+    async fn requested(&mut self) {
+        tokio::select! {
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
+        }
+    }
+}
+
 /// Runs until SIGTERM or SIGINT, or until the log fails.
 pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyhow::Result<()> {
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
-    let mut hangup = signal(SignalKind::hangup())?;
-    let mut stop_requested = async || {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    };
+    let (mut stop, mut hangup) = (StopSignals::new()?, signal(SignalKind::hangup())?);
 
     // What can be wrong with the command line comes first, so that it leaves no directory behind.
     let conninfo = options.upstream.as_deref().map(Conninfo::parse).transpose();
@@ -84,7 +95,7 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
     let access = Access::new(options.settings.clone(), options.trust, mode)?;
     access.check_listen(options.listen)?;
     let clients = listener::bind(options.listen, "--listen")?;
-    let metrics: TcpListener = listener::bind(options.metrics_listen, "--metrics-listen")?;
+    let metrics = listener::bind(options.metrics_listen, "--metrics-listen")?;
     let _lock = data_dir::lock(&options.data_dir)?;
     let (metrics_listen, opened) = (metrics.local_addr()?, Arc::new(OnceLock::new()));
     tokio::spawn(http::serve(metrics, opened.clone()));
@@ -93,7 +104,7 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
         None => data_dir::prepare_primary(&dir, options.pg_version, &options.settings.get())?,
         Some(upstream) => tokio::select! {
             prepared = data_dir::prepare_relay(&dir, upstream, &options.settings) => prepared?,
-            () = stop_requested() => return Ok(()),
+            () = stop.requested() => return Ok(()),
         },
     }
     let node = open(dir, options.settings, access, upstream.clone()).await?;
@@ -108,13 +119,18 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
     };
     let connections = Connections::accept(clients, node.clone());
     let upkeep = tokio::spawn(keep_up(node.clone()));
-    let flushed = node.log.flushed();
-    tracing::info!(mode = %node.log.mode(), lsn = %flushed.lsn, listen = %ready.listen, metrics = %ready.metrics_listen, "ready to accept connections");
+    tracing::info!(
+        mode = %node.log.mode(),
+        lsn = %node.log.flushed().lsn,
+        listen = %ready.listen,
+        metrics = %ready.metrics_listen,
+        "ready to accept connections"
+    );
     on_ready(ready);
 
     loop {
         tokio::select! {
-            () = stop_requested() => break,
+            () = stop.requested() => break,
             _ = hangup.recv() => node.reload().await,
             error = failure(&node.log) => {
                 return Err(error).context("stopping, since the log cannot be trusted until it has been recovered");
@@ -127,7 +143,7 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
     }
     tokio::select! {
         () = drain(&node, &connections) => {}
-        () = stop_requested() => tracing::info!("no longer waiting for consumers"),
+        () = stop.requested() => tracing::info!("no longer waiting for consumers"),
     }
     connections.end_all(Instant::now() + GOODBYE_TIMEOUT).await;
     upkeep.abort();
