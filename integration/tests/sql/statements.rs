@@ -91,6 +91,7 @@ fn what_is_unsupported_is_named() {
         ("select md5('a')", "function md5"),
         ("select '1'::jsonb", "type \"jsonb\""),
         ("select 'a' ~ 'b'", "operator ~"),
+        ("select 1 operator(pg_catalog.+) 1", "OPERATOR"),
         (
             "select 1 from pg_settings full join pg_database on true",
             "FULL JOIN",

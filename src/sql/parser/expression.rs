@@ -113,7 +113,12 @@ impl Parser<'_> {
             [token, ..] if is_among(token, "is isnull notnull") => Precedence::Is,
             [token, ..] if is_among(token, LIKE) => Precedence::Like,
             [not, token, ..] if not.is("not") && is_among(token, LIKE) => Precedence::Like,
-            _ if self.sees("collate") || self.sees("at time zone") => Precedence::Cast,
+            _ if ["collate", "at time zone", "operator ("]
+                .iter()
+                .any(|words| self.sees(words)) =>
+            {
+                Precedence::Cast
+            }
             _ => return None,
         })
     }
@@ -147,7 +152,7 @@ impl Parser<'_> {
                 Expr::new(Node::Cast(self.type_name()?), vec![left], at)
             }
             Precedence::Cast => {
-                self.refuse(&["COLLATE", "AT TIME ZONE"])?;
+                self.refuse(&["COLLATE", "AT TIME ZONE", "OPERATOR"])?;
                 Err(self.unsupported("an array subscript"))
             }
             _ => self.binary(left, level),
