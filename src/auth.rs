@@ -4,6 +4,7 @@
 //! relay more easily than into its upstream.
 
 mod access;
+mod accounts;
 pub mod certificate;
 mod rights;
 pub mod scram;
@@ -11,3 +12,13 @@ pub mod users;
 
 pub use access::{Access, Mode};
 pub use rights::{Databases, Identity, Rights, ScramKeys};
+
+/// What an Authentication message asks for.
+pub mod request {
+    pub const OK: u32 = 0;
+    pub const CLEARTEXT: u32 = 3;
+    pub const MD5: u32 = 5;
+    pub const SASL: u32 = 10;
+    pub const SASL_CONTINUE: u32 = 11;
+    pub const SASL_FINAL: u32 = 12;
+}

@@ -7,15 +7,13 @@ mod connect;
 mod conninfo;
 mod login;
 mod passfile;
+mod socket;
 mod syntax;
 mod tls;
 mod upstream;
 mod wire;
 
-pub use client::{
-    CancelToken, Client, Row, field, parse_error, quote_ident, quote_literal, unexpected,
-};
-pub use connect::{ConnectOptions, Login, learn_verifier};
-pub use conninfo::{Conninfo, Host, Password, SslMode, Target};
+pub use client::{Client, Row, field, parse_error, quote_ident, quote_literal, unexpected};
+pub use connect::{ConnectOptions, learn_verifier};
+pub use conninfo::{Conninfo, Host, Password, Target};
 pub use upstream::{Link, LinkState, Upstream};
-pub use wire::Wire;

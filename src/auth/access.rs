@@ -1,23 +1,22 @@
-//! The rules of entry, and the login exchange.
+//! The rules of entry: who is trusted, who needs a password, and TLS.
 //!
-//! An unknown user goes through the same exchange as a known one and gets the same error as a
-//! wrong password; only the server's log tells them apart.
+//! A reload replaces the rules as a whole, and each login is judged by one set of them.
 
-use std::collections::HashMap;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
 use rustls::ServerConfig;
 use tokio_rustls::TlsAcceptor;
 use walrelay_proto::wire::reply;
-use walrelay_proto::{PgError, PgResult, Reader, SqlState};
+use walrelay_proto::{PgError, PgResult, SqlState};
 
+use super::accounts::Accounts;
 use super::certificate::{self, Certificate};
-use super::scram::{self, Salt, Verifier};
+use super::scram::{Salt, Verifier};
 use super::users::{User, UsersFile};
-use super::{Identity, Rights};
+use super::{Identity, Rights, request};
 use crate::net::Connection;
 use crate::settings::{Settings, SharedSettings};
 
@@ -54,12 +53,6 @@ enum Gate {
     Open,
     Loopback,
     Password(Arc<Accounts>),
-}
-
-struct Accounts {
-    users: HashMap<String, User>,
-    /// Decoys derive from the first user, so that they outlast restarts as real salts do.
-    model: Verifier,
 }
 
 #[derive(Clone)]
@@ -170,7 +163,7 @@ impl Access {
                 accounts.challenge(client, user, hash).await?
             }
         };
-        reply::authentication(client.out(), 0, &[]);
+        reply::authentication(client.out(), request::OK, &[]);
         Ok(identity)
     }
 }
@@ -212,7 +205,7 @@ impl Rules {
 }
 
 impl Tls {
-    fn load(chain: &std::path::Path, key: &std::path::Path) -> PgResult<Tls> {
+    fn load(chain: &Path, key: &Path) -> PgResult<Tls> {
         let chain = certificate::load_chain(chain)?;
         let certificate_hash = Certificate::parse(&chain[0]).and_then(|c| c.end_point_hash());
         let mut config = ServerConfig::builder_with_provider(certificate::provider())
@@ -247,72 +240,8 @@ impl Gate {
     }
 
     fn for_users(users: Vec<User>) -> PgResult<Gate> {
-        let model = match users.first() {
-            Some(user) => user.verifier.clone(),
-            None => {
-                tracing::warn!("the users file lists no user, so nobody can log in");
-                Verifier::new(scram::nonce()?.as_bytes(), Salt::random()?)
-            }
-        };
-        let users = users.into_iter().map(|user| (user.name.clone(), user));
-        Ok(Gate::Password(Arc::new(Accounts {
-            users: users.collect(),
-            model,
-        })))
+        Ok(Gate::Password(Arc::new(Accounts::new(users)?)))
     }
-}
-
-impl Accounts {
-    async fn challenge(
-        &self,
-        client: &mut Connection,
-        name: &str,
-        certificate_hash: Option<&[u8]>,
-    ) -> PgResult<Identity> {
-        // Made for everybody, so that the time taken does not tell who exists.
-        let decoy = self.model.decoy(name);
-        let user = self.users.get(name);
-        let verifier = user.map_or(&decoy, |user| &user.verifier).clone();
-
-        let offer = match certificate_hash {
-            Some(_) => format!("{}\0{}\0\0", scram::MECHANISM_PLUS, scram::MECHANISM),
-            None => format!("{}\0\0", scram::MECHANISM),
-        };
-        let initial = ask(client, 10, &offer).await?;
-        let mut fields = Reader::new(&initial);
-        let (Ok(mechanism), Ok(_length)) = (fields.cstr(), fields.be_i32()) else {
-            let message = "invalid SASL initial response";
-            return Err(PgError::fatal(SqlState::PROTOCOL_VIOLATION, message));
-        };
-        let (first, nonce) = (fields.rest(), scram::nonce()?);
-        let server = scram::Server::start(verifier, mechanism, first, certificate_hash, &nonce)?;
-        let answer = ask(client, 11, &server.first_message).await?;
-
-        let (Some((keys, signature)), Some(user)) = (server.finish(&answer)?, user) else {
-            let cause = user.map_or("there is no such user", |_| "the password is wrong");
-            tracing::warn!(user = ?name, client = %client.peer(), "login refused: {cause}");
-            let message = format!("password authentication failed for user \"{name}\"");
-            return Err(PgError::fatal(SqlState::INVALID_PASSWORD, message));
-        };
-        reply::authentication(client.out(), 12, signature.as_bytes());
-        Ok(Identity {
-            role: user.name.clone(),
-            rights: user.rights.clone(),
-            proof: Some(keys),
-        })
-    }
-}
-
-/// Sends a step of SASL and reads the client's answer.
-async fn ask(client: &mut Connection, code: u32, data: &str) -> PgResult<Bytes> {
-    reply::authentication(client.out(), code, data.as_bytes());
-    client.flush().await?;
-    let frame = client.read().await?;
-    if frame.tag != b'p' {
-        let message = format!("expected SASL response, got message type {}", frame.tag);
-        return Err(PgError::fatal(SqlState::PROTOCOL_VIOLATION, message));
-    }
-    Ok(frame.body)
 }
 
 #[cfg(test)]

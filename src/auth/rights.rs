@@ -37,7 +37,7 @@ impl Rights {
         admin: true,
     };
 
-    pub fn may_use_database(&self, name: &str) -> bool {
+    fn may_use_database(&self, name: &str) -> bool {
         match &self.databases {
             Databases::All => true,
             Databases::Named(names) => names.contains(name),

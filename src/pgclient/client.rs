@@ -11,8 +11,11 @@ use postgres_protocol::message::frontend;
 use walrelay_proto::wire::Frame;
 use walrelay_proto::{PgError, PgResult, Reader, Severity, SqlState, Truncated};
 
-use super::connect::{self, Endpoint};
-use super::{Conninfo, Host, SslMode, Wire};
+use super::conninfo::{Conninfo, Host, SslMode};
+use super::socket::{self, Encryption, Endpoint};
+use super::wire::Wire;
+
+const CANCEL_REQUEST_CODE: u32 = 1234 << 16 | 5678;
 
 /// Values in text format, `None` for NULL.
 pub type Row = Vec<Option<String>>;
@@ -202,17 +205,20 @@ impl CancelToken {
     pub async fn cancel(&self) -> PgResult<()> {
         let (conninfo, host, endpoint) = &*self.route;
         let request = async {
-            let tls = conninfo.sslmode >= SslMode::Require;
-            let (mut wire, _) = connect::open(conninfo, host, endpoint, tls).await?;
+            let encryption = match conninfo.sslmode >= SslMode::Require {
+                true => Encryption::WithCertificate,
+                false => Encryption::Off,
+            };
+            let (mut wire, _) = socket::open(conninfo, host, endpoint, encryption).await?;
             wire.out().put_u32(8 + self.key.len() as u32);
-            wire.out().put_u32(1234 << 16 | 5678);
+            wire.out().put_u32(CANCEL_REQUEST_CODE);
             wire.out().put_slice(&self.key);
             wire.flush().await?;
             // The only answer is that the server closes.
             let _ = wire.read().await;
             Ok(())
         };
-        connect::within_timeout(conninfo, request).await
+        socket::within_timeout(conninfo, request).await
     }
 }
 

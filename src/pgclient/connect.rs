@@ -1,22 +1,14 @@
 //! From a [`Conninfo`] to a [`Client`]: choosing a host, TLS, start-up and login.
 
-use std::fmt::Display;
-use std::io;
-use std::net::SocketAddr;
-
 use postgres_protocol::message::frontend;
-use rustix::net::sockopt;
-use rustls::pki_types::ServerName;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpStream, UnixStream, lookup_host};
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_proto::{PgResult, SqlState};
 
-use super::conninfo::Keepalives;
+use super::client::Client;
+use super::conninfo::{Conninfo, Host, Password, SslMode, Target};
 use super::login::{Credentials, Secret};
-use super::wire::lost;
-use super::{Client, Conninfo, Host, Password, SslMode, Target, Wire, tls};
+use super::socket::{self, Encryption, Endpoint, unreachable};
+use super::wire::Wire;
 use crate::auth::ScramKeys;
-use crate::auth::certificate::Certificate;
 use crate::auth::scram::Verifier;
 use crate::backend::ConnectionKind;
 use crate::disk::blocking;
@@ -50,17 +42,6 @@ impl ConnectOptions {
     }
 }
 
-/// Where a connection leads, once its host's name is looked up.
-#[derive(Clone, Debug)]
-pub enum Endpoint {
-    Tcp(SocketAddr),
-    Unix(String),
-}
-
-fn unreachable(cause: impl Display) -> PgError {
-    PgError::fatal(SqlState::UNABLE_TO_CONNECT, cause.to_string())
-}
-
 impl Client {
     /// Connects to the first host that answers and suits `target_session_attrs`.
     pub async fn connect(conninfo: &Conninfo, options: &ConnectOptions) -> PgResult<Client> {
@@ -79,11 +60,11 @@ impl Client {
         let mut failures = Vec::new();
         let mut error = unreachable("");
         for host in hosts {
-            let attempt = async {
-                let (wire, endpoint, _) = log_in(conninfo, host, options).await?;
+            let attempt = |endpoint| async move {
+                let (wire, _) = log_in(conninfo, host, &endpoint, options).await?;
                 Client::start(wire, host, endpoint, conninfo).await
             };
-            let failure = match within_timeout(conninfo, attempt).await {
+            let failure = match socket::reach(conninfo, host, attempt).await {
                 Ok(client) => match client.mismatch(target) {
                     None => return Ok(client),
                     Some(_) if target == Target::PreferStandby => {
@@ -128,11 +109,12 @@ pub async fn learn_verifier(
     let mut conninfo = conninfo.clone();
     conninfo.user = role.to_owned();
     conninfo.password = Some(password);
-    let options = ConnectOptions::new(ConnectionKind::Sql);
+    let (conninfo, options) = (&conninfo, &ConnectOptions::new(ConnectionKind::Sql));
     let mut error = unreachable("there is no host");
     for host in &conninfo.hosts {
-        error = match within_timeout(&conninfo, log_in(&conninfo, host, &options)).await {
-            Ok((_, _, Some(verifier))) => return Ok(verifier),
+        let attempt = |endpoint| async move { log_in(conninfo, host, &endpoint, options).await };
+        error = match socket::reach(conninfo, host, attempt).await {
+            Ok((_, Some(verifier))) => return Ok(verifier),
             Ok(_) => unreachable(format!("it does not ask \"{role}\" for a SCRAM password")),
             Err(error) => error,
         };
@@ -144,68 +126,45 @@ pub async fn learn_verifier(
     Err(error)
 }
 
-pub async fn within_timeout<T>(
-    conninfo: &Conninfo,
-    attempt: impl Future<Output = PgResult<T>>,
-) -> PgResult<T> {
-    match conninfo.connect_timeout {
-        None => attempt.await,
-        Some(limit) => (tokio::time::timeout(limit, attempt).await)
-            .unwrap_or_else(|_| Err(unreachable("timeout expired"))),
-    }
-}
-
-async fn endpoints(host: &Host) -> io::Result<Vec<Endpoint>> {
-    Ok(match (host.socket_path(), host.address) {
-        (Some(path), _) => vec![Endpoint::Unix(path)],
-        (None, Some(address)) => vec![Endpoint::Tcp((address, host.port).into())],
-        (None, None) => {
-            let found = lookup_host((host.name.as_str(), host.port)).await?;
-            found.map(Endpoint::Tcp).collect()
-        }
-    })
-}
-
+/// Logs in with or without TLS, as `sslmode` has it. After SCRAM, also gives the server's verifier.
 async fn log_in(
-    conninfo: &Conninfo,
-    host: &Host,
-    options: &ConnectOptions,
-) -> PgResult<(Wire, Endpoint, Option<Verifier>)> {
-    let mut error = unreachable("the name has no address");
-    for endpoint in endpoints(host).await.map_err(unreachable)? {
-        let attempt = |tls| log_in_at(conninfo, host, &endpoint, options, tls);
-        let mut encrypted = conninfo.sslmode >= SslMode::Prefer;
-        let mut outcome = attempt(encrypted).await;
-        // pg_hba.conf may admit only the other kind of connection.
-        if let (Err(failure), Endpoint::Tcp(_)) = (&outcome, &endpoint)
-            && matches!(conninfo.sslmode, SslMode::Allow | SslMode::Prefer)
-            && failure.code == SqlState::INVALID_AUTHORIZATION_SPECIFICATION
-        {
-            encrypted = !encrypted;
-            outcome = match attempt(encrypted).await {
-                Err(second) if second.code == failure.code => outcome,
-                second => second,
-            };
-        }
-        match outcome {
-            Ok((wire, verifier)) => return Ok((wire, endpoint, verifier)),
-            Err(failure) if failure.code == SqlState::UNABLE_TO_CONNECT => error = failure,
-            Err(failure) => return Err(failure),
-        }
-    }
-    Err(error)
-}
-
-async fn log_in_at(
     conninfo: &Conninfo,
     host: &Host,
     endpoint: &Endpoint,
     options: &ConnectOptions,
-    tls: bool,
 ) -> PgResult<(Wire, Option<Verifier>)> {
-    let mut conninfo = conninfo.clone();
-    conninfo.presents_certificate = matches!(options.login, Login::Conninfo);
-    let (mut wire, certificate_hash) = open(&conninfo, host, endpoint, tls).await?;
+    let tls = match options.login {
+        Login::Conninfo => Encryption::WithCertificate,
+        Login::Proven { .. } => Encryption::Anonymous,
+    };
+    let (first, second) = match conninfo.sslmode {
+        SslMode::Disable => (Encryption::Off, None),
+        SslMode::Allow => (Encryption::Off, Some(tls)),
+        SslMode::Prefer => (tls, Some(Encryption::Off)),
+        SslMode::Require | SslMode::VerifyCa | SslMode::VerifyFull => (tls, None),
+    };
+    let attempt = |encryption| log_in_with(conninfo, host, endpoint, options, encryption);
+    let refused = SqlState::INVALID_AUTHORIZATION_SPECIFICATION;
+    match (attempt(first).await, second, endpoint) {
+        // pg_hba.conf may admit only the other kind of connection.
+        (Err(failure), Some(second), Endpoint::Tcp(_)) if failure.code == refused => {
+            match attempt(second).await {
+                Err(again) if again.code == refused => Err(failure),
+                outcome => outcome,
+            }
+        }
+        (outcome, ..) => outcome,
+    }
+}
+
+async fn log_in_with(
+    conninfo: &Conninfo,
+    host: &Host,
+    endpoint: &Endpoint,
+    options: &ConnectOptions,
+    encryption: Encryption,
+) -> PgResult<(Wire, Option<Verifier>)> {
+    let (mut wire, certificate_hash) = socket::open(conninfo, host, endpoint, encryption).await?;
     let user = match &options.login {
         Login::Conninfo => &conninfo.user,
         Login::Proven { role, .. } => role,
@@ -251,80 +210,4 @@ async fn log_in_at(
     };
     let verifier = credentials.log_in(&mut wire).await?;
     Ok((wire, verifier))
-}
-
-/// Opens a socket, and returns it with the hash of the server's certificate.
-pub async fn open(
-    conninfo: &Conninfo,
-    host: &Host,
-    endpoint: &Endpoint,
-    tls: bool,
-) -> PgResult<(Wire, Option<Vec<u8>>)> {
-    let mut socket = match endpoint {
-        Endpoint::Unix(path) => {
-            let socket = UnixStream::connect(path).await.map_err(unreachable)?;
-            return Ok((Wire::new(Box::new(socket)), None));
-        }
-        Endpoint::Tcp(address) => TcpStream::connect(address).await.map_err(unreachable)?,
-    };
-    tune(&socket, conninfo.keepalives).map_err(unreachable)?;
-    if !tls {
-        return Ok((Wire::new(Box::new(socket)), None));
-    }
-    let mut request = bytes::BytesMut::new();
-    frontend::ssl_request(&mut request);
-    socket.write_all(&request).await.map_err(lost)?;
-    // One byte only: whatever follows it unencrypted must not pass for the server's words.
-    match socket.read_u8().await.map_err(lost)? {
-        b'S' => {}
-        b'N' if conninfo.sslmode < SslMode::Require => {
-            return Ok((Wire::new(Box::new(socket)), None));
-        }
-        b'N' => {
-            return Err(unreachable(
-                "the server does not support SSL, but it is required",
-            ));
-        }
-        _ => {
-            return Err(unreachable(
-                "the server gave no valid answer to the SSL request",
-            ));
-        }
-    }
-    let name =
-        ServerName::try_from(host.name.clone()).or_else(|error| match socket.peer_addr() {
-            Ok(peer) if conninfo.sslmode < SslMode::VerifyFull => Ok(peer.ip().into()),
-            _ => Err(unreachable(error)),
-        })?;
-    let conninfo = conninfo.clone();
-    let connector = blocking(move || tls::connector(&conninfo)).await?;
-    let socket = connector.connect(name, socket).await.map_err(|error| {
-        let code = SqlState::INVALID_AUTHORIZATION_SPECIFICATION;
-        PgError::fatal(code, format!("SSL handshake failed: {error}"))
-    })?;
-    let leaf = socket
-        .get_ref()
-        .1
-        .peer_certificates()
-        .and_then(<[_]>::first);
-    let hash = leaf.and_then(|der| Certificate::parse(der)?.end_point_hash());
-    Ok((Wire::new(Box::new(socket)), hash))
-}
-
-fn tune(socket: &TcpStream, keepalives: Keepalives) -> io::Result<()> {
-    socket.set_nodelay(true)?;
-    sockopt::set_socket_keepalive(socket, keepalives.enabled)?;
-    if let Some(idle) = keepalives.idle {
-        sockopt::set_tcp_keepidle(socket, idle)?;
-    }
-    if let Some(interval) = keepalives.interval {
-        sockopt::set_tcp_keepintvl(socket, interval)?;
-    }
-    if let Some(count) = keepalives.count {
-        sockopt::set_tcp_keepcnt(socket, count)?;
-    }
-    if let Some(milliseconds) = keepalives.user_timeout_ms {
-        sockopt::set_tcp_user_timeout(socket, milliseconds)?;
-    }
-    Ok(())
 }

@@ -154,7 +154,7 @@ pub struct Conninfo {
     pub target: Option<Target>,
     pub(super) passfile: Option<PathBuf>,
     pub(super) options: Option<String>,
-    /// For each host. `None` waits for ever.
+    /// For each address. `None` waits for ever.
     pub(super) connect_timeout: Option<Duration>,
     pub(super) channel_binding: ChannelBinding,
     pub(super) sslmode: SslMode,
@@ -163,8 +163,6 @@ pub struct Conninfo {
     pub(super) sslcert: Option<PathBuf>,
     pub(super) sslkey: Option<PathBuf>,
     pub(super) home: Option<PathBuf>,
-    /// Off where the login is for another role, which the certificate must not vouch for.
-    pub(super) presents_certificate: bool,
     pub(super) keepalives: Keepalives,
     /// The options in force but the password, as a connection string.
     public: String,
@@ -205,8 +203,6 @@ impl Conninfo {
             mode => mode.unwrap_or(SslMode::Prefer),
         };
         let path = |key| options.get(key).map(PathBuf::from);
-        let positive = |key| Ok::<_, PgError>(options.number(key)?.filter(|&n| n > 0));
-        let seconds = |n: u32| Duration::from_secs(n.into());
         Ok(Conninfo {
             hosts: options.hosts()?,
             user: user.ok_or_else(|| invalid("it names no user"))?,
@@ -221,7 +217,7 @@ impl Conninfo {
             connect_timeout: match options.number("connect_timeout")? {
                 None => Some(DEFAULT_CONNECT_TIMEOUT),
                 Some(0) => None,
-                Some(n) => Some(seconds(n)),
+                Some(seconds) => Some(Duration::from_secs(seconds.into())),
             },
             channel_binding: options
                 .keyword("channel_binding", ChannelBinding::WORDS)?
@@ -231,14 +227,7 @@ impl Conninfo {
             sslcert: path("sslcert"),
             sslkey: path("sslkey"),
             home,
-            presents_certificate: true,
-            keepalives: Keepalives {
-                enabled: options.number("keepalives")? != Some(0),
-                idle: positive("keepalives_idle")?.map(seconds),
-                interval: positive("keepalives_interval")?.map(seconds),
-                count: positive("keepalives_count")?,
-                user_timeout_ms: positive("tcp_user_timeout")?,
-            },
+            keepalives: options.keepalives()?,
             public: options.public(),
         })
     }
@@ -357,6 +346,18 @@ impl Options {
             })
         };
         (0..count).map(host).collect()
+    }
+
+    fn keepalives(&self) -> PgResult<Keepalives> {
+        let positive = |key| Ok::<_, PgError>(self.number(key)?.filter(|&n| n > 0));
+        let seconds = |n: u32| Duration::from_secs(n.into());
+        Ok(Keepalives {
+            enabled: self.number("keepalives")? != Some(0),
+            idle: positive("keepalives_idle")?.map(seconds),
+            interval: positive("keepalives_interval")?.map(seconds),
+            count: positive("keepalives_count")?,
+            user_timeout_ms: positive("tcp_user_timeout")?,
+        })
     }
 
     fn public(&self) -> String {

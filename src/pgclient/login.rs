@@ -6,18 +6,12 @@ use walrelay_proto::wire::reply;
 use walrelay_proto::{PgError, PgResult, Reader, SqlState};
 
 use super::client::{parse_error, unexpected};
-use super::conninfo::ChannelBinding;
-use super::{Password, Wire};
+use super::conninfo::{ChannelBinding, Password};
+use super::wire::Wire;
 use crate::auth::ScramKeys;
+use crate::auth::request::{CLEARTEXT, MD5, OK, SASL, SASL_CONTINUE, SASL_FINAL};
 use crate::auth::scram::{self, Binding, Verifier};
 use crate::disk::blocking;
-
-const OK: u32 = 0;
-const CLEARTEXT: u32 = 3;
-const MD5: u32 = 5;
-const SASL: u32 = 10;
-const SASL_CONTINUE: u32 = 11;
-const SASL_FINAL: u32 = 12;
 
 #[derive(Clone)]
 pub enum Secret {

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 
-use super::{Conninfo, Host, Password};
+use super::conninfo::{Conninfo, Host, Password};
 
 impl Conninfo {
     /// The password for `database`, which is `replication` for a physical connection. The file is

@@ -14,7 +14,7 @@ use rustls::{
 use tokio_rustls::TlsConnector;
 use walrelay_proto::{PgError, PgResult, SqlState};
 
-use super::{Conninfo, SslMode};
+use super::conninfo::{Conninfo, SslMode};
 use crate::auth::certificate::{self, Certificate};
 
 const SYSTEM_ROOTS: [&str; 3] = [
@@ -23,27 +23,39 @@ const SYSTEM_ROOTS: [&str; 3] = [
     "/etc/ssl/cert.pem",
 ];
 
-/// Reads the certificates, so it can wait on the disk.
-pub fn connector(conninfo: &Conninfo) -> PgResult<TlsConnector> {
-    let fail = |message: String| PgError::new(SqlState::CONFIG_FILE_ERROR, message);
-    let file = |given: &Option<PathBuf>, default: &str| {
-        let default = || Some(conninfo.home.as_ref()?.join(".postgresql").join(default));
-        given.clone().or_else(|| default().filter(|p| p.exists()))
-    };
-    let roots = match file(&conninfo.sslrootcert, "root.crt") {
+fn misconfigured(message: impl Into<String>) -> PgError {
+    PgError::new(SqlState::CONFIG_FILE_ERROR, message)
+}
+
+/// The file that an option names, or else the one in `~/.postgresql` if it exists.
+fn file(conninfo: &Conninfo, given: &Option<PathBuf>, default: &str) -> Option<PathBuf> {
+    let default = || Some(conninfo.home.as_ref()?.join(".postgresql").join(default));
+    given.clone().or_else(|| default().filter(|p| p.exists()))
+}
+
+/// `None` only where `sslmode` can do without.
+fn roots_file(conninfo: &Conninfo) -> PgResult<Option<PathBuf>> {
+    let missing = || misconfigured("there is no root certificate to verify the server with");
+    match file(conninfo, &conninfo.sslrootcert, "root.crt") {
         Some(path) if path == Path::new("system") => {
-            let named = std::env::var_os("SSL_CERT_FILE").map(PathBuf::from);
-            named.or_else(|| SYSTEM_ROOTS.iter().map(PathBuf::from).find(|p| p.exists()))
+            let named = std::env::var_os("SSL_CERT_FILE").filter(|name| !name.is_empty());
+            let usual = || SYSTEM_ROOTS.iter().map(PathBuf::from).find(|p| p.exists());
+            let hint = "Install the system's CA certificates, or name a file in SSL_CERT_FILE.";
+            let found = named.map(PathBuf::from).or_else(usual);
+            found.map(Some).ok_or_else(|| missing().with_hint(hint))
         }
-        path => path,
-    };
-    if roots.is_none() && conninfo.sslmode >= SslMode::VerifyCa {
-        let message = "there is no root certificate to verify the server with".into();
-        return Err(fail(message).with_hint("Name a file, or \"system\", in sslrootcert."));
+        None if conninfo.sslmode >= SslMode::VerifyCa => {
+            Err(missing().with_hint("Name a file, or \"system\", in sslrootcert."))
+        }
+        path => Ok(path),
     }
+}
+
+/// Reads the certificates, so it can wait on the disk.
+pub fn connector(conninfo: &Conninfo, presents_certificate: bool) -> PgResult<TlsConnector> {
     let provider = certificate::provider();
     let verifier = Verifier {
-        roots: roots
+        roots: roots_file(conninfo)?
             .map(|path| certificate::load_chain(&path))
             .transpose()?,
         check_name: conninfo.sslmode == SslMode::VerifyFull,
@@ -51,16 +63,17 @@ pub fn connector(conninfo: &Conninfo) -> PgResult<TlsConnector> {
     };
     let builder = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
-        .map_err(|error| fail(format!("could not set up SSL: {error}")))?
+        .map_err(|error| misconfigured(format!("could not set up SSL: {error}")))?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(verifier));
-    let chain = file(&conninfo.sslcert, "postgresql.crt").filter(|_| conninfo.presents_certificate);
-    let mut config = match (chain, file(&conninfo.sslkey, "postgresql.key")) {
+    let chain =
+        file(conninfo, &conninfo.sslcert, "postgresql.crt").filter(|_| presents_certificate);
+    let mut config = match (chain, file(conninfo, &conninfo.sslkey, "postgresql.key")) {
         (Some(chain), Some(key)) => {
             let key = certificate::load_key(certificate::load_chain(&chain)?, &key)?;
             builder.with_client_cert_resolver(Arc::new(key))
         }
-        (Some(_), None) => return Err(fail("sslcert needs an sslkey".into())),
+        (Some(_), None) => return Err(misconfigured("sslcert needs an sslkey")),
         (None, _) => builder.with_no_client_auth(),
     };
     config.alpn_protocols = vec![certificate::ALPN.to_vec()];

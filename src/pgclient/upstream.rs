@@ -9,7 +9,9 @@ use parking_lot::RwLock;
 use tokio::sync::watch;
 use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId, Timestamp};
 
-use super::{Client, ConnectOptions, Conninfo, Host, Login, Target, field};
+use super::client::{Client, field};
+use super::connect::{ConnectOptions, Login};
+use super::conninfo::{Conninfo, Host, Target};
 use crate::auth::{Identity, Mode};
 use crate::backend::ConnectionKind;
 

@@ -1,0 +1,89 @@
+//! The users who may log in, and the exchange in which a client proves to be one.
+//!
+//! An unknown user goes through the same exchange as a known one and gets the same error as a
+//! wrong password; only the server's log tells them apart.
+
+use std::collections::HashMap;
+
+use bytes::Bytes;
+use walrelay_proto::wire::reply;
+use walrelay_proto::{PgError, PgResult, Reader, SqlState};
+
+use super::Identity;
+use super::request::{SASL, SASL_CONTINUE, SASL_FINAL};
+use super::scram::{self, Salt, Verifier};
+use super::users::User;
+use crate::net::Connection;
+
+pub struct Accounts {
+    users: HashMap<String, User>,
+    /// Decoys derive from the first user, so that they outlast restarts as real salts do.
+    model: Verifier,
+}
+
+impl Accounts {
+    pub fn new(users: Vec<User>) -> PgResult<Accounts> {
+        let model = match users.first() {
+            Some(user) => user.verifier.clone(),
+            None => {
+                tracing::warn!("the users file lists no user, so nobody can log in");
+                Verifier::new(scram::nonce()?.as_bytes(), Salt::random()?)
+            }
+        };
+        let users = users.into_iter().map(|user| (user.name.clone(), user));
+        let users = users.collect();
+        Ok(Accounts { users, model })
+    }
+
+    /// Has the client prove that it is `name`. `certificate_hash` offers channel binding.
+    pub async fn challenge(
+        &self,
+        client: &mut Connection,
+        name: &str,
+        certificate_hash: Option<&[u8]>,
+    ) -> PgResult<Identity> {
+        // Made for everybody, so that the time taken does not tell who exists.
+        let decoy = self.model.decoy(name);
+        let user = self.users.get(name);
+        let verifier = user.map_or(&decoy, |user| &user.verifier).clone();
+
+        let offer = match certificate_hash {
+            Some(_) => format!("{}\0{}\0\0", scram::MECHANISM_PLUS, scram::MECHANISM),
+            None => format!("{}\0\0", scram::MECHANISM),
+        };
+        let initial = ask(client, SASL, &offer).await?;
+        let mut fields = Reader::new(&initial);
+        let (Ok(mechanism), Ok(_length)) = (fields.cstr(), fields.be_i32()) else {
+            let message = "invalid SASL initial response";
+            return Err(PgError::fatal(SqlState::PROTOCOL_VIOLATION, message));
+        };
+        let (first, nonce) = (fields.rest(), scram::nonce()?);
+        let server = scram::Server::start(verifier, mechanism, first, certificate_hash, &nonce)?;
+        let answer = ask(client, SASL_CONTINUE, &server.first_message).await?;
+
+        let (Some((keys, signature)), Some(user)) = (server.finish(&answer)?, user) else {
+            let cause = user.map_or("there is no such user", |_| "the password is wrong");
+            tracing::warn!(user = ?name, client = %client.peer(), "login refused: {cause}");
+            let message = format!("password authentication failed for user \"{name}\"");
+            return Err(PgError::fatal(SqlState::INVALID_PASSWORD, message));
+        };
+        reply::authentication(client.out(), SASL_FINAL, signature.as_bytes());
+        Ok(Identity {
+            role: user.name.clone(),
+            rights: user.rights.clone(),
+            proof: Some(keys),
+        })
+    }
+}
+
+/// Sends a step of SASL and reads the client's answer.
+async fn ask(client: &mut Connection, code: u32, data: &str) -> PgResult<Bytes> {
+    reply::authentication(client.out(), code, data.as_bytes());
+    client.flush().await?;
+    let frame = client.read().await?;
+    if frame.tag != b'p' {
+        let message = format!("expected SASL response, got message type {}", frame.tag);
+        return Err(PgError::fatal(SqlState::PROTOCOL_VIOLATION, message));
+    }
+    Ok(frame.body)
+}
