@@ -1,7 +1,6 @@
 //! Claims a data directory: creates it if need be, and refuses one that is in use or not ours.
 
-use std::fs::DirBuilder;
-use std::os::unix::fs::DirBuilderExt;
+use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::time::SystemTime;
 
@@ -9,7 +8,7 @@ use anyhow::{Context, bail, ensure};
 use walrelay_proto::PgVersion;
 use walrelay_proto::wal::Layout;
 
-use crate::disk::{Dir, DirLock};
+use crate::disk::{Dir, DirLock, Disk, OsDisk};
 use crate::pgclient::Upstream;
 use crate::receiver;
 use crate::settings::{Settings, SharedSettings};
@@ -26,18 +25,29 @@ const HARMLESS: [&str; 5] = [
 ];
 
 pub(super) fn lock(path: &Path) -> anyhow::Result<DirLock> {
-    let missing: Vec<_> = path
-        .ancestors()
-        .take_while(|dir| !dir.as_os_str().is_empty() && !dir.exists())
-        .collect();
-    let created = DirBuilder::new().recursive(true).mode(0o700).create(path);
-    created.with_context(|| format!("could not create the data directory {path:?}"))?;
-    for dir in missing {
-        Dir::os(dir.join("..")).sync()?;
-    }
+    create(&OsDisk, path)
+        .with_context(|| format!("could not create the data directory {path:?}"))?;
     DirLock::try_acquire(path)?.with_context(|| {
         format!("the data directory {path:?} is locked: another walrelay is using it")
     })
+}
+
+/// Makes `path` and its missing ancestors exist durably.
+fn create(disk: &dyn Disk, path: &Path) -> io::Result<()> {
+    let parent = path.parent().filter(|parent| *parent != Path::new(""));
+    let created = match (disk.create_dir(path), parent) {
+        (Err(error), Some(parent)) if error.kind() == ErrorKind::NotFound => {
+            create(disk, parent)?;
+            disk.create_dir(path)
+        }
+        (created, _) => created,
+    };
+    let sync = || disk.sync_dir(parent.unwrap_or(Path::new(".")));
+    match created {
+        // Whoever made it may not have synced it, but its parent need not be ours to open.
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => sync().or(Ok(())),
+        created => created.and_then(|()| sync()),
+    }
 }
 
 /// The layout of the log in `dir`, which must be of this mode, or `None` if one may be created.
@@ -128,4 +138,77 @@ pub(super) fn prepare_primary(
     Log::create(dir, &Origin::primary(layout))?;
     tracing::info!(path = ?dir.path(), version = %layout.version, "created a data directory");
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::PathBuf;
+    use std::sync::Arc;
+
+    use parking_lot::Mutex;
+
+    use super::*;
+    use crate::disk::{File, Open, Space};
+
+    /// Knows only directories, and for each whether its name is durable.
+    struct Directories(Mutex<Vec<(PathBuf, bool)>>);
+
+    impl Disk for Directories {
+        fn create_dir(&self, path: &Path) -> io::Result<()> {
+            let mut all = self.0.lock();
+            let exists = |path: &Path| all.iter().any(|(known, _)| known == path);
+            if exists(path) {
+                return Err(ErrorKind::AlreadyExists.into());
+            }
+            if !path.parent().is_some_and(exists) {
+                return Err(ErrorKind::NotFound.into());
+            }
+            all.push((path.into(), false));
+            Ok(())
+        }
+
+        fn sync_dir(&self, path: &Path) -> io::Result<()> {
+            for (known, durable) in self.0.lock().iter_mut() {
+                *durable |= known.parent() == Some(path);
+            }
+            Ok(())
+        }
+
+        fn open(&self, _: &Path, _: Open) -> io::Result<Arc<dyn File>> {
+            Err(ErrorKind::Unsupported.into())
+        }
+
+        fn rename(&self, _: &Path, _: &Path) -> io::Result<()> {
+            Err(ErrorKind::Unsupported.into())
+        }
+
+        fn remove_file(&self, _: &Path) -> io::Result<()> {
+            Err(ErrorKind::Unsupported.into())
+        }
+
+        fn remove_dir(&self, _: &Path) -> io::Result<()> {
+            Err(ErrorKind::Unsupported.into())
+        }
+
+        fn list(&self, _: &Path) -> io::Result<Vec<String>> {
+            Err(ErrorKind::Unsupported.into())
+        }
+
+        fn space(&self, _: &Path) -> io::Result<Space> {
+            Err(ErrorKind::Unsupported.into())
+        }
+    }
+
+    #[test]
+    fn every_directory_on_the_way_becomes_durable_whoever_made_it() {
+        let disk = Directories(Mutex::new(vec![
+            ("/".into(), true),
+            ("/made".into(), false),
+        ]));
+        let durable = || -> Vec<bool> { disk.0.lock().iter().map(|dir| dir.1).collect() };
+        create(&disk, Path::new("/made")).unwrap();
+        assert_eq!(durable(), [true; 2]);
+        create(&disk, Path::new("/made/a/b/data")).unwrap();
+        assert_eq!(durable(), [true; 5]);
+    }
 }
