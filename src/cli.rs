@@ -3,9 +3,11 @@
 //! The exit status is 0 for success, 1 for failure and 2 for a wrong command line.
 
 mod adopt;
+mod banner;
 mod check;
 mod connect;
 mod logging;
+mod password;
 mod report;
 mod serve;
 mod slots;
@@ -16,7 +18,8 @@ mod verify;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::builder::{BoolishValueParser, TypedValueParser};
+use clap::{ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 const DATA_DIR: &str = "walrelay-data";
 
@@ -44,11 +47,14 @@ enum Command {
     /// Check the files of a stopped server
     Verify(verify::Verify),
     /// Print a script that completes walrelay's arguments in a shell
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell to print it for
+        shell: clap_complete::Shell,
+    },
 }
 
 pub fn main() -> ExitCode {
-    let matches = without_empty_variables(Cli::command()).get_matches();
+    let matches = with_lenient_variables(Cli::command()).get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let result = match cli.command {
         Command::Serve(serve) => return serve.run(),
@@ -62,15 +68,28 @@ pub fn main() -> ExitCode {
     result.map_or_else(|error| failure(&error), |()| ExitCode::SUCCESS)
 }
 
-/// Compose files and unit files write an empty variable for "not set".
-fn without_empty_variables(command: clap::Command) -> clap::Command {
-    let unless_empty = |flag: clap::Arg| match flag.get_env().and_then(std::env::var_os) {
-        Some(value) if value.is_empty() => flag.env(None),
-        _ => flag,
+/// A switch's variable takes `1`, `on` or `yes` as well as `true`.
+///
+/// One that is off or empty counts as not set, and so conflicts with no flag. Compose files and
+/// unit files write an empty variable for "not set".
+fn with_lenient_variables(command: clap::Command) -> clap::Command {
+    let (context, switch) = (clap::Command::default(), BoolishValueParser::new());
+    let lenient = |mut flag: clap::Arg| {
+        let is_switch = matches!(flag.get_action(), ArgAction::SetTrue);
+        if let Some(value) = flag.get_env().and_then(std::env::var_os) {
+            let is_off = is_switch && matches!(switch.parse_ref(&context, None, &value), Ok(false));
+            if value.is_empty() || is_off {
+                flag = flag.env(None);
+            }
+        }
+        match is_switch {
+            true => flag.value_parser(switch),
+            false => flag,
+        }
     };
     command
-        .mut_args(unless_empty)
-        .mut_subcommands(without_empty_variables)
+        .mut_args(lenient)
+        .mut_subcommands(with_lenient_variables)
 }
 
 fn failure(error: &anyhow::Error) -> ExitCode {
@@ -122,15 +141,15 @@ mod tests {
             let Some(long) = flag.get_long() else {
                 continue;
             };
+            let named = format!("WALRELAY_{}", long.to_uppercase().replace('-', "_"));
             let variable = flag.get_env().and_then(|name| name.to_str());
-            let named = variable.is_some_and(|name| name.starts_with("WALRELAY_"));
-            assert!(named, "{} --{long} has no variable", command.get_name());
+            assert_eq!(variable, Some(&*named), "{}", command.get_name());
         }
         command.get_subcommands().for_each(check_variables);
     }
 
     #[test]
-    fn every_flag_has_a_variable() {
+    fn every_flag_has_a_variable_of_its_name() {
         Cli::command().debug_assert();
         check_variables(&Cli::command());
     }

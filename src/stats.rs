@@ -13,7 +13,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-pub use instruments::{Counter, Gauge, Histogram, HistogramSnapshot};
+pub use instruments::{Counter, Gauge, Histogram};
 use parking_lot::Mutex;
 pub use senders::{
     FLUSH_INTERVAL, Positions, ReadSource, Reads, SenderIo, SenderKind, SenderSnapshot,

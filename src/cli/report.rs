@@ -1,7 +1,7 @@
 //! A server's status as text for a person.
 
 use super::printable;
-use crate::node::{SenderStatus, SlotStatus, Status};
+use crate::node::{SenderStatus, SlotStatus, Status, UpstreamStatus};
 
 pub fn status(status: &Status) -> String {
     let summary = summary(status).into_iter();
@@ -26,27 +26,7 @@ fn summary(status: &Status) -> Vec<(&'static str, String)> {
         format!("walrelay {version}, {mode}, PostgreSQL {pg_version}, system {system_id}"),
     )];
     lines.extend(status.not_ready.clone().map(|why| ("NOT READY", why)));
-    if let Some(link) = &status.upstream {
-        let mut text = link.state.replace('_', " ");
-        if let Some(host) = &link.host {
-            text += &format!(", {host}, slot {}", link.slot);
-            text += &format!(", {} behind", size(link.lag_bytes));
-            text += &format!(", {} unacknowledged", size(link.unacknowledged_bytes));
-        }
-        text.extend(
-            link.silent_seconds
-                .map(|s| format!(", last heard {} ago", time(s))),
-        );
-        lines.push(("Upstream", text));
-        lines.extend(link.error.clone().map(|error| ("", error)));
-        let held = |bytes| {
-            format!(
-                "{} of WAL waits for synchronized_standby_slots",
-                size(bytes)
-            )
-        };
-        lines.extend(link.held_back_bytes.map(|bytes| ("Held back", held(bytes))));
-    }
+    lines.extend(status.upstream.iter().flat_map(upstream));
     let stored = size(status.wal_bytes);
     lines.push((
         "WAL",
@@ -80,6 +60,25 @@ fn summary(status: &Status) -> Vec<(&'static str, String)> {
             text += &format!(", commits waiting: {}", sync.waiting_commits);
         }
         lines.push(("Synchronous", text));
+    }
+    lines
+}
+
+fn upstream(link: &UpstreamStatus) -> Vec<(&'static str, String)> {
+    let mut text = link.state.replace('_', " ");
+    if let Some(host) = &link.host {
+        text += &format!(", {host}, slot {}", link.slot);
+        text += &format!(", {} behind", size(link.lag_bytes));
+        text += &format!(", {} unacknowledged", size(link.unacknowledged_bytes));
+    }
+    if let Some(seconds) = link.silent_seconds {
+        text += &format!(", last heard {} ago", time(seconds));
+    }
+    let mut lines = vec![("Upstream", text)];
+    lines.extend(link.error.clone().map(|error| ("", error)));
+    if let Some(held) = link.held_back_bytes.map(size) {
+        let text = format!("{held} of WAL waits for synchronized_standby_slots");
+        lines.push(("Held back", text));
     }
     lines
 }

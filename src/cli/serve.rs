@@ -1,4 +1,4 @@
-//! `walrelay serve`: gathers the settings, starts logging and the runtime, and greets the user.
+//! `walrelay serve`: gathers the settings, starts logging and the runtime, and runs the server.
 
 use std::io::{self, Write};
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -10,9 +10,10 @@ use clap::{Args, ValueEnum};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use walrelay_proto::PgVersion;
 
-use super::logging;
+use super::{banner, logging};
 use crate::disk::Dir;
-use crate::server::{self, Ready, ServeOptions};
+use crate::pgclient::Conninfo;
+use crate::server::{self, ServeOptions};
 use crate::settings::{LogFormat, SETTINGS, Setting, Settings, SharedSettings, Sources};
 
 #[derive(Args)]
@@ -133,6 +134,12 @@ impl Serve {
         let runtime = runtime.context("could not start the runtime")?;
         runtime.spawn(follow_log_level);
 
+        // Without a users file, a relay serves the role of its own upstream connection.
+        let upstream = self
+            .upstream
+            .as_deref()
+            .filter(|_| initial.users_file.is_none());
+        let role = upstream.and_then(|text| Some(Conninfo::parse(text).ok()?.user));
         let options = ServeOptions {
             data_dir: self.data_dir,
             listen: self.listen,
@@ -144,8 +151,8 @@ impl Serve {
         };
         runtime.block_on(server::serve(options, |ready| {
             let text = match initial.log_format {
-                LogFormat::Text => banner(&ready),
-                LogFormat::Json => announcements(&ready),
+                LogFormat::Text => banner::text(&ready, role.as_deref()),
+                LogFormat::Json => banner::json(&ready),
             };
             // The server is of use even if nobody reads its output.
             let _ = io::stdout().write_all(text.as_bytes());
@@ -179,56 +186,4 @@ fn raise_open_file_limit() {
     if let Err(error) = setrlimit(Resource::Nofile, limit) {
         tracing::warn!(%error, "could not raise the limit on open files");
     }
-}
-
-/// An address that this machine can connect to.
-fn reachable(mut address: SocketAddr) -> SocketAddr {
-    if address.ip().is_unspecified() {
-        address.set_ip([127, 0, 0, 1].into());
-    }
-    address
-}
-
-/// What [`banner`] begins with, for a collector that takes standard output and error together.
-fn announcements(ready: &Ready) -> String {
-    let line = |message| {
-        let timestamp = jiff::Timestamp::now().to_string();
-        let event =
-            serde_json::json!({"timestamp": timestamp, "level": "INFO", "message": message});
-        format!("{event}\n")
-    };
-    line(format!("listening on {}", ready.listen))
-        + &line(format!("metrics on {}", ready.metrics_listen))
-}
-
-fn banner(ready: &Ready) -> String {
-    let Ready {
-        listen,
-        metrics_listen,
-        ..
-    } = ready;
-    let (at, metrics) = (reachable(*listen), reachable(*metrics_listen));
-    let at = format!("-h {} -p {}", at.ip(), at.port());
-    let (role, sql) = match ready.relay {
-        true => ("relay", "SELECT * FROM pg_stat_wal_receiver"),
-        false => (
-            "primary",
-            "SELECT pg_logical_emit_message(true, 'orders', 'hello')",
-        ),
-    };
-    format!(
-        "walrelay {version}, a {role} with PostgreSQL {pg_version}'s WAL
-listening on {listen}
-metrics on {metrics_listen}
-
-Try, each in a terminal of its own:
-  pg_recvlogical {at} -d postgres -S demo --create-slot --start -f -
-  mkdir wal && pg_receivewal {at} -D wal
-  psql {at} postgres -c \"{sql}\"
-  curl {metrics}/metrics
-
-",
-        version = env!("CARGO_PKG_VERSION"),
-        pg_version = ready.layout.version,
-    )
 }

@@ -2,7 +2,6 @@
 
 use std::io::{self, Write};
 
-use clap::builder::BoolishValueParser;
 use clap::{Args, Subcommand};
 use walrelay_proto::{PgError, SqlState};
 
@@ -26,19 +25,23 @@ enum Action {
     /// Show each slot with its lag and what it holds
     List {
         /// Print JSON
-        #[arg(long, env = "WALRELAY_JSON", value_parser = BoolishValueParser::new())]
+        #[arg(long, env = "WALRELAY_JSON")]
         json: bool,
     },
     /// Create a physical slot, or with --plugin a logical one; it holds data from now on
     Create(Create),
     /// Drop a slot that is not in use, and let go of what it holds
-    Drop { name: String },
+    Drop {
+        /// The slot
+        name: String,
+    },
     /// Move a logical slot and its consumer from the upstream to the relay, without a resync
     Adopt(Adopt),
 }
 
 #[derive(Args)]
 struct Create {
+    /// Lower-case letters, digits and underscores
     name: String,
 
     /// The output plugin: pgoutput, test_decoding or wal2json
@@ -46,11 +49,17 @@ struct Create {
     plugin: Option<String>,
 
     /// A logical slot's database [default: the connection's, or postgres]
-    #[arg(short, long, env = "WALRELAY_DATABASE", requires = "plugin")]
+    #[arg(
+        short,
+        long,
+        env = "WALRELAY_DATABASE",
+        value_name = "NAME",
+        requires = "plugin"
+    )]
     database: Option<String>,
 
     /// Send prepared transactions when they are prepared
-    #[arg(long, env = "WALRELAY_TWO_PHASE", requires = "plugin", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "WALRELAY_TWO_PHASE", requires = "plugin")]
     two_phase: bool,
 }
 

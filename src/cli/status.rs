@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::Args;
-use clap::builder::BoolishValueParser;
 
 use super::connect::{Server, fetch_status};
 use super::report;
@@ -22,11 +21,11 @@ pub struct ShowStatus {
     server: Server,
 
     /// Show it again every second, until interrupted
-    #[arg(short, long, env = "WALRELAY_WATCH", value_parser = BoolishValueParser::new())]
+    #[arg(short, long, env = "WALRELAY_WATCH")]
     watch: bool,
 
     /// Print JSON; with --watch, one line each time
-    #[arg(long, env = "WALRELAY_JSON", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "WALRELAY_JSON")]
     json: bool,
 }
 

@@ -1,18 +1,19 @@
 //! `walrelay user`: edits a users file. It needs no running server.
 
-use std::fs::{self, File};
-use std::io::{BufRead, IsTerminal, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, Subcommand};
-use rustix::termios::{LocalModes, OptionalActions, tcgetattr, tcsetattr};
+use rustix::fs::OFlags;
 
+use super::password;
 use crate::auth::scram::{Salt, Verifier};
 use crate::auth::users::{User, UsersFile, describe};
 use crate::auth::{Databases, Rights};
-use crate::pgclient::{Conninfo, Password, learn_verifier};
+use crate::pgclient::{Conninfo, learn_verifier};
 
 const RELOAD: &str = "A running server takes this up on SIGHUP or SELECT pg_reload_conf().";
 
@@ -24,6 +25,7 @@ pub enum Command {
     List(Location),
     /// Remove a user
     Remove {
+        /// The user
         name: String,
         #[command(flatten)]
         location: Location,
@@ -39,6 +41,7 @@ pub struct Location {
 
 #[derive(Args)]
 pub struct Add {
+    /// The name to log in with
     name: String,
     #[command(flatten)]
     location: Location,
@@ -46,7 +49,7 @@ pub struct Add {
     #[arg(long, env = "WALRELAY_PHYSICAL")]
     physical: bool,
     /// Allow connecting to this database and streaming its changes; can be repeated
-    #[arg(long, value_name = "NAME", env = "WALRELAY_DATABASE")]
+    #[arg(short, long, value_name = "NAME", env = "WALRELAY_DATABASE")]
     database: Vec<String>,
     /// Allow that for every database
     #[arg(long, conflicts_with = "database", env = "WALRELAY_ALL_DATABASES")]
@@ -77,7 +80,7 @@ pub async fn run(command: Command) -> Result<()> {
         Command::List(location) => {
             let file = UsersFile::load(&location.users_file)?;
             let width = file.users().map(|user| user.name.chars().count()).max();
-            let mut out = std::io::stdout().lock();
+            let mut out = io::stdout().lock();
             for User { name, rights, .. } in file.users() {
                 let line = format!("{name:0$}  {1}", width.unwrap_or(0), describe(rights));
                 writeln!(out, "{}", line.trim_end())?;
@@ -89,8 +92,10 @@ pub async fn run(command: Command) -> Result<()> {
                 ensure!(file.remove(&name), "user \"{name}\" does not exist");
                 Ok(())
             })?;
-            println!("Removed user \"{name}\". {RELOAD}");
-            Ok(())
+            Ok(writeln!(
+                io::stdout(),
+                "Removed user \"{name}\".\n{RELOAD}"
+            )?)
         }
     }
 }
@@ -110,19 +115,25 @@ impl Add {
             rights != Rights::default(),
             "give the user a right: --physical, --database, --all-databases, --write or --admin"
         );
-        let name = self.name;
+        let (name, path) = (self.name, &self.location.users_file);
+        let check_vacancy = |file: &UsersFile| {
+            ensure!(
+                self.replace || !file.contains(&name),
+                "user \"{name}\" already exists: pass --replace to change its password and rights"
+            );
+            Ok(())
+        };
+        // Also before the prompt, so that nobody types a password in vain.
+        check_vacancy(&load_or_new(path)?)?;
         let upstream = self.upstream.as_deref().map(Conninfo::parse).transpose()?;
-        let password = read_password(&name)?;
+        let password = password::read(&name)?;
         let verifier = match upstream {
             Some(conninfo) => learn_verifier(&conninfo, &name, password).await?,
             None => Verifier::new(&password.0, Salt::random()?),
         };
         let summary = describe(&rights);
-        edit(&self.location.users_file, |file| {
-            ensure!(
-                self.replace || !file.contains(&name),
-                "user \"{name}\" already exists: pass --replace to change its password and rights"
-            );
+        edit(path, |file| {
+            check_vacancy(file)?;
             let user = User {
                 name: name.clone(),
                 verifier,
@@ -130,70 +141,64 @@ impl Add {
             };
             file.insert(user).map_err(|fault| anyhow!(fault))
         })?;
-        println!("User \"{name}\" has the rights: {summary}. {RELOAD}");
-        Ok(())
+        Ok(writeln!(
+            io::stdout(),
+            "User \"{name}\" has the rights: {summary}.\n{RELOAD}"
+        )?)
     }
 }
 
-fn read_password(name: &str) -> Result<Password> {
-    let stdin = std::io::stdin();
-    let read = || -> std::io::Result<Vec<u8>> {
-        let mut line = Vec::new();
-        stdin.lock().read_until(b'\n', &mut line)?;
-        while line.pop_if(|byte| matches!(byte, b'\r' | b'\n')).is_some() {}
-        Ok(line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&line).to_vec())
-    };
-    let password = if stdin.is_terminal() {
-        let normal = tcgetattr(&stdin)?;
-        let mut hidden = normal.clone();
-        hidden.local_modes.remove(LocalModes::ECHO);
-        hidden.local_modes.insert(LocalModes::ECHONL);
-        tcsetattr(&stdin, OptionalActions::Now, &hidden)?;
-        let answers = [&format!("Password for {name}"), "Again"].map(|prompt| {
-            eprint!("{prompt}: ");
-            read()
-        });
-        tcsetattr(&stdin, OptionalActions::Now, &normal)?;
-        let [first, second] = answers;
-        let first = first?;
-        ensure!(first == second?, "the passwords differ");
-        first
-    } else {
-        read()?
-    };
-    match &password[..] {
-        [] => bail!("the password is empty: type one, or pipe it to standard input"),
-        bytes if bytes.contains(&0) => bail!("the password holds a NUL byte: is it in UTF-16?"),
-        _ => Ok(Password(password)),
-    }
+fn load_or_new(path: &Path) -> Result<UsersFile> {
+    Ok(match path.try_exists() {
+        Ok(false) => UsersFile::default(),
+        _ => UsersFile::load(path)?,
+    })
 }
 
 /// Replaces the file as a whole, keeping its owner and mode. A new one is private.
 fn edit(path: &Path, change: impl FnOnce(&mut UsersFile) -> Result<()>) -> Result<()> {
     let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
     let failed = || format!("could not write users file \"{}\"", path.display());
-    let directory = File::open(path.parent().unwrap_or(&path)).with_context(failed)?;
-    directory.lock().with_context(failed)?;
-    let old = path.metadata().ok();
-    let mut users = match old {
-        Some(_) => UsersFile::load(&path)?,
-        None => UsersFile::default(),
+    let draft_path = path.with_added_extension("new");
+    let draft = claim(&draft_path).with_context(failed)?;
+    let replace = || {
+        let mut users = load_or_new(&path)?;
+        change(&mut users)?;
+        fill(&draft, &users.text(), &path).with_context(failed)?;
+        fs::rename(&draft_path, &path).with_context(failed)
     };
-    change(&mut users)?;
+    replace().inspect_err(|_| drop(fs::remove_file(&draft_path)))?;
+    let directory = File::open(path.parent().unwrap_or(&path));
+    directory
+        .and_then(|dir| dir.sync_all())
+        .with_context(failed)
+}
 
-    let temporary = path.with_added_extension("new");
-    let write = || {
-        let _ = fs::remove_file(&temporary);
-        let mut options = File::options();
-        let mut file = (options.write(true).create_new(true).mode(0o600)).open(&temporary)?;
-        if let Some(old) = &old {
-            fchown(&file, Some(old.uid()), Some(old.gid()))?;
-            file.set_permissions(old.permissions())?;
+/// Opens the draft, whose lock makes editors take turns. The directory's lock would not do: a
+/// running server holds it if the users file is in its data directory.
+fn claim(draft_path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    options.write(true).create(true).mode(0o600);
+    options.custom_flags(OFlags::NOFOLLOW.bits() as i32);
+    loop {
+        let draft = options.open(draft_path)?;
+        draft.lock()?;
+        // The editor before may have renamed or removed it meanwhile.
+        let ours = draft.metadata()?.ino();
+        if draft_path.metadata().is_ok_and(|named| named.ino() == ours) {
+            return Ok(draft);
         }
-        file.write_all(users.text().as_bytes())?;
-        file.sync_all()?;
-        fs::rename(&temporary, &path)?;
-        directory.sync_all()
-    };
-    write().with_context(failed)
+    }
+}
+
+/// Writes `text` durably, with the owner and mode of the file at `model` if there is one.
+fn fill(mut draft: &File, text: &str, model: &Path) -> io::Result<()> {
+    draft.set_len(0)?;
+    draft.set_permissions(Permissions::from_mode(0o600))?;
+    if let Ok(old) = model.metadata() {
+        fchown(draft, Some(old.uid()), Some(old.gid()))?;
+        draft.set_permissions(old.permissions())?;
+    }
+    draft.write_all(text.as_bytes())?;
+    draft.sync_all()
 }

@@ -4,6 +4,7 @@
 
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use clap::Args;
@@ -24,14 +25,12 @@ pub struct Verify {
     data_dir: PathBuf,
 }
 
-/// Returns a few words on what it found.
-type Check = fn(&Dir) -> anyhow::Result<String>;
+/// Returns a few words on what it found. One that can tell how far it is moves the bar.
+type Check = fn(&Dir, &ProgressBar) -> anyhow::Result<String>;
 
 const CHECKS: &[(&str, Check)] = &[
     ("WAL", check_wal),
-    ("slots", |dir| {
-        Ok(count(stored_slots(dir)?.len() as u64, "slot", "slots"))
-    }),
+    ("slots", check_slots),
     ("change logs", check_change_logs),
     ("other state", check_other_state),
 ];
@@ -46,7 +45,10 @@ impl Verify {
         }
         let mut failed = Vec::new();
         for (part, check) in CHECKS {
-            let verdict = match check(&dir) {
+            let bar = spinner(part);
+            let outcome = check(&dir, &bar);
+            bar.finish_and_clear();
+            let verdict = match outcome {
                 Ok(found) if found.is_empty() => "ok".to_owned(),
                 Ok(found) => format!("ok: {found}"),
                 Err(error) => {
@@ -66,34 +68,40 @@ impl Verify {
     }
 }
 
-/// Runs `work` under a bar that it tells the bytes done and due. Only a terminal shows it.
-fn with_progress<T>(part: &'static str, work: impl FnOnce(&mut dyn FnMut(u64, u64)) -> T) -> T {
-    let template = "{prefix:12} {wide_bar} {bytes} of {total_bytes}, {eta} left";
-    let style = ProgressStyle::with_template(template).expect("the template is valid");
-    let bar = ProgressBar::new(0).with_style(style).with_prefix(part);
-    let result = work(&mut |done, due| {
-        bar.set_length(due);
-        bar.set_position(done);
-    });
-    bar.finish_and_clear();
-    result
+fn style(template: &str) -> ProgressStyle {
+    ProgressStyle::with_template(template).expect("the template is valid")
 }
 
-fn check_wal(dir: &Dir) -> anyhow::Result<String> {
-    let wal::Verified {
-        start,
-        end,
-        records,
-        ..
-    } = with_progress("WAL", |tell| wal::verify(dir, tell))?;
+/// Only a terminal shows it.
+fn spinner(part: &'static str) -> ProgressBar {
+    let bar = ProgressBar::new_spinner().with_style(style("{prefix:12} {spinner} checking"));
+    bar.set_prefix(part);
+    bar.enable_steady_tick(Duration::from_millis(100));
+    bar
+}
+
+fn check_wal(dir: &Dir, bar: &ProgressBar) -> anyhow::Result<String> {
+    let wal = wal::verify(dir, |done, due| {
+        bar.set_message(format!("{} of {}", size(done), size(due)));
+        bar.set_position(done);
+        if bar.length().is_none() {
+            bar.set_length(due);
+            bar.set_style(style("{prefix:12} {wide_bar} {msg:>18}, {eta:>3} left"));
+        }
+    })?;
+    let (start, end) = (wal.start, wal.end);
+    let records = count(wal.records, "record", "records");
     Ok(format!(
-        "{start} to {end}, {}, {}",
-        size(end.since(start)),
-        count(records, "record", "records")
+        "{start} to {end}, {}, {records}",
+        size(end.since(start))
     ))
 }
 
-fn check_change_logs(dir: &Dir) -> anyhow::Result<String> {
+fn check_slots(dir: &Dir, _: &ProgressBar) -> anyhow::Result<String> {
+    Ok(count(stored_slots(dir)?.len() as u64, "slot", "slots"))
+}
+
+fn check_change_logs(dir: &Dir, _: &ProgressBar) -> anyhow::Result<String> {
     let mut entries = 0;
     for (database, checked) in crate::decode::verify(dir)? {
         entries += checked.with_context(|| format!("database {database}"))?;
@@ -105,7 +113,7 @@ fn count(count: u64, one: &str, many: &str) -> String {
     format!("{count} {}", if count == 1 { one } else { many })
 }
 
-fn check_other_state(dir: &Dir) -> anyhow::Result<String> {
+fn check_other_state(dir: &Dir, _: &ProgressBar) -> anyhow::Result<String> {
     // What a relay remembers of its upstream, in whatever version.
     let checksum = |dir: &Dir, name: &str, kind| {
         dir.load::<IgnoredAny>(

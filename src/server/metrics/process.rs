@@ -3,7 +3,6 @@
 use std::fs;
 
 use rustix::process::{Resource, getrlimit};
-
 use walrelay_proto::Timestamp;
 
 use super::page::Page;
