@@ -69,7 +69,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: a, slot: s, severity: warning}
             exp_annotations:
-              summary: "Slot s on a is behind and has not moved for 15 minutes."
+              summary: "Slot s on a is behind and has not moved for 20 minutes."
 
   - interval: 1m
     input_series:

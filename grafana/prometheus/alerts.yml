@@ -42,7 +42,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "Slot {{ $labels.slot }} on {{ $labels.instance }} is behind and has not moved for 15 minutes."
+          summary: "Slot {{ $labels.slot }} on {{ $labels.instance }} is behind and has not moved for 20 minutes."
 
       - alert: WalrelaySlotNearItsCap
         expr: walrelay_slot_safe_bytes < walrelay_slot_retained_bytes / 4

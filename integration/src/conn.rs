@@ -69,7 +69,6 @@ pub struct Reply {
     pub tags: Vec<String>,
     pub notices: Vec<ServerError>,
     pub error: Option<ServerError>,
-    pub copy_data: Vec<Bytes>,
     /// `I`, `T` or `E` from ReadyForQuery.
     pub status: Option<char>,
 }
@@ -118,7 +117,6 @@ impl Reply {
             b'C' => self.tags.push(cstring(&mut body)),
             b'N' => self.notices.push(ServerError::parse(body)),
             b'E' => self.error = Some(ServerError::parse(body)),
-            b'd' => self.copy_data.push(body),
             b'Z' => self.status = Some(body[0] as char),
             _ => {}
         }

@@ -30,7 +30,7 @@ pub use metrics::{Metrics, Sample, http_get};
 pub use pg::Pg;
 pub use process::{Output, Process, Run, Signal};
 pub use proxy::Proxy;
-pub use scratch::{disk_dir, free_port, scratch_dir};
+pub use scratch::{disk_dir, files_under, free_port, scratch_dir};
 pub use stream::Event;
 pub use usage::{Usage, raise_file_limit};
 pub use wait::{DEADLINE, wait_eq, wait_for, wait_until};

@@ -87,3 +87,18 @@ pub fn free_port() -> u16 {
     }
     panic!("no loopback port is free");
 }
+
+/// Every file below `dir`, sorted.
+pub fn files_under(dir: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    let below = |path: PathBuf| {
+        if path.is_dir() {
+            files_under(&path)
+        } else {
+            vec![path]
+        }
+    };
+    let mut files: Vec<_> = entries.flat_map(|entry| below(entry.path())).collect();
+    files.sort();
+    files
+}

@@ -91,7 +91,16 @@ impl Walrelay {
         };
         let binary = std::env::var_os("WALRELAY_BIN").map_or_else(beside, PathBuf::from);
         let mut command = Command::new(binary);
-        without_pg_variables(&mut command);
+        isolate(&mut command);
+        command
+    }
+
+    /// `bash -c script`, in which `"$0"` is that binary.
+    pub fn shell(script: &str) -> Command {
+        let mut command = Command::new("bash");
+        isolate(&mut command);
+        command.args(["-c", script]);
+        command.arg(Walrelay::command().get_program());
         command
     }
 
@@ -192,6 +201,15 @@ impl Walrelay {
         assert_eq!(status, 200, "{body}");
         Metrics::parse(body)
     }
+}
+
+/// Keeps the user's own servers, passwords and certificates out of a test.
+fn isolate(command: &mut Command) {
+    without_pg_variables(command)
+        .env_remove("WALRELAY_UPSTREAM")
+        .env_remove("WALRELAY_SERVER")
+        .env_remove("WALRELAY_USERS_FILE")
+        .env("HOME", "/nonexistent");
 }
 
 impl Deref for Walrelay {

@@ -53,7 +53,7 @@ fn server(page: &mut Page, node: &Node, status: &Status) {
     let connections = &node.stats.connections;
     page.metric("walrelay_connections_accepted_total", "Connections accepted.")
         .value(connections.accepted.get());
-    page.metric("walrelay_connections_refused_total", "Connections that failed to log in.")
+    page.metric("walrelay_connections_refused_total", "Connections that failed to log in, or met a limit.")
         .value(connections.refused.get());
 
     page.metric("walrelay_disk_size_bytes", "The size of the data directory's file system.")
@@ -98,7 +98,7 @@ fn synchronous(page: &mut Page, stats: &Stats, status: &Status) {
         .value(sync.map_or(0, |sync| sync.waiting_commits));
     page.metric("walrelay_sync_waker_wakeups_total", "Times that feedback woke the task that releases commits.")
         .value(stats.syncrep.waker_wakeups.get());
-    page.seconds("walrelay_sync_wait_seconds", "Time that each commit waited for standbys.", &stats.syncrep.wait_time);
+    page.seconds("walrelay_sync_wait_seconds", "Time that each commit waited for standbys, the local flush included.", &stats.syncrep.wait_time);
 }
 
 #[rustfmt::skip]

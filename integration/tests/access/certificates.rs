@@ -12,7 +12,8 @@ use walrelay_integration::*;
 /// - `ca` and `stranger`: self-signed, and naming `localhost` in the subject only;
 /// - `modern`: from `ca`, with `localhost` as an alternative name;
 /// - `old`: the same in version 1, as PostgreSQL's manual makes it, and `expired` likewise;
-/// - `client`: from `ca`, for the role `certified`.
+/// - `client`: from `ca`, for the role `certified`;
+/// - `rsa`, `ed25519`: like `ca` but for the key, and `pkcs1`: `rsa` with its key in the older form.
 static DIR: LazyLock<TempDir> = LazyLock::new(|| {
     let dir = scratch_dir();
     let openssl = |line: String| {
@@ -40,6 +41,14 @@ static DIR: LazyLock<TempDir> = LazyLock::new(|| {
             "x509 -req -in request {issuer} {more} -out {name}.crt"
         ));
     }
+    for name in ["rsa", "ed25519"] {
+        let files = format!("-nodes -keyout {name}.key -out {name}.crt");
+        openssl(format!(
+            "req -x509 -newkey {name} {files} -subj /CN=localhost"
+        ));
+    }
+    openssl("rsa -traditional -in rsa.key -out pkcs1.key".into());
+    fs::copy(dir.path().join("rsa.crt"), dir.path().join("pkcs1.crt")).unwrap();
     dir
 });
 

@@ -1,7 +1,7 @@
-//! The users file, the command that edits it, and each right.
+//! Who gets in, the users file, and each right.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
+use std::net::TcpListener;
 
 use walrelay_integration::*;
 
@@ -18,6 +18,35 @@ fn challenge(server: &Endpoint, user: &str) -> String {
     conn.send(b'p', b"SCRAM-SHA-256\0\0\0\0\x0bn,,n=,r=abc");
     let message = String::from_utf8(conn.read().unwrap().body[4..].to_vec()).unwrap();
     message.split_once(',').unwrap().1.to_owned()
+}
+
+/// The test holds both ports, so the server never listens and a bind shows as "in use".
+#[test]
+fn a_primary_refuses_other_addresses_than_loopback_before_it_binds_any() {
+    let held = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let [port, metrics_port] = held.each_ref().map(|it| it.local_addr().unwrap().port());
+    let users = Users::with(&[&["ann", "--all-databases"]]);
+    let data_dir = users.path.with_file_name("data");
+    let complaint = |more: &[&str]| {
+        let mut serve = Walrelay::command();
+        serve.args(["serve", "-D"]).arg(&data_dir);
+        serve.arg(format!("--listen=0.0.0.0:{port}"));
+        serve.arg(format!("--metrics-listen=127.0.0.1:{metrics_port}"));
+        serve.args(more).fails()
+    };
+    let said = complaint(&[]);
+    let refusal = format!("cannot listen on 0.0.0.0:{port} without a users file");
+    assert!(
+        said.contains(&refusal) && said.contains("--auth trust"),
+        "{said}"
+    );
+    assert!(!data_dir.exists());
+
+    let users_file = format!("users_file={}", users.path.display());
+    for remedy in [["--auth", "trust"], ["-c", &users_file]] {
+        let said = complaint(&remedy);
+        assert!(said.contains("in use"), "{said}");
+    }
 }
 
 #[test]
@@ -150,32 +179,6 @@ fn a_reload_takes_up_changes_and_a_bad_file_changes_nothing() {
     server.stop();
     let complaint = server.serve_command().fails();
     assert!(complaint.contains("line 4") && !(complaint + &server.log()).contains("hunter2"));
-}
-
-#[test]
-fn the_user_command_edits_a_private_file() {
-    let users = Users::with(&[
-        &["ann", "--physical"],
-        &["b o", "--database", "x y", "--write"],
-    ]);
-    let run = |password, args: &[&str]| user_command(&users.path, password, args);
-    let mode = fs::metadata(&users.path).unwrap().permissions().mode();
-    assert_eq!(mode & 0o777, 0o600);
-    for (password, args, expected) in [
-        ("p", &["add", "ann", "--admin"][..], "already exists"),
-        ("", &["add", "cy", "--admin"], "password is empty"),
-        ("p", &["add", "cy"], "give the user a right"),
-        ("p", &["add", "cy\nroot", "--admin"], "control characters"),
-        ("", &["remove", "cy"], "does not exist"),
-    ] {
-        let said = run(password, args).fails();
-        assert!(said.contains(expected), "{said}");
-    }
-    run("p", &["add", "ann", "--admin", "--replace"]).ok();
-    assert_eq!(
-        run("", &["list"]).ok(),
-        "ann  admin\nb o  write database=\"x y\"\n"
-    );
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod certificates;
 mod logins;
 mod tls;
 mod upstream;
+mod user_command;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -12,9 +13,8 @@ use walrelay_integration::*;
 
 /// `walrelay user ARGS` on `file`, with `password` on standard input.
 fn user_command(file: &Path, password: &str, args: &[&str]) -> Command {
-    let mut command = Command::new("sh");
-    command.args(["-c", r#"printf '%s\n' "$0" | "$@""#, password]);
-    command.arg(Walrelay::command().get_program());
+    let mut command = Walrelay::shell(r#"printf '%s\n' "$1" | "$0" "${@:2}""#);
+    command.arg(password);
     command.arg("user").args(args).arg("--users-file").arg(file);
     command
 }

@@ -42,6 +42,29 @@ fn required_tls_admits_only_encrypted_clients() {
 }
 
 #[test]
+fn rsa_and_ed25519_keys_serve_both_versions_of_tls() {
+    let users = Users::with(&[&["ann", "--all-databases"]]);
+    // An Ed25519 signature names no hash to bind a login with.
+    for (name, binding) in [
+        ("rsa", "require"),
+        ("pkcs1", "require"),
+        ("ed25519", "prefer"),
+    ] {
+        let certificate = format!("{name}.crt");
+        let server = users
+            .guard(serving(&certificate, &format!("{name}.key")))
+            .start();
+        for version in ["TLSv1.2", "TLSv1.3"] {
+            let mut psql = strict_psql(Pg::V18, &as_user(&server, "ann"), &certificate);
+            psql.env("PGCHANNELBINDING", binding)
+                .env("PGSSLMINPROTOCOLVERSION", version)
+                .env("PGSSLMAXPROTOCOLVERSION", version);
+            assert_eq!(psql.ok(), "1\n", "{name} {version}");
+        }
+    }
+}
+
+#[test]
 fn a_reload_takes_up_a_new_certificate() {
     let users = Users::with(&[&["ann", "--all-databases"]]);
     let file = |name: &str| users.path.with_file_name(name);
@@ -73,6 +96,7 @@ fn unusable_tls_settings_stop_the_start() {
             "ssl_cert_file",
         ),
         (serving("modern.crt", "old.key"), "does not belong"),
+        (serving("rsa.crt", "ed25519.key"), "does not belong"),
         (serving("modern.key", "modern.key"), "no certificate"),
         (serving("modern.crt", "absent.key"), "absent.key"),
     ] {

@@ -40,6 +40,14 @@ fn upstream() -> Postgres {
     server
 }
 
+/// Restarts the server with another certificate, and no newer TLS than `version`.
+fn present(server: &mut Postgres, name: &str, version: &str) {
+    server.write_file("server.crt", content(&format!("{name}.crt")));
+    server.write_file("server.key", content(&format!("{name}.key")));
+    server.set("ssl_max_protocol_version", version);
+    server.restart();
+}
+
 fn conninfo(server: &Endpoint, role: &str, more: &str) -> String {
     format!("{} {more}", as_user(server, role).conninfo())
 }
@@ -51,11 +59,11 @@ fn relay_of(conninfo: &str) -> WalrelayBuilder {
 /// Starts the relay, and returns whether its stream is encrypted.
 #[track_caller]
 fn streams(server: &Postgres, relay: WalrelayBuilder) -> bool {
-    let _relay = relay.args(&["--auth", "trust"]).start();
+    let relay = relay.args(&["--auth", "trust"]).start();
     let senders = "FROM pg_stat_replication JOIN pg_stat_ssl USING (pid)";
     server.wait_value(&format!("SELECT state {senders}"), "streaming");
     let encrypted = server.value(&format!("SELECT ssl {senders}")) == "t";
-    drop(_relay);
+    drop(relay);
     server.wait_value("SELECT count(*) FROM pg_stat_replication", "0");
     encrypted
 }
@@ -145,11 +153,8 @@ fn every_sslmode_checks_what_it_promises() {
     );
 
     for name in ["modern", "old", "ca", "expired"] {
-        server.write_file("server.crt", content(&format!("{name}.crt")));
-        server.write_file("server.key", content(&format!("{name}.key")));
         let newest = if name == "old" { "TLSv1.2" } else { "TLSv1.3" };
-        server.set("ssl_max_protocol_version", newest);
-        server.restart();
+        present(&mut server, name, newest);
         let with = |mode: &str, root: &str, host: &str| {
             let (root, address) = (path(root), "hostaddr=127.0.0.1 channel_binding=require");
             let options = format!("sslmode={mode} sslrootcert={root} host={host} {address}");
@@ -181,6 +186,43 @@ fn every_sslmode_checks_what_it_promises() {
     server.restart();
     let mut waiting = relay_of(&conninfo(&server, "relay", "sslmode=require")).create();
     waiting.spawn().wait_for_output("does not support SSL");
+}
+
+#[test]
+fn an_upstream_may_have_an_rsa_or_ed25519_key() {
+    let mut server = upstream();
+    for (name, binding) in [("rsa", "require"), ("ed25519", "prefer")] {
+        let root = path(&format!("{name}.crt"));
+        let options = format!(
+            "sslmode=verify-full sslrootcert={root} host=localhost hostaddr=127.0.0.1 \
+             channel_binding={binding}"
+        );
+        for version in ["TLSv1.2", "TLSv1.3"] {
+            present(&mut server, name, version);
+            assert!(streams(
+                &server,
+                relay_of(&conninfo(&server, "relay", &options))
+            ));
+        }
+    }
+}
+
+#[test]
+fn the_systems_roots_are_checked_with_the_host_name() {
+    let server = upstream();
+    let relay = |host: &str, roots: &str| {
+        let options = format!("sslrootcert=system host={host} hostaddr=127.0.0.1");
+        relay_of(&conninfo(&server, "relay", &options)).env("SSL_CERT_FILE", &path(roots))
+    };
+    assert!(streams(&server, relay("localhost", "ca.crt")));
+    for (host, roots, expected) in [
+        ("other", "ca.crt", "not valid for name"),
+        ("localhost", "stranger.crt", "UnknownIssuer"),
+        ("localhost", "absent.crt", "absent.crt"),
+    ] {
+        let said = relay(host, roots).create().serve_command().fails();
+        assert!(said.contains(expected), "{said}");
+    }
 }
 
 #[test]

@@ -89,6 +89,7 @@ fn slots_are_created_listed_and_dropped() {
     let run = |arguments| walrelay(&server, arguments);
     assert!(
         run("slots create standby")
+            .env("WALRELAY_TWO_PHASE", "off")
             .ok()
             .starts_with("Created physical slot standby at 0/")
     );
@@ -150,6 +151,73 @@ fn an_invalidated_slot_says_why() {
 }
 
 #[test]
+fn a_stopped_slot_says_why_until_it_is_advanced() {
+    let postgres = Pg::V18.start();
+    // A type whose output function the relay does not know.
+    postgres.exec(
+        "CREATE TYPE opaque;
+         CREATE FUNCTION opaque_in(cstring) RETURNS opaque STRICT LANGUAGE internal AS 'cash_in';
+         CREATE FUNCTION opaque_out(opaque) RETURNS cstring STRICT LANGUAGE internal AS 'cash_out';
+         CREATE TYPE opaque (INPUT = opaque_in, OUTPUT = opaque_out, LIKE = money);
+         CREATE TABLE odd (secret opaque)",
+    );
+    let relay = Walrelay::relay(&postgres).start();
+    let mut changes = subscriber(&relay, "changes");
+    wait_metric(&relay, "walrelay_slot_active", &[], |v| v == 1.0);
+    assert_eq!(relay.metrics().sum("walrelay_slot_stopped"), 0.0);
+
+    postgres.exec("INSERT INTO odd VALUES ('4')");
+    assert!(changes.wait().stderr.contains("opaque"));
+    wait_metric(&relay, "walrelay_slot_stopped", &[], |v| v == 1.0);
+    let stopped = relay
+        .metrics()
+        .get("walrelay_slots", &[("state", "stopped")]);
+    assert_eq!(stopped, Some(1.0));
+    let text = walrelay(&relay, "slots list").ok();
+    assert!(
+        text.contains("changes is stopped: ") && text.contains("secret"),
+        "{text}"
+    );
+
+    wait_metric(&relay, "walrelay_slot_active", &[], |v| v == 0.0);
+    let end = relay.flush_lsn();
+    relay.exec(&format!(
+        "SELECT pg_replication_slot_advance('changes', '{end}')"
+    ));
+    wait_metric(&relay, "walrelay_slot_stopped", &[], |v| v == 0.0);
+}
+
+#[test]
+fn a_failing_decoder_says_why_until_it_has_caught_up() {
+    let server = Walrelay::primary()
+        .set("logical_decoding_work_mem", "64kB")
+        .start();
+    let mut changes = subscriber(&server, "changes");
+    server.exec(COMMIT);
+    changes.wait_for_output("hello");
+    assert_eq!(server.metrics().sum("walrelay_decoder_failing"), 0.0);
+
+    let spill = server.data_dir().join("logical/spill");
+    fs::remove_dir(&spill).unwrap();
+    fs::write(&spill, "in the way").unwrap();
+    server.exec("SELECT pg_logical_emit_message(true, 'large', repeat('x', 100000))");
+    wait_metric(&server, "walrelay_decoder_failing", &[], |v| v == 1.0);
+    let text = walrelay(&server, "status").ok();
+    assert!(
+        text.contains("NOT DECODING") && text.contains("logical/spill"),
+        "{text}"
+    );
+
+    assert!(changes.wait().stderr.contains("logical/spill"));
+    wait_metric(&server, "walrelay_slot_active", &[], |v| v == 0.0);
+
+    fs::remove_file(&spill).unwrap();
+    wait_metric(&server, "walrelay_decoder_failing", &[], |v| v == 0.0);
+    let kept = server.rows("SELECT data FROM pg_logical_slot_peek_changes('changes', NULL, NULL)");
+    assert!(kept.concat().contains("prefix: large"));
+}
+
+#[test]
 fn a_relay_shows_its_link_and_a_database_is_left_alone() {
     let postgres = Pg::V18.start();
     let proxy = Proxy::to(&postgres);
@@ -196,21 +264,6 @@ fn a_relay_shows_its_link_and_a_database_is_left_alone() {
     );
 }
 
-fn files(dir: &Path) -> Vec<PathBuf> {
-    let paths = fs::read_dir(dir)
-        .unwrap()
-        .map(|entry| entry.unwrap().path());
-    paths
-        .flat_map(|path| {
-            if path.is_dir() {
-                files(&path)
-            } else {
-                vec![path]
-            }
-        })
-        .collect()
-}
-
 fn verify(dir: &Path) -> Output {
     Walrelay::command().arg("verify").arg(dir).run()
 }
@@ -226,7 +279,7 @@ fn damage_each_file(mut server: Walrelay, source: &Endpoint) -> usize {
     server.stop();
 
     let contents = || {
-        files(&dir)
+        files_under(&dir)
             .into_iter()
             .map(|path| (fs::read(&path).unwrap(), path))
     };
@@ -279,8 +332,5 @@ fn bash_completes_subcommands_and_flags() {
     let script = r#"source <("$0" completions bash)
         COMP_WORDS=(walrelay sta) COMP_CWORD=1; _walrelay walrelay sta walrelay; echo "${COMPREPLY[@]}"
         COMP_WORDS=(walrelay serve --up) COMP_CWORD=2; _walrelay walrelay --up serve; echo "${COMPREPLY[@]}""#;
-    let mut bash = Command::new("bash");
-    bash.args(["-c", script])
-        .arg(Walrelay::command().get_program());
-    assert_eq!(bash.ok(), "status\n--upstream\n");
+    assert_eq!(Walrelay::shell(script).ok(), "status\n--upstream\n");
 }

@@ -40,11 +40,14 @@ impl Prometheus {
         command
             .current_dir(dir)
             .args(["--config.file=prometheus.yml", "--storage.tsdb.path=tsdb"]);
-        let mut _process = command
+        let mut process = command
             .arg(format!("--web.listen-address=127.0.0.1:{port}"))
             .start();
-        _process.wait_for_output("Server is ready");
-        Prometheus { port, _process }
+        process.wait_for_output("Server is ready");
+        Prometheus {
+            port,
+            _process: process,
+        }
     }
 
     /// The labels of each series that has a number, with Grafana's variables set to "All".
@@ -115,6 +118,22 @@ fn every_query_finds_data_on_a_loaded_primary_and_relay() {
     for metric in words.filter(|word| word.starts_with("walrelay_")) {
         wait_for(metric, || prometheus.query(metric).pop());
     }
+}
+
+#[test]
+fn every_metric_is_on_a_panel() {
+    let dashboard = dashboard();
+    let panels = items(&dashboard, "panels").iter();
+    let targets = panels.flat_map(|panel| items(panel, "targets"));
+    let queries: String = targets.map(|target| text(&target["expr"])).collect();
+    let is_shown = |name: &&String| {
+        let mut selectors = ["{", "_bucket{"].iter().map(|rest| format!("{name}{rest}"));
+        selectors.any(|selector| queries.contains(&selector))
+    };
+    let rows = table_rows("docs/metrics.md", 3);
+    let names: Vec<_> = rows.iter().map(|row| row[0].clone()).collect();
+    let shown: Vec<_> = names.iter().filter(is_shown).cloned().collect();
+    assert_same("the dashboard", &names, &shown);
 }
 
 #[test]

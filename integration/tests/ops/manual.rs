@@ -15,6 +15,21 @@ fn shell_blocks(page: &str) -> Vec<Vec<String>> {
     blocks.map(lines).collect()
 }
 
+/// `line` in a shell that knows only walrelay, PostgreSQL 15's programs and the system's.
+fn typed(line: &str, dir: &Path) -> Command {
+    let walrelay = PathBuf::from(Walrelay::command().get_program());
+    let own = [walrelay.parent().unwrap().to_owned(), Pg::V15.bin()];
+    let system = std::env::var_os("PATH").unwrap();
+    let path = std::env::join_paths(own.into_iter().chain(std::env::split_paths(&system)));
+    let mut shell = Command::new("bash");
+    shell
+        .env_clear()
+        .env("PATH", path.unwrap())
+        .env("HOME", dir);
+    shell.current_dir(dir).args(["-c", line]);
+    shell
+}
+
 fn pages() -> Vec<String> {
     let entries = std::fs::read_dir(project("docs")).unwrap();
     let names = entries.map(|entry| format!("docs/{}", entry.unwrap().file_name().display()));
@@ -44,18 +59,11 @@ fn the_readme_example_runs_and_is_what_the_server_suggests() {
         )
         .start();
     server.wait_for_output("curl");
-    let path = format!(
-        "{}:{}",
-        Pg::V15.bin().display(),
-        std::env::var("PATH").unwrap()
-    );
     let shell = |line: &str| {
         let line = line.replace("-p 7432", &format!("-p {port}"));
         let line = line.replace(":9432", &format!(":{metrics_port}"));
         assert!(server.stdout().contains(&line), "the banner lacks {line}");
-        let mut shell = Command::new("bash");
-        shell.env_clear().env("PATH", &path).current_dir(dir.path());
-        shell.args(["-c", &line]).start()
+        typed(&line, dir.path()).start()
     };
     let [changes, wal, commit, scrape] = &example.expect("the example")[..] else {
         panic!("the example has changed: {example:?}");
@@ -80,6 +88,65 @@ fn the_readme_example_runs_and_is_what_the_server_suggests() {
 }
 
 #[test]
+fn the_readme_relay_commands_give_a_standby_that_follows_the_relay() {
+    let hba = "host all postgres 127.0.0.1/32 trust\nhost all,replication relay 127.0.0.1/32 scram-sha-256\n";
+    let database = Pg::V15.cluster().file("pg_hba.conf", hba).start();
+    let (dir, port) = (scratch_dir(), free_port());
+    let shell = |line: &str| {
+        let line = (line.replace("-h db", "-h 127.0.0.1"))
+            .replace("host=db", "host=127.0.0.1")
+            .replace("-p 7432", &format!("-p {port}"));
+        let mut shell = typed(&line, dir.path());
+        shell
+            .env("PGPORT", database.port.to_string())
+            .env("PGUSER", "postgres")
+            .env("WALRELAY_LISTEN", format!("127.0.0.1:{port}"))
+            .env("WALRELAY_METRICS_LISTEN", "127.0.0.1:0");
+        shell
+    };
+    let blocks = shell_blocks("README.md");
+    let example = blocks
+        .iter()
+        .find(|block| block.concat().contains("CREATE ROLE relay"));
+    let [role, serve, backup] = &example.expect("the example")[..] else {
+        panic!("the example has changed: {example:?}");
+    };
+    shell(role).ok();
+    let mut relay = shell(serve).start();
+    relay.wait_for_output("curl");
+    // The clients would ask for the password.
+    let client = |line: &str| shell(line).env("PGPASSWORD", "secret").start();
+    // Or the backup would wait for a checkpoint that is spread over minutes.
+    database.exec("CHECKPOINT");
+    client(backup).wait().ok();
+
+    let mut standby = Pg::V15.cluster().create(|data| {
+        Command::new("cp")
+            .arg("-a")
+            .arg(dir.path().join("standby"))
+            .arg(data)
+            .ok();
+        let owner = format!("--reference={}", data.parent().unwrap().display());
+        Command::new("chown").args(["-R", &owner]).arg(data).ok();
+    });
+    standby.start();
+    database.exec("CREATE TABLE later ()");
+    standby.wait_value("SELECT to_regclass('later')", "later");
+    let sender = standby.value("SELECT sender_port FROM pg_stat_wal_receiver");
+    assert_eq!(sender, port.to_string());
+
+    let banner = relay.stdout();
+    let suggested = |program| banner.lines().find(|line| line.contains(program)).unwrap();
+    assert!(client(suggested("psql")).wait().ok().contains("streaming"));
+    let mut changes = client(suggested("pg_recvlogical"));
+    changes.wait_until("a change arrived", |changes| {
+        database.exec(COMMIT);
+        changes.stdout().contains("content:hello")
+    });
+    relay.stop(Signal::INT).ok();
+}
+
+#[test]
 fn every_walrelay_command_in_the_manual_parses() {
     let mut checked = 0;
     for page in pages().iter().map(String::as_str).chain(["README.md"]) {
@@ -90,9 +157,7 @@ fn every_walrelay_command_in_the_manual_parses() {
         {
             // Arguments are checked in order, and --help then keeps the command from running.
             let arguments = arguments.split(['#', '|', '>', '<', '&']).next().unwrap();
-            let mut shell = Command::new("bash");
-            shell.args(["-c", &format!("\"$0\" {arguments} --help")]);
-            let output = shell.arg(Walrelay::command().get_program()).run();
+            let output = Walrelay::shell(&format!("\"$0\" {arguments} --help")).run();
             assert!(
                 output.status.success(),
                 "{page}: walrelay {arguments}: {}",

@@ -1,3 +1,5 @@
+//! Where settings come from, reloading them, and the log.
+
 use std::fs;
 
 use crate::*;

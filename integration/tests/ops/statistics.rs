@@ -1,3 +1,5 @@
+//! Metrics, the statistics views and the HTTP listener.
+
 use std::collections::BTreeSet;
 use std::io::{Read, Write};
 

@@ -1,3 +1,5 @@
+//! Commits that wait for a primary's consumers.
+
 use crate::*;
 
 const STATES: &str =

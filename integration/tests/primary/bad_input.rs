@@ -1,6 +1,7 @@
 //! Bad input gets an error that names the cause, loses nothing and disturbs nobody else.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 use super::*;
 
@@ -76,19 +77,8 @@ fn impossible_lengths_are_refused_before_any_body_arrives() {
 #[test]
 fn an_announced_length_costs_no_memory() {
     let mut server = primary().set("max_message_size", "512MB").start();
-    let status = format!("/proc/{}/status", server.process().pid());
-    let mapped_kb = || -> u64 {
-        let status = fs::read_to_string(&status).unwrap();
-        status
-            .split_once("VmPeak:")
-            .unwrap()
-            .1
-            .split_whitespace()
-            .next()
-            .unwrap()
-            .parse()
-            .unwrap()
-    };
+    let pid = server.process().pid();
+    let mapped_kb = || Usage::field(pid, "status", "VmPeak:") as u64;
     let mut liars: Vec<_> = (0..40).map(|_| server.connect()).collect();
     let before = mapped_kb();
     for conn in &mut liars {
@@ -96,7 +86,7 @@ fn an_announced_length_costs_no_memory() {
         conn.socket().shutdown(std::net::Shutdown::Write).unwrap();
         conn.reply();
     }
-    assert!(mapped_kb() - before < 400 << 10);
+    assert!(before > 0 && mapped_kb() - before < 400 << 10);
 }
 
 #[test]
@@ -207,6 +197,23 @@ fn a_foreign_directory_is_refused_and_left_as_it_was() {
     fs::write(dir.join("PG_VERSION"), "18\n").unwrap();
     refusal(&server, &[dir.to_str().unwrap(), "not"]);
     assert_eq!(files_under(&dir), [dir.join("PG_VERSION")]);
+}
+
+#[test]
+fn missing_directories_are_created_private() {
+    let dir = scratch_dir();
+    let mut serve = Walrelay::command();
+    serve.args([
+        "serve",
+        "--listen=127.0.0.1:0",
+        "--metrics-listen=127.0.0.1:0",
+    ]);
+    let mut server = serve.args(["-D", "a/b/data/"]).current_dir(&dir).start();
+    server.wait_for_output("listening on");
+    for created in ["a", "a/b", "a/b/data"] {
+        let mode = fs::metadata(dir.path().join(created)).unwrap().mode();
+        assert_eq!(mode & 0o777, 0o700, "{created}");
+    }
 }
 
 #[test]

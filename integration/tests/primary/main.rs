@@ -140,21 +140,6 @@ fn segment_path(server: &Walrelay, lsn: Lsn) -> Option<PathBuf> {
         .find(|path| path.ends_with(&name))
 }
 
-/// Every file below `dir`, sorted.
-fn files_under(dir: &Path) -> Vec<PathBuf> {
-    let entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
-    let below = |path: PathBuf| {
-        if path.is_dir() {
-            files_under(&path)
-        } else {
-            vec![path]
-        }
-    };
-    let mut files: Vec<_> = entries.flat_map(|entry| below(entry.path())).collect();
-    files.sort();
-    files
-}
-
 /// One column of a slot's row in pg_replication_slots, as a query.
 fn slot_column(slot: &str, column: &str) -> String {
     format!("SELECT {column} FROM pg_replication_slots WHERE slot_name = '{slot}'")

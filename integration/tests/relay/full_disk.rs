@@ -30,11 +30,15 @@ fn a_relay_with_a_full_disk_serves_on_and_resumes_when_there_is_room() {
             .metrics()
             .get("walrelay_upstream_state", &[("state", state)])
     };
+    let disk_full = || relay.metrics().sum("walrelay_disk_full");
+    assert_eq!(disk_full(), 0.0);
 
     server.exec("SELECT pg_logical_emit_message(true, 'p', repeat('x', 900000)) FROM generate_series(1, 10)");
     wait_eq(Some(1.0), || state("disk_full"));
     process.wait_for_output("No space left");
     assert_eq!(relay.http("/readyz").0, 503);
+    wait_eq(1.0, disk_full);
+    assert_eq!(relay.metrics().sum("walrelay_ready"), 0.0);
     let end = relay.flush_lsn();
     assert!(slot_position(&server) <= end && end < server.flush_lsn());
     let mut consumer = relay.physical();
@@ -50,5 +54,6 @@ fn a_relay_with_a_full_disk_serves_on_and_resumes_when_there_is_room() {
     fs::remove_file(ballast).unwrap();
     assert_same_wal(&relay, &server, start);
     wait_eq(200, || relay.http("/readyz").0);
+    wait_eq(0.0, disk_full);
     assert_eq!(state("streaming"), Some(1.0));
 }

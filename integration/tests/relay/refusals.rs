@@ -105,7 +105,9 @@ fn an_unsupported_version_is_refused() {
         .create()
         .serve_command();
     let mut process = command.start();
-    let (mut socket, _) = listener.accept().unwrap();
+    listener.set_nonblocking(true).unwrap();
+    let (mut socket, _) = wait_for("the relay to connect", || listener.accept().ok());
+    socket.set_read_timeout(Some(DEADLINE)).unwrap();
     assert!(socket.read(&mut [0; 1024]).unwrap() > 0);
     let greeting = b"R\0\0\0\x08\0\0\0\0S\0\0\0\x18server_version\x0014.9\0Z\0\0\0\x05I";
     socket.write_all(greeting).unwrap();

@@ -4,11 +4,14 @@ use walrelay_integration::*;
 
 use crate::*;
 
-fn relay_of_hosts(hosts: &[&Endpoint]) -> WalrelayBuilder {
+fn conninfo_of(hosts: &[&Endpoint]) -> String {
     let ports: Vec<String> = hosts.iter().map(|host| host.port.to_string()).collect();
     let names = vec!["127.0.0.1"; hosts.len()].join(",");
-    let conninfo = format!("host={names} port={} user=postgres", ports.join(","));
-    (Walrelay::primary().args(&["--upstream", &conninfo, "--auth", "trust"]))
+    format!("host={names} port={} user=postgres", ports.join(","))
+}
+
+fn relay_of_hosts(hosts: &[&Endpoint]) -> WalrelayBuilder {
+    (Walrelay::primary().args(&["--upstream", &conninfo_of(hosts), "--auth", "trust"]))
         .set("wal_retrieve_retry_interval", "200ms")
 }
 
@@ -109,6 +112,50 @@ fn every_listed_host_keeps_a_slot_and_only_the_newest_primary_is_followed() {
     insert(&new, 10);
     assert_same_data(&downstream, &new);
     old.wait_value("SELECT count(*) FROM pg_replication_slots", "0");
+}
+
+#[test]
+fn target_session_attrs_chooses_the_host_that_libpq_chooses() {
+    let writable = primary(cluster(Pg::V18));
+    let standby = writable.pg.cluster().standby_of(&writable);
+    let read_only = cluster(Pg::V18)
+        .set("default_transaction_read_only", "on")
+        .start();
+    let absent = Endpoint::new(free_port());
+    let cases: [(&str, [&Endpoint; 2]); 8] = [
+        ("any", [&standby, &writable]),
+        ("primary", [&standby, &read_only]),
+        ("standby", [&read_only, &standby]),
+        ("read-write", [&read_only, &writable]),
+        ("read-only", [&writable, &read_only]),
+        ("read-only", [&writable, &standby]),
+        ("prefer-standby", [&writable, &standby]),
+        ("prefer-standby", [&absent, &writable]),
+    ];
+    for (index, (target, hosts)) in cases.into_iter().enumerate() {
+        let mut psql = writable.psql(Pg::V18, "SHOW port");
+        psql.args(["-d", &conninfo_of(&hosts)]);
+        let port = psql.env("PGTARGETSESSIONATTRS", target).ok();
+        let mut relay = relay_of_hosts(&hosts)
+            .env("PGTARGETSESSIONATTRS", target)
+            .set("primary_slot_name", &format!("relay{index}"))
+            .start();
+        relay.process().wait_for_output("streaming from");
+        let followed = relay.value("SELECT sender_port FROM pg_stat_wal_receiver");
+        assert_eq!(followed, port.trim(), "{target}");
+        let passed_to = relay.value("SELECT inet_server_port()");
+        assert_eq!(passed_to, port.trim(), "{target}");
+    }
+
+    for (target, host, why) in [
+        ("primary", &standby, "the server is a standby"),
+        ("standby", &writable, "the server is a primary"),
+        ("read-write", &read_only, "the session is read-only"),
+        ("read-only", &writable, "the session is not read-only"),
+    ] {
+        let mut waiting = relay(host).env("PGTARGETSESSIONATTRS", target).create();
+        waiting.spawn().wait_for_output(why);
+    }
 }
 
 #[test]
