@@ -35,7 +35,11 @@ impl Rig {
         let cluster = cluster
             .set("wal_writer_delay", "5ms")
             .set("allow_in_place_tablespaces", "on");
-        let upstream = cluster.start();
+        Rig::over(cluster.start(), relay)
+    }
+
+    /// A relay for an upstream that is running already.
+    pub fn over(upstream: Postgres, relay: impl FnOnce(WalrelayBuilder) -> WalrelayBuilder) -> Rig {
         upstream.exec(&format!("CREATE ROLE {ROLE} LOGIN REPLICATION"));
         // Recent minor releases load only the output plugins that are listed.
         let listed =

@@ -2,9 +2,6 @@
 
 use super::*;
 
-const CREATE_SLOT: &str =
-    "CREATE_REPLICATION_SLOT tried LOGICAL test_decoding (SNAPSHOT 'nothing')";
-
 /// A base type whose output function the relay does not know.
 const OPAQUE: &str = "CREATE TYPE opaque;
     CREATE FUNCTION opaque_in(cstring) RETURNS opaque STRICT LANGUAGE internal AS 'cash_in';
@@ -20,7 +17,7 @@ fn an_unknown_type_is_announced_and_stops_the_slot_before_its_transaction() {
     let mut reader = rig.reader("postgres").logical();
     let notices = reader.query(CREATE_SLOT).ok().notices;
     notices[0].is("0A000", "column \"secret\" of table \"public.odd\"");
-    reader.exec("DROP_REPLICATION_SLOT tried");
+    reader.exec("DROP_REPLICATION_SLOT first");
 
     let stopped = rig.pair("test_decoding");
     rig.upstream.exec("INSERT INTO plain VALUES (1)");

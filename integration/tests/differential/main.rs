@@ -7,9 +7,13 @@ mod limits;
 mod mixes;
 mod names;
 mod seeding;
+mod wraparound;
 
 use walrelay_integration::differential::{Rig, Transcript};
 use walrelay_integration::*;
+
+const CREATE_SLOT: &str =
+    "CREATE_REPLICATION_SLOT first LOGICAL test_decoding (SNAPSHOT 'nothing')";
 
 /// Defines `noise(n)`, which is `32n` characters that do not compress.
 const NOISE: &str = "CREATE FUNCTION noise(int) RETURNS text IMMUTABLE LANGUAGE sql AS
@@ -58,4 +62,9 @@ fn ensure_tablespace(upstream: &Endpoint) {
     {
         upstream.exec("CREATE TABLESPACE other LOCATION ''");
     }
+}
+
+/// Waits until the relay polls for the end of older transactions.
+fn await_polling(upstream: &Endpoint) {
+    upstream.wait_value("SELECT count(*) FROM pg_stat_activity WHERE usename = 'relay' AND query ~ 'pg_snapshot_xmin'", "1");
 }

@@ -43,7 +43,7 @@ fn judge(pair: &mut Pair, options: &str, seed: u64, workload: &Workload) -> Opti
 fn seed_under_load(relay: &Endpoint, workload: &mut Workload) {
     workload.run(STEPS);
     let mut creator = relay.logical();
-    creator.send_query("CREATE_REPLICATION_SLOT first LOGICAL test_decoding (SNAPSHOT 'nothing')");
+    creator.send_query(CREATE_SLOT);
     for _ in 0..10 {
         workload.run(STEPS / 3);
         workload.finish();

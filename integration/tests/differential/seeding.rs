@@ -2,14 +2,6 @@
 
 use super::*;
 
-const CREATE_SLOT: &str =
-    "CREATE_REPLICATION_SLOT first LOGICAL test_decoding (SNAPSHOT 'nothing')";
-
-/// Waits until the relay polls for the end of older transactions.
-fn await_polling(upstream: &Endpoint) {
-    upstream.wait_value("SELECT count(*) FROM pg_stat_activity WHERE usename = 'relay' AND query ~ 'pg_snapshot_xmin'", "1");
-}
-
 #[test]
 fn the_seed_knows_defaults_types_and_rows_from_before_it() {
     for pg in Pg::ALL {
