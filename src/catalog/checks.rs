@@ -28,6 +28,14 @@ pub fn full_page_writes() -> PgError {
         .with_hint("Turn full_page_writes on there and run CHECKPOINT. A slot that has stopped must be created anew.")
 }
 
+/// The warning while `full_page_writes` is off and no catalog change has needed it yet.
+pub fn images_at_risk() -> PgError {
+    unmet("\"full_page_writes\" has been turned off on the upstream")
+        .with_severity(Severity::Warning)
+        .with_detail("A change to this database's catalogs can now stop its logical slots.")
+        .with_hint("Turn full_page_writes on there and run CHECKPOINT, before any DDL.")
+}
+
 pub fn missed_image(table: Table, at: Lsn) -> PgError {
     let name = table.name();
     full_page_writes().with_detail(format!(

@@ -23,6 +23,8 @@ use super::{Seed, checks};
 use crate::disk::Dir;
 
 const MAIN_FORK: u8 = 0;
+/// The kind of [`Rmgr::XLOG`] record whose one byte is the new value of `full_page_writes`.
+const FPW_CHANGE: u8 = 0x80;
 
 /// One database's catalogs, as of the last record observed.
 pub struct Catalog {
@@ -36,6 +38,8 @@ pub struct Catalog {
     observed: Lsn,
     /// Where each checkpoint was logged, and its redo pointer.
     checkpoints: Vec<(Lsn, Lsn)>,
+    /// Where `full_page_writes` was last seen off, until a checkpoint has begun with it on.
+    images_off_at: Option<Lsn>,
     /// The parents of subtransactions that announced a change to a catalog.
     parents: HashMap<Xid, Xid>,
     /// Shared files whose rows changed while they were not known to be a tracked catalog.
@@ -77,6 +81,7 @@ impl Catalog {
             store,
             pages: Pages::default(),
             observed: Lsn::INVALID,
+            images_off_at: None,
             parents: HashMap::default(),
             unfollowed: HashSet::default(),
             database: Database::default(),
@@ -145,13 +150,13 @@ impl Catalog {
         view.get::<Origin>(Oid(origin.into()))?.roname.clone()
     }
 
-    /// One warning for each column that could not be decoded if its table changed now.
+    /// What would stop a slot from here on: `full_page_writes`, and each column or row filter that
+    /// could not be decoded if its table changed now.
     pub fn warnings(&self) -> Vec<PgError> {
-        checks::undecodable_columns(
-            self.history.view(Xid::INVALID),
-            self.version,
-            self.encoding(),
-        )
+        let view = self.history.view(Xid::INVALID);
+        let columns = checks::undecodable_columns(view, self.version, self.encoding());
+        let images = self.images_off_at.map(|_| checks::images_at_risk());
+        images.into_iter().chain(columns).collect()
     }
 
     /// What the file is to transaction `top`, at the record last observed.
@@ -244,8 +249,9 @@ impl Catalog {
                 }
             }
             (Rmgr::XLOG, xlog::CHECKPOINT_ONLINE | xlog::CHECKPOINT_SHUTDOWN) => {
-                self.checkpoint(Checkpoint::read(main).map_err(malformed)?.redo);
+                self.checkpoint(Checkpoint::read(main).map_err(malformed)?);
             }
+            (Rmgr::XLOG, FPW_CHANGE) if main == [0] => self.note_images_off(),
             (Rmgr::STANDBY, standby::RUNNING_XACTS) => {
                 self.expire(RunningXacts::read(main).map_err(malformed)?.oldest_running);
             }
@@ -274,7 +280,22 @@ impl Catalog {
         Ok(())
     }
 
-    fn checkpoint(&mut self, redo: Lsn) {
+    /// Rows still decode exactly, so no slot stops until a catalog change lacks its image.
+    fn note_images_off(&mut self) {
+        self.images_off_at = Some(self.observed);
+        if !self.is_replaying() {
+            let database = &self.database.datname;
+            tracing::warn!(%database, lsn = %self.observed, "{}", checks::images_at_risk());
+        }
+    }
+
+    fn checkpoint(&mut self, checkpoint: Checkpoint) {
+        let redo = checkpoint.redo;
+        if checkpoint.full_page_writes {
+            self.images_off_at.take_if(|off| *off < redo);
+        } else {
+            self.note_images_off();
+        }
         self.pages.evict(redo);
         let view = self.history.view(Xid::INVALID);
         self.latest

@@ -36,6 +36,54 @@ fn an_unknown_type_is_announced_and_stops_the_slot_before_its_transaction() {
     later.compare("").shows(&["k[integer]:5"]);
 }
 
+/// Returns after a checkpoint that has the setting.
+fn set_page_writes(upstream: &mut Postgres, value: &str) {
+    upstream.set("full_page_writes", value);
+    let is_set = format!("SELECT full_page_writes = '{value}' FROM pg_control_checkpoint()");
+    wait_until("a checkpoint had the setting", || {
+        upstream.exec("CHECKPOINT");
+        upstream.value(&is_set) == "t"
+    });
+}
+
+#[test]
+fn page_writes_turned_off_are_reported_at_once_and_stop_no_slot_without_ddl() {
+    const WARNING: &str = "has been turned off on the upstream";
+    let warnings_of_a_new_slot = |rig: &Rig| {
+        let mut reader = rig.reader("postgres").logical();
+        let notices = reader.query(CREATE_SLOT).ok().notices;
+        reader.exec("DROP_REPLICATION_SLOT first");
+        for notice in &notices {
+            notice.is("55000", WARNING);
+        }
+        notices.len()
+    };
+    for pg in [Pg::V15, Pg::V18] {
+        let mut rig = Rig::start(pg);
+        rig.upstream.exec("CREATE TABLE t (k int)");
+        let pair = rig.pair("test_decoding");
+        assert_eq!(warnings_of_a_new_slot(&rig), 0);
+
+        // No checkpoint follows, so the record of the change has to tell.
+        rig.upstream.set("full_page_writes", "off");
+        wait_until("the relay's log had the warning", || {
+            rig.upstream.exec("INSERT INTO t VALUES (1)");
+            rig.relay.log().contains(WARNING)
+        });
+        assert_eq!(warnings_of_a_new_slot(&rig), 1);
+        set_page_writes(&mut rig.upstream, "off");
+        pair.compare("").shows(&["k[integer]:1"]);
+        rig.relay.restart();
+        assert_eq!(warnings_of_a_new_slot(&rig), 1);
+
+        set_page_writes(&mut rig.upstream, "on");
+        rig.upstream
+            .exec("ALTER TABLE t RENAME k TO n; INSERT INTO t VALUES (2)");
+        pair.compare("").shows(&["n[integer]:2"]);
+        assert_eq!(warnings_of_a_new_slot(&rig), 0);
+    }
+}
+
 #[test]
 fn wrong_settings_are_refused_at_creation_and_stop_slots_later() {
     let mut rig = Rig::with(Pg::V15.cluster().set("wal_level", "replica"), |relay| relay);
@@ -49,14 +97,6 @@ fn wrong_settings_are_refused_at_creation_and_stop_slots_later() {
         .error(CREATE_SLOT)
         .is("55000", "full_page_writes");
 
-    let set_page_writes = |upstream: &mut Postgres, value| {
-        upstream.set("full_page_writes", value);
-        wait_until("a checkpoint had the setting", || {
-            upstream.exec("CHECKPOINT");
-            upstream.value("SELECT full_page_writes FROM pg_control_checkpoint()")
-                == if value == "on" { "t" } else { "f" }
-        });
-    };
     set_page_writes(&mut rig.upstream, "on");
     rig.upstream.exec("CREATE TABLE t (k int)");
     rig.upstream.exec("CREATE DATABASE calm");
