@@ -9,6 +9,8 @@ mod function;
 mod like;
 mod tree;
 
+use std::fmt::Display;
+
 use function::{Function, Value};
 
 use crate::heap::Datum;
@@ -70,7 +72,8 @@ impl Filter {
     /// The filter of a publication's terms for `table`, if they have one. `encoding` is the
     /// database's. The error names the publication, the table and what is not supported.
     pub fn of(terms: &Coverage, table: &Relation, encoding: Encoding) -> Option<PgResult<Filter>> {
-        Some(Filter::parse(terms.filter.as_ref()?, encoding).map_err(|cause| {
+        let filter = Filter::parse(terms.filter.as_ref()?, encoding);
+        Some(filter.map_err(|cause| {
             let message = format!(
                 "the row filter of publication \"{}\" on table \"{}.{}\" cannot be evaluated: {}",
                 terms.publication, table.namespace, table.name, cause.message
@@ -239,6 +242,13 @@ fn decide<'a>(
         }
     }
     Ok(outcome.into())
+}
+
+fn unsupported(what: impl Display) -> PgError {
+    PgError::new(
+        SqlState::FEATURE_NOT_SUPPORTED,
+        format!("{what} is not supported"),
+    )
 }
 
 fn malformed() -> PgError {

@@ -213,6 +213,20 @@ fn dropped_generated_and_fast_default_columns() {
     compare_on(Pg::V18, script).shows(&["c[integer]:3"]);
 }
 
+/// The tuple has a null there. The stored filter has the column's expression in its place.
+#[test]
+fn a_row_filter_on_a_virtual_column() {
+    let rig = Rig::shared(Pg::V18);
+    rig.upstream.exec(
+        "CREATE TABLE t (k int, twice int GENERATED ALWAYS AS (k * 2) VIRTUAL);
+         CREATE PUBLICATION computed FOR TABLE t WHERE (twice > 2000)",
+    );
+    let pair = rig.pair("pgoutput");
+    rig.upstream.exec("INSERT INTO t VALUES (1), (7777)");
+    let sent = pair.compare("proto_version '1', publication_names 'computed'");
+    assert_eq!(sent.shows(&["7777"]).sent.len(), 4);
+}
+
 #[test]
 fn toasted_values() {
     for pg in Pg::ALL {

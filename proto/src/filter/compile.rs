@@ -1,20 +1,11 @@
 //! Turns a node tree into an expression, or names the part of it that is not supported.
 
-use std::fmt::Display;
-
 use super::function::{Function, Value};
 use super::tree::Node;
-use super::{Elements, Expr, malformed};
+use super::{Elements, Expr, malformed, unsupported};
 use crate::heap::Datum;
 use crate::values::{Base, Encoding, Type};
-use crate::{Oid, PgError, PgResult, SqlState};
-
-pub(super) fn unsupported(what: impl Display) -> PgError {
-    PgError::new(
-        SqlState::FEATURE_NOT_SUPPORTED,
-        format!("{what} is not supported"),
-    )
-}
+use crate::{Oid, PgResult};
 
 pub(super) fn expression(node: &Node<'_>, encoding: Encoding) -> PgResult<Expr> {
     let compile = |node| expression(node, encoding);

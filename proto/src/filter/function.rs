@@ -3,8 +3,7 @@
 use std::borrow::Cow;
 use std::cmp::Ordering;
 
-use super::compile::unsupported;
-use super::{like, malformed};
+use super::{like, malformed, unsupported};
 use crate::values::{Base, Encoding, Numeric};
 use crate::{PgError, PgResult, Reader, SqlState, Truncated};
 

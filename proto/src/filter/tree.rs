@@ -3,8 +3,7 @@
 use std::iter::Peekable;
 use std::str::FromStr;
 
-use super::compile::unsupported;
-use super::malformed;
+use super::{malformed, unsupported};
 use crate::PgResult;
 
 /// Keeps the recursion of parsing and evaluating well inside a thread's stack.
