@@ -47,6 +47,10 @@ fn another_encoding_is_passed_on_but_never_converted() {
     let rig = Rig::shared(Pg::V17);
     let pair = database_with(&rig, "WIN1251", "ж");
     assert_eq!(pair.compare(TEXT).sent.len(), 5);
+    // The reader may not use this schema, so the relay is told its name.
+    let upstream = rig.upstream.db("win1251");
+    upstream.exec(r#"CREATE SCHEMA U&"\0436""#);
+    pair.compare(TEXT);
     let (_, relay) = pair.read(TEXT, &[("client_encoding", "UTF8")]);
     relay.error.expect("a refusal").is("0A000", "WIN1251");
 }

@@ -116,8 +116,9 @@ impl OutputSettings {
             // Not a setting of PostgreSQL's, but it comes from the upstream along with them.
             "unusable_schemas" => {
                 let schemas = Name::parse_list(value).ok_or_else(invalid)?;
-                let schemas = schemas.iter().map(|schema| self.to_server(schema));
-                self.unusable_schemas = schemas.collect::<PgResult<_>>()?;
+                // A name that cannot be converted cannot be in the search path either.
+                let converted = schemas.iter().filter_map(|name| self.to_server(name).ok());
+                self.unusable_schemas = converted.collect();
             }
             _ => {
                 let message = format!("unrecognized configuration parameter \"{name}\"");
