@@ -2,8 +2,9 @@
 //!
 //! The journal is a series of files, each named after the position of its first step and replaced
 //! as a whole. Pruning folds old ones into the base. A crash can leave files that the base already
-//! includes, which are skipped, but never a gap.
+//! includes, which the next load removes, but never a gap.
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState};
 
@@ -68,31 +69,20 @@ pub struct Restored {
 }
 
 impl From<Base> for Restored {
-    fn from(
-        Base {
-            facts,
-            until,
-            steps,
-        }: Base,
-    ) -> Restored {
+    fn from(base: Base) -> Restored {
         let mut history = History::default();
-        steps.into_iter().for_each(|step| history.apply(step));
-        let checkpoints = vec![(Lsn::INVALID, history.redo())];
+        base.steps.into_iter().for_each(|step| history.apply(step));
         Restored {
-            facts,
+            facts: base.facts,
+            until: base.until,
+            checkpoints: vec![(Lsn::INVALID, history.redo())],
             history,
-            until,
-            checkpoints,
         }
     }
 }
 
 fn file_name(start: Lsn) -> String {
     format!("{:016X}{JOURNAL_SUFFIX}", start.0)
-}
-
-fn missing(dir: &Dir, name: &str) -> DiskError {
-    DiskError::damaged(&dir.join(name), "it is missing")
 }
 
 impl Store {
@@ -119,27 +109,35 @@ impl Store {
     /// Restores the state as of `at`, and discards the steps from there on.
     pub fn load(dir: Dir, at: Lsn) -> PgResult<(Store, Restored)> {
         let mut store = Store::open(dir)?;
-        let restored = store.replay(at)?;
+        let base = store.base()?;
+        let folded = store.files.partition_point(|start| *start < base.until);
+        let restored = store.replay(base, at)?;
+        store.remove_oldest(folded)?;
         store.cut(at)?;
         Ok((store, restored))
     }
 
     /// Reads the whole history in `dir`, and changes nothing.
     pub fn verify(dir: Dir) -> PgResult<()> {
-        Store::open(dir)?.replay(Lsn::MAX).map(drop)
+        let store = Store::open(dir)?;
+        store.replay(store.base()?, Lsn::MAX).map(drop)
+    }
+
+    fn base(&self) -> PgResult<Base> {
+        self.require(BASE_FILE, BASE)
     }
 
     fn read(&self, start: Lsn) -> PgResult<Journal> {
-        let name = file_name(start);
-        Ok(self
-            .dir
-            .load(&name, JOURNAL)?
-            .ok_or_else(|| missing(&self.dir, &name))?)
+        self.require(&file_name(start), JOURNAL)
     }
 
-    fn replay(&self, at: Lsn) -> PgResult<Restored> {
-        let base: Option<Base> = self.dir.load(BASE_FILE, BASE)?;
-        let mut state = Restored::from(base.ok_or_else(|| missing(&self.dir, BASE_FILE))?);
+    fn require<T: DeserializeOwned>(&self, name: &str, format: Format) -> PgResult<T> {
+        let missing = || DiskError::damaged(&self.dir.join(name), "it is missing");
+        Ok(self.dir.load(name, format)?.ok_or_else(missing)?)
+    }
+
+    fn replay(&self, base: Base, at: Lsn) -> PgResult<Restored> {
+        let mut state = Restored::from(base);
         let wanted = state.until..at;
         if at < state.until {
             let message = format!("the catalog history no longer reaches back to {at}");
@@ -162,7 +160,7 @@ impl Store {
         Ok(state)
     }
 
-    /// Removes the steps from `at` on, newest first.
+    /// Removes the steps from `at` on, newest first and durably: they may be of a lost timeline.
     fn cut(&mut self, at: Lsn) -> PgResult<()> {
         while let Some(start) = self.files.pop_if(|start| *start >= at) {
             self.dir.remove(&file_name(start))?;
@@ -180,7 +178,7 @@ impl Store {
         self.tail.push((lsn, step));
     }
 
-    /// Whether enough has been pushed to fill a file.
+    /// Whether so many steps wait in memory that they should be saved now.
     pub fn is_due(&self) -> bool {
         self.tail.len() >= 8 * FILE_STEPS
     }
@@ -209,23 +207,19 @@ impl Store {
         if old < FOLD_FILES {
             return Ok(());
         }
-        let Restored {
-            facts,
-            history,
-            until,
-            ..
-        } = self.replay(self.files[old])?;
-        let steps = history.into_steps();
-        self.dir.store(
-            BASE_FILE,
-            BASE,
-            &Base {
-                facts,
-                until,
-                steps,
-            },
-        )?;
-        for start in self.files.drain(..old) {
+        let restored = self.replay(self.base()?, self.files[old])?;
+        let base = Base {
+            facts: restored.facts,
+            until: restored.until,
+            steps: restored.history.into_steps(),
+        };
+        self.dir.store(BASE_FILE, BASE, &base)?;
+        self.remove_oldest(old)
+    }
+
+    /// Removes files that the base includes, which needs no sync.
+    fn remove_oldest(&mut self, count: usize) -> PgResult<()> {
+        for start in self.files.drain(..count) {
             self.dir.remove(&file_name(start))?;
         }
         Ok(())
@@ -233,57 +227,4 @@ impl Store {
 }
 
 #[cfg(test)]
-mod tests {
-    use walrelay_proto::Xid;
-
-    use super::*;
-    use crate::catalog::history::tests::{name, rename};
-
-    /// A history in which transaction `n` writes the name `n` at `10n` and commits at `10n + 5`.
-    fn filled(dir: &Dir, transactions: u32) -> Store {
-        let base = Base {
-            facts: Facts::default(),
-            until: Lsn::INVALID,
-            steps: Vec::new(),
-        };
-        let mut store = Store::create(dir.clone(), &base).unwrap();
-        for n in 1..=transactions {
-            let lsn = u64::from(n) * 10;
-            store.push(Lsn(lsn), rename(lsn, n, n, Some(&n.to_string())));
-            if n % 300 == 0 {
-                store.save().unwrap();
-            }
-            store.push(Lsn(lsn + 5), Step::Commit(vec![Xid(n)]));
-        }
-        store.save().unwrap();
-        store
-    }
-
-    fn name_at(dir: &Dir, at: u64, top: u32) -> String {
-        let (_, restored) = Store::load(dir.clone(), Lsn(at)).unwrap();
-        name(&restored.history, top).unwrap()
-    }
-
-    #[test]
-    fn loading_at_a_position_forgets_what_came_later() {
-        let temporary = tempfile::tempdir().unwrap();
-        let dir = Dir::os(temporary.path());
-        filled(&dir, 1500);
-        assert_eq!(name_at(&dir, u64::MAX, 0), "1500");
-        assert_eq!(name_at(&dir, 7005, 0), "699");
-        assert_eq!(name_at(&dir, 7005, 700), "700");
-        assert_eq!(name_at(&dir, u64::MAX, 0), "699");
-    }
-
-    #[test]
-    fn pruning_frees_files_and_refuses_earlier_positions() {
-        let temporary = tempfile::tempdir().unwrap();
-        let dir = Dir::os(temporary.path());
-        filled(&dir, 3500).prune(Lsn(30_005)).unwrap();
-        assert_eq!(dir.list().unwrap().len(), 2);
-        assert_eq!(name_at(&dir, 30_005, 3000), "3000");
-        assert_eq!(name_at(&dir, 30_005, 0), "2999");
-        let error = Store::load(dir, Lsn(20_000)).err().unwrap();
-        assert!(error.message.contains("no longer reaches back"), "{error}");
-    }
-}
+mod tests;
