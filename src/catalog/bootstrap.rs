@@ -274,7 +274,7 @@ async fn read_rows(client: &mut Client) -> PgResult<History> {
             if let (Row::Attribute(attribute), Some(Some(text))) = (&row, texts.last()) {
                 defaults.push((attribute.clone(), text.to_vec()));
             }
-            seed(&mut history, row);
+            history.seed(row);
             Ok(())
         };
         client.query_each(&sql, each).await?;
@@ -285,15 +285,9 @@ async fn read_rows(client: &mut Client) -> PgResult<History> {
             .stored_form(client, history.view(Xid::INVALID), &attribute, text)
             .await?;
         attribute.attmissingval = stored.map_or(Missing::Unknown, Missing::Value);
-        seed(&mut history, Row::Attribute(attribute));
+        history.seed(Row::Attribute(attribute));
     }
     Ok(history)
-}
-
-fn seed(history: &mut History, row: Row) {
-    row.entries()
-        .into_iter()
-        .for_each(|(key, row)| history.apply(Step::Seed(key, row)));
 }
 
 /// The query for [`Table::columns`].

@@ -12,9 +12,10 @@ use walrelay_proto::wal::RelFile;
 use walrelay_proto::{Oid, PgError, PgResult, SqlState};
 
 use super::history::View;
+use super::objects::schema_name;
 use super::publications;
 use super::rows::{self, Attribute, Class, Index, Inherits, Space};
-use super::types::{Types, schema_name};
+use super::types::Types;
 
 /// Lower OIDs are the catalogs themselves.
 const FIRST_UNPINNED_OID: Oid = Oid(12000);

@@ -114,6 +114,11 @@ impl History {
         }
     }
 
+    /// Adds a committed row, with its entry in a secondary index.
+    pub fn seed(&mut self, row: Row) {
+        self.committed.extend(row.entries());
+    }
+
     fn commit(&mut self, xids: &[Xid]) {
         // A subtransaction that was under way at the first redo pointer may stand on its own.
         let tops = xids.iter().filter_map(|xid| self.tops.remove(xid));

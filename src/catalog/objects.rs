@@ -1,11 +1,22 @@
-//! Lists the objects that the `reg*` types and `aclitem` can name.
+//! Names catalog objects, and lists those that the `reg*` types and `aclitem` can name.
 
 use walrelay_proto::Oid;
 use walrelay_proto::values::{Base, Name, Naming, Object, Objects};
 
 use super::history::View;
 use super::rows::{self, Stored};
-use super::types::{is_array, schema_name};
+
+pub fn schema_name(view: View<'_>, oid: Oid) -> Name {
+    view.get::<rows::Namespace>(oid)
+        .map(|schema| schema.nspname.clone())
+        .unwrap_or_default()
+}
+
+/// Other types can have an element type too, for subscripting.
+pub fn is_array(view: View<'_>, row: &rows::Type) -> bool {
+    view.get::<rows::Type>(row.typelem)
+        .is_some_and(|element| element.typarray == row.oid)
+}
 
 pub fn list(view: View<'_>, naming: Naming) -> Objects {
     let takes_arguments = matches!(

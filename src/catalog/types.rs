@@ -7,22 +7,19 @@ use walrelay_proto::Oid;
 use walrelay_proto::values::{Align, Base, Field, Kind, Name, Naming, Type};
 
 use super::history::View;
-use super::objects;
-use super::rows::{self, Attribute, Enum, Function, Namespace, Range, Space};
+use super::objects::{self, is_array, schema_name};
+use super::rows::{self, Attribute, Enum, Function, Range, Space};
 
 /// Types nested deeper count as unknown, which bounds the recursion of all that reads them.
 const MAX_DEPTH: usize = 20;
+/// So do types made of more than this many others. A definition stores each use of a type on its
+/// own, so composites of composites grow exponentially.
+const MAX_PARTS: usize = 100_000;
 
-/// The types built from one view of the catalogs, each with how deeply it nests.
+/// The types built from one view of the catalogs, by OID and depth, each with its number of parts.
 #[derive(Default)]
 pub struct Types {
-    built: HashMap<Oid, (Arc<Type>, usize)>,
-}
-
-pub fn schema_name(view: View<'_>, oid: Oid) -> Name {
-    view.get::<Namespace>(oid)
-        .map(|schema| schema.nspname.clone())
-        .unwrap_or_default()
+    built: HashMap<(Oid, usize), (Arc<Type>, usize)>,
 }
 
 impl Types {
@@ -32,20 +29,16 @@ impl Types {
     }
 
     fn build(&mut self, view: View<'_>, oid: Oid, depth: usize) -> (Arc<Type>, usize) {
-        if let Some(built) = self
-            .built
-            .get(&oid)
-            .filter(|(_, height)| depth + height <= MAX_DEPTH)
-        {
+        if let Some(built) = self.built.get(&(oid, depth)) {
             return built.clone();
         }
         let Some(row) = view.get::<rows::Type>(oid) else {
             return (Arc::new(absent(oid)), 0);
         };
-        let (kind, height) = match depth < MAX_DEPTH {
-            true => self.kind(view, row, depth),
-            false => (Kind::Unknown, 1),
-        };
+        let (kind, parts) = (depth < MAX_DEPTH)
+            .then(|| self.kind(view, row, depth))
+            .filter(|(_, parts)| *parts <= MAX_PARTS)
+            .unwrap_or((Kind::Unknown, 0));
         let alike = view.linked::<rows::Type>(Space::TypeByName, rows::name_hash(&row.typname));
         let homonyms = alike.filter(|other| other.oid != oid && other.typname == row.typname);
         let ty = Arc::new(Type {
@@ -61,18 +54,15 @@ impl Types {
                 .collect(),
             kind,
         });
-        // One that was cut short would be whole nearer the top.
-        if depth + height <= MAX_DEPTH {
-            self.built.insert(oid, (ty.clone(), height));
-        }
-        (ty, height)
+        self.built.insert((oid, depth), (ty.clone(), parts));
+        (ty, parts)
     }
 
     fn kind(&mut self, view: View<'_>, row: &rows::Type, depth: usize) -> (Kind, usize) {
-        let mut height = 0;
+        let mut parts = 0;
         let mut inner = |oid| {
             let (ty, below) = self.build(view, oid, depth + 1);
-            height = height.max(below + 1);
+            parts += below + 1;
             ty
         };
         let kind = match row.typtype {
@@ -118,14 +108,8 @@ impl Types {
             }
             _ => None,
         };
-        (kind.unwrap_or(Kind::Unknown), height)
+        (kind.unwrap_or(Kind::Unknown), parts)
     }
-}
-
-/// Other types can have an element type too, for subscripting.
-pub fn is_array(view: View<'_>, row: &rows::Type) -> bool {
-    view.get::<rows::Type>(row.typelem)
-        .is_some_and(|element| element.typarray == row.oid)
 }
 
 fn absent(oid: Oid) -> Type {
@@ -139,5 +123,62 @@ fn absent(oid: Oid) -> Type {
         delimiter: b',',
         homonyms: Vec::new(),
         kind: Kind::Unknown,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use walrelay_proto::values::{self, Encoding, Format, OutputSettings};
+    use walrelay_proto::{PgVersion, Xid};
+
+    use super::*;
+    use crate::catalog::history::History;
+    use crate::catalog::rows::Row;
+
+    /// Composites of `width` fields each, nested `depth` deep around an integer.
+    fn nested(width: i16, depth: u32) -> Arc<Type> {
+        let mut history = History::default();
+        let mut inner = Oid(23);
+        history.seed(Row::Type(rows::Type {
+            oid: inner,
+            typtype: b'b',
+            ..Default::default()
+        }));
+        for oid in (20_000..20_000 + depth).map(Oid) {
+            history.seed(Row::Type(rows::Type {
+                oid,
+                typtype: b'c',
+                typrelid: oid,
+                ..Default::default()
+            }));
+            for attnum in 1..=width {
+                history.seed(Row::Attribute(Attribute {
+                    attrelid: oid,
+                    attnum,
+                    atttypid: inner,
+                    ..Default::default()
+                }));
+            }
+            inner = oid;
+        }
+        let view = history.view(Xid::INVALID);
+        Types::default().build(view, inner, 0).0
+    }
+
+    #[test]
+    fn types_that_are_too_deep_or_too_large_are_unsupported() {
+        let settings = OutputSettings::new(PgVersion::V18, Encoding::UTF8);
+        for (width, depth, is_supported) in [
+            (1, 19, true),
+            (1, 20, false),
+            (300, 2, true),
+            (400, 2, false),
+            (4, 19, false),
+            (4, 30, false),
+        ] {
+            let ty = nested(width, depth);
+            let support = values::supported(&ty, Format::Text, &settings);
+            assert_eq!(support.is_ok(), is_supported, "{width} by {depth}");
+        }
     }
 }
