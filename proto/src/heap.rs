@@ -3,15 +3,19 @@
 //! Everything borrows from the record or page, so reading a row allocates nothing. These formats
 //! are the same in versions 15 to 18.
 
+mod align;
+mod chunk;
 mod page;
 mod record;
 mod tuple;
 mod varlena;
 
+pub use align::Align;
+pub use chunk::Chunk;
 pub use page::Page;
 pub use record::{Delete, HeapRecord, Insert, MultiInsert, Place, Truncate, Update};
 pub use tuple::{Fields, Tuple};
-pub use varlena::{Chunk, Compressed, Datum, ToastPointer};
+pub use varlena::{Compressed, Datum, ToastPointer};
 
 use crate::{PgError, SqlState};
 

@@ -35,6 +35,11 @@ id! {
     FullXid(u64), PartialOrd, Ord
 }
 
+impl Oid {
+    /// Lower ones were made by `initdb`.
+    pub const FIRST_USER: Oid = Oid(16384);
+}
+
 impl Xid {
     pub const INVALID: Xid = Xid(0);
     /// Lower values have special meanings and are skipped in every epoch.

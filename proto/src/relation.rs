@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 pub use publication::{Actions, Coverage, Published};
 
-use crate::heap::{Datum, Tuple};
-use crate::values::{Align, Name, Type};
+use crate::heap::{Align, Datum, Tuple};
+use crate::values::{Name, Type};
 use crate::{Oid, PgError, PgResult, SqlState};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -16,7 +16,7 @@ pub enum PgVersion {
 impl PgVersion {
     pub const ALL: [PgVersion; 4] = [Self::V15, Self::V16, Self::V17, Self::V18];
 
-    pub fn from_major(major: u32) -> Option<PgVersion> {
+    fn from_major(major: u32) -> Option<PgVersion> {
         Self::ALL.into_iter().find(|v| v.major() == major)
     }
 

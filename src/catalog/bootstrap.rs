@@ -193,14 +193,7 @@ async fn catalog_files(client: &mut Client) -> PgResult<Vec<(CatalogFile, Table)
         .query_one(&format!("SELECT {}", Vec::from_iter(calls).join(", ")))
         .await?;
     let file = |(index, &table): (usize, &Table)| {
-        let number = Oid(field(&row, index)?);
-        Ok((
-            CatalogFile {
-                shared: table.is_shared(),
-                number,
-            },
-            table,
-        ))
+        Ok((CatalogFile::of(table, Oid(field(&row, index)?)), table))
     };
     Table::ALL.iter().enumerate().map(file).collect()
 }

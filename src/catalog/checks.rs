@@ -3,11 +3,10 @@
 use walrelay_proto::filter::Filter;
 use walrelay_proto::relation::{Missing, Relation};
 use walrelay_proto::values::{self, Encoding, Format, OutputSettings};
-use walrelay_proto::{Lsn, PgError, PgResult, PgVersion, Severity, SqlState};
+use walrelay_proto::{Lsn, Oid, PgError, PgResult, PgVersion, Severity, SqlState};
 
 use super::define::describe_published;
 use super::history::View;
-use super::publications::FIRST_USER_OID;
 use super::rows::{Class, Table};
 use super::types::Types;
 
@@ -51,7 +50,7 @@ pub fn needs_new_slots(message: impl Into<String>) -> PgError {
 pub fn decoded_tables(view: View<'_>) -> impl Iterator<Item = Relation> {
     let mut types = Types::default();
     let is_decoded = |class: &&Class| {
-        class.oid >= FIRST_USER_OID
+        class.oid >= Oid::FIRST_USER
             && class.relpersistence == b'p'
             && b"rm".contains(&class.relkind)
     };

@@ -14,9 +14,8 @@ const FORMAT: Format = Format {
     kind: "databases",
     version: 1,
 };
-/// The identifiers that PostgreSQL gives `postgres` and the first object that a user creates.
+/// The identifier that PostgreSQL gives `postgres`.
 const POSTGRES: Oid = Oid(5);
-const FIRST_USER_OID: Oid = Oid(16384);
 const ADMIN: Oid = Oid(6);
 
 /// The console that every user may enter, in a primary and in a relay.
@@ -48,7 +47,7 @@ impl Databases {
                 (ADMIN_DATABASE.to_owned(), ADMIN),
             ]
             .into(),
-            next: FIRST_USER_OID,
+            next: Oid::FIRST_USER,
         });
         Ok(Databases(Arc::new(Shared {
             dir: dir.clone(),

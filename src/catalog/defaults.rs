@@ -23,7 +23,8 @@ const DIRECTORY: &str = "defaults";
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// The server's values, then what `ALTER DATABASE` and `ALTER ROLE` put over them, weakest first.
-/// Last come the schemas that each role's search path skips. Setting the search path leaves its `reset_val` as it was.
+/// Last come the schemas that each role's search path skips. Setting the search path leaves its
+/// `reset_val` as it was.
 const QUERY: &str = "SET search_path = ''; SET client_encoding = 'UTF8';
     SELECT role, name, value FROM (
         SELECT 0 AS rank, '' AS role, name, reset_val AS value FROM pg_settings
@@ -81,9 +82,8 @@ impl Defaults {
         let settings = match &mut *answer {
             Some((began, settings)) if *began >= asked => settings,
             stale => {
-                &stale
-                    .insert((Instant::now(), self.refresh(database).await?))
-                    .1
+                let fresh = (Instant::now(), self.refresh(database).await?);
+                &stale.insert(fresh).1
             }
         };
         let own = settings

@@ -127,7 +127,7 @@ fn ancestors<'a>(view: View<'a>, class: &'a Class) -> Vec<&'a Class> {
 }
 
 /// A table by itself, without its ancestors and publications.
-pub fn describe(view: View<'_>, class: &Class, types: &mut Types) -> PgResult<Relation> {
+fn describe(view: View<'_>, class: &Class, types: &mut Types) -> PgResult<Relation> {
     let identity = ReplicaIdentity::from_code(class.relreplident).unwrap_or_default();
     let keys = |is_wanted: fn(&Index) -> bool| {
         let mut indexes = view.under::<Index>(class.oid);

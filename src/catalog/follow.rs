@@ -384,15 +384,7 @@ fn shared_mappings(main: &[u8]) -> Result<Vec<(Table, CatalogFile)>, Truncated> 
     for _ in 0..fields.u32()? {
         let (oid, number) = (Oid(fields.u32()?), Oid(fields.u32()?));
         let table = Table::from_oid(oid).filter(|_| database == 0);
-        mappings.extend(table.map(|table| {
-            (
-                table,
-                CatalogFile {
-                    shared: true,
-                    number,
-                },
-            )
-        }));
+        mappings.extend(table.map(|table| (table, CatalogFile::of(table, number))));
     }
     Ok(mappings)
 }

@@ -49,6 +49,13 @@ pub struct CatalogFile {
     pub number: Oid,
 }
 
+impl CatalogFile {
+    pub fn of(table: Table, number: Oid) -> CatalogFile {
+        let shared = table.is_shared();
+        CatalogFile { shared, number }
+    }
+}
+
 impl From<RelFile> for CatalogFile {
     fn from(file: RelFile) -> CatalogFile {
         CatalogFile {

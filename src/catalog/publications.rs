@@ -7,9 +7,6 @@ use walrelay_proto::values::Name;
 use super::history::View;
 use super::rows::{Class, Publication, PublishedRel, PublishedSchema};
 
-/// Lower OIDs were made by `initdb`, and are never published.
-pub const FIRST_USER_OID: Oid = Oid(16384);
-
 /// The publications that cover a table, and the names of the others. `ancestors` start with
 /// its parent.
 pub fn of(view: View<'_>, class: &Class, ancestors: &[&Class]) -> (Vec<Coverage>, Vec<Name>) {
@@ -28,7 +25,7 @@ pub fn of(view: View<'_>, class: &Class, ancestors: &[&Class]) -> (Vec<Coverage>
 fn coverage(view: View<'_>, publication: &Publication, lineage: &[&Class]) -> Option<Coverage> {
     // A partitioned table has no changes of its own but TRUNCATE, which its partitions report.
     let kind = lineage[0].relkind;
-    if lineage[0].oid < FIRST_USER_OID || !(kind == b'r' || kind == b'p' && publication.pubviaroot)
+    if lineage[0].oid < Oid::FIRST_USER || !(kind == b'r' || kind == b'p' && publication.pubviaroot)
     {
         return None;
     }

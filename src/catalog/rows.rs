@@ -3,14 +3,15 @@
 use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
-use walrelay_proto::heap::{Datum, ToastPointer, Tuple};
+use walrelay_proto::heap::{Align, Datum, ToastPointer, Tuple};
 use walrelay_proto::relation::Missing;
-use walrelay_proto::values::{Align, Name};
+use walrelay_proto::values::Name;
 use walrelay_proto::{Oid, PgError, PgResult, SqlState};
 
 use super::field::Field;
 
-/// Declares each catalog once: `RowType "name" OID { column: Type, .. }`.
+/// Declares each catalog once: `RowType "name" OID { column: Type, .. }`. Stored histories hold
+/// these names, and in a [`TupleLayout`] the columns' places, so neither may change.
 macro_rules! catalogs {
     ($($(#[$doc:meta])* $row:ident $name:literal $oid:literal { $($column:ident: $ty:ty),* $(,)? })*) => {
         $(

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use walrelay_proto::Oid;
-use walrelay_proto::values::{Align, Base, Field, Kind, Name, Naming, Type};
+use walrelay_proto::heap::Align;
+use walrelay_proto::values::{Base, Field, Kind, Name, Naming, Type};
 
 use super::history::View;
 use super::objects::{self, is_array, schema_name};

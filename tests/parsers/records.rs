@@ -1,7 +1,6 @@
 //! A WAL record whose checksum is right: its blocks, its body, and the heap tuples in it.
 
-use walrelay_proto::heap::{Chunk, HeapRecord, Page, Tuple};
-use walrelay_proto::values::Align;
+use walrelay_proto::heap::{Align, Chunk, HeapRecord, Page, Tuple};
 use walrelay_proto::wal::body::{
     Checkpoint, LogicalMessage, ParameterChange, RunningXacts, XactRecord,
 };

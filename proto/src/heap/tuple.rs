@@ -1,10 +1,9 @@
 //! Tuples, and the walk that splits one into fields.
 
-use super::{Datum, Malformed};
-use crate::values::Align;
+use super::{Align, Datum, Malformed};
 
 /// The part of a stored tuple's header that comes before the null bitmap.
-pub(super) const STORED_HEADER: usize = 23;
+const STORED_HEADER: usize = 23;
 const COUNT_MASK: u16 = 0x07ff;
 const HAS_NULLS: u8 = 1;
 

@@ -2,9 +2,8 @@
 
 use std::borrow::Cow;
 
-use super::{Malformed, Tuple};
+use super::Malformed;
 use crate::compression::Method;
-use crate::values::Align;
 use crate::{Oid, PgResult, Reader};
 
 /// Sizes take 30 bits of a word. Where the word also names a compression method, it has the rest.
@@ -80,12 +79,11 @@ impl Compressed<'_> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ToastPointer {
     /// The size of the payload once decompressed.
-    pub raw_size: u32,
+    raw_size: u32,
     /// The size of all chunks together.
     pub stored_size: u32,
     /// The `chunk_id` of the chunks.
     pub value: Oid,
-    pub table: Oid,
 }
 
 impl ToastPointer {
@@ -94,41 +92,18 @@ impl ToastPointer {
         if reader.u8()? != TAG_ON_DISK {
             return Err(Malformed("a TOAST pointer points into memory"));
         }
+        let (raw, stored) = (reader.u32()?, reader.u32()?);
+        let (value, _table) = (Oid(reader.u32()?), reader.u32()?);
         Ok(ToastPointer {
-            raw_size: reader.u32()?.saturating_sub(4),
-            stored_size: reader.u32()? & SIZE_MASK,
-            value: Oid(reader.u32()?),
-            table: Oid(reader.u32()?),
+            raw_size: raw.saturating_sub(4),
+            stored_size: stored & SIZE_MASK,
+            value,
         })
     }
 
     /// Whether the joined chunks are a [`Compressed`] and not the payload itself.
     pub fn is_compressed(self) -> bool {
         self.stored_size < self.raw_size
-    }
-}
-
-/// A row of a TOAST table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Chunk<'a> {
-    pub value: Oid,
-    /// The place of this chunk in its value, from 0.
-    pub sequence: u32,
-    pub data: &'a [u8],
-}
-
-impl<'a> Chunk<'a> {
-    pub fn parse(tuple: Tuple<'a>) -> Result<Chunk<'a>, Malformed> {
-        let mut fields = tuple.fields();
-        let mut next = |len| match fields.read(len, Align::Int)? {
-            Some(Datum::Inline(bytes)) => Ok(bytes),
-            _ => Err(Malformed("a TOAST chunk lacks a field")),
-        };
-        Ok(Chunk {
-            value: Oid(Reader::new(next(4)?).u32()?),
-            sequence: Reader::new(next(4)?).u32()?,
-            data: next(-1)?,
-        })
     }
 }
 

@@ -24,7 +24,7 @@ const NAMES: [&str; 35] = [
 impl Encoding {
     pub const SQL_ASCII: Encoding = Encoding(0);
     pub const UTF8: Encoding = Encoding(6);
-    pub const LATIN1: Encoding = Encoding(8);
+    const LATIN1: Encoding = Encoding(8);
 
     /// From `pg_database.encoding`.
     pub fn from_id(id: i32) -> PgResult<Encoding> {

@@ -1,6 +1,6 @@
 //! The geometric types, which are all sequences of `float8`.
 
-use super::scalar::swap;
+use super::put::swap;
 use super::{Base, OutputSettings, Put, Written, float8};
 use crate::{Reader, Truncated};
 
@@ -60,5 +60,5 @@ pub(super) fn binary(base: Base, mut reader: Reader<'_>, out: &mut Vec<u8>) -> W
         out.put(points.to_be_bytes());
         numbers = 2 * points as usize;
     }
-    swap::<8>(&mut reader, numbers, out)
+    Ok(swap::<8>(&mut reader, numbers, out)?)
 }

@@ -3,10 +3,8 @@
 use std::borrow::Cow;
 
 use super::put::is_space;
-use super::{
-    Align, Fault, OutputSettings, Put, Type, Written, quote_tail, write_binary, write_text,
-};
-use crate::heap::{Datum, Fields};
+use super::{Fault, OutputSettings, Put, Type, Written, quote_tail, write_binary, write_text};
+use crate::heap::{Align, Datum, Fields};
 
 /// The next value of a container. `None` if it is null, or newer than the container.
 #[inline]

@@ -1,5 +1,7 @@
 //! Appending numbers and quoted text to a buffer, without allocating.
 
+use crate::{Reader, Truncated};
+
 pub(super) const HEX: &[u8; 16] = b"0123456789abcdef";
 
 pub trait Put {
@@ -78,6 +80,21 @@ pub fn quote_tail(out: &mut Vec<u8>, start: usize, quote: u8, escape: impl Fn(u8
     }
     out.copy_within(start..read, start + 1);
     out[start] = quote;
+}
+
+/// Copies `count` numbers of `N` bytes into network byte order.
+#[inline]
+pub(super) fn swap<const N: usize>(
+    reader: &mut Reader<'_>,
+    count: usize,
+    out: &mut Vec<u8>,
+) -> Result<(), Truncated> {
+    for _ in 0..count {
+        let mut number = reader.array::<N>()?;
+        number.reverse();
+        out.put(number);
+    }
+    Ok(())
 }
 
 /// The C library's `isspace`, which unlike Rust's includes the vertical tab.

@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use super::datetime::{date, put_clock};
+use super::put::swap;
 use super::zone::put_offset;
 use super::{
     Base, Fault, Format, Interval, Numeric, OutputSettings, Put, Written, array, extensions,
@@ -183,21 +184,6 @@ pub(super) fn binary(
         Base::TsVector => search::vector_binary(stored, settings, out)?,
         Base::TsQuery => search::query_binary(stored, settings, out)?,
         Base::Hstore => extensions::hstore_binary(stored, settings, out)?,
-    }
-    Ok(())
-}
-
-/// Copies `count` numbers of `N` bytes into network byte order.
-#[inline]
-pub(super) fn swap<const N: usize>(
-    reader: &mut Reader<'_>,
-    count: usize,
-    out: &mut Vec<u8>,
-) -> Written {
-    for _ in 0..count {
-        let mut number = reader.array::<N>()?;
-        number.reverse();
-        out.put(number);
     }
     Ok(())
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Name, Objects};
 use crate::Oid;
+use crate::heap::Align;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Type {
@@ -50,34 +51,6 @@ pub struct Field {
     pub ty: Option<Arc<Type>>,
     pub len: i16,
     pub align: Align,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Align {
-    Char = 1,
-    Short = 2,
-    Int = 4,
-    Double = 8,
-}
-
-impl Align {
-    /// From `typalign` or `attalign`.
-    pub fn from_code(code: u8) -> Option<Align> {
-        match code {
-            b'c' => Some(Align::Char),
-            b's' => Some(Align::Short),
-            b'i' => Some(Align::Int),
-            b'd' => Some(Align::Double),
-            _ => None,
-        }
-    }
-
-    /// The first aligned offset from `offset` on.
-    #[inline]
-    pub fn up(self, offset: usize) -> usize {
-        let mask = self as usize - 1;
-        (offset + mask) & !mask
-    }
 }
 
 /// The stored format of a type that is not made of other types.

@@ -107,10 +107,7 @@ impl Catalog {
         } else {
             class.relfilenode
         };
-        let file = CatalogFile {
-            shared: false,
-            number,
-        };
+        let file = CatalogFile::of(table, number);
         if self.history.table_in(file).is_none() {
             self.step(Step::Track(file, table));
         }
