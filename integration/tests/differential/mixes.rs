@@ -51,6 +51,25 @@ fn seed_under_load(relay: &Endpoint, workload: &mut Workload) {
     creator.reply().ok();
 }
 
+/// Half of the time, stops or kills the relay and goes on working without it.
+fn maybe_interrupt(relay: &mut Walrelay, workload: &mut Workload, rng: &mut fastrand::Rng) {
+    let outage = rng.u32(..6);
+    match outage {
+        0 => relay.stop(),
+        1 => relay.kill(),
+        2 => {
+            relay.db("walrelay").exec("CHECKPOINT");
+            workload.run(rng.usize(..10));
+            relay.kill();
+        }
+        _ => {}
+    }
+    if outage <= 2 {
+        workload.run(rng.usize(..30));
+        relay.start();
+    }
+}
+
 fn run_seed(pg: Pg, seed: u64) -> usize {
     let mut rig = Rig::shared(pg);
     ensure_tablespace(&rig.upstream);
@@ -78,21 +97,7 @@ fn run_seed(pg: Pg, seed: u64) -> usize {
     let mut compared = 0;
     for round in 1..=ROUNDS {
         workload.run(STEPS);
-        let outage = rng.u32(..6);
-        match outage {
-            0 => rig.relay.stop(),
-            1 => rig.relay.kill(),
-            2 => {
-                rig.relay.db("walrelay").exec("CHECKPOINT");
-                workload.run(rng.usize(..10));
-                rig.relay.kill();
-            }
-            _ => {}
-        }
-        if outage <= 2 {
-            workload.run(rng.usize(..30));
-            rig.relay.start();
-        }
+        maybe_interrupt(&mut rig.relay, &mut workload, &mut rng);
         if round == ROUNDS {
             workload.finish();
         }

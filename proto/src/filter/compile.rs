@@ -8,23 +8,8 @@ use crate::values::{Base, Encoding, Type};
 use crate::{Oid, PgResult};
 
 pub(super) fn expression(node: &Node<'_>, encoding: Encoding) -> PgResult<Expr> {
-    let compile = |node| expression(node, encoding);
-    let one = |node: &Node<'_>, name| expression(node.child(name)?, encoding).map(Box::new);
-    let all = |node: &Node<'_>, name| -> PgResult<Vec<Expr>> {
-        node.children(name)?
-            .iter()
-            .map(|node| expression(node, encoding))
-            .collect()
-    };
-    let pair = || all(node, "args")?.try_into().map_err(|_| malformed());
-    let function = |name| Function::find(node.get(name)?, node.get("inputcollid")?, encoding);
-    let negated = |negate: bool, expr| {
-        if negate {
-            Expr::Not(Box::new(expr))
-        } else {
-            expr
-        }
-    };
+    let source = Source { node, encoding };
+    let pair = || source.all("args")?.try_into().map_err(|_| malformed());
     Ok(match node.kind {
         "CONST" => Expr::Constant(constant(node)?),
         "VAR" => {
@@ -32,81 +17,115 @@ pub(super) fn expression(node: &Node<'_>, encoding: Encoding) -> PgResult<Expr> 
             let index = index.ok_or_else(|| unsupported("a reference to the whole row"))?;
             Expr::Column(index, Base::builtin(Oid(node.get("vartype")?)))
         }
-        "OPEXPR" => Expr::Call(function("opfuncid")?, all(node, "args")?),
-        "FUNCEXPR" => Expr::Call(function("funcid")?, all(node, "args")?),
-        "DISTINCTEXPR" => Expr::Distinct(function("opfuncid")?, pair()?),
-        "NULLIFEXPR" => Expr::NullIf(function("opfuncid")?, pair()?),
-        "COALESCEEXPR" => Expr::Coalesce(all(node, "args")?),
+        "OPEXPR" => Expr::Call(source.function("opfuncid")?, source.all("args")?),
+        "FUNCEXPR" => Expr::Call(source.function("funcid")?, source.all("args")?),
+        "DISTINCTEXPR" => Expr::Distinct(source.function("opfuncid")?, pair()?),
+        "NULLIFEXPR" => Expr::NullIf(source.function("opfuncid")?, pair()?),
+        "COALESCEEXPR" => Expr::Coalesce(source.all("args")?),
         "BOOLEXPR" => match node.get::<String>("boolop")?.as_str() {
-            "not" => Expr::Not(one(node, "args")?),
+            "not" => Expr::Not(source.one("args")?),
             operator => Expr::Junction {
                 decisive: operator == "or",
-                terms: all(node, "args")?,
+                terms: source.all("args")?,
             },
         },
         "NULLTEST" if node.get("argisrow")? => return Err(unsupported("a null test of a row")),
-        "NULLTEST" => negated(
+        "NULLTEST" => negated_if(
             node.get::<u8>("nulltesttype")? == 1,
-            Expr::IsNull(one(node, "arg")?),
+            Expr::IsNull(source.one("arg")?),
         ),
-        "BOOLEANTEST" => {
-            // TRUE, FALSE and UNKNOWN, each followed by its negation.
-            let (test, term) = (node.get::<u8>("booltesttype")?, one(node, "arg")?);
-            let expr = if test < 4 {
-                Expr::Is(term, test < 2)
-            } else {
-                Expr::IsNull(term)
-            };
-            negated(test % 2 == 1, expr)
-        }
-        "SCALARARRAYOPEXPR" => {
-            let [left, right] = node.children("args")? else {
-                return Err(malformed());
-            };
-            let right = match right.kind {
-                "ARRAYEXPR" if !right.get::<bool>("multidims")? => {
-                    Elements::Listed(all(right, "elements")?)
-                }
-                _ => Elements::Stored(compile(right)?.into(), element_type(right)?.into()),
-            };
-            let (decisive, function) = (node.get("useOr")?, function("opfuncid")?);
-            Expr::Quantified {
-                decisive,
-                function,
-                left: compile(left)?.into(),
-                right,
-            }
-        }
-        "CASEEXPR" => {
-            let arm = |arm| Ok([*one(arm, "expr")?, *one(arm, "result")?]);
-            Expr::Case {
-                subject: all(node, "arg")?.pop().map(Box::new),
-                arms: node
-                    .children("args")?
-                    .iter()
-                    .map(arm)
-                    .collect::<PgResult<_>>()?,
-                otherwise: one(node, "defresult")?,
-            }
-        }
+        "BOOLEANTEST" => source.boolean_test()?,
+        "SCALARARRAYOPEXPR" => source.quantified()?,
+        "CASEEXPR" => source.case()?,
         "CASETESTEXPR" => Expr::Subject,
-        "COLLATEEXPR" => *one(node, "arg")?,
-        "RELABELTYPE" => match Type::builtin(Oid(node.get("resulttype")?)) {
-            Some(ty)
-                if ["text", "varchar", "bpchar"]
-                    .iter()
-                    .any(|name| ty.name == *name) =>
-            {
-                *one(node, "arg")?
-            }
-            Some(ty) => return Err(unsupported(format!("a cast to {}", ty.name))),
-            None => return Err(unsupported("a cast of an array")),
-        },
+        "COLLATEEXPR" => *source.one("arg")?,
+        "RELABELTYPE" => source.relabelled()?,
         "ARRAYEXPR" => return Err(unsupported("ARRAY outside a flat ANY or ALL")),
         "MINMAXEXPR" => return Err(unsupported("GREATEST or LEAST")),
         "ROWEXPR" | "ROWCOMPAREEXPR" => return Err(unsupported("a row constructor")),
         kind => return Err(unsupported(format!("an expression of kind {kind}"))),
     })
+}
+
+/// A node that is being compiled, and the database's encoding.
+#[derive(Clone, Copy)]
+struct Source<'a> {
+    node: &'a Node<'a>,
+    encoding: Encoding,
+}
+
+impl Source<'_> {
+    fn one(self, field: &str) -> PgResult<Box<Expr>> {
+        expression(self.node.child(field)?, self.encoding).map(Box::new)
+    }
+
+    fn all(self, field: &str) -> PgResult<Vec<Expr>> {
+        let nodes = self.node.children(field)?.iter();
+        nodes.map(|node| expression(node, self.encoding)).collect()
+    }
+
+    fn function(self, field: &str) -> PgResult<Function> {
+        let (oid, collation) = (self.node.get(field)?, self.node.get("inputcollid")?);
+        Function::find(oid, collation, self.encoding)
+    }
+
+    fn boolean_test(self) -> PgResult<Expr> {
+        // TRUE, FALSE and UNKNOWN, each followed by its negation.
+        let (test, term) = (self.node.get::<u8>("booltesttype")?, self.one("arg")?);
+        let expr = match test {
+            0..4 => Expr::Is(term, test < 2),
+            _ => Expr::IsNull(term),
+        };
+        Ok(negated_if(test % 2 == 1, expr))
+    }
+
+    fn quantified(self) -> PgResult<Expr> {
+        let [left, node] = self.node.children("args")? else {
+            return Err(malformed());
+        };
+        let right = if node.kind == "ARRAYEXPR" && !node.get::<bool>("multidims")? {
+            Elements::Listed(Source { node, ..self }.all("elements")?)
+        } else {
+            let array = expression(node, self.encoding)?;
+            Elements::Stored(array.into(), element_type(node)?.into())
+        };
+        Ok(Expr::Quantified {
+            decisive: self.node.get("useOr")?,
+            function: self.function("opfuncid")?,
+            left: expression(left, self.encoding)?.into(),
+            right,
+        })
+    }
+
+    fn case(self) -> PgResult<Expr> {
+        let arms = self.node.children("args")?.iter().map(|node| {
+            let arm = Source { node, ..self };
+            Ok([*arm.one("expr")?, *arm.one("result")?])
+        });
+        Ok(Expr::Case {
+            subject: self.all("arg")?.pop().map(Box::new),
+            arms: arms.collect::<PgResult<_>>()?,
+            otherwise: self.one("defresult")?,
+        })
+    }
+
+    /// A cast that keeps the stored bytes. Only among the text types do they keep their meaning.
+    fn relabelled(self) -> PgResult<Expr> {
+        let ty = Type::builtin(Oid(self.node.get("resulttype")?));
+        let ty = ty.ok_or_else(|| unsupported("a cast of an array"))?;
+        match &*ty.name {
+            b"text" | b"varchar" | b"bpchar" => Ok(*self.one("arg")?),
+            _ => Err(unsupported(format!("a cast to {}", ty.name))),
+        }
+    }
+}
+
+fn negated_if(negate: bool, expr: Expr) -> Expr {
+    if negate {
+        Expr::Not(Box::new(expr))
+    } else {
+        expr
+    }
 }
 
 fn constant(node: &Node<'_>) -> PgResult<Value<'static>> {
@@ -124,6 +143,7 @@ fn constant(node: &Node<'_>) -> PgResult<Value<'static>> {
     Value::load(Base::builtin(Oid(node.get("consttype")?)), stored.into())
 }
 
+/// The built-in array types, by OID, whose elements can be compared.
 fn element_type(array: &Node<'_>) -> PgResult<Type> {
     let element = match array
         .get::<u32>("consttype")

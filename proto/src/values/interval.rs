@@ -3,7 +3,7 @@
 use super::datetime::{SECOND, put_clock, put_seconds};
 use super::settings::IntervalStyle;
 use super::{OutputSettings, Put};
-use crate::PgVersion;
+use crate::{PgVersion, Reader, Truncated};
 
 /// Its three parts have signs of their own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -16,6 +16,14 @@ pub struct Interval {
 const MINUTE: i64 = 60 * SECOND;
 
 impl Interval {
+    pub(super) fn read(mut stored: Reader<'_>) -> Result<Interval, Truncated> {
+        Ok(Interval {
+            micros: stored.i64()?,
+            days: stored.i32()?,
+            months: stored.i32()?,
+        })
+    }
+
     /// Years, months, days, hours and minutes.
     fn fields(self) -> [i64; 5] {
         let (months, minutes) = (i64::from(self.months), self.micros / MINUTE);

@@ -29,6 +29,20 @@ enum Shape {
 const SIGN_BINDING: u8 = 5;
 const TIGHTEST: u8 = 6;
 
+impl Shape {
+    /// `within` is how tightly the operator around it binds.
+    fn needs_parentheses(self, within: Option<u8>, has_accessor: bool) -> bool {
+        let looser = |binding| within.is_some_and(|within| binding <= within);
+        match self {
+            Shape::Infix(_, binding) => looser(binding),
+            Shape::Sign(_) => looser(SIGN_BINDING),
+            Shape::LikeRegex => looser(TIGHTEST),
+            Shape::Number => has_accessor,
+            _ => false,
+        }
+    }
+}
+
 /// By the number of the item's kind. Versions only add to the end.
 const SHAPES: [Shape; 54] = [
     Shape::Word("null"),
@@ -142,14 +156,7 @@ fn item(
         at: at + offset as usize,
         within,
     };
-    let looser = |binding| within.is_some_and(|within| binding <= within);
-    let parentheses = match shape {
-        Shape::Infix(_, binding) => looser(binding),
-        Shape::Sign(_) => looser(SIGN_BINDING),
-        Shape::LikeRegex => looser(TIGHTEST),
-        Shape::Number => next != 0,
-        _ => false,
-    };
+    let parentheses = shape.needs_parentheses(within, next != 0);
     if parentheses {
         out.push(b'(');
     }
@@ -189,23 +196,26 @@ fn item(
         Shape::Descent => put_descent(reader.u32()?, reader.u32()?, out),
         Shape::LikeRegex => {
             let (flags, subject) = (reader.u32()?, reader.u32()?);
-            let mut tail = b" like_regex ".to_vec();
-            put_string(&mut reader, &mut tail)?;
-            if flags != 0 {
-                tail.put(" flag \"");
-                tail.extend(
-                    (0..5)
-                        .filter(|bit| flags >> bit & 1 == 1)
-                        .map(|bit| b"ismxq"[bit]),
-                );
-                tail.push(b'"');
-            }
+            let tail = regex_clause(&mut reader, flags)?;
             rest.extend([child(subject, Some(TIGHTEST)), Step::Text(tail.into())]);
         }
     }
     rest.extend(parentheses.then(|| literal(")")));
     rest.extend((next != 0).then(|| child(next, Some(TIGHTEST))));
     Ok(rest)
+}
+
+/// What follows the subject of `like_regex`.
+fn regex_clause(pattern: &mut Reader<'_>, flags: u32) -> Result<Vec<u8>, Fault> {
+    let mut clause = b" like_regex ".to_vec();
+    put_string(pattern, &mut clause)?;
+    if flags != 0 {
+        clause.put(" flag \"");
+        let set = (0..5).filter(|bit| flags >> bit & 1 == 1);
+        clause.extend(set.map(|bit| b"ismxq"[bit]));
+        clause.push(b'"');
+    }
+    Ok(clause)
 }
 
 fn put_string(reader: &mut Reader<'_>, out: &mut Vec<u8>) -> Written {

@@ -49,18 +49,7 @@ pub(super) fn text(
         }
         Base::Timestamp => timestamp(reader.i64()?, settings, out),
         Base::TimestampTz => timestamptz(reader.i64()?, settings, out),
-        Base::Interval => {
-            let (micros, days, months) = (reader.i64()?, reader.i32()?, reader.i32()?);
-            interval(
-                Interval {
-                    micros,
-                    days,
-                    months,
-                },
-                settings,
-                out,
-            );
-        }
+        Base::Interval => interval(Interval::read(reader)?, settings, out),
         Base::Uuid => hex_groups(reader, &[4, 2, 2, 2, 6], b'-', out)?,
         Base::Macaddr => hex_groups(reader, &[1; 6], b':', out)?,
         Base::Macaddr8 => hex_groups(reader, &[1; 8], b':', out)?,
@@ -69,30 +58,10 @@ pub(super) fn text(
             byte @ ..0x80 => out.push(byte),
             byte => put_octal(byte, out),
         },
-        Base::Tid => {
-            out.push(b'(');
-            out.put_decimal(block_number(&mut reader)?);
-            out.push(b',');
-            out.put_decimal(reader.u16()?);
-            out.push(b')');
-        }
+        Base::Tid => tid(reader, out)?,
         Base::Lsn => write!(out, "{}", reader.lsn()?).expect("a vector takes any write"),
-        Base::Bit => {
-            let len = reader.u32()? as usize;
-            let bytes = reader.take(len.div_ceil(8))?;
-            out.extend((0..len).map(|at| b'0' + (bytes[at / 8] >> (7 - at % 8) & 1)));
-        }
-        Base::Snapshot => {
-            let running = reader.u32()?;
-            for _bound in 0..2 {
-                out.put_decimal(reader.u64()?);
-                out.push(b':');
-            }
-            for index in 0..running {
-                out.put(if index > 0 { "," } else { "" });
-                out.put_decimal(reader.u64()?);
-            }
-        }
+        Base::Bit => bits(reader, out)?,
+        Base::Snapshot => snapshot(reader, out)?,
         Base::Money => {
             supported(base, Format::Text, settings)?;
             dollars(reader.i64()?, out);
@@ -222,9 +191,35 @@ fn hex_groups(
     Ok(())
 }
 
-/// Stored as two halves, the high one first.
-fn block_number(reader: &mut Reader<'_>) -> Result<u32, Fault> {
-    Ok(reader.u32()?.rotate_left(16))
+fn tid(mut reader: Reader<'_>, out: &mut Vec<u8>) -> Written {
+    out.push(b'(');
+    // The block number is stored as two halves, the high one first.
+    out.put_decimal(reader.u32()?.rotate_left(16));
+    out.push(b',');
+    out.put_decimal(reader.u16()?);
+    out.push(b')');
+    Ok(())
+}
+
+fn bits(mut reader: Reader<'_>, out: &mut Vec<u8>) -> Written {
+    let len = reader.u32()? as usize;
+    let bytes = reader.take(len.div_ceil(8))?;
+    out.extend((0..len).map(|at| b'0' + (bytes[at / 8] >> (7 - at % 8) & 1)));
+    Ok(())
+}
+
+/// `xmin:xmax:running,running`
+fn snapshot(mut reader: Reader<'_>, out: &mut Vec<u8>) -> Written {
+    let running = reader.u32()?;
+    for _bound in 0..2 {
+        out.put_decimal(reader.u64()?);
+        out.push(b':');
+    }
+    for index in 0..running {
+        out.put(if index > 0 { "," } else { "" });
+        out.put_decimal(reader.u64()?);
+    }
+    Ok(())
 }
 
 fn dollars(cents: i64, out: &mut Vec<u8>) {

@@ -123,6 +123,16 @@ enum Step {
     Distance(i16),
 }
 
+fn put_operand(lexeme: &[u8], weights: u8, prefix: bool, out: &mut Vec<u8>) {
+    put_lexeme(lexeme, out);
+    if prefix || weights != 0 {
+        out.put(if prefix { ":*" } else { ":" });
+        for (bit, letter) in [8, 4, 2, 1].into_iter().zip(*b"ABCD") {
+            out.extend((weights & bit != 0).then_some(letter));
+        }
+    }
+}
+
 pub(super) fn query_text(stored: &[u8], out: &mut Vec<u8>) -> Written {
     let (entries, area) = entries(stored)?;
     let mut unvisited = entries.len();
@@ -147,18 +157,7 @@ pub(super) fn query_text(stored: &[u8], out: &mut Vec<u8>) -> Written {
                 lexeme,
                 weights,
                 prefix,
-            } => {
-                put_lexeme(lexeme, out);
-                if prefix || weights != 0 {
-                    out.put(if prefix { ":*" } else { ":" });
-                    let letters = [8, 4, 2, 1].into_iter().zip(*b"ABCD");
-                    out.extend(
-                        letters
-                            .filter(|(bit, _)| weights & bit != 0)
-                            .map(|(_, c)| c),
-                    );
-                }
-            }
+            } => put_operand(lexeme, weights, prefix, out),
             Item::Operator {
                 operator,
                 distance,
