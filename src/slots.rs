@@ -43,6 +43,7 @@ struct Shared {
     /// The forks of this run, which output from before them must not pass.
     fences: RwLock<Vec<given::Fence>>,
     dirty: AtomicBool,
+    saves: store::Saves,
     released: Notify,
     changed: watch::Sender<()>,
     dir: Dir,
@@ -123,6 +124,7 @@ impl Slots {
             slots: Mutex::default(),
             fences: RwLock::default(),
             dirty: AtomicBool::new(true),
+            saves: store::Saves::default(),
             released: Notify::new(),
             changed: watch::Sender::new(()),
             dir: dir.clone(),

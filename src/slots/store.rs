@@ -1,6 +1,6 @@
 //! The file of persistent slots, and the release of what a save has made needless.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::{SlotState, Slots, Stage};
 use crate::disk::{self, Dir, DiskResult, Format};
@@ -11,6 +11,28 @@ const FORMAT: Format = Format {
     version: 1,
 };
 
+/// Numbers the saves, so that one serves all who were waiting when it began. `dirty` cannot tell
+/// them that, since other consumers' feedback keeps setting it.
+#[derive(Default)]
+pub(super) struct Saves {
+    begun: AtomicU64,
+    /// The last that succeeded.
+    done: AtomicU64,
+    /// Tasks wait here, and not each on a thread of its own.
+    turn: tokio::sync::Mutex<()>,
+}
+
+impl Saves {
+    /// The first save that is sure to have every change so far.
+    fn next(&self) -> u64 {
+        self.begun.load(Ordering::SeqCst) + 1
+    }
+
+    fn has_done(&self, save: u64) -> bool {
+        self.done.load(Ordering::SeqCst) >= save
+    }
+}
+
 /// The slots in a data directory. Blocks.
 pub fn stored_slots(dir: &Dir) -> DiskResult<Vec<SlotState>> {
     Ok(dir.load(NAME, FORMAT)?.unwrap_or_default())
@@ -19,13 +41,30 @@ pub fn stored_slots(dir: &Dir) -> DiskResult<Vec<SlotState>> {
 impl Slots {
     /// Makes every change so far durable. Callers that overlap share one write.
     pub async fn save(&self) -> DiskResult<()> {
+        let saves = &self.0.saves;
+        let needed = saves.next();
+        let _turn = saves.turn.lock().await;
+        if saves.has_done(needed) {
+            return Ok(());
+        }
         let slots = self.clone();
         disk::blocking(move || slots.save_now()).await
     }
 
     /// [`Slots::save`], blocking.
     pub fn save_now(&self) -> DiskResult<()> {
+        let saves = &self.0.saves;
+        let needed = saves.next();
         let mut stored = self.0.stored.lock();
+        if !saves.has_done(needed) {
+            let save = saves.begun.fetch_add(1, Ordering::SeqCst) + 1;
+            self.store(&mut stored)?;
+            saves.done.store(save, Ordering::SeqCst);
+        }
+        Ok(())
+    }
+
+    fn store(&self, stored: &mut Option<Vec<SlotState>>) -> DiskResult<()> {
         if !self.0.dirty.swap(false, Ordering::AcqRel) {
             return Ok(());
         }
@@ -53,5 +92,40 @@ impl Slots {
         }
         self.0.changed.send_replace(());
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::future::try_join_all;
+    use tempfile::TempDir;
+    use walrelay_proto::FullXid;
+
+    use super::super::tests::{ONE, open};
+    use super::*;
+
+    #[tokio::test]
+    async fn a_crowd_shares_its_saves_and_each_finds_its_change_stored() {
+        let dir = TempDir::new().unwrap();
+        let slots = open(&dir);
+        slots.create_physical("s", true, false, ONE).await.unwrap();
+        let first = slots.0.saves.next();
+        let crowd = (1..=20).map(async |number| {
+            let xmin = Some(FullXid(number));
+            slots.update("s", |state| state.physical_mut().unwrap().xmin = xmin);
+            slots.save().await?;
+            let stored = stored_slots(&slots.0.dir)?;
+            assert!(stored[0].physical().unwrap().xmin >= xmin);
+            // As other consumers' feedback does.
+            slots.update("s", |_| ());
+            DiskResult::Ok(())
+        });
+        // Holding the turn has them all waiting before the first save begins.
+        let turn = slots.0.saves.turn.lock().await;
+        let mut crowd = std::pin::pin!(tokio::task::unconstrained(try_join_all(crowd)));
+        assert!(futures::FutureExt::now_or_never(crowd.as_mut()).is_none());
+        drop(turn);
+        crowd.await.unwrap();
+        assert_eq!(slots.0.saves.next(), first + 1);
     }
 }
