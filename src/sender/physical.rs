@@ -4,7 +4,7 @@
 
 use std::time::SystemTime;
 
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use walrelay_proto::replication::{HotStandbyFeedback, XLOG_DATA_HEADER_LEN, xlog_data_header};
 use walrelay_proto::wal::Fork;
 use walrelay_proto::wire::reply::{self, Column};
@@ -21,6 +21,10 @@ use crate::wal::{Chunk, Flushed, Holder, Log, LogReader, Pin};
 
 /// The most shared WAL that one fill queues.
 const FILL_BYTES: u64 = 512 * 1024;
+
+/// Turns at reading the WAL's files. Senders that catch up together would otherwise take a thread
+/// each, and leave none for other work on the disk.
+static FILE_TURNS: Semaphore = Semaphore::const_new(32);
 
 struct PhysicalFeed {
     log: Log,
@@ -158,6 +162,7 @@ impl PhysicalFeed {
         client: &mut Connection,
         stats: &mut SenderStats,
     ) -> PgResult<()> {
+        let _turn = FILE_TURNS.acquire().await;
         let Some(socket) = client.plain_socket() else {
             let chunk = self
                 .reader
