@@ -22,10 +22,16 @@ const DIRECTORY: &str = "defaults";
 /// How long a reader waits for the upstream when there is a stored answer.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+/// Setting the search path leaves its `reset_val` as it was. An SQL_ASCII database can have names
+/// that are not UTF-8, which the upstream would refuse to send as such.
+const SESSION: &str = "SET search_path = '';
+    SELECT set_config('client_encoding',
+        CASE current_setting('server_encoding') WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END,
+        false)";
+
 /// The server's values, then what `ALTER DATABASE` and `ALTER ROLE` put over them, weakest first.
-/// Last come the schemas that each role's search path skips. Setting the search path leaves its
-/// `reset_val` as it was.
-const QUERY: &str = "SET search_path = ''; SET client_encoding = 'UTF8';
+/// Last come the schemas that each role's search path skips.
+const QUERY: &str = "
     SELECT role, name, value FROM (
         SELECT 0 AS rank, '' AS role, name, reset_val AS value FROM pg_settings
         WHERE name <> 'client_encoding'
@@ -125,6 +131,7 @@ impl Defaults {
         let names = format!("'{{{}}}'", OutputSettings::NAMES.join(","));
         let rows = async {
             let mut client = self.upstream.connect_unchanged(database).await?;
+            client.query(SESSION).await?;
             client.query(&QUERY.replace("NAMES", &names)).await
         };
         let rows = rows.await.map_err(|cause| {

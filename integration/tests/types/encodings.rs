@@ -56,6 +56,19 @@ fn another_encoding_is_passed_on_but_never_converted() {
 }
 
 #[test]
+fn a_schema_whose_name_is_not_utf8_keeps_no_reader_from_starting() {
+    let rig = Rig::shared(Pg::V15);
+    let pair = database_with(&rig, "SQL_ASCII", "a");
+    let upstream = rig.upstream.db("sql_ascii");
+    upstream.exec(r"DO $$ BEGIN EXECUTE format('CREATE SCHEMA %I', E'\xe9'); END $$");
+    // The stored settings would stand in for a failed query, so a new one has to arrive.
+    upstream.exec("ALTER DATABASE sql_ascii SET bytea_output = escape");
+    upstream.exec("CREATE TABLE b (v bytea); ALTER PUBLICATION everything ADD TABLE b");
+    upstream.exec("INSERT INTO b VALUES ('escaped')");
+    pair.compare(TEXT).shows(&["escaped"]);
+}
+
+#[test]
 fn a_character_that_the_reader_lacks_stops_it() {
     let rig = Rig::shared(Pg::V18);
     rig.upstream
