@@ -319,53 +319,74 @@ fn latency(options: &Options, results: &mut Results) {
     }
 }
 
+/// A relay whose sender on the upstream can be paused, so that a backlog builds up.
+struct Ingester {
+    side: &'static str,
+    relay: Walrelay,
+    sender: Pid,
+    idle: Idle,
+}
+
+impl Ingester {
+    fn new(side: &'static str, upstream: &Endpoint, slots: usize, senders: usize) -> Ingester {
+        let name = format!("relay_{slots}_{senders}");
+        let relay = Walrelay::relay(upstream)
+            .set("primary_slot_name", &name)
+            .set("wal_receiver_timeout", "0")
+            .start();
+        let mut idle = Idle::default();
+        idle.grow_to(&relay, senders);
+        consumers::create_slots(&relay.db("quiet"), senders..slots);
+        let sender = wait_for("the relay streams", || {
+            let holder = format!("SELECT active_pid FROM pg_replication_slots WHERE slot_name = '{name}'");
+            Pid::from_raw(upstream.value(&holder).parse().ok()?)
+        });
+        Ingester { side, relay, sender, idle }
+    }
+
+    fn signal(&self, signal: Signal) {
+        kill_process(self.sender, signal).expect("signal the sender");
+    }
+
+    fn reach(&self, end: Lsn) {
+        let (mut probe, started) = (self.relay.physical(), Instant::now());
+        while probe.flush_lsn() < end {
+            assert!(started.elapsed() < LONG, "the relay does not catch up");
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+}
+
+/// The relays take in the same WAL in turn, and the first turn goes round.
 fn ingest(options: &Options, results: &mut Results) {
     let upstream = upstream();
+    upstream.exec("ALTER SYSTEM SET wal_sender_timeout = 0");
+    upstream.exec("SELECT pg_reload_conf()");
+    let mut relays = [
+        Ingester::new("walrelay, no slots", &upstream, 0, 0),
+        Ingester::new("walrelay, a slot and no senders", &upstream, 1, 0),
+        Ingester::new("walrelay, 1,000 idle senders", &upstream, 1000, 1000),
+    ];
     for _ in 0..options.runs {
-        for (side, senders) in [
-            ("walrelay, no senders", 0),
-            ("walrelay, 1,000 idle senders", 1000),
-        ] {
-            let route = Route::new(WALRELAY, &upstream);
-            let mut idle = Idle::default();
-            idle.grow_to(&route.endpoint, senders);
-            // The backlog builds up while the upstream's sender is paused.
-            consumers::wait_for_senders(&upstream, 1);
-            let earlier = upstream.flush_lsn();
-            wait_until("the relay has the WAL from before the load", || {
-                route.endpoint.flush_lsn() >= earlier
-            });
-            let sender = upstream
-                .value("SELECT pid FROM pg_stat_replication")
-                .parse()
-                .ok()
-                .and_then(Pid::from_raw);
-            let signal = |signal| {
-                kill_process(sender.expect("a process ID"), signal).expect("signal the sender")
-            };
-            signal(Signal::STOP);
-            let (start, end) = (
-                route.endpoint.flush_lsn(),
-                insert(&upstream, options.scaled(500)),
-            );
-            let mut probe = route.endpoint.physical();
-            let started = Instant::now();
-            signal(Signal::CONT);
-            while probe.flush_lsn() < end {
-                assert!(started.elapsed() < LONG, "the relay does not catch up");
-                std::thread::sleep(Duration::from_millis(2));
-            }
-            let bytes = (end.0 - start.0) as f64;
-            results.record(
-                side,
-                "MB a second",
-                bytes / 1e6 / started.elapsed().as_secs_f64(),
-            );
-            results.same_work(side, "WAL bytes", bytes);
-            idle.assert_connected();
-            drop(idle);
-            route.close(&upstream);
-            upstream.exec("TRUNCATE orders");
+        upstream.exec("TRUNCATE orders");
+        let start = upstream.flush_lsn();
+        for ingester in &relays {
+            ingester.reach(start);
+            ingester.signal(Signal::STOP);
         }
+        let end = insert(&upstream, options.scaled(2500));
+        upstream.exec("CHECKPOINT");
+        for ingester in &mut relays {
+            let (from, started) = (ingester.relay.flush_lsn(), Instant::now());
+            ingester.signal(Signal::CONT);
+            ingester.reach(end);
+            let (bytes, seconds) = ((end.0 - from.0) as f64, started.elapsed().as_secs_f64());
+            results.record(ingester.side, "MB a second", bytes / 1e6 / seconds);
+            results.same_work(ingester.side, "WAL bytes", bytes);
+            ingester.idle.assert_connected();
+            // It leaves nothing to do in the next one's turn.
+            ingester.relay.exec("CHECKPOINT");
+        }
+        relays.rotate_left(1);
     }
 }
