@@ -6,7 +6,9 @@
 //!
 //! [`plan`] and [`pace`] make the decisions, without I/O.
 
+mod attempt;
 mod bootstrap;
+mod continuity;
 mod holdback;
 mod hosts;
 mod pace;
@@ -20,19 +22,19 @@ use std::time::{Duration, Instant, SystemTime};
 pub use bootstrap::{create, probe, recall};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
-use walrelay_proto::replication::Streamed;
-use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId};
+use walrelay_proto::{Lsn, PgResult, SqlState, TimelineId};
 
+use self::attempt::{Complaints, in_time, while_writable};
+use self::continuity::{compare, local};
 use self::holdback::Holdback;
 use self::pace::Backoff;
-use self::plan::{Local, Obstacle, START_OVER, Span};
+use self::plan::Obstacle;
 use self::source::Source;
 use crate::disk::blocking;
 use crate::node::Node;
-use crate::pgclient::{LinkState, Upstream, unexpected};
-use crate::settings::Settings;
+use crate::pgclient::{LinkState, Upstream};
 use crate::stats::Positions;
-use crate::wal::{Health, Ingest, Log};
+use crate::wal::Ingest;
 
 /// After a connection that lasted this long, the pauses between attempts start short again.
 const STEADY: Duration = Duration::from_secs(5);
@@ -255,51 +257,6 @@ impl Receiver {
     }
 }
 
-/// Refuses a server whose WAL in `span` is not ours. Returns whether that proved anything: the
-/// server may have removed it, and the zeros after a segment switch are alike in every history.
-async fn compare(log: &Log, source: &mut Source, span: Span) -> Result<bool, Obstacle> {
-    let (mut at, mut telling) = (span.from, false);
-    let mut reader = log.reader();
-    if !source.start(None, span.from, span.timeline).await? {
-        return Ok(false);
-    }
-    while at < span.to {
-        let frame = match source.client.reply().await {
-            Ok(frame) if frame.tag == b'd' => frame,
-            Ok(frame) => return Err(unexpected(&frame).into()),
-            Err(error) => {
-                // Then the back link of the next record is the only check there is.
-                let error = source.recover(error).await;
-                let removed = error.code == SqlState::UNDEFINED_FILE;
-                return if removed {
-                    Ok(false)
-                } else {
-                    Err(error.into())
-                };
-            }
-        };
-        let Streamed::Data { mut data, .. } = Streamed::parse(&frame.body)? else {
-            continue;
-        };
-        while !data.is_empty() && at < span.to {
-            let upto = span.to.min(at + data.len() as u64);
-            let ours = reader.read(at, upto, data.len()).await?.bytes;
-            if let Some(offset) = ours.iter().zip(data).position(|(a, b)| a != b) {
-                let message = format!(
-                    "the server has a different history: its WAL at {} is not the relay's, \
-                         as happens when a copy is restored without a new timeline",
-                    at + offset as u64
-                );
-                return Err(Obstacle::refusal(message, START_OVER));
-            }
-            telling |= ours.iter().any(|&byte| byte != 0);
-            (at, data) = (at + ours.len() as u64, &data[ours.len()..]);
-        }
-    }
-    source.stop().await?;
-    Ok(telling)
-}
-
 async fn open(
     source: &mut Source,
     slot: &str,
@@ -321,65 +278,5 @@ async fn open(
             )
             .into()),
         outcome => Ok(outcome?),
-    }
-}
-
-fn local(log: &Log) -> Local {
-    Local {
-        layout: log.layout(),
-        history: (*log.history()).clone(),
-        oldest: log.oldest(),
-        end: log.flushed().lsn,
-    }
-}
-
-/// Gives `work` up when the log can take no more. A relay that stayed connected without reading
-/// would hold up the upstream's shutdown.
-async fn while_writable<T>(
-    log: &Log,
-    work: impl Future<Output = Result<T, Obstacle>>,
-) -> Result<T, Obstacle> {
-    let mut health = log.health();
-    let trouble = async {
-        loop {
-            if let Health::Full(error) | Health::Failed(error) = &*health.borrow_and_update() {
-                return PgError::from(error.clone());
-            }
-            // The sender is the log's, which outlives this.
-            let _ = health.changed().await;
-        }
-    };
-    tokio::select! {
-        biased;
-        error = trouble => Err(Obstacle::Passing(error)),
-        outcome = work => outcome,
-    }
-}
-
-/// Bounds an exchange of commands by `wal_receiver_timeout`.
-async fn in_time<T>(
-    settings: &Settings,
-    exchange: impl Future<Output = Result<T, Obstacle>>,
-) -> Result<T, Obstacle> {
-    let Some(limit) = settings.wal_receiver_timeout else {
-        return exchange.await;
-    };
-    let message = "the upstream did not answer within wal_receiver_timeout";
-    (tokio::time::timeout(limit, exchange).await)
-        .unwrap_or_else(|_| Err(PgError::new(SqlState::CONNECTION_FAILURE, message).into()))
-}
-
-/// Logs an obstacle once, however many attempts run into it.
-#[derive(Default)]
-struct Complaints(Option<Obstacle>);
-
-impl Complaints {
-    fn log(&mut self, obstacle: &Obstacle) {
-        match obstacle {
-            _ if self.0.as_ref() == Some(obstacle) => {}
-            Obstacle::Passing(error) => tracing::warn!("not following the upstream: {error}"),
-            Obstacle::Refusal(error) => tracing::error!("cannot follow the upstream: {error}"),
-        }
-        self.0 = Some(obstacle.clone());
     }
 }

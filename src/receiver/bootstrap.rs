@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 
 use walrelay_proto::{PgResult, TimelineId};
 
+use super::attempt::{Complaints, in_time};
 use super::pace::Backoff;
 use super::plan::{self, Obstacle};
 use super::source::Source;
-use super::{Complaints, in_time};
 use crate::disk::{Dir, Format, blocking};
 use crate::pgclient::Upstream;
 use crate::settings::{Settings, SharedSettings};

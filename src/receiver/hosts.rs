@@ -10,9 +10,10 @@ use futures::future::join_all;
 use walrelay_proto::Lsn;
 use walrelay_proto::replication::{HotStandbyFeedback, StatusUpdate};
 
+use super::attempt::in_time;
+use super::continuity::{compare, local};
 use super::plan::{self, Obstacle, Plan, Remote};
 use super::source::Source;
-use super::{compare, in_time, local};
 use crate::node::Node;
 use crate::pgclient::{Host, Upstream};
 use crate::wal::Log;
