@@ -38,6 +38,8 @@ use crate::stats::Stats;
 use crate::wal::{Hurry, Log, Mode};
 
 const MAX_QUEUED_COMMANDS: usize = 16;
+/// The most WAL that one step reads.
+const READ_BYTES: usize = 256 << 10;
 
 /// The databases that are decoded.
 #[derive(Default)]

@@ -9,13 +9,10 @@ use walrelay_proto::wal::{Contents, Record, Rmgr};
 use walrelay_proto::{Lsn, Oid, PgResult, PgVersion, Timestamp, Xid};
 
 use super::database::Database;
-use super::tables;
+use super::tables::{self, SHARED};
 use super::transactions::{Transaction, Transactions};
 use crate::changelog::{Body, Change, ChangeKind, Entry, EntryKind, Origin, Prepared, Stamp};
 use crate::stats::Stats;
-
-/// Shared catalogs belong to no database.
-const SHARED: Oid = Oid(0);
 
 pub struct Reassembly {
     version: PgVersion,
@@ -54,6 +51,13 @@ impl Reassembly {
             appended: Vec::new(),
             ended: 0,
         }
+    }
+
+    /// Whether records that change pages of this database can be left out. Nor does it matter
+    /// which transaction they belong to, since all of that one is then in the same database.
+    #[inline]
+    pub fn ignores(&self, database: Oid) -> bool {
+        database != SHARED && !self.databases.contains_key(&database)
     }
 
     /// An error is the disk's or the WAL's. What concerns one database stops only that one.

@@ -3,8 +3,7 @@
 use walrelay_proto::wal::Parser;
 use walrelay_proto::{Lsn, Oid, PgResult};
 
-use super::engine::READ_BYTES;
-use super::{state, tables};
+use super::{READ_BYTES, state, tables};
 use crate::catalog::{Catalog, Seed};
 use crate::disk::Dir;
 use crate::wal::{Log, LogReader, Pin};
@@ -48,7 +47,7 @@ impl Seeded {
             while let Some(record) = self.parser.next(&mut input)? {
                 let contents = record.contents()?;
                 let owner = tables::database_of(&record, &contents);
-                if owner.is_none_or(|owner| owner == self.database || owner == Oid(0)) {
+                if owner.is_none_or(|owner| owner == self.database || owner == tables::SHARED) {
                     self.catalog.observe(&record, &contents)?;
                 }
                 self.position = record.end;

@@ -10,6 +10,9 @@ use super::transactions::Transaction;
 use crate::catalog::{Catalog, Target};
 use crate::changelog::{Action, Change, ChangeKind, Row, Stop, Toasted};
 
+/// Shared catalogs belong to no database.
+pub const SHARED: Oid = Oid(0);
+
 /// The database whose pages or tables a record changes, if it says.
 #[inline]
 pub fn database_of(record: &Record<'_>, contents: &Contents<'_>) -> Option<Oid> {

@@ -122,15 +122,19 @@ impl Worker {
             paused = match ended {
                 Ok(End::Stopped) => return,
                 Ok(End::Forked) => false,
-                Err(error) => self.fail(error),
+                Err(error) => {
+                    self.fail(error);
+                    true
+                }
             };
             let _pin = self.log.pin_at_least(Lsn::INVALID, Holder::Decoder);
             drop(run);
             engine = loop {
                 match (self.open)() {
                     Ok(engine) => break engine,
-                    Err(error) => paused = self.fail(error),
+                    Err(error) => self.fail(error),
                 }
+                paused = true;
                 self.published.view.send_modify(|view| view.unopened = true);
                 if !self.refuse_commands() {
                     return;
@@ -140,13 +144,11 @@ impl Worker {
         }
     }
 
-    /// Returns true, for the pause that follows.
-    fn fail(&self, error: PgError) -> bool {
+    fn fail(&self, error: PgError) {
         tracing::error!(
             "logical decoding failed, and will start again from its checkpoint: {error}"
         );
         self.published.set_failure(Some(error));
-        true
     }
 
     /// Waits a while without an engine. Returns whether to go on.

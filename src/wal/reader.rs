@@ -40,10 +40,12 @@ impl Log {
 /// Where a read of at most `max` bytes ends.
 fn limit(at: Lsn, upto: Lsn, max: usize) -> Lsn {
     let (farthest, page) = (at + max as u64, (at + max as u64).align_down(PAGE_SIZE));
-    match () {
-        () if upto <= farthest => upto,
-        () if page > at => page,
-        () => farthest,
+    if upto <= farthest {
+        upto
+    } else if page > at {
+        page
+    } else {
+        farthest
     }
 }
 

@@ -37,9 +37,22 @@ impl Holder {
     }
 }
 
+struct Held {
+    holder: Holder,
+    lsn: AtomicU64,
+    /// The holder will read what lies before this only after a crash.
+    read: AtomicU64,
+}
+
+impl Held {
+    fn lsn(&self) -> Lsn {
+        Lsn(self.lsn.load(Ordering::Relaxed))
+    }
+}
+
 pub(super) struct Pins {
     oldest: Lsn,
-    held: HashMap<u64, (Holder, Arc<AtomicU64>)>,
+    held: HashMap<u64, Arc<Held>>,
     next_id: u64,
 }
 
@@ -53,15 +66,13 @@ impl Pins {
     }
 
     fn iter(&self) -> impl Iterator<Item = (Holder, Lsn)> {
-        self.held
-            .values()
-            .map(|(holder, lsn)| (*holder, Lsn(lsn.load(Ordering::Relaxed))))
+        self.held.values().map(|held| (held.holder, held.lsn()))
     }
 
     /// Brings pins that a fork left past the end of the log back to it.
     pub fn rewind(&mut self, end: Lsn) {
-        for (_, lsn) in self.held.values() {
-            lsn.fetch_min(end.0, Ordering::Relaxed);
+        for held in self.held.values() {
+            held.lsn.fetch_min(end.0, Ordering::Relaxed);
         }
     }
 }
@@ -70,18 +81,24 @@ impl Pins {
 pub struct Pin {
     log: Log,
     id: u64,
-    lsn: Arc<AtomicU64>,
+    held: Arc<Held>,
 }
 
 impl Pin {
     pub fn lsn(&self) -> Lsn {
-        Lsn(self.lsn.load(Ordering::Relaxed))
+        self.held.lsn()
     }
 
     /// Lets go of the WAL before `lsn`. A pin never moves back.
     #[inline]
     pub fn advance(&self, lsn: Lsn) {
-        self.lsn.fetch_max(lsn.0, Ordering::Relaxed);
+        self.held.lsn.fetch_max(lsn.0, Ordering::Relaxed);
+    }
+
+    /// Says that the WAL before `lsn` need not stay in the page cache for this holder.
+    #[inline]
+    pub fn has_read(&self, lsn: Lsn) {
+        self.held.read.store(lsn.0, Ordering::Relaxed);
     }
 }
 
@@ -110,16 +127,18 @@ impl Log {
     /// Pins `lsn`, or the oldest WAL if that has been removed.
     pub fn pin_at_least(&self, lsn: Lsn, holder: Holder) -> Pin {
         let mut pins = self.0.pins.lock();
-        let (id, lsn) = (
-            pins.next_id,
-            Arc::new(AtomicU64::new(lsn.max(pins.oldest).0)),
-        );
+        let held = Arc::new(Held {
+            holder,
+            lsn: AtomicU64::new(lsn.max(pins.oldest).0),
+            read: AtomicU64::new(0),
+        });
+        let id = pins.next_id;
         pins.next_id += 1;
-        pins.held.insert(id, (holder, lsn.clone()));
+        pins.held.insert(id, held.clone());
         Pin {
             log: self.clone(),
             id,
-            lsn,
+            held,
         }
     }
 
@@ -132,8 +151,11 @@ impl Log {
             .min()
     }
 
-    pub(super) fn is_pinned_before(&self, lsn: Lsn) -> bool {
-        self.0.pins.lock().iter().any(|(_, pinned)| pinned < lsn)
+    /// The oldest position that somebody has yet to read.
+    pub(super) fn first_unread(&self) -> Lsn {
+        let pins = self.0.pins.lock();
+        let unread = |held: &Arc<Held>| held.lsn().max(Lsn(held.read.load(Ordering::Relaxed)));
+        pins.held.values().map(unread).min().unwrap_or(Lsn::MAX)
     }
 
     pub(super) fn removed(&self, lsn: Lsn) -> PgError {

@@ -212,3 +212,15 @@ fn wal_past_a_fork_is_set_aside() {
         assert!(read(&log, START) == wal);
     }
 }
+
+#[test]
+fn wal_that_is_pinned_only_for_a_crash_counts_as_read() {
+    let (_temporary, log) = create(Mode::Primary);
+    assert_eq!(log.first_unread(), Lsn::MAX);
+    let decoder = log.pin(START, Holder::Decoder).unwrap();
+    let sender = log.pin(START + 100, Holder::Sender).unwrap();
+    assert_eq!(log.first_unread(), START);
+    decoder.has_read(START + 200);
+    assert_eq!(log.first_unread(), sender.lsn());
+    assert_eq!(log.pinned_by(Holder::Decoder), Some(START));
+}

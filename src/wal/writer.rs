@@ -11,6 +11,8 @@ use super::{Health, Log};
 use crate::disk::{DiskError, DiskResult, Open, OpenFile};
 
 const FULL_DISK_RETRY: Duration = Duration::from_millis(250);
+/// What a reader needs from further back stays in the page cache for as long as the kernel likes.
+const RECENT_SEGMENTS: u64 = 3;
 
 #[derive(Clone, Debug)]
 pub enum FlushError {
@@ -37,6 +39,8 @@ pub(super) struct Writer {
     pending: Option<(Bytes, Tip)>,
     /// Flushes into the current segment.
     flushes: u64,
+    /// The segments from here on have not been dropped from the page cache.
+    cached: Lsn,
 }
 
 impl Writer {
@@ -46,6 +50,7 @@ impl Writer {
             file: None,
             pending: None,
             flushes: 0,
+            cached: Lsn::INVALID,
         }
     }
 }
@@ -115,15 +120,32 @@ impl Log {
             writer.flushes += 1;
             if writer.written < segment_end {
                 writer.file = Some(file);
-            } else if self.is_bulk(writer.flushes) && !self.is_pinned_before(segment_end) {
-                // Nobody is about to read it, and the next segment is written faster into pages
-                // that have just been freed.
-                file.drop_from_cache();
+            } else if self.is_bulk(writer.flushes) {
+                self.drop_from_cache(writer);
             }
         }
         self.0.stats.wal.batch_bytes.record(bytes.len() as u64);
         self.publish(bytes, tip);
         Ok(())
+    }
+
+    /// Frees the pages of the recent segments that everyone has read, because the next one is
+    /// written faster into pages that have just been freed.
+    fn drop_from_cache(&self, writer: &mut Writer) {
+        let (segments, size) = (&self.0.segments, self.0.segments.size());
+        let recent = writer
+            .written
+            .saturating_sub(RECENT_SEGMENTS * size.bytes());
+        let read = size.start(self.first_unread().min(writer.written));
+        writer.cached = writer.cached.max(recent);
+        while writer.cached < read {
+            let name = segments.name(&self.history(), writer.cached);
+            // It may have been removed, which frees its pages too.
+            if let Ok(file) = segments.dir().open(&name, Open::Read) {
+                file.drop_from_cache();
+            }
+            writer.cached += size.bytes();
+        }
     }
 
     fn enter_segment(&self, writer: &mut Writer) -> DiskResult<OpenFile> {

@@ -198,7 +198,27 @@ impl Batch {
             }
         }
         parts.iter().for_each(|part| out.extend_from_slice(part));
+        self.seal(start, rmgr, info, xid);
+    }
 
+    /// Adds a record that changes a page of `database`.
+    #[cfg(test)]
+    pub(super) fn page_change(&mut self, database: Oid, data: &[u8]) {
+        let (start, out) = (self.bytes.len(), &mut self.bytes);
+        out.extend_from_slice(&[0; HEADER_LEN]);
+        out.put_slice(&[0, super::record::HAS_DATA]);
+        out.put_u16_le(data.len() as u16);
+        for field in [DEFAULT_TABLESPACE, database.0, 1, 0] {
+            out.put_u32_le(field);
+        }
+        out.put_slice(data);
+        self.seal(start, Rmgr::HEAP, 0, Xid::FIRST_NORMAL);
+    }
+
+    /// Fills in the header of the last record, which starts at `start`, and pads it.
+    #[inline]
+    fn seal(&mut self, start: usize, rmgr: Rmgr, info: u8, xid: Xid) {
+        let out = &mut self.bytes;
         let len = (out.len() - start) as u32;
         let (header, body) = out[start..].split_at_mut(HEADER_LEN);
         header[..4].copy_from_slice(&len.to_le_bytes());

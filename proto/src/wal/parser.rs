@@ -2,12 +2,13 @@
 //!
 //! A record is returned only once every byte up to its end has been given, and only if page
 //! headers, checksum and back link are right. After an error the parser is of no further use.
+//! Input that has been checked before can be [trusted](Parser::trust), which spares most of that.
 
 use super::body::xlog;
 use super::page::{LONG_LEN, Opening};
-use super::record::{CRC_AT, HEADER_LEN};
+use super::record::{CRC_AT, HEADER_LEN, first_database};
 use super::{Layout, MAX_RECORD_BYTES, PAGE_SIZE, Record, Rmgr, WalError};
-use crate::{Lsn, Reader, Truncated, Xid};
+use crate::{Lsn, Oid, Reader, Truncated, Xid};
 
 /// An assembly buffer that grew past this is given back after use.
 const MAX_IDLE_BUFFER_BYTES: usize = 1 << 20;
@@ -26,6 +27,7 @@ pub struct Parser {
     header: Vec<u8>,
     /// A record that spans pages or chunks.
     assembled: Vec<u8>,
+    trusting: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +66,7 @@ impl Parser {
             prev: None,
             header: Vec::with_capacity(LONG_LEN),
             assembled: Vec::new(),
+            trusting: false,
         }
     }
 
@@ -81,32 +84,65 @@ impl Parser {
         self.at
     }
 
+    /// Says whether the input from now on has been checked, and has stayed in memory since.
+    pub fn trust(&mut self, trusting: bool) {
+        self.trusting = trusting;
+    }
+
+    /// What `input` has of the current page, if a record starts there.
+    #[inline]
+    fn rest_of_page<'i>(&self, input: &'i [u8]) -> &'i [u8] {
+        let in_page = self.at.0 % PAGE_SIZE;
+        if self.state == State::Between && in_page >= LONG_LEN as u64 && self.at >= self.skip_to {
+            &input[..input.len().min((PAGE_SIZE - in_page) as usize)]
+        } else {
+            &[]
+        }
+    }
+
+    /// Passes over trusted records for as long as a glance shows that they change pages of
+    /// `ignored` databases. Returns the end of the last one. It may stop before any of them.
+    #[inline]
+    pub fn skim(&mut self, input: &mut &[u8], ignored: impl Fn(Oid) -> bool) -> Option<Lsn> {
+        if !self.trusting {
+            return None;
+        }
+        let page = self.rest_of_page(input);
+        let (mut rest, mut last, mut known) = (page, None, None);
+        while let Some((record, padded)) = whole_record(rest)
+            && let Some(database) = first_database(&record[HEADER_LEN..])
+            && (known == Some(database) || ignored(database))
+        {
+            (last, known) = (Some(page.len() - rest.len()), Some(database));
+            rest = &rest[padded..];
+        }
+        self.prev = Some(self.at + last? as u64);
+        self.take(input, page.len() - rest.len());
+        Some(self.at)
+    }
+
     /// Consumes `input` up to the end of the next record, or all of it.
     #[inline]
     pub fn next<'a, 'i: 'a>(
         &'a mut self,
         input: &mut &'i [u8],
     ) -> Result<Option<Record<'a>>, WalError> {
-        let in_page = self.at.0 % PAGE_SIZE;
         // Most records lie whole in one page of one chunk, and need no copy.
-        if self.state == State::Between
-            && in_page >= LONG_LEN as u64
-            && self.at >= self.skip_to
-            && let Ok(len) = Reader::new(input).u32()
-            && let padded = (len as usize).next_multiple_of(8)
-            && len as usize > HEADER_LEN
-            && padded <= input.len().min((PAGE_SIZE - in_page) as usize)
-        {
+        if let Some((bytes, padded)) = whole_record(self.rest_of_page(input)) {
             let start = self.at;
-            let bytes = self.take(input, padded);
-            return check(&bytes[..len as usize], start, self.at, &mut self.prev).map(Some);
+            self.take(input, padded);
+            if !self.trusting {
+                check_sum(bytes, start)?;
+            }
+            return link(bytes, start, self.at, &mut self.prev).map(Some);
         }
         let Some(start) = self.assemble(input)? else {
             return Ok(None);
         };
         self.state = State::Between;
         let len = self.announced_len().unwrap_or_default();
-        check(&self.assembled[..len], start, self.at, &mut self.prev).map(Some)
+        check_sum(&self.assembled[..len], start)?;
+        link(&self.assembled[..len], start, self.at, &mut self.prev).map(Some)
     }
 
     #[inline]
@@ -141,7 +177,8 @@ impl Parser {
                     return Ok(Some(start));
                 }
                 // Checked now, or a torn record would pass a whole segment off as padding.
-                check(&self.assembled, start, self.at, &mut self.prev.clone())?;
+                check_sum(&self.assembled, start)?;
+                link(&self.assembled, start, self.at, &mut self.prev.clone())?;
                 self.skip_to = self.at.align_up(self.layout.segment_size.bytes());
                 self.state = State::Switching { start };
             }
@@ -237,30 +274,40 @@ impl Parser {
     }
 }
 
+/// The record that `bytes` begin with and its length with padding, if it has a body and they hold
+/// all of it.
+#[inline]
+fn whole_record(bytes: &[u8]) -> Option<(&[u8], usize)> {
+    let len = u32::from_le_bytes(*bytes.first_chunk()?) as usize;
+    let padded = len.next_multiple_of(8);
+    (len > HEADER_LEN && padded <= bytes.len()).then(|| (&bytes[..len], padded))
+}
+
 /// `bytes` is a whole record, without its padding.
 #[inline]
-fn check<'a>(
+fn check_sum(bytes: &[u8], start: Lsn) -> Result<(), WalError> {
+    let (header, body) = bytes.split_at(HEADER_LEN);
+    let (summed, stored) = header.split_at(CRC_AT);
+    if crc32c::crc32c_append(crc32c::crc32c(body), summed).to_le_bytes() != stored {
+        return Err(WalError::new(start, "the record's checksum does not match"));
+    }
+    Ok(())
+}
+
+/// Reads the header of a whole record, which must link back to `prev` and then takes its place.
+#[inline]
+fn link<'a>(
     bytes: &'a [u8],
     start: Lsn,
     end: Lsn,
     prev: &mut Option<Lsn>,
 ) -> Result<Record<'a>, WalError> {
-    let short = |_: Truncated| WalError::new(start, "the record is shorter than its header");
     let mut fields = Reader::new(bytes);
     let mut header = || {
-        Ok((
-            fields.u32()?,
-            fields.u32()?,
-            fields.lsn()?,
-            fields.array::<4>()?,
-            fields.u32()?,
-        ))
+        let (_len, xid, link) = (fields.u32()?, fields.u32()?, fields.lsn()?);
+        Ok::<_, Truncated>((xid, link, fields.array::<8>()?))
     };
-    let (_len, xid, link, [info, rmgr, ..], crc) = header().map_err(short)?;
-    let body = fields.rest();
-    if crc32c::crc32c_append(crc32c::crc32c(body), &bytes[..CRC_AT]) != crc {
-        return Err(WalError::new(start, "the record's checksum does not match"));
-    }
+    let (xid, link, [info, rmgr, ..]) = header().map_err(|short| WalError::new(start, short))?;
     if prev.map_or(link >= start, |prev| link != prev) {
         return Err(WalError::new(
             start,
@@ -275,6 +322,6 @@ fn check<'a>(
         xid: Xid(xid),
         rmgr: Rmgr(rmgr),
         info: info & 0xF0,
-        body,
+        body: fields.rest(),
     })
 }

@@ -17,7 +17,7 @@ pub(super) const ID_TOP_XID: u8 = 252;
 const MAX_BLOCK_ID: u8 = 32;
 
 const HAS_IMAGE: u8 = 0x10;
-const HAS_DATA: u8 = 0x20;
+pub(super) const HAS_DATA: u8 = 0x20;
 const WILL_INIT: u8 = 0x40;
 const SAME_REL: u8 = 0x80;
 
@@ -157,6 +157,15 @@ impl BlockHeader {
             data_len,
         })
     }
+}
+
+/// The database of the first page that a record with this body changes.
+#[inline]
+pub(super) fn first_database(body: &[u8]) -> Option<Oid> {
+    let mut fields = Reader::new(body);
+    let id = fields.u8().ok().filter(|&id| id <= MAX_BLOCK_ID)?;
+    let header = BlockHeader::read(id, &mut fields, None).ok()?;
+    Some(header.block.file.database)
 }
 
 fn image_header(fields: &mut Reader<'_>) -> Result<(Option<Image<'static>>, usize), Truncated> {

@@ -77,6 +77,23 @@ fn steps() -> impl Strategy<Value = Vec<Option<usize>>> {
     proptest::collection::vec(step, 1..40)
 }
 
+/// The ends of the records that are not skimmed off.
+fn skim(wal: &[u8], chunk: usize, trusting: bool, ignored: Oid) -> Vec<Lsn> {
+    let mut parser = Parser::new(LAYOUT, START);
+    parser.trust(trusting);
+    let mut ends = Vec::new();
+    for mut input in wal.chunks(chunk) {
+        loop {
+            parser.skim(&mut input, |database| database == ignored);
+            match parser.next(&mut input).unwrap() {
+                Some(record) => ends.push(record.end),
+                None => break,
+            }
+        }
+    }
+    ends
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 100, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
@@ -88,6 +105,28 @@ proptest! {
         for (index, &(end, _)) in expected.iter().enumerate().step_by(13) {
             prop_assert_eq!(parse(&wal, end, chunk), (expected[index + 1..].to_vec(), None));
         }
+    }
+
+    #[test]
+    fn skimming_leaves_out_only_trusted_records_of_ignored_databases(
+        records in proptest::collection::vec((0..4_u32, 1..300_usize), 200..400),
+        chunk in 4000..20_000_usize,
+    ) {
+        let (mut batch, mut wal) = (Batch::default(), BytesMut::new());
+        for &(database, len) in &records {
+            match database {
+                3 => batch.message(&message(&vec![0; len])),
+                _ => batch.page_change(Oid(database), &vec![0; len]),
+            }
+        }
+        Encoder::new(LAYOUT, TimelineId(1), Lsn::INVALID, START).append(&mut batch, &mut wal);
+        prop_assert_eq!(skim(&wal, chunk, false, Oid(1)), batch.ends());
+
+        let seen = skim(&wal, chunk, true, Oid(1));
+        let all = records.iter().zip(batch.ends());
+        let (ignored, wanted): (Vec<_>, Vec<_>) = all.partition(|((database, _), _)| *database == 1);
+        prop_assert!(wanted.iter().all(|(_, end)| seen.contains(end)));
+        prop_assert!(seen.len() - wanted.len() < ignored.len() / 2);
     }
 
     #[test]

@@ -338,10 +338,16 @@ impl Ingester {
         idle.grow_to(&relay, senders);
         consumers::create_slots(&relay.db("quiet"), senders..slots);
         let sender = wait_for("the relay streams", || {
-            let holder = format!("SELECT active_pid FROM pg_replication_slots WHERE slot_name = '{name}'");
+            let holder =
+                format!("SELECT active_pid FROM pg_replication_slots WHERE slot_name = '{name}'");
             Pid::from_raw(upstream.value(&holder).parse().ok()?)
         });
-        Ingester { side, relay, sender, idle }
+        Ingester {
+            side,
+            relay,
+            sender,
+            idle,
+        }
     }
 
     fn signal(&self, signal: Signal) {
