@@ -19,7 +19,7 @@ mod stream;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-pub use bootstrap::{create, probe, recall};
+pub use bootstrap::{create, probe, stored_parameters};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use walrelay_proto::{Lsn, PgResult, SqlState, TimelineId};

@@ -18,6 +18,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
+pub use given::stored_release;
 pub use held::HeldSlot;
 use parking_lot::{Mutex, RwLock};
 pub use retention::{Retention, WalStatus};

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use walrelay_proto::values::OutputSettings;
 use walrelay_proto::{PgError, PgResult, SqlState};
 
-use crate::disk::{self, Dir, Format};
+use crate::disk::{self, Dir, DiskResult, Format};
 use crate::pgclient::{Upstream, field};
 
 const FORMAT: Format = Format {
@@ -66,6 +66,19 @@ pub struct Defaults {
 }
 
 impl Defaults {
+    /// Reads every database's stored settings in the data directory. Blocks.
+    pub fn verify(dir: &Dir) -> DiskResult<()> {
+        if !dir.list()?.iter().any(|name| name == DIRECTORY) {
+            return Ok(());
+        }
+        let dir = dir.sub(DIRECTORY);
+        let mut names = dir
+            .list()?
+            .into_iter()
+            .filter(|name| !name.ends_with(".tmp"));
+        names.try_for_each(|name| dir.load::<Vec<Setting>>(&name, FORMAT).map(drop))
+    }
+
     /// `dir` is the data directory.
     pub fn new(dir: Dir, upstream: Upstream) -> Defaults {
         Defaults {

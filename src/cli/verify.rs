@@ -9,13 +9,13 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
-use serde::de::IgnoredAny;
 
 use super::report::size;
-use crate::catalog::Databases;
-use crate::disk::{Dir, DirLock, Format};
+use crate::catalog::{Databases, Defaults};
+use crate::disk::{Dir, DirLock};
+use crate::receiver::stored_parameters;
 use crate::settings::{SharedSettings, Sources};
-use crate::slots::stored_slots;
+use crate::slots::{stored_release, stored_slots};
 use crate::wal::{self, Log};
 
 #[derive(Args)]
@@ -114,29 +114,9 @@ fn count(count: u64, one: &str, many: &str) -> String {
 }
 
 fn check_other_state(dir: &Dir, _: &ProgressBar) -> anyhow::Result<String> {
-    // What a relay remembers of its upstream, in whatever version.
-    let checksum = |dir: &Dir, name: &str, kind| {
-        dir.load::<IgnoredAny>(
-            name,
-            Format {
-                kind,
-                version: u32::MAX,
-            },
-        )
-        .map(drop)
-    };
-    checksum(dir, "upstream", "upstream")?;
-    checksum(dir, "released", "released")?;
-    if dir.list()?.iter().any(|name| name == "defaults") {
-        let defaults = dir.sub("defaults");
-        for name in defaults
-            .list()?
-            .iter()
-            .filter(|name| !name.ends_with(".tmp"))
-        {
-            checksum(&defaults, name, "defaults")?;
-        }
-    }
+    stored_parameters(dir)?;
+    stored_release(dir)?;
+    Defaults::verify(dir)?;
     Databases::open(dir)?;
     SharedSettings::load(Sources {
         data_dir: Some(dir.clone()),

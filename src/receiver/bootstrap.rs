@@ -9,7 +9,7 @@ use super::attempt::{Complaints, in_time};
 use super::pace::Backoff;
 use super::plan::{self, Obstacle};
 use super::source::Source;
-use crate::disk::{Dir, Format, blocking};
+use crate::disk::{Dir, DiskResult, Format, blocking};
 use crate::pgclient::Upstream;
 use crate::settings::{Settings, SharedSettings};
 use crate::wal::{Log, Mode, Origin};
@@ -23,9 +23,8 @@ const FORMAT: Format = Format {
 type Parameters = BTreeMap<String, String>;
 
 /// Reads what an earlier run stored about the upstream. Blocks.
-pub fn recall(dir: &Dir, upstream: &Upstream) -> PgResult<()> {
-    upstream.set_parameters(dir.load(FILE, FORMAT)?.unwrap_or_default());
-    Ok(())
+pub fn stored_parameters(dir: &Dir) -> DiskResult<Parameters> {
+    Ok(dir.load(FILE, FORMAT)?.unwrap_or_default())
 }
 
 pub(super) async fn remember(dir: &Dir, upstream: &Upstream, new: Parameters) -> PgResult<()> {

@@ -102,7 +102,8 @@ pub(super) async fn prepare_relay(
     settings: &SharedSettings,
 ) -> anyhow::Result<()> {
     if inspect(dir, Mode::Relay, &settings.get())?.is_some() {
-        return Ok(receiver::recall(dir, upstream)?);
+        upstream.set_parameters(receiver::stored_parameters(dir)?);
+        return Ok(());
     }
     receiver::create(dir, upstream, settings).await?;
     tracing::info!(path = ?dir.path(), "created a data directory");

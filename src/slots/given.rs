@@ -8,7 +8,7 @@
 use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId};
 
 use super::{HeldSlot, Invalidation, InvalidationReason, SlotKind, SlotState, Slots, refusal};
-use crate::disk::{DiskResult, Format};
+use crate::disk::{Dir, DiskResult, Format};
 use crate::wal::Mode;
 
 const RELEASED: &str = "released";
@@ -16,6 +16,11 @@ const FORMAT: Format = Format {
     kind: "released",
     version: 1,
 };
+
+/// The promise of [`Slots::set_released`] in a data directory. Blocks.
+pub fn stored_release(dir: &Dir) -> DiskResult<Option<Lsn>> {
+    dir.load(RELEASED, FORMAT)
+}
 
 /// Where a timeline was left.
 #[derive(Clone, Copy)]
@@ -112,7 +117,7 @@ impl Slots {
 
     /// The promise of [`Slots::set_released`]. Blocks.
     pub fn released(&self) -> DiskResult<Option<Lsn>> {
-        self.0.dir.load(RELEASED, FORMAT)
+        stored_release(&self.0.dir)
     }
 
     /// Promises durably that no slot has been or will be given a later position until the next
