@@ -4,6 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// PostgreSQL cuts longer identifiers, user names and database names to this.
+pub const MAX_NAME_BYTES: usize = 63;
+
 macro_rules! id {
     ($(#[$doc:meta])* $name:ident($int:ty) $(, $derive:ident)*) => {
         $(#[$doc])*

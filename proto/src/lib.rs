@@ -19,7 +19,7 @@ pub mod wal;
 pub mod wire;
 
 pub use error::{PgError, PgResult, Severity, SqlState};
-pub use ids::{FullXid, Oid, TimelineId, Xid};
+pub use ids::{FullXid, MAX_NAME_BYTES, Oid, TimelineId, Xid};
 pub use lsn::Lsn;
 pub use reader::{Reader, Truncated};
 pub use timestamp::Timestamp;

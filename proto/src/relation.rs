@@ -74,7 +74,6 @@ pub struct Column {
     /// `None` once dropped. Old tuples still hold the column's bytes.
     pub ty: Option<Arc<Type>>,
     pub typmod: i32,
-    pub collation: Oid,
     pub len: i16,
     pub align: Align,
     pub not_null: bool,
@@ -91,7 +90,6 @@ impl Column {
         Column {
             name: name.into(),
             typmod: -1,
-            collation: Oid(0),
             len: ty.len,
             align: ty.align,
             ty: Some(ty),

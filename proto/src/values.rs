@@ -49,13 +49,8 @@ pub use types::{Base, Field, Kind, Type};
 pub(crate) use array::Array;
 
 use crate::heap::Malformed;
+pub use crate::wire::Format;
 use crate::{Oid, PgError, PgResult, Reader, SqlState, Truncated};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Format {
-    Text,
-    Binary,
-}
 
 /// Appends a value's text, in the server's encoding.
 #[inline]

@@ -5,14 +5,12 @@
 
 use std::path::Path;
 
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_proto::{MAX_NAME_BYTES, PgError, PgResult, SqlState};
 
 use super::scram::Verifier;
 use super::{Databases, Rights};
 use crate::settings::read_text;
 
-/// PostgreSQL cuts longer names, so they could never match.
-const MAX_NAME_BYTES: usize = 63;
 const HEADER: &str = "# walrelay users: NAME VERIFIER RIGHT...\n\
     # Rights: physical, write, admin, all-databases, database=NAME\n";
 

@@ -154,7 +154,6 @@ fn describe(view: View<'_>, class: &Class, types: &mut Types) -> PgResult<Relati
             name: attribute.attname.clone(),
             ty: types.of_attribute(view, attribute),
             typmod: attribute.atttypmod,
-            collation: attribute.attcollation,
             len: attribute.attlen,
             align: rows::align(attribute.attalign),
             not_null: attribute.attnotnull,

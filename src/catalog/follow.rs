@@ -23,8 +23,6 @@ use super::{Seed, checks};
 use crate::disk::Dir;
 
 const MAIN_FORK: u8 = 0;
-/// The kind of [`Rmgr::XLOG`] record whose one byte is the new value of `full_page_writes`.
-const FPW_CHANGE: u8 = 0x80;
 
 /// One database's catalogs, as of the last record observed.
 pub struct Catalog {
@@ -251,7 +249,7 @@ impl Catalog {
             (Rmgr::XLOG, xlog::CHECKPOINT_ONLINE | xlog::CHECKPOINT_SHUTDOWN) => {
                 self.checkpoint(Checkpoint::read(main).map_err(malformed)?);
             }
-            (Rmgr::XLOG, FPW_CHANGE) if main == [0] => self.note_images_off(),
+            (Rmgr::XLOG, xlog::FPW_CHANGE) if main == [0] => self.note_images_off(),
             (Rmgr::STANDBY, standby::RUNNING_XACTS) => {
                 self.expire(RunningXacts::read(main).map_err(malformed)?.oldest_running);
             }

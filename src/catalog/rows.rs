@@ -82,11 +82,11 @@ catalogs! {
     }
     Attribute "pg_attribute" 1249 {
         attrelid: Oid, attnum: i16, attname: Name, atttypid: Oid, atttypmod: i32, attlen: i16,
-        attalign: u8, attnotnull: bool, attgenerated: u8, attisdropped: bool, attcollation: Oid,
+        attalign: u8, attnotnull: bool, attgenerated: u8, attisdropped: bool,
         attmissingval: Missing,
     }
     Type "pg_type" 1247 {
-        oid: Oid, typname: Name, typnamespace: Oid, typlen: i16, typbyval: bool, typtype: u8,
+        oid: Oid, typname: Name, typnamespace: Oid, typlen: i16, typtype: u8,
         typdelim: u8, typrelid: Oid, typelem: Oid, typarray: Oid, typoutput: Oid, typalign: u8,
         typbasetype: Oid, typtypmod: i32,
     }

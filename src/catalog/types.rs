@@ -48,7 +48,6 @@ impl Types {
             name: row.typname.clone(),
             len: row.typlen,
             align: rows::align(row.typalign),
-            by_val: row.typbyval,
             delimiter: row.typdelim,
             homonyms: homonyms
                 .map(|other| schema_name(view, other.typnamespace))
@@ -120,7 +119,6 @@ fn absent(oid: Oid) -> Type {
         name: oid.to_string().as_str().into(),
         len: -1,
         align: Align::Int,
-        by_val: false,
         delimiter: b',',
         homonyms: Vec::new(),
         kind: Kind::Unknown,

@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use clap::builder::BoolishValueParser;
 use indicatif::{ProgressBar, ProgressFinish};
 use serde::Deserialize;
 use walrelay_proto::{Lsn, PgError, SqlState};
@@ -37,7 +36,7 @@ pub struct Adopt {
     upstream: String,
 
     /// Drop the upstream's slot once the consumer has left it and gets on with the relay's
-    #[arg(long, env = "WALRELAY_DROP_ORIGINAL", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "WALRELAY_DROP_ORIGINAL")]
     drop_original: bool,
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::BufMut;
 use walrelay_proto::wire::{ProtocolVersion, Startup, reply};
-use walrelay_proto::{PgError, PgResult, Severity, SqlState};
+use walrelay_proto::{MAX_NAME_BYTES, PgError, PgResult, Severity, SqlState};
 
 use crate::auth::Identity;
 use crate::backend::{Client, ConnectionKind, Limits, Pid, Registered};
@@ -14,8 +14,6 @@ use crate::node::{Node, Phase, Source};
 use crate::pgclient::Upstream;
 use crate::settings::{ServerFacts, SessionSettings, parse_bool};
 
-/// PostgreSQL cuts longer user and database names to this.
-const MAX_NAME_BYTES: usize = 63;
 /// Beyond `max_connections`, so that an operator can still get in to lift a jam.
 const RESERVED_CONNECTIONS: usize = 8;
 

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::time::Duration;
+use walrelay_proto::MAX_NAME_BYTES;
 
 use super::invalid::Invalid;
 use super::standby_names::StandbyNames;
@@ -209,7 +210,7 @@ impl Kind for SlotName {
     fn parse(&self, text: &str) -> Result<String, Invalid> {
         let name = text.trim();
         let allowed = |b: u8| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'_';
-        if !(1..=63).contains(&name.len()) || !name.bytes().all(allowed) {
+        if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.bytes().all(allowed) {
             return Err(Invalid::detail(
                 "A replication slot's name has 1 to 63 lower case letters, numbers and underscores.",
             ));

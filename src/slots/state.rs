@@ -1,11 +1,9 @@
 //! What is stored of a slot.
 
 use serde::{Deserialize, Serialize};
-use walrelay_proto::{FullXid, Lsn, Oid, PgError, PgResult, SqlState};
+use walrelay_proto::{FullXid, Lsn, MAX_NAME_BYTES, Oid, PgError, PgResult, SqlState};
 
 use crate::auth::Identity;
-
-const MAX_NAME_BYTES: usize = 63;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SlotState {

@@ -5,10 +5,8 @@
 
 use std::borrow::Cow;
 
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_proto::{MAX_NAME_BYTES, PgError, PgResult, SqlState};
 
-/// PostgreSQL cuts longer identifiers.
-const MAX_NAME_BYTES: usize = 63;
 const OPERATOR_BYTES: &[u8] = b"+-*/<>=~!@#%^&|`?";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! The tokens of replication commands, which are not SQL's: keywords are upper case only, and
 //! there are no comments or escapes.
 
-use crate::{Lsn, PgError, PgResult, SqlState};
+use crate::{Lsn, MAX_NAME_BYTES, PgError, PgResult, SqlState};
 
 const KEYWORDS: &[&str] = &[
     "ALTER_REPLICATION_SLOT",
@@ -26,8 +26,6 @@ const KEYWORDS: &[&str] = &[
     "USE_SNAPSHOT",
     "WAIT",
 ];
-
-const MAX_IDENTIFIER_BYTES: usize = 63;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Token {
@@ -136,8 +134,8 @@ impl<'a> Lexer<'a> {
     }
 
     fn identifier(&mut self, mut name: String) -> Token {
-        if name.len() > MAX_IDENTIFIER_BYTES {
-            let cut = name.floor_char_boundary(MAX_IDENTIFIER_BYTES);
+        if name.len() > MAX_NAME_BYTES {
+            let cut = name.floor_char_boundary(MAX_NAME_BYTES);
             let message = format!(
                 "identifier \"{name}\" will be truncated to \"{}\"",
                 &name[..cut]

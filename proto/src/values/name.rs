@@ -5,14 +5,13 @@ use std::ops::Deref;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use crate::MAX_NAME_BYTES;
+
 /// An identifier or label in its database's encoding, which need not be UTF-8.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Name(Box<[u8]>);
 
 impl Name {
-    /// PostgreSQL cuts longer identifiers to this many bytes.
-    const MAX_LEN: usize = 63;
-
     /// Splits a setting or option such as `a, "B c"`, folding unquoted names to lower case.
     /// `None` if the syntax is wrong.
     pub fn parse_list(text: &str) -> Option<Vec<Name>> {
@@ -38,7 +37,7 @@ impl Name {
                 }
                 (name, rest) = (word.to_ascii_lowercase(), after);
             }
-            names.push(name[..name.floor_char_boundary(Name::MAX_LEN)].into());
+            names.push(name[..name.floor_char_boundary(MAX_NAME_BYTES)].into());
             rest = rest.trim_ascii_start();
             if rest.is_empty() {
                 break;

@@ -156,7 +156,6 @@ fn put_type(types: &[Object], oid: Oid, settings: &OutputSettings, out: &mut Vec
             homonyms: homonyms.map(|other| other.schema.clone()).collect(),
             len: -1,
             align: Align::Int,
-            by_val: false,
             delimiter: b',',
             kind,
         }

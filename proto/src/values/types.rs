@@ -16,7 +16,6 @@ pub struct Type {
     /// The width in bytes, or -1 if values have a length header.
     pub len: i16,
     pub align: Align,
-    pub by_val: bool,
     /// What separates values of this type in an array's text.
     pub delimiter: u8,
     /// The other schemas that have a type of this name, and so can hide it in a search path.
@@ -196,7 +195,6 @@ impl Type {
             name: name.into(),
             len,
             align,
-            by_val: matches!(len, 1 | 2 | 4 | 8) && base != Base::Macaddr8,
             delimiter: if base == Base::Box { b';' } else { b',' },
             homonyms: Vec::new(),
             kind: Kind::Base(base),

@@ -13,6 +13,8 @@ pub mod xlog {
     pub const SWITCH: u8 = 0x40;
     pub const PARAMETER_CHANGE: u8 = 0x60;
     pub const RESTORE_POINT: u8 = 0x70;
+    /// Its one byte is the new value of `full_page_writes`.
+    pub const FPW_CHANGE: u8 = 0x80;
 }
 
 /// The kinds of [`super::Rmgr::STANDBY`] records.

@@ -45,7 +45,7 @@ pub struct Bind<'a> {
     pub result_formats: Formats<'a>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Format {
     #[default]
     Text = 0,
