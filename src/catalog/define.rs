@@ -15,7 +15,7 @@ use super::history::View;
 use super::objects::schema_name;
 use super::publications;
 use super::rows::{self, Attribute, Class, Index, Inherits, Space};
-use super::types::Types;
+use super::types::{Allowance, Types};
 
 /// Lower OIDs are the catalogs themselves.
 const FIRST_UNPINNED_OID: Oid = Oid(12000);
@@ -101,12 +101,13 @@ fn target(
 
 /// A table with its ancestors and publications.
 pub fn describe_published(view: View<'_>, class: &Class, types: &mut Types) -> PgResult<Relation> {
-    let mut relation = describe(view, class, types)?;
+    let allowance = &mut Allowance::default();
+    let mut relation = describe(view, class, types, allowance)?;
     let ancestors = ancestors(view, class);
     for ancestor in &ancestors {
         relation
             .ancestors
-            .push(describe(view, ancestor, types)?.into());
+            .push(describe(view, ancestor, types, allowance)?.into());
     }
     (relation.publications, relation.other_publications) =
         publications::of(view, class, &ancestors);
@@ -127,7 +128,12 @@ fn ancestors<'a>(view: View<'a>, class: &'a Class) -> Vec<&'a Class> {
 }
 
 /// A table by itself, without its ancestors and publications.
-fn describe(view: View<'_>, class: &Class, types: &mut Types) -> PgResult<Relation> {
+fn describe(
+    view: View<'_>,
+    class: &Class,
+    types: &mut Types,
+    allowance: &mut Allowance,
+) -> PgResult<Relation> {
     let identity = ReplicaIdentity::from_code(class.relreplident).unwrap_or_default();
     let keys = |is_wanted: fn(&Index) -> bool| {
         let mut indexes = view.under::<Index>(class.oid);
@@ -152,7 +158,7 @@ fn describe(view: View<'_>, class: &Class, types: &mut Types) -> PgResult<Relati
         }
         columns.push(Column {
             name: attribute.attname.clone(),
-            ty: types.of_attribute(view, attribute),
+            ty: types.of_attribute(view, attribute, allowance),
             typmod: attribute.atttypmod,
             len: attribute.attlen,
             align: rows::align(attribute.attalign),

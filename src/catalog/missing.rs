@@ -11,7 +11,7 @@ use walrelay_proto::{Oid, PgResult};
 
 use super::history::View;
 use super::rows::Attribute;
-use super::types::Types;
+use super::types::{Allowance, Types};
 use crate::pgclient::{Client, parse_error};
 
 const PRINT_PLANS: &str = "SET client_min_messages = log; SET debug_pretty_print = off; \
@@ -32,7 +32,9 @@ impl Learner {
         column: &Attribute,
         text: Vec<u8>,
     ) -> PgResult<Option<Vec<u8>>> {
-        let ty = self.types.of_attribute(view, column);
+        let ty = self
+            .types
+            .of_attribute(view, column, &mut Allowance::default());
         let Some(ty) = ty
             .as_deref()
             .map(Type::base_type)

@@ -16,6 +16,19 @@ const MAX_DEPTH: usize = 20;
 /// So do types made of more than this many others. A definition stores each use of a type on its
 /// own, so composites of composites grow exponentially.
 const MAX_PARTS: usize = 100_000;
+/// The same for all the columns of one definition together, which is then about 30 MB.
+const MAX_DEFINITION_PARTS: usize = 200_000;
+/// So many of an enum's labels take about the room of a type.
+const LABELS_PER_PART: usize = 8;
+
+/// How many more parts the columns of one definition may have.
+pub struct Allowance(usize);
+
+impl Default for Allowance {
+    fn default() -> Allowance {
+        Allowance(MAX_DEFINITION_PARTS)
+    }
+}
 
 /// The types built from one view of the catalogs, by OID and depth, each with its number of parts.
 #[derive(Default)]
@@ -24,9 +37,22 @@ pub struct Types {
 }
 
 impl Types {
-    /// `None` for a dropped column.
-    pub fn of_attribute(&mut self, view: View<'_>, attribute: &Attribute) -> Option<Arc<Type>> {
-        (!attribute.attisdropped).then(|| self.build(view, attribute.atttypid, 0).0)
+    /// `None` for a dropped column. A type that is past the `allowance` counts as unknown.
+    pub fn of_attribute(
+        &mut self,
+        view: View<'_>,
+        attribute: &Attribute,
+        allowance: &mut Allowance,
+    ) -> Option<Arc<Type>> {
+        if attribute.attisdropped {
+            return None;
+        }
+        let (mut ty, parts) = self.build(view, attribute.atttypid, 0);
+        match allowance.0.checked_sub(parts) {
+            Some(rest) => allowance.0 = rest,
+            None => Arc::make_mut(&mut ty).kind = Kind::Unknown,
+        }
+        Some(ty)
     }
 
     fn build(&mut self, view: View<'_>, oid: Oid, depth: usize) -> (Arc<Type>, usize) {
@@ -108,6 +134,9 @@ impl Types {
             }
             _ => None,
         };
+        if let Some(Kind::Enum(labels)) = &kind {
+            parts += labels.len() / LABELS_PER_PART;
+        }
         (kind.unwrap_or(Kind::Unknown), parts)
     }
 }
@@ -178,6 +207,33 @@ mod tests {
             let ty = nested(width, depth);
             let support = values::supported(&ty, Format::Text, &settings);
             assert_eq!(support.is_ok(), is_supported, "{width} by {depth}");
+        }
+    }
+
+    #[test]
+    fn the_columns_of_a_definition_share_an_allowance_that_labels_count_towards() {
+        let (mut history, oid) = (History::default(), Oid(20_000));
+        history.seed(Row::Type(rows::Type {
+            oid,
+            typtype: b'e',
+            ..Default::default()
+        }));
+        for label in 1..=8000 {
+            history.seed(Row::Enum(Enum {
+                oid: Oid(oid.0 + label),
+                enumtypid: oid,
+                ..Default::default()
+            }));
+        }
+        let column = Attribute {
+            atttypid: oid,
+            ..Default::default()
+        };
+        let (mut types, view) = (Types::default(), history.view(Xid::INVALID));
+        for _definition in 0..2 {
+            let mut allowance = Allowance::default();
+            let columns = (0..1600).flat_map(|_| types.of_attribute(view, &column, &mut allowance));
+            assert_eq!(columns.filter(|ty| ty.kind != Kind::Unknown).count(), 200);
         }
     }
 }

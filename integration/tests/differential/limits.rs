@@ -214,3 +214,31 @@ fn an_undecodable_prepare_stops_only_the_slots_that_would_be_sent_it() {
     assert_eq!(stopped.sent, before.sent);
     stopped.error.unwrap().is("55000", "lacks column 2");
 }
+
+#[test]
+fn a_table_with_too_many_large_types_stops_only_its_own_readers() {
+    let rig = Rig::shared(Pg::V18);
+    let list = |count: usize, ty: &str| {
+        let fields: Vec<_> = (1..=count).map(|n| format!("c{n} {ty}")).collect();
+        fields.join(", ")
+    };
+    rig.upstream.exec(&format!(
+        "CREATE TYPE line300 AS ({}); CREATE TYPE square AS ({}); CREATE TABLE vast ({})",
+        list(300, "int"),
+        list(300, "line300"),
+        list(8, "square")
+    ));
+    rig.upstream
+        .exec("CREATE TABLE plain (k int); CREATE PUBLICATION plain FOR TABLE plain");
+    let mut reader = rig.reader("postgres").logical();
+    let notices = reader.query(CREATE_SLOT).ok().notices;
+    reader.exec("DROP_REPLICATION_SLOT first");
+    assert_eq!(notices.len(), 6);
+    notices[0].is("0A000", "column \"c3\" of table \"public.vast\"");
+
+    let (stopped, other) = (rig.pair("test_decoding"), rig.pair("pgoutput"));
+    rig.upstream.exec("INSERT INTO vast DEFAULT VALUES");
+    rig.upstream.exec("INSERT INTO plain VALUES (1)");
+    other.compare("proto_version '1', publication_names 'plain'");
+    stopped.read_relay("").error.unwrap().is("0A000", "c3");
+}
