@@ -278,3 +278,49 @@ fn a_first_slot_waits_for_a_checkpoint_if_the_wal_since_the_last_is_gone() {
         .exec("ALTER TABLE t RENAME k TO n; INSERT INTO t VALUES (1)");
     pair.compare("").shows(&["n[integer]:1"]);
 }
+
+/// The decoder skims off the first record of each subtransaction here, which names its parent.
+#[test]
+fn a_database_without_slots_still_changes_shared_catalogs_and_gets_slots_later() {
+    for pg in [Pg::V15, Pg::V18] {
+        let mut rig = Rig::start(pg);
+        rig.upstream.exec("CREATE TABLE t (k int)");
+        let pair = rig.pair("pgoutput");
+        rig.upstream
+            .exec("CREATE PUBLICATION p FOR TABLE t; INSERT INTO t VALUES (1)");
+        rig.upstream
+            .exec("CREATE DATABASE skimmed STRATEGY wal_log");
+        let skimmed = rig.upstream.db("skimmed");
+        play(
+            &skimmed,
+            "CREATE TABLE u (k int)
+             BEGIN; INSERT INTO u VALUES (1)
+             SAVEPOINT a; INSERT INTO u VALUES (2); SELECT pg_replication_origin_create('undone')
+             ROLLBACK TO a; INSERT INTO u VALUES (3)
+             SAVEPOINT b; INSERT INTO u VALUES (4); SELECT pg_replication_origin_create('kept')
+             SAVEPOINT c; INSERT INTO u VALUES (5); ALTER TABLE u ADD v text
+             COMMIT",
+        );
+        play(
+            &rig.upstream,
+            "SELECT pg_replication_origin_session_setup('kept')
+             INSERT INTO t VALUES (2)",
+        );
+        let options = "proto_version '1', publication_names 'p'";
+        pair.compare(options).shows(&["kept"]);
+
+        let later = rig.pair_in("skimmed", "test_decoding", false);
+        play(
+            &skimmed,
+            "BEGIN; INSERT INTO u VALUES (6, 'stays')
+             SAVEPOINT a; INSERT INTO u VALUES (7, 'goes'); ROLLBACK TO a; COMMIT",
+        );
+        // Recovery reads from files, and so skims nothing.
+        for _ in 0..2 {
+            later.compare("").shows(&["v[text]:'stays'"]);
+            pair.compare(options).shows(&["kept"]);
+            rig.relay.kill();
+            rig.relay.start();
+        }
+    }
+}
