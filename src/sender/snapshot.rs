@@ -67,6 +67,12 @@ pub(super) async fn create(
             None,
         ));
     };
+    let mut transaction = transaction.filter(|_| action == SnapshotAction::Use);
+    // The client waits for a command, but to the upstream its transaction is idle meanwhile.
+    let idle_timeout = match &mut transaction {
+        Some(client) => replace_idle_timeout(client, "0").await?,
+        None => String::new(),
+    };
     let database = new.database.clone();
     let reserve_and_cut = async {
         // From here on every change is kept, so the cut can be anywhere later.
@@ -78,7 +84,7 @@ pub(super) async fn create(
         error = quorum_missing(node) => return Err(error),
         made = backend.interruptible(reserve_and_cut) => made?,
     };
-    let exported = match transaction.filter(|_| action == SnapshotAction::Use) {
+    let exported = match &mut transaction {
         // Not interrupted, since that would leave its answer unread.
         Some(client) => cut.import(client).await.map(|()| None)?,
         None => Some(
@@ -87,7 +93,21 @@ pub(super) async fn create(
                 .await?,
         ),
     };
-    Ok((backend.interruptible(cut.start(pending)).await?, exported))
+    let created = backend.interruptible(cut.start(pending)).await?;
+    if let Some(client) = transaction {
+        // The slot exists, so the client must hear of it. Its next statement meets any failure.
+        let _ = replace_idle_timeout(client, &idle_timeout).await;
+    }
+    Ok((created, exported))
+}
+
+/// Sets `idle_in_transaction_session_timeout` until the transaction ends, and returns what it was.
+/// Unlike a SELECT, these statements leave the transaction free to import a snapshot.
+async fn replace_idle_timeout(client: &mut Client, value: &str) -> PgResult<String> {
+    const NAME: &str = "idle_in_transaction_session_timeout";
+    let sql = format!("SHOW {NAME}; SET LOCAL {NAME} = {}", quote_literal(value));
+    let before = client.query_one(&sql).await.and_then(|row| field(&row, 0));
+    before.map_err(from_upstream)
 }
 
 async fn quorum_missing(node: &Node) -> PgError {

@@ -64,11 +64,12 @@ impl Session {
         identity: Identity,
         settings: SessionSettings,
     ) -> Session {
+        let kind = backend.client.kind;
         let context = Context::new(node, backend, identity, settings);
         Session {
             relay: context
                 .upstream()
-                .map(|upstream| Box::new(Relay::new(upstream.clone(), &context.settings))),
+                .map(|upstream| Box::new(Relay::new(upstream.clone(), kind, &context.settings))),
             context,
             statements: Statements::default(),
             portals: Vec::new(),

@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use walrelay_integration::*;
 
 use crate::transcript::*;
-use crate::{POSTGRES, RELAY, assert_cancellable, await_active};
+use crate::{POSTGRES, RELAY, assert_cancellable, await_active, new_database};
 
 const LOCAL: &str = "SELECT count(*) >= 0 FROM pg_replication_slots";
 const LOCAL_ERROR: &str = "SELECT pg_drop_replication_slot('nope')";
@@ -308,4 +308,53 @@ fn a_consumer_gets_a_new_upstream_connection_if_the_relay_knows_all_that_it_set(
     consumer.exec("COMMIT; SET application_name = restored; SET search_path = mine");
     end_upstream_connection(&mut consumer, "restored");
     assert_eq!(consumer.value("SHOW search_path"), "mine");
+}
+
+/// Returns once the upstream has ended a new session that ran `sql` and then idled.
+fn outlast_idle_session(sql: &str) {
+    let mut witness = POSTGRES.connect();
+    witness.exec(sql);
+    assert_eq!(witness.reply().error.unwrap().severity, "FATAL");
+}
+
+/// Debezium asks for its publication before it creates its slot, and again after its initial copy.
+#[test]
+fn a_consumer_that_holds_a_snapshot_or_streams_is_not_an_idle_session() {
+    const PUBLICATIONS: &str = "SELECT count(*) FROM pg_publication";
+    const TIMEOUT: &str = "SET idle_session_timeout = '500ms'";
+    new_database(&POSTGRES, "watched");
+    POSTGRES.exec(&format!("ALTER DATABASE watched {TIMEOUT}"));
+    let mut consumer = RELAY.db("watched").logical();
+    consumer.exec(PUBLICATIONS);
+    POSTGRES.exec("ALTER DATABASE watched RESET ALL");
+
+    consumer.exec("CREATE_REPLICATION_SLOT watched TEMPORARY LOGICAL test_decoding");
+    outlast_idle_session(TIMEOUT);
+    assert_eq!(consumer.value(PUBLICATIONS), "0");
+    consumer.start_stream("START_REPLICATION SLOT watched LOGICAL 0/0");
+    outlast_idle_session(TIMEOUT);
+    consumer.end_stream().ok();
+    assert_eq!(consumer.value(PUBLICATIONS), "0");
+}
+
+/// As a subscription's table copy does.
+#[test]
+fn a_consumer_that_waits_for_its_snapshot_is_not_idle_in_its_transaction() {
+    const TIMEOUT: &str = "SET idle_in_transaction_session_timeout = '2s'";
+    let mut writer = POSTGRES.connect();
+    writer.exec("BEGIN; SELECT pg_current_xact_id()");
+    let mut consumer = RELAY.logical();
+    consumer.exec(&format!("SET application_name = patient; {TIMEOUT}"));
+    consumer.exec("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ");
+    consumer
+        .send_query("CREATE_REPLICATION_SLOT patient TEMPORARY LOGICAL pgoutput (SNAPSHOT 'use')");
+    POSTGRES.wait_value(
+        "SELECT count(xact_start) FROM pg_stat_activity WHERE application_name = 'patient'",
+        "1",
+    );
+    outlast_idle_session(&format!("{TIMEOUT}; BEGIN"));
+    writer.exec("COMMIT");
+    consumer.reply().ok();
+    let restored = consumer.value("SHOW idle_in_transaction_session_timeout");
+    assert_eq!(restored, "2s");
 }

@@ -43,15 +43,20 @@ pub struct Relay {
 
 impl Relay {
     /// `settings` are as they were at login.
-    pub fn new(upstream: Upstream, settings: &SessionSettings) -> Relay {
+    pub fn new(upstream: Upstream, kind: ConnectionKind, settings: &SessionSettings) -> Relay {
         // The defaults of the database and of the relay's conninfo may differ from what the client
         // has been told. Of two values for a name, the last counts.
         let told = ["application_name", "client_encoding"]
             .into_iter()
             .flat_map(|name| settings.show(name));
         let given = settings.startup_parameters().chain([("options", "")]);
+        // A consumer that streams or holds a snapshot is not idle, but its connection upstream is.
+        let patient = kind
+            .is_replication()
+            .then_some(("idle_session_timeout", "0"));
+        let chosen = patient.into_iter().chain(given);
         let startup = told
-            .chain(given.map(|(name, value)| (name.to_owned(), value.to_owned())))
+            .chain(chosen.map(|(name, value)| (name.to_owned(), value.to_owned())))
             .collect();
         Relay {
             upstream,
