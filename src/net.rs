@@ -42,6 +42,7 @@ pub struct Connection {
     peer: SocketAddr,
     input: BytesMut,
     input_grew: bool,
+    out_grew: bool,
     max_message_bytes: usize,
     /// Output that is shared with other connections, and all that preceded it.
     queue: VecDeque<Bytes>,
@@ -69,6 +70,7 @@ impl Connection {
             peer,
             input: BytesMut::new(),
             input_grew: false,
+            out_grew: false,
             max_message_bytes: LOGIN_MESSAGE_BYTES,
             queue: VecDeque::new(),
             out: BytesMut::new(),
@@ -255,9 +257,11 @@ impl Connection {
             written -= part.len();
             self.queue.pop_front();
         }
+        // Noted now, because advancing hides how large the allocation is.
+        self.out_grew |= self.out.capacity() > MAX_IDLE_BUFFER_BYTES;
         if written < self.out.len() {
             self.out.advance(written);
-        } else if self.out.capacity() > MAX_IDLE_BUFFER_BYTES {
+        } else if std::mem::take(&mut self.out_grew) {
             self.out = BytesMut::new();
         } else {
             self.out.clear();
