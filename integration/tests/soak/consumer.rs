@@ -63,7 +63,6 @@ impl Consumer<'_> {
             .soak
             .server
             .connect_with(&[("replication", "database"), ("application_name", &name)]);
-        rustix::net::sockopt::set_socket_recv_buffer_size(conn.socket(), 64 << 10).unwrap();
         let command = match self.logical {
             true => format!("START_REPLICATION SLOT {} LOGICAL 0/0", self.slot),
             false => format!(
