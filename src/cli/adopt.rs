@@ -270,29 +270,42 @@ impl Adoption<'_> {
             let theirs = read_original(&mut self.upstream, self.name)
                 .await?
                 .confirmed();
-            if theirs > ours {
-                check_followed(&mut self.upstream, &status).await?;
-                let name = quote_literal(self.name);
-                let sql =
-                    format!("SELECT end_lsn FROM pg_replication_slot_advance({name}, '{theirs}')");
-                match self.relay.query_one(&sql).await {
-                    Ok(row) => stepped = Some(field(&row, 0)?),
-                    // The consumer has just come, or the twin is lost. The next turn finds which.
-                    Err(error) if is_overtaken(&error) => {}
-                    Err(error) => return Err(error.into()),
-                }
-            }
+            let reached = match theirs > ours {
+                true => self.advance(theirs, &status).await?.unwrap_or(ours),
+                false => ours,
+            };
+            stepped = Some(reached);
             if !std::mem::replace(&mut announced, true) {
                 let name = self.name;
                 self.say(format!(
                     "Slot {name} is ready on the relay. Point its consumer there now."
                 ));
             }
-            self.wait(format!(
-                "In step at {theirs}; waiting for the consumer to move"
-            ))
-            .await;
+            let state = match theirs.since(reached) {
+                0 => format!("In step at {theirs}"),
+                behind => format!("{} behind the original", size(behind)),
+            };
+            self.wait(format!("{state}; waiting for the consumer to move"))
+                .await;
         }
+    }
+
+    /// Returns where the twin then stands, or `None` if the consumer has just come or the twin is
+    /// lost. The next turn finds which.
+    async fn advance(&mut self, to: Lsn, before: &Status) -> Result<Option<Lsn>> {
+        check_followed(&mut self.upstream, before).await?;
+        let name = quote_literal(self.name);
+        let sql = format!("SELECT end_lsn FROM pg_replication_slot_advance({name}, '{to}')");
+        let row = match self.relay.query_one(&sql).await {
+            Err(error) if is_overtaken(&error) => return Ok(None),
+            row => row?,
+        };
+        ensure!(
+            fetch_status(&mut self.console).await?.timeline == before.timeline,
+            "the relay changed timeline while its slot was being moved, so the slot may have \
+             passed changes: drop it, and run this against the new primary"
+        );
+        Ok(Some(field(&row, 0)?))
     }
 
     async fn drop_original(&mut self, handed_over: Lsn) -> Result<()> {
