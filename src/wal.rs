@@ -7,6 +7,7 @@
 //!
 //! Positions are ordered: oldest ≤ durable mark ≤ flushed ≤ end of the buffer.
 
+mod blocks;
 mod buffer;
 mod control;
 mod fork;

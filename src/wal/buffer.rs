@@ -3,17 +3,17 @@
 use std::thread;
 use std::time::Instant;
 
-use bytes::BytesMut;
 use walrelay_proto::Lsn;
 
 use super::Log;
+use super::blocks::Blocks;
 use super::control::Tip;
 use super::pacing::Pacing;
 use crate::settings::Settings;
 
 pub(super) struct Buffer {
     /// The WAL that ends at `tip`, and that the writer has not taken yet.
-    pub bytes: BytesMut,
+    pub bytes: Blocks,
     pub tip: Tip,
     /// Whether somebody waits for these bytes.
     pub requested: bool,
@@ -38,7 +38,7 @@ enum WriterState {
 impl Buffer {
     pub fn new(tip: Tip, settings: &Settings) -> Buffer {
         let mut buffer = Buffer {
-            bytes: BytesMut::new(),
+            bytes: Blocks::default(),
             tip,
             requested: false,
             stopping: false,

@@ -110,7 +110,7 @@ impl Primary {
                 buffer.tip.last_record,
                 buffer.tip.end,
             );
-            let lsn = write(&mut encoder, &mut buffer.bytes);
+            let lsn = write(&mut encoder, buffer.bytes.out());
             buffer.tip = Tip::at(encoder.last_record(), encoder.end());
             if flush {
                 buffer.request();

@@ -11,7 +11,7 @@ use crate::disk::{self, Open, OpenFile};
 use crate::stats::ReadSource;
 
 pub struct Chunk {
-    /// Never empty. It ends where the caller asked, at a page boundary or at a flush's end.
+    /// Never empty. It ends where the caller asked, at a page boundary or at the end of an append.
     pub bytes: Bytes,
     pub source: ReadSource,
     /// Spent reading a file.

@@ -9,8 +9,8 @@ use walrelay_proto::wal::History;
 
 use super::control::Tip;
 
-/// Bounds the bookkeeping when batches are tiny.
-const MAX_BATCHES: usize = 16 * 1024;
+/// Bounds the bookkeeping when flushes are tiny.
+const MAX_BLOCKS: usize = 16 * 1024;
 /// Smaller pieces are copied together, since a message for each would cost more.
 const MIN_SHARED_BYTES: usize = 32 * 1024;
 
@@ -20,8 +20,8 @@ pub(super) struct Tail {
     pub tip: Tip,
     /// The durable mark, for those who cannot wait for the control file's lock.
     pub marked: Lsn,
-    /// Consecutive batches with their starts. The last one ends at `tip`.
-    batches: VecDeque<(Lsn, Bytes)>,
+    /// Consecutive blocks with their starts. The last one ends at `tip`.
+    blocks: VecDeque<(Lsn, Bytes)>,
     bytes: usize,
 }
 
@@ -32,43 +32,48 @@ impl Tail {
             generation: 0,
             tip,
             marked: tip.end,
-            batches: VecDeque::new(),
+            blocks: VecDeque::new(),
             bytes: 0,
         }
     }
 
-    pub fn push(&mut self, batch: Bytes, tip: Tip, limit: usize) {
-        self.bytes += batch.len();
-        self.batches.push_back((self.tip.end, batch));
+    pub fn push(&mut self, blocks: Vec<Bytes>, tip: Tip, limit: usize) {
+        let mut start = self.tip.end;
+        for block in blocks {
+            let len = block.len();
+            self.blocks.push_back((start, block));
+            self.bytes += len;
+            start += len as u64;
+        }
         self.tip = tip;
-        while (self.bytes > limit || self.batches.len() > MAX_BATCHES)
-            && let Some((_, oldest)) = self.batches.pop_front()
+        while (self.bytes > limit || self.blocks.len() > MAX_BLOCKS)
+            && let Some((_, oldest)) = self.blocks.pop_front()
         {
             self.bytes -= oldest.len();
         }
     }
 
-    /// The bytes from `at` to `upto`, or to the end of a batch before it.
+    /// The bytes from `at` to `upto`, or to the end of a block before it.
     pub fn read(&self, at: Lsn, upto: Lsn) -> Option<Bytes> {
         let first = self
-            .batches
+            .blocks
             .partition_point(|(start, _)| *start <= at)
             .checked_sub(1)?;
         let wanted = upto.min(self.tip.end).since(at) as usize;
-        let (start, batch) = &self.batches[first];
-        let piece = batch
+        let (start, block) = &self.blocks[first];
+        let piece = block
             .get(at.since(*start) as usize..)
             .filter(|_| wanted > 0)?;
         if piece.len() >= wanted.min(MIN_SHARED_BYTES) {
-            return Some(batch.slice_ref(&piece[..wanted.min(piece.len())]));
+            return Some(block.slice_ref(&piece[..wanted.min(piece.len())]));
         }
         let mut joined = BytesMut::with_capacity(wanted.min(4 * MIN_SHARED_BYTES));
         joined.extend_from_slice(piece);
-        for (_, batch) in self.batches.range(first + 1..) {
-            if joined.len() == wanted || batch.len() >= MIN_SHARED_BYTES {
+        for (_, block) in self.blocks.range(first + 1..) {
+            if joined.len() == wanted || block.len() >= MIN_SHARED_BYTES {
                 break;
             }
-            joined.extend_from_slice(&batch[..batch.len().min(wanted - joined.len())]);
+            joined.extend_from_slice(&block[..block.len().min(wanted - joined.len())]);
         }
         Some(joined.freeze())
     }

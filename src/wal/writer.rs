@@ -1,4 +1,4 @@
-//! Makes the buffer durable, then publishes it. One write and one sync serve all who wait.
+//! Makes the buffer durable, then publishes it. One sync serves all who wait.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use walrelay_proto::Lsn;
 
+use super::blocks::pieces;
 use super::control::Tip;
 use super::{Health, Log};
 use crate::disk::{DiskError, DiskResult, Open, OpenFile};
@@ -36,7 +37,7 @@ pub(super) struct Writer {
     /// The segment that holds `written`, once it has been opened.
     file: Option<OpenFile>,
     /// A batch that a full disk interrupted.
-    pending: Option<(Bytes, Tip)>,
+    pending: Option<(Vec<Bytes>, Tip)>,
     /// Flushes into the current segment.
     flushes: u64,
     /// The segments from here on have not been dropped from the page cache.
@@ -79,24 +80,31 @@ impl Log {
     pub fn flush_now(&self) -> Result<(), FlushError> {
         let mut writer = self.0.writer.lock();
         self.check_not_failed().map_err(FlushError::Failed)?;
-        if let Some((bytes, tip)) = writer.pending.take() {
-            self.flush_batch(&mut writer, bytes, tip)?;
+        if let Some((blocks, tip)) = writer.pending.take() {
+            self.flush_batch(&mut writer, blocks, tip)?;
         }
-        let (bytes, tip) = {
+        let (blocks, tip) = {
             let mut buffer = self.0.buffer.lock();
             buffer.requested = false;
             buffer.pacing.take();
-            (buffer.bytes.split().freeze(), buffer.tip)
+            (buffer.bytes.take(), buffer.tip)
         };
-        if bytes.is_empty() {
+        if blocks.is_empty() {
             return Ok(());
         }
         self.0.room.notify_waiters();
-        self.flush_batch(&mut writer, bytes, tip)
+        self.flush_batch(&mut writer, blocks, tip)
     }
 
-    fn flush_batch(&self, writer: &mut Writer, bytes: Bytes, tip: Tip) -> Result<(), FlushError> {
+    fn flush_batch(
+        &self,
+        writer: &mut Writer,
+        blocks: Vec<Bytes>,
+        tip: Tip,
+    ) -> Result<(), FlushError> {
         let size = self.0.segments.size();
+        let len: usize = blocks.iter().map(Bytes::len).sum();
+        let index = |lsn| len - tip.end.since(lsn) as usize;
         while writer.written < tip.end {
             let file = match writer
                 .file
@@ -105,18 +113,18 @@ impl Log {
             {
                 Ok(file) => file,
                 Err(error) if error.is_full() => {
-                    writer.pending = Some((bytes, tip));
+                    writer.pending = Some((blocks, tip));
                     self.set_full(Some(&error));
                     return Err(FlushError::Full(error));
                 }
                 Err(error) => return Err(FlushError::Failed(self.fail(error))),
             };
             let segment_end = size.end(writer.written);
-            let rest = &bytes[bytes.len() - tip.end.since(writer.written) as usize..];
-            let part = &rest[..rest.len().min(segment_end.since(writer.written) as usize)];
+            let upto = segment_end.min(tip.end);
+            let part = pieces(&blocks, index(writer.written)..index(upto));
             self.write_and_sync(&file, part, size.offset(writer.written))
                 .map_err(|error| FlushError::Failed(self.fail(error)))?;
-            writer.written += part.len() as u64;
+            writer.written = upto;
             writer.flushes += 1;
             if writer.written < segment_end {
                 writer.file = Some(file);
@@ -124,8 +132,8 @@ impl Log {
                 self.drop_from_cache(writer);
             }
         }
-        self.0.stats.wal.batch_bytes.record(bytes.len() as u64);
-        self.publish(bytes, tip);
+        self.0.stats.wal.batch_bytes.record(len as u64);
+        self.publish(blocks, tip);
         Ok(())
     }
 
@@ -162,23 +170,31 @@ impl Log {
         Ok(file)
     }
 
-    fn write_and_sync(&self, file: &OpenFile, bytes: &[u8], offset: u64) -> DiskResult<()> {
+    fn write_and_sync<'a>(
+        &self,
+        file: &OpenFile,
+        pieces: impl Iterator<Item = &'a [u8]>,
+        mut offset: u64,
+    ) -> DiskResult<()> {
         let stats = &self.0.stats.wal;
         let start = Instant::now();
-        file.write_all_at(bytes, offset)?;
+        for piece in pieces {
+            file.write_all_at(piece, offset)?;
+            offset += piece.len() as u64;
+            stats.written_bytes.add(piece.len() as u64);
+            stats.writes.increment();
+        }
         let written = Instant::now();
         file.sync()?;
         stats.write_time.record_time(written - start);
         stats.fsync_time.record_time(written.elapsed());
-        stats.written_bytes.add(bytes.len() as u64);
-        stats.writes.increment();
         stats.syncs.increment();
         Ok(())
     }
 
-    fn publish(&self, bytes: Bytes, tip: Tip) {
+    fn publish(&self, blocks: Vec<Bytes>, tip: Tip) {
         let limit = self.0.settings.get().wal_tail_size;
-        self.0.tail.lock().push(bytes, tip, limit as usize);
+        self.0.tail.lock().push(blocks, tip, limit as usize);
         // The watch goes first, so that a committer who has been answered finds its commit there.
         self.0.flushed.send_modify(|flushed| {
             flushed.lsn = tip.end;
