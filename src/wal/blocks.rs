@@ -1,22 +1,21 @@
-//! Consecutive WAL in memory, in blocks of a bounded size.
+//! Consecutive WAL in memory, in blocks of one size that are used again and again.
 //!
 //! A reader's slice keeps all of its block alive, so small blocks bound what a stalled one holds.
-//! They also spare a large flush the copies and the waste of one buffer that keeps doubling.
+//! Were they freed, each thread that appends would leave its own heap as large as all of them.
 
 use std::ops::Range;
 
 use bytes::{Bytes, BytesMut};
 
-/// A block is closed by the append that takes it past this.
-const BLOCK_BYTES: usize = 384 << 10;
-/// Leaves room for that append, if it is one message of an upstream.
-const BLOCK_CAPACITY: usize = BLOCK_BYTES + (128 << 10);
+/// An append that is longer gets a block of its own.
+const BLOCK_BYTES: usize = 512 << 10;
 
 #[derive(Default)]
 pub(super) struct Blocks {
     closed: Vec<Bytes>,
     closed_len: usize,
     open: BytesMut,
+    spare: Vec<BytesMut>,
 }
 
 impl Blocks {
@@ -30,24 +29,40 @@ impl Blocks {
         self.len() == 0
     }
 
-    /// Where the next bytes are appended.
+    /// Where to append about `len` bytes.
     #[inline]
-    pub fn out(&mut self) -> &mut BytesMut {
-        if self.open.len() >= BLOCK_BYTES {
-            let full = std::mem::replace(&mut self.open, BytesMut::with_capacity(BLOCK_CAPACITY));
-            self.closed_len += full.len();
-            self.closed.push(full.freeze());
+    pub fn out(&mut self, len: usize) -> &mut BytesMut {
+        if self.open.capacity() - self.open.len() < len {
+            self.close();
+            let spare = self.spare.pop_if(|_| len <= BLOCK_BYTES);
+            self.open = spare.unwrap_or_else(|| BytesMut::with_capacity(len.max(BLOCK_BYTES)));
         }
         &mut self.open
     }
 
-    /// Takes out all that has been appended. No block of the result is empty.
-    pub fn take(&mut self) -> Vec<Bytes> {
+    fn close(&mut self) {
         if !self.open.is_empty() {
+            self.closed_len += self.open.len();
             self.closed.push(self.open.split().freeze());
         }
+    }
+
+    /// Takes out all that has been appended, in parts of which none is empty.
+    pub fn take(&mut self) -> Vec<Bytes> {
+        self.close();
         self.closed_len = 0;
         std::mem::take(&mut self.closed)
+    }
+
+    /// Keeps the blocks of these parts that nobody else holds, up to `max_bytes` of them.
+    pub fn reuse(&mut self, parts: Vec<Bytes>, max_bytes: usize) {
+        for mut block in parts.into_iter().flat_map(Bytes::try_into_mut) {
+            block.clear();
+            let is_whole = block.try_reclaim(BLOCK_BYTES) && !block.try_reclaim(BLOCK_BYTES + 1);
+            if is_whole && self.spare.len() * BLOCK_BYTES < max_bytes {
+                self.spare.push(block);
+            }
+        }
     }
 }
 
@@ -67,19 +82,37 @@ pub(super) fn pieces(blocks: &[Bytes], range: Range<usize>) -> impl Iterator<Ite
 mod tests {
     use super::*;
 
+    fn append(blocks: &mut Blocks, bytes: &[u8]) {
+        blocks.out(bytes.len()).extend_from_slice(bytes);
+    }
+
     #[test]
     fn any_range_reads_back_from_bounded_blocks() {
         let wal: Vec<u8> = (0..3_000_000_u32).map(|at| (at % 251) as u8).collect();
         let mut blocks = Blocks::default();
-        for message in wal.chunks(100_000) {
-            blocks.out().extend_from_slice(message);
-        }
+        wal.chunks(100_000)
+            .for_each(|message| append(&mut blocks, message));
         assert_eq!(blocks.len(), wal.len());
         let taken = blocks.take();
         assert!(blocks.is_empty() && blocks.take().is_empty());
-        assert!(taken.iter().all(|block| block.len() <= BLOCK_CAPACITY));
-        for range in [0..wal.len(), 5..5, 399_999..400_001, 400_000..2_000_003] {
+        assert!(taken.iter().all(|block| block.len() <= BLOCK_BYTES));
+        for range in [0..wal.len(), 5..5, 499_999..500_001, 500_000..2_000_003] {
             assert!(Vec::from_iter(pieces(&taken, range.clone())).concat() == wal[range]);
         }
+    }
+
+    #[test]
+    fn a_block_is_used_again_once_nobody_holds_a_part_of_it() {
+        let mut blocks = Blocks::default();
+        let mut parts = Vec::new();
+        for len in [10, 20, BLOCK_BYTES, 2 * BLOCK_BYTES, 30] {
+            append(&mut blocks, &vec![1; len]);
+            parts.extend(blocks.take());
+        }
+        let (first, read) = (parts[0].as_ptr(), parts[2].slice(..5));
+        blocks.reuse(parts, usize::MAX);
+        assert_eq!(blocks.spare.len(), 1);
+        append(&mut blocks, &vec![2; BLOCK_BYTES]);
+        assert_eq!((blocks.take()[0].as_ptr(), &read[..]), (first, &[1; 5][..]));
     }
 }

@@ -58,7 +58,7 @@ impl Ingest {
         tip.end = parser.position();
         (self.tip, self.parser) = (tip, Some(parser));
         self.log.with_buffer(|buffer| {
-            buffer.bytes.out().extend_from_slice(bytes);
+            buffer.bytes.out(bytes.len()).extend_from_slice(bytes);
             buffer.tip = tip;
             buffer.requested = !buffer.bytes.is_empty();
         });

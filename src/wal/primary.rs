@@ -86,7 +86,7 @@ impl Primary {
         stats.bytes.add(batch.bytes() as u64);
         stats.commits.add(batch.commits() as u64);
         stats.aborts.add(batch.aborts() as u64);
-        let end = self.encode(flush, |encoder, out| {
+        let end = self.encode(batch.bytes(), flush, |encoder, out| {
             encoder.append(batch, out);
             encoder.end()
         });
@@ -97,11 +97,17 @@ impl Primary {
     /// Ends the current segment, and returns what `pg_switch_wal` does. A flush of that position
     /// covers the whole segment.
     pub fn switch(&self) -> Lsn {
-        self.encode(true, Encoder::switch)
+        self.encode(0, true, Encoder::switch)
     }
 
+    /// `write` appends records of about `len` bytes.
     #[inline]
-    fn encode(&self, flush: bool, write: impl FnOnce(&mut Encoder, &mut BytesMut) -> Lsn) -> Lsn {
+    fn encode(
+        &self,
+        len: usize,
+        flush: bool,
+        write: impl FnOnce(&mut Encoder, &mut BytesMut) -> Lsn,
+    ) -> Lsn {
         let layout = self.log().layout();
         self.log().with_buffer(|buffer| {
             let mut encoder = Encoder::new(
@@ -110,7 +116,8 @@ impl Primary {
                 buffer.tip.last_record,
                 buffer.tip.end,
             );
-            let lsn = write(&mut encoder, buffer.bytes.out());
+            let with_page_headers = len + len / 128 + 64;
+            let lsn = write(&mut encoder, buffer.bytes.out(with_page_headers));
             buffer.tip = Tip::at(encoder.last_record(), encoder.end());
             if flush {
                 buffer.request();

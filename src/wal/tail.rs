@@ -37,9 +37,10 @@ impl Tail {
         }
     }
 
-    pub fn push(&mut self, blocks: Vec<Bytes>, tip: Tip, limit: usize) {
+    /// Returns the oldest blocks, for which there is no room any more.
+    pub fn push(&mut self, mut blocks: Vec<Bytes>, tip: Tip, limit: usize) -> Vec<Bytes> {
         let mut start = self.tip.end;
-        for block in blocks {
+        for block in blocks.drain(..) {
             let len = block.len();
             self.blocks.push_back((start, block));
             self.bytes += len;
@@ -50,7 +51,9 @@ impl Tail {
             && let Some((_, oldest)) = self.blocks.pop_front()
         {
             self.bytes -= oldest.len();
+            blocks.push(oldest);
         }
+        blocks
     }
 
     /// The bytes from `at` to `upto`, or to the end of a block before it.

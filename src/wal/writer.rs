@@ -193,8 +193,8 @@ impl Log {
     }
 
     fn publish(&self, blocks: Vec<Bytes>, tip: Tip) {
-        let limit = self.0.settings.get().wal_tail_size;
-        self.0.tail.lock().push(blocks, tip, limit as usize);
+        let settings = self.0.settings.get();
+        let old = (self.0.tail.lock()).push(blocks, tip, settings.wal_tail_size as usize);
         // The watch goes first, so that a committer who has been answered finds its commit there.
         self.0.flushed.send_modify(|flushed| {
             flushed.lsn = tip.end;
@@ -202,6 +202,8 @@ impl Log {
         });
         self.0.waiters.release(tip.end);
         self.0.chores.mark_is_behind();
+        // One buffer is filled while another is written.
+        (self.0.buffer.lock().bytes).reuse(old, 2 * settings.wal_buffers as usize);
     }
 
     fn set_full(&self, cause: Option<&DiskError>) {
