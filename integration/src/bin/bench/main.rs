@@ -19,12 +19,18 @@ pub struct Options {
     pub seconds: u64,
     /// Multiplies the data of the workloads that have a size.
     pub scale: f64,
+    /// Whether a relay is also compared with a standby.
+    pub standby: bool,
     chart: PathBuf,
 }
 
 impl Options {
     pub fn scaled(&self, size: u64) -> u64 {
         ((size as f64 * self.scale) as u64).max(1)
+    }
+
+    pub fn runs_side(&self, side: &str) -> bool {
+        self.standby || side != server::STANDBY
     }
 }
 
@@ -43,6 +49,7 @@ Usage: integration/bench [OPTION]... [GROUP | WORKLOAD]...     (default: all wor
   --runs N       runs of each side, of which the median counts (3)
   --seconds N    length of one timed load (4)
   --scale X      multiplies the size of stored data (1)
+  --no-standby   leaves the standby out of the relay's workloads
   --chart FILE   where to draw the results (target/bench.svg)
 
 The table goes to standard output, as Markdown. Data lives under TMPDIR.";
@@ -70,6 +77,7 @@ fn main() -> anyhow::Result<()> {
         runs: 3,
         seconds: 4,
         scale: 1.0,
+        standby: true,
         chart: "target/bench.svg".into(),
     };
     let mut chosen = Vec::new();
@@ -80,6 +88,7 @@ fn main() -> anyhow::Result<()> {
             "--runs" => options.runs = value()?.parse().context("--runs")?,
             "--seconds" => options.seconds = value()?.parse().context("--seconds")?,
             "--scale" => options.scale = value()?.parse().context("--scale")?,
+            "--no-standby" => options.standby = false,
             "--chart" => options.chart = value()?.into(),
             "--help" | "-h" => {
                 help();

@@ -11,7 +11,7 @@ use walrelay_integration::*;
 use crate::consumers::{self, Idle};
 use crate::machine::{self, DISK};
 use crate::results::Results;
-use crate::server::{POSTGRES, Server, WALRELAY, cluster};
+use crate::server::{POSTGRES, STANDBY, Server, WALRELAY, cluster};
 use crate::{Options, Workload};
 
 pub const WORKLOADS: &[Workload] = &[
@@ -47,7 +47,6 @@ pub const WORKLOADS: &[Workload] = &[
     },
 ];
 
-const STANDBY: &str = "PostgreSQL 18 standby";
 const ROUTES: [&str; 3] = [POSTGRES, STANDBY, WALRELAY];
 const SLOTS: usize = 20;
 const LONG: Duration = Duration::from_secs(3600);
@@ -154,6 +153,11 @@ fn commits_in(file: &Path) -> u64 {
     output.windows(28).filter(is_commit).count() as u64
 }
 
+fn checksum(file: &Path) -> String {
+    let line = Command::new("cksum").arg(file).ok();
+    line.replace(&*file.to_string_lossy(), "")
+}
+
 /// Every side's slots exist before one load, so all consumers must get the very same bytes. A
 /// standby or relay is down during the load, so that taking in the WAL counts against it.
 fn backlog(
@@ -168,6 +172,7 @@ fn backlog(
         let mut upstream = upstream();
         let mut routes: Vec<_> = sides
             .iter()
+            .filter(|side| options.runs_side(side))
             .map(|side| Route::new(side, &upstream))
             .collect();
         for route in &mut routes {
@@ -207,15 +212,10 @@ fn backlog(
                     between.peak_bytes / (1 << 20) as f64,
                 );
             }
-            assert_eq!(
-                commits_in(&outputs[0].1),
-                if database == "quiet" { 0 } else { transactions }
-            );
+            let commits = if database == "quiet" { 0 } else { transactions };
+            assert_eq!(commits_in(&outputs[0].1), commits);
             for (_, file) in &outputs {
-                let checksum = Command::new("cksum")
-                    .arg(file)
-                    .ok()
-                    .replace(&*file.to_string_lossy(), "");
+                let checksum = checksum(file);
                 let expected = first_checksum.get_or_insert_with(|| checksum.clone());
                 assert_eq!(checksum, *expected, "{} delivered other data", route.side);
             }
@@ -238,7 +238,8 @@ fn tenants(options: &Options, results: &mut Results) {
         ));
     }
     for _ in 0..options.runs {
-        for side in [POSTGRES, STANDBY, WALRELAY, NO_SLOTS] {
+        let sides = [POSTGRES, STANDBY, WALRELAY, NO_SLOTS].into_iter();
+        for side in sides.filter(|side| options.runs_side(side)) {
             let (route, dir) = (Route::new(side, &upstream), scratch_dir());
             let consumed = if side == NO_SLOTS {
                 &[]

@@ -5,6 +5,7 @@ use std::ops::Deref;
 use walrelay_integration::{Endpoint, Pg, Postgres, PostgresBuilder, Usage, Walrelay};
 
 pub const POSTGRES: &str = "PostgreSQL 18";
+pub const STANDBY: &str = "PostgreSQL 18 standby";
 pub const WALRELAY: &str = "walrelay";
 
 /// PostgreSQL's defaults on a real disk, with room for the clients and WAL segments to recycle.
