@@ -35,6 +35,10 @@ fn imports(module: &str) -> BTreeSet<String> {
         .lines()
         .filter(|line| !line.trim_start().starts_with("//"));
     let paths = code.flat_map(|line| line.split("crate::").skip(1));
+    let paths = paths.flat_map(|path| match path.strip_prefix('{') {
+        Some(group) => group.split(", ").collect(),
+        None => vec![path],
+    });
     let names = paths.map(|path| path.split(|c: char| !c.is_alphanumeric()).next().unwrap());
     names
         .filter(|name| *name != module)
