@@ -61,6 +61,7 @@ pub static PARAMETERS: &[Parameter] = &[
     row("idle_in_transaction_session_timeout", "0", Rule::Timeout),
     row("idle_session_timeout", "0", Rule::Timeout),
     row("IntervalStyle", "postgres", INTERVAL_STYLE),
+    row("lc_monetary", "C", Rule::Text),
     row("lock_timeout", "0", Rule::Timeout),
     row(
         "scram_iterations",

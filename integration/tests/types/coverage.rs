@@ -87,12 +87,15 @@ fn money_is_printed_only_in_locales_that_are_known() {
     pair.compare_with(crate::TEXT, &[("lc_monetary", "C.UTF-8")])
         .shows(&["-$1,234.50"]);
     let parameters = [("replication", "database"), ("lc_monetary", "de_DE.UTF-8")];
-    let mut reader = pair.relay.connect_with(&parameters);
-    reader.start_stream(&format!(
-        "START_REPLICATION SLOT {} LOGICAL 0/0 ({})",
-        pair.slot,
-        crate::TEXT
-    ));
-    let error = reader.reply().error.expect("a refusal");
-    assert!(error.detail.contains("lc_monetary"), "{error:?}");
+    let mut by_set = pair.relay.logical();
+    by_set.exec("SET lc_monetary = 'de_DE.UTF-8'");
+    for mut reader in [pair.relay.connect_with(&parameters), by_set] {
+        reader.start_stream(&format!(
+            "START_REPLICATION SLOT {} LOGICAL 0/0 ({})",
+            pair.slot,
+            crate::TEXT
+        ));
+        let error = reader.reply().error.expect("a refusal");
+        assert!(error.detail.contains("lc_monetary"), "{error:?}");
+    }
 }

@@ -121,3 +121,10 @@ fn refusals_have_postgresql_codes() {
         assert_eq!(error.code.as_str(), code, "{name}");
     }
 }
+
+#[test]
+fn every_setting_that_shapes_output_can_be_set() {
+    for name in walrelay_proto::values::OutputSettings::NAMES {
+        assert!(SessionSettings::is_per_connection(name), "{name}");
+    }
+}
