@@ -31,6 +31,15 @@ fn parse(wal: &[u8], from: usize, chunk: usize) -> Vec<(Lsn, Vec<u8>)> {
     records
 }
 
+/// Trusting what is damaged may give any records, but no panic.
+fn skim(mut wal: &[u8]) {
+    let mut parser = Parser::new(LAYOUT, START);
+    parser.trust(true);
+    while let Ok(Some(_)) = parser.next(&mut wal) {
+        parser.skim(&mut wal, |_| true);
+    }
+}
+
 pub fn run(input: &[u8]) {
     let mut numbers = input
         .as_chunks()
@@ -67,6 +76,7 @@ pub fn run(input: &[u8]) {
         "the records depend on how the bytes arrive"
     );
     assert!(written.starts_with(&read), "a damaged record was believed");
+    skim(&wal);
     if wal.len() > 8192 {
         parse(&wal, 8192, chunk);
     }
