@@ -136,7 +136,6 @@ fn a_stalled_slot_on_a_relay_costs_the_upstream_nothing_and_is_lost_at_the_cap()
     assert_eq!(lines.len(), 1050 + 2);
 }
 
-/// `WALRELAY_TEST_TRANSACTION_MIB=2048` is the size that the documentation speaks of.
 #[test]
 fn a_large_transaction_passes_in_bounded_memory_with_keepalives() {
     let mib = env_or("WALRELAY_TEST_TRANSACTION_MIB", 96);
