@@ -114,11 +114,7 @@ fn the_readme_relay_commands_give_a_standby_that_follows_the_relay() {
     shell(role).ok();
     let mut relay = shell(serve).start();
     relay.wait_for_output("curl");
-    // The clients would ask for the password.
-    let client = |line: &str| shell(line).env("PGPASSWORD", "secret").start();
-    // Or the backup would wait for a checkpoint that is spread over minutes.
-    database.exec("CHECKPOINT");
-    client(backup).wait().ok();
+    shell(backup).ok();
 
     let mut standby = Pg::V15.cluster().create(|data| {
         Command::new("cp")
@@ -136,6 +132,8 @@ fn the_readme_relay_commands_give_a_standby_that_follows_the_relay() {
     assert_eq!(sender, port.to_string());
 
     let banner = relay.stdout();
+    // The clients would ask for the password.
+    let client = |line: &str| shell(line).env("PGPASSWORD", "secret").start();
     let suggested = |program| banner.lines().find(|line| line.contains(program)).unwrap();
     assert!(client(suggested("psql")).wait().ok().contains("streaming"));
     let mut changes = client(suggested("pg_recvlogical"));
