@@ -10,12 +10,13 @@ use std::time::Duration;
 
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio::time::{sleep, timeout};
-use walrelay_proto::{Lsn, PgError, PgResult, SqlState};
+use walrelay_proto::{Lsn, PgResult};
 
 use crate::backend::ConnectionKind;
 use crate::disk::blocking;
 use crate::node::Node;
 use crate::pgclient::{Client, Link, Upstream, field, quote_ident};
+use crate::slots::refusal;
 
 /// Between looks at the slots, while they move and while they do not.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
@@ -33,10 +34,6 @@ pub struct Holdback {
 
 /// A connection to the followed host, with the stream during which it was opened.
 type Asker = Option<(u64, Client)>;
-
-fn unknown(message: String) -> PgError {
-    PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
-}
 
 impl Holdback {
     pub fn new(node: Arc<Node>, upstream: Upstream) -> Holdback {
@@ -143,16 +140,16 @@ impl Holdback {
         let position = match self.node.slots.get(name) {
             Some(slot) if slot.state.physical().is_some() => slot.state.position(),
             _ => (timeout(QUESTION_TIMEOUT, self.ask_upstream(name, asker)).await)
-                .unwrap_or_else(|_| Err(unknown("the upstream does not answer".into())))?,
+                .unwrap_or_else(|_| Err(refusal("the upstream does not answer")))?,
         };
-        position.ok_or_else(|| unknown(format!("slot \"{name}\" has no position")))
+        position.ok_or_else(|| refusal(format!("slot \"{name}\" has no position")))
     }
 
     async fn ask_upstream(&self, name: &str, asker: &mut Asker) -> PgResult<Option<Lsn>> {
         // Only the host that is being followed counts positions as the relay does.
         let stream = || {
             let link = self.upstream.link();
-            let away = || unknown("the relay is not following its upstream".into());
+            let away = || refusal("the relay is not following its upstream");
             (link.state.is_connected().then_some(link.streams)).ok_or_else(away)
         };
         let (during, mut link) = (stream()?, self.upstream.subscribe());
@@ -170,14 +167,14 @@ impl Holdback {
         let row = tokio::select! {
             biased;
             _ = async { link.wait_for(is_over).await.is_ok() } => {
-                return Err(unknown("the link to the upstream broke".into()));
+                return Err(refusal("the link to the upstream broke"));
             }
             row = question => row?,
         };
         if row.first().is_none_or(Option::is_none) {
             let message =
                 format!("neither the relay nor its upstream has a physical slot \"{name}\"");
-            return Err(unknown(message).with_hint("Create it, or take it out of the setting."));
+            return Err(refusal(message).with_hint("Create it, or take it out of the setting."));
         }
         Ok(field(&row, 1).ok())
     }
