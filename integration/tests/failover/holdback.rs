@@ -34,6 +34,8 @@ fn held_output_keeps_a_slot_valid_through_a_crash_and_a_failover() {
     let peek = "SELECT count(*) FROM pg_logical_slot_peek_changes('safe', NULL, NULL) WHERE data LIKE '%INSERT%'";
     relay.kill();
     relay.start();
+    // A start holds everything until it has read how far output had been released.
+    wait_until_held(&relay, &pair.old);
     assert_eq!(relay.value(peek), "1");
 
     pair.fail_over(&relay);
