@@ -16,11 +16,13 @@ fn wait_for_waiters(server: &Walrelay, count: u32) {
     wait_metric(server, name, &[], |waiting| waiting == f64::from(count));
 }
 
-/// Sends a commit, and returns once `waiters` commits wait for standbys.
+/// Sends a commit, and returns once it is durable and `waiters` commits wait for standbys.
 fn blocked_commit(server: &Walrelay, level: &str, waiters: u32) -> Conn {
     let mut conn = server.connect_with(&[("synchronous_commit", level)]);
     conn.send_query(COMMIT);
     wait_for_waiters(server, waiters);
+    // A commit starts to wait before its own flush, which this waits for.
+    server.exec("CHECKPOINT");
     conn
 }
 
