@@ -35,7 +35,7 @@ pub use state::{Coverage, verify};
 use crate::disk::Dir;
 use crate::settings::SharedSettings;
 use crate::stats::Stats;
-use crate::wal::{Hurry, Log, Mode};
+use crate::wal::{Hurry, Log};
 
 const MAX_QUEUED_COMMANDS: usize = 16;
 /// The most WAL that one step reads.
@@ -58,8 +58,8 @@ pub struct View {
 struct Published {
     view: watch::Sender<View>,
     position: watch::Sender<Lsn>,
-    /// Whether the decoder stands at the limit of [`Decoder::hold_at`].
-    held: watch::Sender<bool>,
+    /// The limit of [`Decoder::hold_at`] at which the decoder stands, if it does.
+    held: watch::Sender<Option<Lsn>>,
 }
 
 type Work = Box<dyn FnOnce(&mut Engine, &Published) -> PgResult<()> + Send>;
@@ -86,16 +86,14 @@ pub fn interrupted() -> PgError {
 }
 
 impl Decoder {
-    /// Recovers, pins the WAL that is needed, and starts the thread. Blocks.
+    /// Recovers, pins the WAL that is needed, and starts the thread, held at `limit`. Blocks.
     pub fn start(
         dir: &Dir,
         log: Log,
         settings: SharedSettings,
         stats: Stats,
-        runtime: tokio::runtime::Handle,
+        limit: Option<Lsn>,
     ) -> PgResult<Decoder> {
-        let held =
-            log.mode() == Mode::Relay && !settings.get().synchronized_standby_slots.is_empty();
         let open = {
             let (dir, log) = (dir.clone(), log.clone());
             move || Engine::open(&dir, log.clone(), settings.clone(), stats.clone())
@@ -104,14 +102,14 @@ impl Decoder {
         let published = Arc::<Published>::default();
         published.open(&engine);
         let (commands, received) = mpsc::channel(MAX_QUEUED_COMMANDS);
-        let limit = watch::Sender::new(held.then_some(Lsn::INVALID));
+        let limit = watch::Sender::new(limit);
         let worker = worker::Worker {
             open: Box::new(open),
             log: log.clone(),
             published: published.clone(),
             commands: received,
             limit: limit.subscribe(),
-            runtime,
+            runtime: tokio::runtime::Handle::current(),
         };
         let thread = std::thread::Builder::new().name("decoder".to_owned());
         thread.spawn(move || worker.run(engine)).map_err(|error| {
@@ -169,6 +167,11 @@ impl Decoder {
             .send_if_modified(|known| std::mem::replace(known, limit) != limit);
     }
 
+    /// What [`Decoder::hold_at`] or the start last set.
+    pub fn limit(&self) -> Option<Lsn> {
+        *self.limit.borrow()
+    }
+
     /// Waits until `lsn`, which is not past the last flushed record, is decoded. Some database has a slot.
     pub async fn reach(&self, lsn: Lsn) -> PgResult<()> {
         let (mut position, mut view) = (self.subscribe_position(), self.view());
@@ -186,11 +189,26 @@ impl Decoder {
 
     /// Like [`Decoder::reach`], but only as far as output is not held back.
     pub async fn catch_up(&self, lsn: Lsn) -> PgResult<()> {
-        let mut held = self.published.held.subscribe();
         tokio::select! {
             biased;
             reached = self.reach(lsn) => reached,
-            _ = held.wait_for(|held| *held) => Ok(()),
+            () = self.reach_limit() => Ok(()),
+        }
+    }
+
+    /// Waits until the decoder stands at the present limit. Standing at an earlier one is not enough.
+    async fn reach_limit(&self) {
+        let (mut held, mut limit) = (self.published.held.subscribe(), self.limit.subscribe());
+        loop {
+            let held_at = *held.borrow_and_update();
+            if (limit.borrow_and_update()).is_some_and(|limit| held_at >= Some(limit)) {
+                return;
+            }
+            // `self` holds both sending sides, so neither wait can fail.
+            tokio::select! {
+                _ = held.changed() => {}
+                _ = limit.changed() => {}
+            }
         }
     }
 

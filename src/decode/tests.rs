@@ -6,7 +6,7 @@ use tempfile::TempDir;
 use walrelay_proto::wal::{Batch, Layout, Message, Outcome, SegmentSize};
 use walrelay_proto::{Lsn, Oid, PgVersion, Timestamp, Xid};
 
-use super::{Engine, Step, verify};
+use super::{Decoder, Engine, Step, verify};
 use crate::changelog::{ChangeKind, Io};
 use crate::disk::Dir;
 use crate::settings::{Settings, SharedSettings};
@@ -292,4 +292,27 @@ fn without_slots_nothing_is_read_or_kept() {
         assert_eq!(world.dir.sub("logical").list().unwrap(), ["spill", "state"]);
         assert_eq!(world.spill_files(), 0);
     }
+}
+
+#[tokio::test]
+async fn catching_up_ends_at_the_present_limit_and_not_at_an_earlier_one() {
+    let mut world = World::new();
+    let mut ends = Vec::new();
+    for _ in 0..50 {
+        world.apply(0, Op::EmitAlone);
+        ends.push(world.primary.log().end());
+    }
+    world.engine = None;
+    let (log, settings) = (world.primary.log().clone(), world.settings.clone());
+    log.flush_now().unwrap();
+    let (first, last) = (ends[0], log.end());
+    let decoder = Decoder::start(&world.dir, log, settings, Stats::default(), Some(first)).unwrap();
+    decoder.catch_up(last).await.unwrap();
+    assert_eq!(decoder.position(), first);
+    for limit in ends {
+        decoder.hold_at(Some(limit));
+        decoder.catch_up(last).await.unwrap();
+        assert_eq!(decoder.position(), limit);
+    }
+    decoder.stop().await;
 }

@@ -39,7 +39,7 @@ struct Run {
     /// When the next checkpoint is due, or decoding is tried again after an error.
     timer: std::pin::Pin<Box<Sleep>>,
     paused: bool,
-    held: bool,
+    held: Option<Lsn>,
     pace: Pace,
     /// An error has been reported, and the engine has not caught up since.
     recovering: bool,
@@ -72,6 +72,7 @@ impl Published {
 
     /// The position goes first, so that no reader of the new logs has one from the old.
     pub(super) fn open(&self, engine: &Engine) {
+        self.held.send_replace(None);
         self.position.send_replace(engine.position());
         self.view.send_modify(|view| {
             *view = View {
@@ -111,7 +112,7 @@ impl Worker {
                 timer: Box::pin(sleep_until(Instant::now() + delay)),
                 paused,
                 pace: Pace::default(),
-                held: *self.published.held.borrow(),
+                held: None,
                 recovering: true,
             };
             let ended = self.serve(&mut run);
@@ -168,11 +169,12 @@ impl Worker {
             } else {
                 run.engine.step(limit)?
             };
-            if step == Step::Idle && !run.paused && std::mem::take(&mut run.recovering) {
+            let caught_up = step == Step::Idle && !run.paused;
+            if caught_up && std::mem::take(&mut run.recovering) {
                 self.published.set_failure(None);
             }
             self.published.follow(&mut run.engine);
-            let held = step == Step::Idle && limit < run.flushed.borrow().record_end;
+            let held = (caught_up && limit < run.flushed.borrow().record_end).then_some(limit);
             if std::mem::replace(&mut run.held, held) != held {
                 self.published.held.send_replace(held);
             }

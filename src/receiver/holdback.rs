@@ -36,11 +36,14 @@ pub struct Holdback {
 type Asker = Option<(u64, Client)>;
 
 impl Holdback {
+    /// Takes over the stored limit, at which the decoder has started.
     pub fn new(node: Arc<Node>, upstream: Upstream) -> Holdback {
+        let stored = node.logical.decoder().limit().and_then(Lsn::valid);
+        upstream.update(|link| link.released = stored);
         Holdback {
             node,
             upstream,
-            limit: Arc::default(),
+            limit: Arc::new(Mutex::new(stored)),
         }
     }
 
@@ -112,13 +115,11 @@ impl Holdback {
     async fn engage(&self) -> PgResult<Lsn> {
         let mut limit = self.limit.lock().await;
         if limit.is_none() {
-            let (decoder, slots) = (self.node.logical.decoder(), self.node.slots.clone());
+            let decoder = self.node.logical.decoder();
             decoder.hold_at(Some(Lsn::INVALID));
             // Between two steps, the decoder has seen that.
             decoder.call(|_| Ok(())).await?;
-            let earlier = blocking(move || slots.released()).await?;
-            let start = earlier.max(Some(decoder.position()));
-            self.promise(&mut limit, start).await?;
+            self.promise(&mut limit, Some(decoder.position())).await?;
         }
         Ok(limit.unwrap_or_default())
     }

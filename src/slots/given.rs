@@ -115,6 +115,15 @@ impl Slots {
         Ok(())
     }
 
+    /// How far logical output may go at a start: as far as it had been released, or nowhere if it
+    /// is to be held and never has been. Blocks.
+    pub(super) fn limit_at_start(&self) -> DiskResult<Option<Lsn>> {
+        let holds = self.0.log.mode() == Mode::Relay
+            && !self.0.settings.get().synchronized_standby_slots.is_empty();
+        let released = self.released()?;
+        Ok(holds.then(|| released.unwrap_or(Lsn::INVALID)))
+    }
+
     /// The promise of [`Slots::set_released`]. Blocks.
     pub fn released(&self) -> DiskResult<Option<Lsn>> {
         stored_release(&self.0.dir)

@@ -71,9 +71,9 @@ impl Logical {
             stats,
             ..
         } = &*slots.0;
-        let runtime = tokio::runtime::Handle::current();
+        let limit = slots.limit_at_start()?;
         let logical = Logical(Arc::new(Shared {
-            decoder: Decoder::start(dir, log.clone(), settings.clone(), stats.clone(), runtime)?,
+            decoder: Decoder::start(dir, log.clone(), settings.clone(), stats.clone(), limit)?,
             defaults: match &source {
                 Source::Primary { .. } => None,
                 Source::Relay(upstream) => Some(Defaults::new(dir.clone(), upstream.clone())),

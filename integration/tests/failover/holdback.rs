@@ -32,11 +32,11 @@ fn held_output_keeps_a_slot_valid_through_a_crash_and_a_failover() {
     wait_until_held(&relay, &pair.old);
     assert!(keepalive(&mut safe) <= fork && keepalive(&mut safe) <= fork);
     let peek = "SELECT count(*) FROM pg_logical_slot_peek_changes('safe', NULL, NULL) WHERE data LIKE '%INSERT%'";
-    relay.kill();
-    relay.start();
-    // A start holds everything until it has read how far output had been released.
-    wait_until_held(&relay, &pair.old);
-    assert_eq!(relay.value(peek), "1");
+    for _ in 0..3 {
+        relay.kill();
+        relay.start();
+        assert_eq!(relay.value(peek), "1");
+    }
 
     pair.fail_over(&relay);
     pair.new.exec("INSERT INTO t VALUES (2)");
