@@ -17,6 +17,8 @@ use super::{SETTINGS, Scope, Setting, Settings, SharedSettings, SynchronousCommi
 /// Bounds on what one connection can make the server remember.
 const MAX_PARAMETERS: usize = 1000;
 const MAX_TEXT_BYTES: usize = 64 << 10;
+/// What a parameter takes beside its texts, with its share of a half-empty node of the map.
+const ENTRY_BYTES: usize = 100;
 
 /// What a connection is told about the server and itself.
 #[derive(Clone, Debug)]
@@ -53,6 +55,20 @@ struct Values {
 /// The values to return to at `ROLLBACK TO`.
 #[derive(Clone)]
 pub struct Savepoint(Arc<Values>);
+
+impl Savepoint {
+    /// At most how much memory it keeps that `outer` does not.
+    pub fn bytes_beyond(&self, outer: &Savepoint) -> usize {
+        if Arc::ptr_eq(&self.0, &outer.0) {
+            return 0;
+        }
+        let Values { session, local } = &*self.0;
+        let session = session.iter().map(|(name, text)| name.len() + text.len());
+        let local =
+            (local.iter()).map(|(name, text)| name.len() + text.as_deref().map_or(0, str::len));
+        session.chain(local).map(|bytes| ENTRY_BYTES + bytes).sum()
+    }
+}
 
 pub struct SessionSettings {
     shared: SharedSettings,

@@ -13,6 +13,8 @@ use crate::settings::{self, SessionSettings};
 use crate::wal::{Primary, Running};
 
 const MAX_SAVEPOINTS: usize = 10_000;
+/// A `SET` between two savepoints has each keep its own copy of the connection's parameters.
+const MAX_SAVED_BYTES: usize = 256 << 20;
 /// A commit record lists them all.
 const MAX_SUBTRANSACTIONS: usize = 1 << 20;
 
@@ -44,6 +46,8 @@ struct Level {
 struct Savepoint {
     name: String,
     settings: settings::Savepoint,
+    /// What the `settings` of all savepoints up to this one take, beyond the first's.
+    saved_bytes: usize,
     level: Level,
 }
 
@@ -231,9 +235,19 @@ impl Transaction {
             )));
         }
         let (name, settings) = (name.to_owned(), settings.savepoint());
+        let saved_bytes = (self.savepoints.last()).map_or(0, |outer| {
+            outer.saved_bytes + settings.bytes_beyond(&outer.settings)
+        });
+        if saved_bytes > MAX_SAVED_BYTES {
+            return Err(limit(format!(
+                "open savepoints can keep at most {} MB of parameters",
+                MAX_SAVED_BYTES >> 20
+            )));
+        }
         self.savepoints.push(Savepoint {
             name,
             settings,
+            saved_bytes,
             level: Level::default(),
         });
         Ok(())

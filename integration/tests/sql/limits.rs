@@ -140,6 +140,32 @@ fn memory_is_bounded() {
     assert_eq!(connection.value("select 1"), "1");
 }
 
+#[test]
+fn a_name_does_not_keep_the_text_that_it_was_cut_from() {
+    let mut server = Walrelay::primary().start();
+    let names =
+        "select (repeat('a', 1000000) || g)::name from generate_series(1, 300) g order by g";
+    assert_eq!(server.rows(names).len(), 300);
+    let peak_kib = Usage::field(server.process().pid(), "status", "VmHWM:");
+    assert!(peak_kib < 150e3, "{peak_kib} KiB");
+}
+
+#[test]
+fn savepoints_keep_a_bounded_amount_of_parameters() {
+    let mut connection = PRIMARY.connect();
+    let long = "a".repeat(60_000);
+    for n in 0..100 {
+        connection.exec(&format!("set app.p{n} = '{long}'"));
+    }
+    connection.exec(&format!("begin; {}", "savepoint plain; ".repeat(1000)));
+    let round = "set app.p0 = 'changed'; savepoint s; ";
+    connection
+        .error(&round.repeat(50))
+        .is("54000", "256 MB of parameters");
+    connection.exec(&format!("rollback to plain; {}", round.repeat(40)));
+    assert_eq!(connection.value("show app.p0"), "changed");
+}
+
 /// The errors among the answers to `messages` and a Sync.
 fn errors(connection: &mut Conn, messages: impl IntoIterator<Item = (u8, Vec<u8>)>) -> Vec<String> {
     let mut lines = exchange(connection, &messages.into_iter().chain([SYNC]).collect());
