@@ -12,6 +12,7 @@ use walrelay_proto::{PgError, PgResult, PgVersion, Severity, SqlState};
 use super::printable;
 use crate::auth::Mode;
 use crate::backend::ConnectionKind;
+use crate::node::CONCURRENT_SNAPSHOTS;
 use crate::pgclient::{Client, Conninfo, Upstream, field, quote_ident, quote_literal};
 use crate::settings::Settings;
 use crate::{catalog, receiver};
@@ -134,7 +135,7 @@ fn login(upstream: &Upstream) -> (String, Vec<PgError>) {
     (found, Vec::from_iter(fault))
 }
 
-/// A relay needs one slot and one sender, and another of each while it cuts a snapshot.
+/// A relay needs one slot and one sender, and another of each for every snapshot that it is cutting.
 async fn capacity(client: &mut Client) -> PgResult<(String, Vec<PgError>)> {
     let own = quote_literal(&Settings::default().primary_slot_name);
     let sql = format!(
@@ -146,23 +147,23 @@ async fn capacity(client: &mut Client) -> PgResult<(String, Vec<PgError>)> {
     );
     let row = client.query_one(&sql).await?;
     let (slots, senders): (i64, i64) = (field(&row, 0)?, field(&row, 1)?);
-    let mut faults = Vec::new();
+    let (wanted, mut faults) = (1 + CONCURRENT_SNAPSHOTS as i64, Vec::new());
     for (free, setting) in [
         (slots, "max_replication_slots"),
         (senders, "max_wal_senders"),
     ] {
-        let remedy = format!("Raise {setting} by {} and restart the upstream.", 2 - free);
-        match free {
-            ..=0 => faults.push(unmet(
-                format!("{setting} leaves no room for a relay"),
-                remedy,
-            )),
-            1 => {
-                let message = format!("{setting} leaves no room to cut a new slot's snapshot");
-                faults.push(unmet(message, remedy).with_severity(Severity::Warning));
-            }
-            _ => {}
-        }
+        let (purpose, severity) = match free {
+            _ if free >= wanted => continue,
+            ..=0 => ("for a relay", Severity::Error),
+            1 => ("to cut a new slot's snapshot", Severity::Warning),
+            _ => ("to cut several snapshots at once", Severity::Warning),
+        };
+        let remedy = format!(
+            "Raise {setting} by {} and restart the upstream.",
+            wanted - free
+        );
+        let fault = unmet(format!("{setting} leaves no room {purpose}"), remedy);
+        faults.push(fault.with_severity(severity));
     }
     Ok((
         format!("room for {slots} slots and {senders} senders"),

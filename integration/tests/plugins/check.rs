@@ -96,3 +96,27 @@ fn every_fault_is_reported_at_once_with_its_remedy() {
     finds(&upstream.login("relay", None), &["GRANT CONNECT"]);
     finds(&upstream.db("absent"), &["\"absent\" does not exist"]);
 }
+
+#[test]
+fn too_little_room_for_snapshots_is_a_warning() {
+    let upstream = Pg::V17.cluster().set("max_replication_slots", "3").start();
+    let take = |name| {
+        upstream.exec(&format!(
+            "SELECT pg_create_physical_replication_slot('{name}')"
+        ))
+    };
+    assert!(!check(&upstream).ok().contains("no room"));
+    for (name, purpose, remedy) in [
+        ("a", "no room to cut several snapshots at once", "by 1"),
+        ("b", "no room to cut a new slot's snapshot", "by 2"),
+    ] {
+        take(name);
+        let report = check(&upstream).ok();
+        assert!(
+            report.contains(purpose) && report.contains(remedy),
+            "{report}"
+        );
+    }
+    take("c");
+    finds(&upstream, &["no room for a relay", "by 3"]);
+}
