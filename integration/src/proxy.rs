@@ -13,6 +13,8 @@ struct State {
     target: u16,
     refusing: bool,
     frozen: bool,
+    /// How many reads wait for the end of a freeze.
+    held: usize,
     dropped: bool,
     sockets: Vec<Arc<TcpStream>>,
 }
@@ -71,6 +73,11 @@ impl Proxy {
         self.change(|state| state.frozen = true);
     }
 
+    /// Whether a freeze has bytes waiting.
+    pub fn is_holding(&self) -> bool {
+        self.shared.state.lock().unwrap().held > 0
+    }
+
     pub fn restore(&self) {
         self.change(|state| (state.refusing, state.frozen) = (false, false));
     }
@@ -101,11 +108,11 @@ fn forward(mut from: &TcpStream, mut to: &TcpStream, shared: &Shared) {
     let mut buffer = vec![0; 64 << 10];
     loop {
         let count = from.read(&mut buffer).unwrap_or(0);
-        drop(
-            shared
-                .changed
-                .wait_while(shared.state.lock().unwrap(), |state| state.frozen),
-        );
+        let mut state = shared.state.lock().unwrap();
+        state.held += 1;
+        state = (shared.changed.wait_while(state, |state| state.frozen)).unwrap();
+        state.held -= 1;
+        drop(state);
         if count == 0 || to.write_all(&buffer[..count]).is_err() {
             let _ = to.shutdown(Shutdown::Both);
             return;

@@ -173,6 +173,40 @@ fn the_twin_does_not_follow_a_slot_on_a_deposed_primary() {
 }
 
 #[test]
+fn a_failover_during_a_move_of_the_twin_is_reported() {
+    let pair = Pair::start(Pg::V17);
+    create_slot(&pair.old, "cdc");
+    let (relay, link) = (pair.relay("postgres"), Proxy::to(&pair.old));
+    let consume = || {
+        pair.old
+            .exec("SELECT pg_replication_slot_advance('cdc', pg_current_wal_lsn())")
+    };
+    let mut adoption = adopt(&relay, &link, "cdc").start();
+    adoption.wait_for_output("Waiting for the consumer to confirm");
+    consume();
+    adoption.wait_for_output("is ready");
+
+    // The command is caught between its look at the relay and its look at the original.
+    link.freeze();
+    wait_until("it asks the upstream", || link.is_holding());
+    pair.isolate_standby();
+    pair.promote(&relay);
+    pair.new.exec("INSERT INTO t VALUES (1)");
+    pair.old
+        .exec("INSERT INTO t SELECT -g FROM generate_series(1, 1000) g");
+    consume();
+    link.restore();
+    let said = adoption.wait().stderr;
+    let rows = inserts(&mut stream(&relay, "cdc"), pair.new.flush_lsn());
+    // The freeze can also have caught an answer, and then the next turn refuses before it moves.
+    let expected = match rows.is_empty() {
+        true => "the slot may have passed changes",
+        false => "on timeline 1 and the relay on timeline 2",
+    };
+    assert!(said.contains(expected), "{said}");
+}
+
+#[test]
 fn what_cannot_be_adopted_safely_is_refused() {
     let (server, stranger) = (Pg::V16.start(), Pg::V17.start());
     let relay = Walrelay::relay(&server).start();

@@ -122,6 +122,7 @@ fn a_start_from_the_old_primary_past_the_fork_is_refused() {
     let mut relay = pair.relay("postgres");
     create_slot(&relay, "adopted");
     create_slot(&relay, "own");
+    relay.exec("SELECT pg_create_logical_replication_slot('plain', 'pgoutput')");
     pair.isolate_standby();
     pair.old.exec("INSERT INTO t VALUES (-1)");
     let elsewhere = pair.old.flush_lsn();
@@ -130,6 +131,13 @@ fn a_start_from_the_old_primary_past_the_fork_is_refused() {
     let start = |slot: &str, at: Lsn| format!("START_REPLICATION SLOT {slot} LOGICAL {at}");
     let error = relay.logical().error(&start("adopted", elsewhere));
     error.is("55000", "abandoned timeline");
+    let two_phase = "(proto_version '3', publication_names 'p', two_phase 'on')";
+    relay
+        .logical()
+        .error(&format!("{} {two_phase}", start("plain", elsewhere)))
+        .is("55000", "abandoned timeline");
+    let turned_on = "SELECT count(*) FROM pg_replication_slots WHERE two_phase";
+    assert_eq!(relay.value(turned_on), "0");
 
     // What the relay itself gave out stays good, also if it was never confirmed.
     let (mut own, reached) = (stream(&relay, "own"), pair.new.flush_lsn());
@@ -142,5 +150,69 @@ fn a_start_from_the_old_primary_past_the_fork_is_refused() {
     assert_eq!(
         inserts(&mut resumed, pair.new.flush_lsn()),
         ["id[integer]:2"]
+    );
+}
+
+#[test]
+fn an_advance_that_waits_through_a_fork_passes_nothing_of_the_new_primary() {
+    let pair = Pair::start(Pg::V18);
+    let link = Proxy::to(&pair.old);
+    let relay = pair.relay_through(&link, "postgres");
+    create_slot(&relay, "moved");
+    link.freeze();
+    pair.isolate_standby();
+    pair.old
+        .exec("INSERT INTO t SELECT -g FROM generate_series(1, 1000) g");
+    let (mut mover, lost) = (relay.connect(), pair.old.flush_lsn());
+    mover.send_query(&format!(
+        "SELECT pg_replication_slot_advance('moved', '{lost}')"
+    ));
+    wait_until("the advance has begun", || {
+        mover.has_input() || relay.value("SELECT active FROM pg_replication_slots") == "t"
+    });
+
+    pair.new.promote();
+    pair.new.exec("INSERT INTO t VALUES (1)");
+    // It fails if the fork comes before it gives up on the old primary, and falls short otherwise.
+    if let Some(error) = mover.reply().error {
+        error.is("40001", "timeline switch");
+    }
+    wait_for_switch(&relay);
+    assert_eq!(
+        inserts(&mut stream(&relay, "moved"), pair.new.flush_lsn()),
+        ["id[integer]:1"]
+    );
+}
+
+#[test]
+fn a_fork_amid_the_records_of_a_database_without_slots_loses_nothing() {
+    let mut pair = Pair::start(Pg::V17);
+    pair.old.exec("CREATE DATABASE other");
+    let fill = "INSERT INTO t SELECT generate_series(1, 20000)";
+    pair.old.db("other").exec("CREATE TABLE t (id int)");
+    let relay = pair.relay("postgres");
+    create_slot(&relay, "unread");
+    let mut other = pair.old.db("other").connect();
+    other.exec(&format!("BEGIN; {fill}"));
+    pair.old.exec("INSERT INTO t VALUES (1)");
+    pair.isolate_standby();
+    other.exec(&format!("{fill}; COMMIT"));
+    // Creating a slot waits until the decoder has passed all that.
+    create_slot(&relay, "late");
+
+    pair.fail_over(&relay);
+    assert_eq!(relay.rows(LOST_SLOTS), ["late"]);
+    pair.new.db("other").exec(fill);
+    pair.new.exec("INSERT INTO t VALUES (2)");
+    create_slot(&relay.db("other"), "fresh");
+    pair.new.db("other").exec("INSERT INTO t VALUES (3)");
+    let end = pair.new.flush_lsn();
+    assert_eq!(
+        inserts(&mut stream(&relay, "unread"), end),
+        ["id[integer]:1", "id[integer]:2"]
+    );
+    assert_eq!(
+        inserts(&mut stream(&relay.db("other"), "fresh"), end),
+        ["id[integer]:3"]
     );
 }

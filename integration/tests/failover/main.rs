@@ -30,7 +30,12 @@ impl Pair {
     }
 
     fn relay(&self, role: &str) -> Walrelay {
-        let ports = format!("{},{}", self.old.port, self.new.port);
+        self.relay_through(&self.old, role)
+    }
+
+    /// A relay that reaches the old primary at `old`.
+    fn relay_through(&self, old: &Endpoint, role: &str) -> Walrelay {
+        let ports = format!("{},{}", old.port, self.new.port);
         let conninfo = format!("host=127.0.0.1,127.0.0.1 port={ports} user={role}");
         let relay = Walrelay::primary()
             .args(&["--upstream", &conninfo, "--auth", "trust"])
@@ -57,11 +62,15 @@ impl Pair {
     /// Leaves the old primary as it is.
     fn promote(&self, relay: &Endpoint) {
         self.new.promote();
-        let mut conn = relay.physical();
-        wait_until("the relay is on the new timeline", || {
-            conn.query("IDENTIFY_SYSTEM").ok().rows[0][1].as_deref() == Some("2")
-        });
+        wait_for_switch(relay);
     }
+}
+
+fn wait_for_switch(relay: &Endpoint) {
+    let mut conn = relay.physical();
+    wait_until("the relay is on the new timeline", || {
+        conn.query("IDENTIFY_SYSTEM").ok().rows[0][1].as_deref() == Some("2")
+    });
 }
 
 fn create_slot(on: &Endpoint, name: &str) {
