@@ -201,13 +201,17 @@ impl Receiver {
     }
 
     async fn switch(&mut self, switch: Switch) -> PgResult<()> {
+        let holdback = self.holdback.clone();
+        holdback.across(switch.fork, self.fork(switch)).await
+    }
+
+    async fn fork(&mut self, switch: Switch) -> PgResult<()> {
         let Switch {
             timeline,
             fork,
             history,
         } = switch;
         let surplus = self.ingest.end().since(fork);
-        let _held = self.holdback.stop_at(fork).await;
         let slots = self.node.slots.clone();
         let switched = match blocking(move || slots.prepare_fork(fork)).await {
             Ok(()) => self.ingest.switch_timeline(timeline, history).await,

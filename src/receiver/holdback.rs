@@ -8,11 +8,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 use walrelay_proto::{Lsn, PgResult};
 
 use crate::backend::ConnectionKind;
+use crate::decode;
 use crate::disk::blocking;
 use crate::node::Node;
 use crate::pgclient::{Client, Link, Upstream, field, quote_ident};
@@ -47,13 +48,21 @@ impl Holdback {
         }
     }
 
-    /// Brings the limit back to `fork`, and keeps it there for as long as the result lives.
-    pub async fn stop_at(&self, fork: Lsn) -> OwnedMutexGuard<Option<Lsn>> {
-        let mut limit = self.limit.clone().lock_owned().await;
-        if let Some(lsn) = *limit {
-            self.apply(&mut limit, Some(lsn.min(fork)));
+    /// Runs `switch`, which leaves the timeline at `fork`, with the limit standing there or before.
+    pub async fn across(
+        &self,
+        fork: Lsn,
+        switch: impl Future<Output = PgResult<()>>,
+    ) -> PgResult<()> {
+        let mut limit = self.limit.lock().await;
+        let before = *limit;
+        if before <= Some(fork) {
+            return switch.await;
         }
-        limit
+        self.apply(&mut limit, Some(fork));
+        // After a failure the change logs still hold all that was let through.
+        (switch.await).inspect_err(|_| self.apply(&mut limit, before))?;
+        self.promise(&mut limit, Some(fork)).await
     }
 
     pub async fn run(self) {
@@ -118,8 +127,14 @@ impl Holdback {
             let decoder = self.node.logical.decoder();
             decoder.hold_at(Some(Lsn::INVALID));
             // Between two steps, the decoder has seen that.
-            decoder.call(|_| Ok(())).await?;
-            self.promise(&mut limit, Some(decoder.position())).await?;
+            let standing = decoder.call(|engine| Ok((engine.timeline(), engine.position())));
+            let (timeline, position) = standing.await?;
+            if timeline != self.node.log.flushed().timeline {
+                return Err(decode::interrupted());
+            }
+            // A decoder that has recovered stands before what it had let through.
+            self.node.slots.save_given().await?;
+            self.promise(&mut limit, Some(position)).await?;
         }
         Ok(limit.unwrap_or_default())
     }

@@ -5,6 +5,8 @@
 //! crash such a slot counts as given all that it could have been: the whole log, or what
 //! `synchronized_standby_slots` had released of it.
 
+use std::sync::atomic::Ordering;
+
 use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId};
 
 use super::{HeldSlot, Invalidation, InvalidationReason, SlotKind, SlotState, Slots, refusal};
@@ -129,8 +131,14 @@ impl Slots {
         stored_release(&self.0.dir)
     }
 
-    /// Promises durably that no slot has been or will be given a later position until the next
-    /// call, or takes the promise back. Blocks.
+    /// Saves how far each slot has been taken, which alone does not make a save due.
+    pub async fn save_given(&self) -> DiskResult<()> {
+        self.0.dirty.store(true, Ordering::Release);
+        self.save().await
+    }
+
+    /// Promises durably that, until the next call, no slot is given a position past both `limit`
+    /// and the one that is saved for it, or takes the promise back. Blocks.
     pub fn set_released(&self, limit: Option<Lsn>) -> DiskResult<()> {
         match limit {
             Some(limit) => self.0.dir.store(RELEASED, FORMAT, &limit),
@@ -163,8 +171,10 @@ impl Slots {
             }
         }
         self.save_now()?;
+        // Such a promise must not hold for the new timeline. Nor can it be lowered yet: should the
+        // fork not come about, slots go on to be given what was decoded under it.
         match self.released()? {
-            Some(released) if released > at => self.set_released(Some(at)),
+            Some(released) if released > at => self.set_released(None),
             _ => Ok(()),
         }
     }
@@ -275,5 +285,41 @@ mod tests {
             slots.prepare_fork(FORK).unwrap();
             assert_eq!(invalid(&slots), ["reading"][..expected]);
         }
+    }
+
+    fn create_reading(slots: &Slots) -> HeldSlot {
+        write_segments(slots, 3);
+        let giving = LogicalSlot {
+            giving: true,
+            ..Default::default()
+        };
+        create(slots, "reading", giving)
+    }
+
+    #[test]
+    fn what_is_given_after_a_fork_was_called_off_counts_after_a_crash() {
+        let dir = TempDir::new().unwrap();
+        let slots = open(&dir);
+        let reading = create_reading(&slots);
+        slots.set_released(Some(FORK + 1)).unwrap();
+        slots.prepare_fork(FORK).unwrap();
+        slots.call_off_fork();
+        reading.give(FIRST, FORK + 1).unwrap();
+        let slots = open(&dir);
+        slots.prepare_fork(FORK).unwrap();
+        assert_eq!(invalid(&slots), ["reading"]);
+    }
+
+    #[tokio::test]
+    async fn what_was_given_before_a_lower_promise_counts_after_a_crash() {
+        let dir = TempDir::new().unwrap();
+        let slots = open(&dir);
+        let reading = create_reading(&slots);
+        reading.give(FIRST, FORK + 1).unwrap();
+        slots.save_given().await.unwrap();
+        slots.set_released(Some(FORK)).unwrap();
+        let slots = open(&dir);
+        slots.prepare_fork(FORK).unwrap();
+        assert_eq!(invalid(&slots), ["reading"]);
     }
 }

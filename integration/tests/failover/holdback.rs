@@ -61,13 +61,7 @@ fn output_waits_for_every_named_slot_here_and_upstream() {
     relay
         .physical()
         .exec("CREATE_REPLICATION_SLOT local PHYSICAL");
-    set_on_relay(&relay, SETTING, "standby, local");
-    wait_until("the setting is in force", || {
-        relay
-            .metrics()
-            .get("walrelay_output_held_back_bytes", &[])
-            .is_some()
-    });
+    hold_for(&relay, "standby, local");
 
     pair.old.exec("INSERT INTO t VALUES (1)");
     let first = pair.old.flush_lsn();
@@ -96,4 +90,28 @@ fn a_plain_replication_role_can_see_how_far_the_standby_is() {
     wait_eq(Some(0.0), || {
         relay.metrics().get("walrelay_output_held_back_bytes", &[])
     });
+}
+
+#[test]
+fn a_limit_past_the_fork_does_not_hold_for_the_new_timeline() {
+    let mut pair = Pair::start(Pg::V17);
+    let mut relay = pair.relay("postgres");
+    create_slot(&relay, "unread");
+    pair.old.exec("INSERT INTO t VALUES (1)");
+    pair.isolate_standby();
+    pair.old
+        .exec("INSERT INTO t SELECT -g FROM generate_series(1, 1000) g");
+    // Creating a slot waits until the decoder has passed all that.
+    create_slot(&relay, "late");
+    hold_for(&relay, "absent");
+
+    pair.fail_over(&relay);
+    pair.new.exec("INSERT INTO t VALUES (2)");
+    let peek = "SELECT count(*) FROM pg_logical_slot_peek_changes('unread', NULL, NULL) WHERE data LIKE '%INSERT%'";
+    assert_eq!(relay.value(peek), "1");
+    wait_until_held(&relay, &pair.new);
+    assert!(relay.data_dir().join("released").exists());
+    relay.kill();
+    relay.start();
+    assert_eq!(relay.value(peek), "1");
 }

@@ -109,6 +109,14 @@ fn set_on_relay(relay: &Endpoint, name: &str, value: &str) {
     console.exec("SELECT pg_reload_conf()");
 }
 
+/// Sets `synchronized_standby_slots`, and waits until that is in force.
+fn hold_for(relay: &Walrelay, slots: &str) {
+    set_on_relay(relay, "synchronized_standby_slots", slots);
+    wait_for("the limit on output", || {
+        relay.metrics().get("walrelay_output_held_back_bytes", &[])
+    });
+}
+
 /// Waits until the relay has all of `primary`'s WAL, and holds some of it back.
 fn wait_until_held(relay: &Walrelay, primary: &Endpoint) {
     let end = primary.flush_lsn();
