@@ -275,15 +275,23 @@ impl Adoption<'_> {
                 false => ours,
             };
             stepped = Some(reached);
+            let behind = theirs.since(reached);
             if !std::mem::replace(&mut announced, true) {
                 let name = self.name;
+                if behind > 0 {
+                    self.say(format!(
+                        "The relay's slot is {} behind the original. A consumer that moves before \
+                         it has caught up may get those changes again.",
+                        size(behind)
+                    ));
+                }
                 self.say(format!(
                     "Slot {name} is ready on the relay. Point its consumer there now."
                 ));
             }
-            let state = match theirs.since(reached) {
+            let state = match behind {
                 0 => format!("In step at {theirs}"),
-                behind => format!("{} behind the original", size(behind)),
+                _ => format!("{} behind the original", size(behind)),
             };
             self.wait(format!("{state}; waiting for the consumer to move"))
                 .await;

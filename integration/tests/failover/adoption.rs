@@ -108,6 +108,20 @@ fn the_twin_appears_only_once_the_consumer_has_confirmed_its_start() {
 }
 
 #[test]
+fn a_twin_that_cannot_keep_up_is_reported() {
+    let server = Pg::V18.start();
+    let relay = Walrelay::relay(&server).start();
+    create_slot(&relay, "cdc");
+    create_slot(&server, "cdc");
+    hold_for(&relay, "absent");
+    server.exec("CREATE TABLE t ()");
+    server.exec("SELECT pg_replication_slot_advance('cdc', pg_current_wal_lsn())");
+    let mut adoption = adopt(&relay, &server, "cdc").start();
+    adoption.wait_for_output("is ready");
+    adoption.wait_for_output("may get those changes again");
+}
+
+#[test]
 fn a_transaction_that_was_prepared_before_the_twin_is_not_sent_twice() {
     let server = Pg::V17.start();
     server.exec("CREATE TABLE t (id int PRIMARY KEY)");
