@@ -62,7 +62,9 @@ fn add_on_a_terminal(users: &Users, name: &str, answers: &[&str]) -> String {
     let session = format!(
         r#"trap : INT; "$BINARY" user add {name} --all-databases; echo "status $?"; stty -a"#
     );
-    let mut terminal = Walrelay::shell(r#"BINARY=$0 exec script -qec "$1" /dev/null <keys"#);
+    // A test run that a script put in the background has inherited that Ctrl-C is ignored.
+    let script = r#"BINARY=$0 exec env --default-signal=INT script -qec "$1" /dev/null <keys"#;
+    let mut terminal = Walrelay::shell(script);
     terminal
         .env("SHELL", "/bin/sh")
         .env("WALRELAY_USERS_FILE", &users.path);
