@@ -18,8 +18,8 @@ const MAX_DEPTH: usize = 20;
 const MAX_PARTS: usize = 100_000;
 /// The same for all the columns of one definition together, which is then about 30 MB.
 const MAX_DEFINITION_PARTS: usize = 200_000;
-/// So many of an enum's labels take about the room of a type.
-const LABELS_PER_PART: usize = 8;
+/// So many of the things that a type lists, such as labels or objects, count as one part.
+const LISTED_PER_PART: usize = 8;
 
 /// How many more parts the columns of one definition may have.
 pub struct Allowance(usize);
@@ -62,12 +62,16 @@ impl Types {
         let Some(row) = view.get::<rows::Type>(oid) else {
             return (Arc::new(absent(oid)), 0);
         };
-        let (kind, parts) = (depth < MAX_DEPTH)
+        let alike = view.linked::<rows::Type>(Space::TypeByName, rows::name_hash(&row.typname));
+        let homonyms: Vec<_> = alike
+            .filter(|other| other.oid != oid && other.typname == row.typname)
+            .map(|other| schema_name(view, other.typnamespace))
+            .collect();
+        let (kind, below) = (depth < MAX_DEPTH)
             .then(|| self.kind(view, row, depth))
             .filter(|(_, parts)| *parts <= MAX_PARTS)
             .unwrap_or((Kind::Unknown, 0));
-        let alike = view.linked::<rows::Type>(Space::TypeByName, rows::name_hash(&row.typname));
-        let homonyms = alike.filter(|other| other.oid != oid && other.typname == row.typname);
+        let parts = below + homonyms.len() / LISTED_PER_PART;
         let ty = Arc::new(Type {
             oid,
             namespace: schema_name(view, row.typnamespace),
@@ -75,9 +79,7 @@ impl Types {
             len: row.typlen,
             align: rows::align(row.typalign),
             delimiter: row.typdelim,
-            homonyms: homonyms
-                .map(|other| schema_name(view, other.typnamespace))
-                .collect(),
+            homonyms,
             kind,
         });
         self.built.insert((oid, depth), (ty.clone(), parts));
@@ -134,10 +136,14 @@ impl Types {
             }
             _ => None,
         };
-        if let Some(Kind::Enum(labels)) = &kind {
-            parts += labels.len() / LABELS_PER_PART;
-        }
-        (kind.unwrap_or(Kind::Unknown), parts)
+        let kind = kind.unwrap_or(Kind::Unknown);
+        let listed = match &kind {
+            Kind::Enum(labels) => labels.len(),
+            Kind::Named(objects) => objects.named.len() + objects.types.len(),
+            Kind::Composite(fields) => fields.iter().filter(|field| field.ty.is_none()).count(),
+            _ => 0,
+        };
+        (kind, parts + listed / LISTED_PER_PART)
     }
 }
 
@@ -211,29 +217,62 @@ mod tests {
     }
 
     #[test]
-    fn the_columns_of_a_definition_share_an_allowance_that_labels_count_towards() {
-        let (mut history, oid) = (History::default(), Oid(20_000));
-        history.seed(Row::Type(rows::Type {
-            oid,
-            typtype: b'e',
-            ..Default::default()
-        }));
-        for label in 1..=8000 {
-            history.seed(Row::Enum(Enum {
-                oid: Oid(oid.0 + label),
-                enumtypid: oid,
+    fn the_columns_of_a_definition_share_an_allowance_that_all_lists_count_towards() {
+        const OWN: Oid = Oid(20_000);
+        const REGPROC: Oid = Oid(24);
+        let label = |oid| {
+            Row::Enum(Enum {
+                oid,
+                enumtypid: OWN,
+                ..Default::default()
+            })
+        };
+        let function = |oid| {
+            Row::Function(Function {
+                oid,
+                ..Default::default()
+            })
+        };
+        let dropped_field = |oid: Oid| {
+            Row::Attribute(Attribute {
+                attrelid: OWN,
+                attnum: (oid.0 - OWN.0) as i16,
+                attisdropped: true,
+                ..Default::default()
+            })
+        };
+        let homonym = |oid| {
+            Row::Type(rows::Type {
+                oid,
+                ..Default::default()
+            })
+        };
+        let cases: [(_, _, fn(Oid) -> Row); 4] = [
+            (OWN, b'e', label),
+            (REGPROC, b'b', function),
+            (OWN, b'c', dropped_field),
+            (OWN, b'e', homonym),
+        ];
+        for (oid, typtype, listed) in cases {
+            let mut history = History::default();
+            history.seed(Row::Type(rows::Type {
+                oid,
+                typtype,
+                typrelid: oid,
                 ..Default::default()
             }));
-        }
-        let column = Attribute {
-            atttypid: oid,
-            ..Default::default()
-        };
-        let (mut types, view) = (Types::default(), history.view(Xid::INVALID));
-        for _definition in 0..2 {
-            let mut allowance = Allowance::default();
-            let columns = (0..1600).flat_map(|_| types.of_attribute(view, &column, &mut allowance));
-            assert_eq!(columns.filter(|ty| ty.kind != Kind::Unknown).count(), 200);
+            (1..=8000).for_each(|n| history.seed(listed(Oid(OWN.0 + n))));
+            let column = Attribute {
+                atttypid: oid,
+                ..Default::default()
+            };
+            let (mut types, view) = (Types::default(), history.view(Xid::INVALID));
+            for _definition in 0..2 {
+                let mut allowance = Allowance::default();
+                let columns =
+                    (0..300).flat_map(|_| types.of_attribute(view, &column, &mut allowance));
+                assert_eq!(columns.filter(|ty| ty.kind != Kind::Unknown).count(), 200);
+            }
         }
     }
 }
