@@ -155,6 +155,15 @@ fn what_was_set_before_the_first_passed_statement_holds_upstream() {
 }
 
 #[test]
+fn a_value_that_only_the_upstream_can_refuse_is_named_and_can_be_reset() {
+    let mut connection = RELAY.connect();
+    connection.exec("SET lc_monetary = 'nowhere'");
+    connection.error("SELECT 1").is("22023", "lc_monetary");
+    connection.exec("RESET lc_monetary");
+    assert_eq!(connection.value("SELECT 1"), "1");
+}
+
+#[test]
 fn copy_passes_both_ways_in_both_protocols() {
     let mut client = RELAY.client();
     client
