@@ -57,6 +57,10 @@ impl Received {
     }
 }
 
+/// A checkpoint syncs a file for each transaction that spilled. On a slow disk, writers without a
+/// bound would add more during one checkpoint than it had to sync.
+const MAX_WRITES: usize = 2000;
+
 /// Commits numbered transactions until `done` or an error, and returns those that were answered.
 /// `part` makes a statement from a number and a size. Zero is the number of what is rolled back.
 fn write(
@@ -69,7 +73,7 @@ fn write(
     let Ok(mut conn) = Conn::open(to, &[]) else {
         return answered;
     };
-    while !done.load(Ordering::Relaxed) {
+    while !done.load(Ordering::Relaxed) && answered.len() < MAX_WRITES {
         let number = numbers.fetch_add(1, Ordering::Relaxed);
         let (kept, undone) = (
             part(number, if number.is_multiple_of(9) { 40_000 } else { 10 }),
