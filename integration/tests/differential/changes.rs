@@ -57,6 +57,7 @@ fn copy_upsert_merge_and_truncate() {
          TRUNCATE t RESTART IDENTITY CASCADE
          TRUNCATE unlogged, child, temporary
          TRUNCATE unlogged
+         DISCARD TEMP -- or the session's end would commit while the slots are being read
          BEGIN; TRUNCATE child, t; COPY t (k) FROM PROGRAM 'seq 3' (FREEZE); TRUNCATE child, t; COMMIT
          CREATE TABLE lookup (k int PRIMARY KEY) WITH (user_catalog_table); INSERT INTO lookup VALUES (1); DELETE FROM lookup
          CREATE TABLE empty (); INSERT INTO empty DEFAULT VALUES",
