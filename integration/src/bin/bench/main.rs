@@ -19,8 +19,8 @@ pub struct Options {
     pub seconds: u64,
     /// Multiplies the data of the workloads that have a size.
     pub scale: f64,
-    /// Whether a relay is also compared with a standby.
-    pub standby: bool,
+    /// The sides that a relay is not compared with.
+    left_out: Vec<&'static str>,
     chart: PathBuf,
 }
 
@@ -30,7 +30,7 @@ impl Options {
     }
 
     pub fn runs_side(&self, side: &str) -> bool {
-        self.standby || side != server::STANDBY
+        !self.left_out.contains(&side)
     }
 }
 
@@ -50,6 +50,7 @@ Usage: integration/bench [OPTION]... [GROUP | WORKLOAD]...     (default: all wor
   --seconds N    length of one timed load (4)
   --scale X      multiplies the size of stored data (1)
   --no-standby   leaves the standby out of the relay's workloads
+  --no-direct    the same for PostgreSQL's own senders, except in latency
   --chart FILE   where to draw the results (target/bench.svg)
 
 The table goes to standard output, as Markdown. Data lives under TMPDIR.";
@@ -77,7 +78,7 @@ fn main() -> anyhow::Result<()> {
         runs: 3,
         seconds: 4,
         scale: 1.0,
-        standby: true,
+        left_out: Vec::new(),
         chart: "target/bench.svg".into(),
     };
     let mut chosen = Vec::new();
@@ -88,7 +89,8 @@ fn main() -> anyhow::Result<()> {
             "--runs" => options.runs = value()?.parse().context("--runs")?,
             "--seconds" => options.seconds = value()?.parse().context("--seconds")?,
             "--scale" => options.scale = value()?.parse().context("--scale")?,
-            "--no-standby" => options.standby = false,
+            "--no-standby" => options.left_out.push(server::STANDBY),
+            "--no-direct" => options.left_out.push(server::POSTGRES),
             "--chart" => options.chart = value()?.into(),
             "--help" | "-h" => {
                 help();
