@@ -187,12 +187,18 @@ impl Decoder {
         }
     }
 
-    /// Like [`Decoder::reach`], but only as far as output is not held back.
-    pub async fn catch_up(&self, lsn: Lsn) -> PgResult<()> {
-        tokio::select! {
-            biased;
-            reached = self.reach(lsn) => reached,
-            () = self.reach_limit() => Ok(()),
+    /// Like [`Decoder::reach`], but only as far as output is not held back, and as a fork leaves
+    /// of the log.
+    pub async fn catch_up(&self, mut lsn: Lsn) -> PgResult<()> {
+        let mut flushed = self.log.subscribe();
+        loop {
+            lsn = lsn.min(flushed.borrow_and_update().record_end);
+            tokio::select! {
+                biased;
+                reached = self.reach(lsn) => return reached,
+                () = self.reach_limit() => return Ok(()),
+                () = async { drop(flushed.wait_for(|now| now.record_end < lsn).await) } => {}
+            }
         }
     }
 

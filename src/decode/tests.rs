@@ -1,8 +1,11 @@
 //! Random interleavings of transactions, savepoints and restarts, against a model of what commits.
 
+use std::time::Duration;
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tempfile::TempDir;
+use tokio::time::timeout;
 use walrelay_proto::wal::{Batch, Layout, Message, Outcome, SegmentSize};
 use walrelay_proto::{Lsn, Oid, PgVersion, Timestamp, Xid};
 
@@ -295,7 +298,7 @@ fn without_slots_nothing_is_read_or_kept() {
 }
 
 #[tokio::test]
-async fn catching_up_ends_at_the_present_limit_and_not_at_an_earlier_one() {
+async fn catching_up_ends_at_the_present_limit_or_at_the_end_of_the_log() {
     let mut world = World::new();
     let mut ends = Vec::new();
     for _ in 0..50 {
@@ -314,5 +317,9 @@ async fn catching_up_ends_at_the_present_limit_and_not_at_an_earlier_one() {
         decoder.catch_up(last).await.unwrap();
         assert_eq!(decoder.position(), limit);
     }
+    decoder.hold_at(None);
+    // As after a fork that took the position back.
+    let beyond = timeout(Duration::from_secs(60), decoder.catch_up(last + 8));
+    beyond.await.unwrap().unwrap();
     decoder.stop().await;
 }
