@@ -259,7 +259,7 @@ impl Adoption<'_> {
             original.failover
         );
         self.relay.query(&alter).await?;
-        let (mut stepped, mut announced) = (None, false);
+        let (mut stepped, mut announced, mut lags) = (None, false, false);
         loop {
             let status = fetch_status(&mut self.console).await?;
             let ours = position(twin_in(&status, self.name)?)?;
@@ -276,15 +276,15 @@ impl Adoption<'_> {
             };
             stepped = Some(reached);
             let behind = theirs.since(reached);
+            if !std::mem::replace(&mut lags, behind > 0) && behind > 0 {
+                self.say(format!(
+                    "The relay's slot is {} behind the original. A consumer that moves before it \
+                     has caught up may get those changes again.",
+                    size(behind)
+                ));
+            }
             if !std::mem::replace(&mut announced, true) {
                 let name = self.name;
-                if behind > 0 {
-                    self.say(format!(
-                        "The relay's slot is {} behind the original. A consumer that moves before \
-                         it has caught up may get those changes again.",
-                        size(behind)
-                    ));
-                }
                 self.say(format!(
                     "Slot {name} is ready on the relay. Point its consumer there now."
                 ));

@@ -209,6 +209,8 @@ fn a_failover_during_a_move_of_the_twin_is_reported() {
     pair.old
         .exec("INSERT INTO t SELECT -g FROM generate_series(1, 1000) g");
     consume();
+    let end = pair.new.flush_lsn();
+    wait_until("the relay has the new row", || relay.flush_lsn() >= end);
     link.restore();
     let said = adoption.wait().stderr;
     let rows = inserts(&mut stream(&relay, "cdc"), pair.new.flush_lsn());
