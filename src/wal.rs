@@ -237,7 +237,7 @@ impl Log {
         error
     }
 
-    fn check_not_failed(&self) -> DiskResult<()> {
+    pub fn check_not_failed(&self) -> DiskResult<()> {
         match &*self.0.health.borrow() {
             Health::Failed(error) => Err(error.clone()),
             Health::Good | Health::Full(_) => Ok(()),

@@ -8,7 +8,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Notify};
 use tokio::time::{sleep, timeout};
 use walrelay_proto::{Lsn, PgResult};
 
@@ -29,8 +29,10 @@ const QUESTION_TIMEOUT: Duration = Duration::from_secs(15);
 pub struct Holdback {
     node: Arc<Node>,
     upstream: Upstream,
-    /// `None` while the setting is empty. It only rises, but for a fork.
+    /// `None` unless a limit is stored. It only rises, but for a fork.
     limit: Arc<Mutex<Option<Lsn>>>,
+    /// Tells [`Holdback::run`] that a failed switch has taken the limit away.
+    lost: Arc<Notify>,
 }
 
 /// A connection to the followed host, with the stream during which it was opened.
@@ -45,6 +47,7 @@ impl Holdback {
             node,
             upstream,
             limit: Arc::new(Mutex::new(stored)),
+            lost: Arc::default(),
         }
     }
 
@@ -55,14 +58,21 @@ impl Holdback {
         switch: impl Future<Output = PgResult<()>>,
     ) -> PgResult<()> {
         let mut limit = self.limit.lock().await;
-        let before = *limit;
-        if before <= Some(fork) {
+        if *limit <= Some(fork) {
             return switch.await;
         }
         self.apply(&mut limit, Some(fork));
-        // After a failure the change logs still hold all that was let through.
-        (switch.await).inspect_err(|_| self.apply(&mut limit, before))?;
-        self.promise(&mut limit, Some(fork)).await
+        let carried = match switch.await {
+            Ok(()) => self.promise(&mut limit, Some(fork)).await,
+            failed => failed,
+        };
+        if carried.is_err() {
+            // No limit may be stored now, so holding starts over.
+            self.node.logical.decoder().hold_at(Some(Lsn::INVALID));
+            *limit = None;
+            self.lost.notify_one();
+        }
+        carried
     }
 
     pub async fn run(self) {
@@ -83,7 +93,7 @@ impl Holdback {
                 tracing::warn!("synchronized_standby_slots holds logical output back: {error}");
             }
             let after = *self.limit.lock().await;
-            let is_settled = outcome.is_ok() && after.is_none_or(|limit| limit >= end);
+            let is_settled = outcome.is_ok() && (names.is_empty() || after >= Some(end));
             complaint = outcome.err();
             pause = match is_settled || after != before {
                 true => SHORTEST_PAUSE,
@@ -93,7 +103,8 @@ impl Holdback {
             if is_settled {
                 tokio::select! {
                     _ = settings.changed() => {}
-                    _ = flushed.changed(), if after.is_some() => {}
+                    () = self.lost.notified() => {}
+                    _ = flushed.changed(), if !names.is_empty() => {}
                 }
             }
         }
@@ -114,7 +125,7 @@ impl Holdback {
         }
         // A position means nothing on a timeline that began after it was read.
         let mut limit = self.limit.lock().await;
-        if timeline == self.node.log.flushed().timeline && Some(reached) > *limit {
+        if timeline == self.node.log.flushed().timeline && limit.is_some_and(|now| reached > now) {
             self.promise(&mut limit, Some(reached)).await?;
         }
         Ok(())

@@ -105,10 +105,8 @@ impl HeldSlot {
 impl Slots {
     /// Accounts for what was given before a crash. Blocks.
     pub(super) fn recover_given(&self, states: &mut [SlotState]) -> DiskResult<()> {
-        let bound = self.0.log.flushed().record_end;
-        let bound = self
-            .released()?
-            .map_or(bound, |released| released.min(bound));
+        // A standby's position can lie inside a record, and it would be promoted before that.
+        let bound = (self.0.log).record_end_by(self.released()?.unwrap_or(Lsn::MAX));
         for slot in states.iter_mut().filter_map(SlotState::logical_mut) {
             if std::mem::take(&mut slot.giving) {
                 slot.given = slot.given.max(bound);
@@ -171,10 +169,12 @@ impl Slots {
             }
         }
         self.save_now()?;
-        // Such a promise must not hold for the new timeline. Nor can it be lowered yet: should the
-        // fork not come about, slots go on to be given what was decoded under it.
+        // A promise past the fork must not hold for the new timeline. Nor can it be lowered yet if
+        // more was decoded under it: should the fork not come about, slots go on to be given that.
         match self.released()? {
-            Some(released) if released > at => self.set_released(None),
+            Some(released) if released > at => {
+                self.set_released((self.0.log.record_end_by(released) <= at).then_some(at))
+            }
             _ => Ok(()),
         }
     }
@@ -191,20 +191,26 @@ impl Slots {
         self.fence(timeline).is_some_and(|at| lsn > at)
     }
 
-    /// Lets slots go on with the log's timeline, after a failure to leave it.
+    /// Lets slots go on with the log's timeline, after a failure to leave it. A log that has
+    /// failed may be found on the new one at the next start.
     pub fn call_off_fork(&self) {
-        let timeline = self.0.log.flushed().timeline;
-        (self.0.fences.write()).retain(|fence| fence.timeline != timeline);
+        if self.0.log.check_not_failed().is_ok() {
+            let timeline = self.0.log.flushed().timeline;
+            (self.0.fences.write()).retain(|fence| fence.timeline != timeline);
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use tempfile::TempDir;
+    use walrelay_proto::wal::{Batch, Message};
+    use walrelay_proto::{Oid, Xid};
 
     use super::super::tests::{ONE, open, write_segments};
     use super::*;
     use crate::slots::{LogicalSlot, PhysicalSlot};
+    use crate::wal::Primary;
 
     const FIRST: TimelineId = TimelineId(1);
     const FORK: Lsn = Lsn(0x200000);
@@ -268,58 +274,90 @@ mod tests {
         }
     }
 
-    #[test]
-    fn a_crash_counts_against_a_slot_that_was_being_read() {
-        for (released, expected) in [(None, 1), (Some(FORK + 1), 1), (Some(FORK), 0)] {
-            let dir = TempDir::new().unwrap();
-            let slots = open(&dir);
-            write_segments(&slots, 3);
-            let giving = LogicalSlot {
-                giving: true,
-                ..Default::default()
-            };
-            drop(create(&slots, "finished", giving.clone()));
-            let _reading = create(&slots, "reading", giving);
-            slots.set_released(released).unwrap();
-            let slots = open(&dir);
-            slots.prepare_fork(FORK).unwrap();
-            assert_eq!(invalid(&slots), ["reading"][..expected]);
-        }
-    }
-
-    fn create_reading(slots: &Slots) -> HeldSlot {
-        write_segments(slots, 3);
+    /// Writes a record that ends at the fork and a long one after it. Returns both ends, and a slot
+    /// that is being read.
+    fn two_records(slots: &Slots) -> (Lsn, Lsn, HeldSlot) {
+        let primary = Primary::new(slots.0.log.clone());
+        let [fork, end] = [10, 100_000].map(|len| {
+            let mut batch = Batch::default();
+            batch.message(&Message {
+                database: Oid(5),
+                xid: Xid::INVALID,
+                top_xid: None,
+                transactional: false,
+                prefix: b"p",
+                content: &vec![0; len],
+            });
+            primary.append(&mut batch, true)
+        });
+        write_segments(slots, 1);
         let giving = LogicalSlot {
             giving: true,
             ..Default::default()
         };
-        create(slots, "reading", giving)
+        drop(create(slots, "finished", giving.clone()));
+        (fork, end, create(slots, "reading", giving))
+    }
+
+    fn invalid_after_crash(dir: &TempDir, fork: Lsn) -> Vec<String> {
+        let slots = open(dir);
+        slots.prepare_fork(fork).unwrap();
+        invalid(&slots)
+    }
+
+    #[test]
+    fn a_crash_counts_every_released_record_against_a_slot_that_was_being_read() {
+        for (case, expected) in [1, 1, 0, 0, 0].into_iter().enumerate() {
+            let dir = TempDir::new().unwrap();
+            let slots = open(&dir);
+            let (fork, end, _reading) = two_records(&slots);
+            let inside = [end.saturating_sub(8), fork + 1];
+            let released = [
+                None,
+                Some(end),
+                Some(inside[0]),
+                Some(inside[1]),
+                Some(fork),
+            ];
+            slots.set_released(released[case]).unwrap();
+            let invalid = invalid_after_crash(&dir, fork);
+            assert_eq!(invalid, ["reading"][..expected], "{:?}", released[case]);
+        }
+    }
+
+    #[test]
+    fn no_promise_past_a_fork_is_left_for_the_new_timeline() {
+        for is_whole in [false, true] {
+            let dir = TempDir::new().unwrap();
+            let slots = open(&dir);
+            let (fork, end, _reading) = two_records(&slots);
+            let released = if is_whole { end } else { fork + 100 };
+            slots.set_released(Some(released)).unwrap();
+            slots.prepare_fork(fork).unwrap();
+            assert_eq!(slots.released().unwrap(), (!is_whole).then_some(fork));
+        }
     }
 
     #[test]
     fn what_is_given_after_a_fork_was_called_off_counts_after_a_crash() {
         let dir = TempDir::new().unwrap();
         let slots = open(&dir);
-        let reading = create_reading(&slots);
-        slots.set_released(Some(FORK + 1)).unwrap();
-        slots.prepare_fork(FORK).unwrap();
+        let (fork, end, reading) = two_records(&slots);
+        slots.set_released(Some(end)).unwrap();
+        slots.prepare_fork(fork).unwrap();
         slots.call_off_fork();
-        reading.give(FIRST, FORK + 1).unwrap();
-        let slots = open(&dir);
-        slots.prepare_fork(FORK).unwrap();
-        assert_eq!(invalid(&slots), ["reading"]);
+        reading.give(FIRST, end).unwrap();
+        assert_eq!(invalid_after_crash(&dir, fork), ["reading"]);
     }
 
     #[tokio::test]
     async fn what_was_given_before_a_lower_promise_counts_after_a_crash() {
         let dir = TempDir::new().unwrap();
         let slots = open(&dir);
-        let reading = create_reading(&slots);
-        reading.give(FIRST, FORK + 1).unwrap();
+        let (fork, end, reading) = two_records(&slots);
+        reading.give(FIRST, end).unwrap();
         slots.save_given().await.unwrap();
-        slots.set_released(Some(FORK)).unwrap();
-        let slots = open(&dir);
-        slots.prepare_fork(FORK).unwrap();
-        assert_eq!(invalid(&slots), ["reading"]);
+        slots.set_released(Some(fork)).unwrap();
+        assert_eq!(invalid_after_crash(&dir, fork), ["reading"]);
     }
 }

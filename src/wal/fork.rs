@@ -32,14 +32,15 @@ impl Log {
         let segments = &self.0.segments;
         let mut moved = control.clone();
         (moved.timeline, moved.mark) = (timeline, tip);
-        let commit = || {
+        let prepare = || {
             if !content.is_empty() {
                 segments.store_history(timeline, content)?;
             }
-            self.copy_up_to(at, &old, &new)?;
-            moved.store(&self.0.dir)
+            self.copy_up_to(at, &old, &new)
         };
-        commit().map_err(|error| self.fail_unless_full(error))?;
+        prepare().map_err(|error| self.fail_unless_full(error))?;
+        // Even a full disk can fail this after the rename, and only recovery can tell.
+        (moved.store(&self.0.dir)).map_err(|error| self.fail(error))?;
 
         let generation = flushed.generation + u64::from(at < flushed.lsn);
         (*writer, *prepared, *control) = (Writer::new(tip), Default::default(), moved);

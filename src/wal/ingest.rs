@@ -3,7 +3,7 @@
 //! A record that has come in part is stored too, because an upstream that crashes there goes on
 //! from that byte.
 
-use walrelay_proto::wal::{Parser, WalError};
+use walrelay_proto::wal::{PAGE_SIZE, Parser, Record, WalError};
 use walrelay_proto::{Lsn, PgResult, TimelineId};
 
 use super::Log;
@@ -99,6 +99,30 @@ impl Log {
     pub fn acknowledgeable(&self) -> Lsn {
         let tail = self.0.tail.lock();
         tail.tip.record_end.max(tail.marked)
+    }
+
+    /// The last end of a record that is not past `lsn`, or `lsn` if the stored WAL does not show
+    /// one. Blocks.
+    pub fn record_end_by(&self, lsn: Lsn) -> Lsn {
+        let (history, oldest, last) = (self.history(), self.oldest(), self.flushed().record_end);
+        if lsn >= last {
+            return last;
+        }
+        // Records can only be read forwards, and one can have any length.
+        let mut span = PAGE_SIZE;
+        loop {
+            let from = lsn.saturating_sub(span).align_down(PAGE_SIZE).max(oldest);
+            let (mut parser, mut found) = (Parser::new(self.layout(), from), None);
+            let visit = |record: &Record<'_>| found = Some(record.end.min(lsn));
+            match (
+                self.0.segments.scan(&history, &mut parser, lsn, visit),
+                found,
+            ) {
+                (Ok(()), Some(end)) => return end,
+                (Ok(()), None) if from > oldest => span *= 2,
+                _ => return lsn,
+            }
+        }
     }
 
     /// A parser that has read the last, partial record of flushed WAL that ends at `tip`.

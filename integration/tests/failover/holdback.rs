@@ -1,5 +1,7 @@
 //! `synchronized_standby_slots`.
 
+use std::fs;
+
 use walrelay_integration::*;
 
 use crate::*;
@@ -92,10 +94,10 @@ fn a_plain_replication_role_can_see_how_far_the_standby_is() {
     });
 }
 
-#[test]
-fn a_limit_past_the_fork_does_not_hold_for_the_new_timeline() {
-    let mut pair = Pair::start(Pg::V17);
-    let mut relay = pair.relay("postgres");
+/// A relay with the slot `unread`, whose output is held past what the standby has: the row 1.
+fn held_past_the_standby() -> (Pair, Walrelay) {
+    let pair = Pair::start(Pg::V17);
+    let relay = pair.relay("postgres");
     create_slot(&relay, "unread");
     pair.old.exec("INSERT INTO t VALUES (1)");
     pair.isolate_standby();
@@ -104,7 +106,12 @@ fn a_limit_past_the_fork_does_not_hold_for_the_new_timeline() {
     // Creating a slot waits until the decoder has passed all that.
     create_slot(&relay, "late");
     hold_for(&relay, "absent");
+    (pair, relay)
+}
 
+#[test]
+fn a_limit_past_the_fork_does_not_hold_for_the_new_timeline() {
+    let (mut pair, mut relay) = held_past_the_standby();
     pair.fail_over(&relay);
     pair.new.exec("INSERT INTO t VALUES (2)");
     let peek = "SELECT count(*) FROM pg_logical_slot_peek_changes('unread', NULL, NULL) WHERE data LIKE '%INSERT%'";
@@ -114,4 +121,31 @@ fn a_limit_past_the_fork_does_not_hold_for_the_new_timeline() {
     relay.kill();
     relay.start();
     assert_eq!(relay.value(peek), "1");
+}
+
+#[test]
+fn output_stays_held_through_a_switch_that_fails_at_first() {
+    let (mut pair, mut relay) = held_past_the_standby();
+    // The slots cannot be saved while a directory has the name of their next file.
+    let obstacle = relay.data_dir().join("slots.tmp");
+    wait_until("no save is under way", || fs::create_dir(&obstacle).is_ok());
+    pair.old.crash();
+    pair.new.promote();
+    pair.new.exec("INSERT INTO t VALUES (2)");
+    relay.process().wait_until("holding starts over", |relay| {
+        let is_holding = |line: &str| line.contains(SETTING) && line.contains("slots.tmp");
+        relay.stderr().lines().any(is_holding)
+    });
+    fs::remove_dir(obstacle).unwrap();
+
+    wait_for_switch(&relay);
+    wait_until_held(&relay, &pair.new);
+    let peek = "SELECT count(*) FROM pg_logical_slot_peek_changes('unread', NULL, NULL) WHERE data LIKE '%:2'";
+    assert_eq!(relay.value(peek), "0");
+    wait_until("a limit is stored", || {
+        relay.data_dir().join("released").exists()
+    });
+    set_on_relay(&relay, SETTING, "");
+    let rows = inserts(&mut stream(&relay, "unread"), pair.new.flush_lsn());
+    assert_eq!(rows, ["id[integer]:1", "id[integer]:2"]);
 }
