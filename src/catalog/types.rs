@@ -247,8 +247,8 @@ mod tests {
                 ..Default::default()
             })
         };
-        let cases: [(_, _, fn(Oid) -> Row); 4] = [
-            (OWN, b'e', label),
+        let cases = [
+            (OWN, b'e', label as fn(Oid) -> Row),
             (REGPROC, b'b', function),
             (OWN, b'c', dropped_field),
             (OWN, b'e', homonym),
