@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::{Conn, Lsn, Pg, ServerError, wait_eq};
+use crate::{Conn, Lsn, Pg, ServerError, wait_eq, wait_until};
 
 #[derive(Clone, Debug)]
 pub struct Endpoint {
@@ -148,4 +148,14 @@ impl Endpoint {
     pub fn flush_lsn(&self) -> Lsn {
         self.physical().flush_lsn()
     }
+}
+
+/// Waits until `relay` has what `upstream` has now, on its timeline. Returns that position.
+///
+/// A relay's commands on logical slots wait for that themselves, but only for a few seconds.
+#[track_caller]
+pub fn catch_up(relay: &Endpoint, upstream: &Endpoint) -> Lsn {
+    let (wanted, mut conn) = (upstream.physical().position(), relay.physical());
+    wait_until("the relay catches up", || conn.position() >= wanted);
+    wanted.1
 }

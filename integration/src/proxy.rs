@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 
-use crate::{Endpoint, free_port};
+use crate::Endpoint;
 
 #[derive(Default)]
 struct State {
@@ -33,11 +33,11 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn to(target: &Endpoint) -> Proxy {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).expect("listen");
         let endpoint = Endpoint {
-            port: free_port(),
+            port: listener.local_addr().expect("its address").port(),
             ..target.clone()
         };
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, endpoint.port)).expect("listen");
         let shared = Arc::<Shared>::default();
         let proxy = Proxy {
             endpoint,

@@ -25,8 +25,15 @@ impl Conn {
     /// The end of the durable WAL, as IDENTIFY_SYSTEM gives it.
     #[track_caller]
     pub fn flush_lsn(&mut self) -> Lsn {
-        let reply = self.query("IDENTIFY_SYSTEM").ok();
-        Lsn::parse(reply.rows[0][2].as_deref().expect("a position"))
+        self.position().1
+    }
+
+    /// The timeline, and [`Conn::flush_lsn`].
+    #[track_caller]
+    pub fn position(&mut self) -> (u32, Lsn) {
+        let row = self.query("IDENTIFY_SYSTEM").ok().rows.remove(0);
+        let text = |column: usize| row[column].as_deref().expect("a value");
+        (text(1).parse().expect("a timeline"), Lsn::parse(text(2)))
     }
 
     /// Sends a START_REPLICATION command, which must open a stream.

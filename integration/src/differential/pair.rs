@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use super::{Sent, Transcript};
-use crate::{Conn, DEADLINE, Endpoint, Event, Lsn, Message};
+use crate::{Conn, DEADLINE, Endpoint, Event, Lsn, Message, catch_up};
 
 /// Reading consumes nothing, so the same changes can be read with other options. Dropping the
 /// pair drops the slots.
@@ -22,6 +22,7 @@ impl Pair {
     pub(super) fn create(native: Endpoint, relay: Endpoint, plugin: &str, two_phase: bool) -> Pair {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let slot = format!("pair_{}", COUNT.fetch_add(1, Ordering::Relaxed));
+        catch_up(&relay, &native);
         for side in [&relay, &native] {
             side.logical().exec(&format!(
                 "CREATE_REPLICATION_SLOT {slot} LOGICAL {plugin} (SNAPSHOT 'nothing', TWO_PHASE {two_phase})"

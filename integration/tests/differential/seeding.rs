@@ -84,15 +84,7 @@ fn crash_undoes_ddl_under_a_seed() -> bool {
         relay
     });
     rig.upstream.exec("CREATE TABLE t (lasting int)");
-    let writer = rig
-        .upstream
-        .value("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'");
-    let signal = |name: &str| {
-        std::process::Command::new("sh")
-            .args(["-c", &format!("kill -{name} {writer}")])
-            .ok()
-    };
-    signal("STOP");
+    let writer = Paused::new(&rig.upstream, "walwriter");
     rig.upstream
         .exec("SET synchronous_commit = off; ALTER TABLE t RENAME lasting TO fleeting");
 
@@ -101,7 +93,7 @@ fn crash_undoes_ddl_under_a_seed() -> bool {
     let has_read = "SELECT count(*) FROM pg_stat_activity WHERE usename = 'relay' AND backend_type = 'client backend' \
                     AND (query = '' OR query ~ 'lsn.., pg_current_xact_id')";
     rig.upstream.wait_value(has_read, "1");
-    signal("KILL");
+    writer.signal(Signal::KILL);
     let refused = reader.reply().error.is_some();
 
     rig.upstream.crash();

@@ -91,6 +91,7 @@ fn the_twin_appears_only_once_the_consumer_has_confirmed_its_start() {
     wait_eq(position(&server), || position(&relay));
 
     server.exec("INSERT INTO t VALUES (4)");
+    catch_up(&relay, &server);
     assert_eq!(
         consume(&relay),
         ["table public.t: INSERT: renamed[integer]:4"]
@@ -154,6 +155,7 @@ fn a_transaction_that_was_prepared_before_the_twin_is_not_sent_twice() {
     adoption.wait_for_output("is ready");
 
     server.exec("COMMIT PREPARED 'g2'");
+    catch_up(&relay, &server);
     assert_eq!(consume(&relay), ["COMMIT PREPARED 'g2'"]);
     adoption.wait().ok();
 }
@@ -209,8 +211,7 @@ fn a_failover_during_a_move_of_the_twin_is_reported() {
     pair.old
         .exec("INSERT INTO t SELECT -g FROM generate_series(1, 1000) g");
     consume();
-    let end = pair.new.flush_lsn();
-    wait_until("the relay has the new row", || relay.flush_lsn() >= end);
+    catch_up(&relay, &pair.new);
     link.restore();
     let said = adoption.wait().stderr;
     let rows = inserts(&mut stream(&relay, "cdc"), pair.new.flush_lsn());

@@ -57,6 +57,10 @@ fn exactly_the_slots_that_were_taken_past_the_fork_are_invalidated() {
             "peeked",
         ];
         assert_eq!(relay.rows(LOST_SLOTS), lost);
+        relay.wait_value(
+            "SELECT count(*) FROM pg_replication_slots WHERE active",
+            "0",
+        );
         let error = quiet
             .logical()
             .error("START_REPLICATION SLOT got_keepalive LOGICAL 0/0");
@@ -197,6 +201,7 @@ fn a_fork_amid_the_records_of_a_database_without_slots_loses_nothing() {
     pair.old.exec("INSERT INTO t VALUES (1)");
     pair.isolate_standby();
     other.exec(&format!("{fill}; COMMIT"));
+    catch_up(&relay, &pair.old);
     // Creating a slot waits until the decoder has passed all that.
     create_slot(&relay, "late");
 

@@ -103,6 +103,7 @@ fn held_past_the_standby() -> (Pair, Walrelay) {
     pair.isolate_standby();
     pair.old
         .exec("INSERT INTO t SELECT -g FROM generate_series(1, 1000) g");
+    catch_up(&relay, &pair.old);
     // Creating a slot waits until the decoder has passed all that.
     create_slot(&relay, "late");
     hold_for(&relay, "absent");

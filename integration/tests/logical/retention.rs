@@ -43,7 +43,9 @@ fn a_stalled_slot_keeps_its_own_changes_and_no_wal() {
     quiet.exec(&emit("'kept'"));
     write_mib(&server, 28);
     wait_for_size(&server, "wal", 8 * MIB);
-    assert!(size(&server.data_dir().join("logical")) > 28 * MIB);
+    wait_until("all of it is in the change log", || {
+        size(&server.data_dir().join("logical")) > 28 * MIB
+    });
     server.wait_value(&column("wal_status", "busy"), "extended");
     assert_eq!(server.value(&column("wal_status", "stalled")), "reserved");
 

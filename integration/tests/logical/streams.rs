@@ -149,7 +149,10 @@ fn readers_share_their_output_and_a_stalled_one_holds_nobody_up() {
 
 #[test]
 fn shutdown_delivers_what_remains() {
-    let mut server = Walrelay::primary().set("wal_writer_delay", "10s").start();
+    let mut server = Walrelay::primary()
+        .set("wal_writer_delay", "10s")
+        .set("shutdown_timeout", "80s")
+        .start();
     create(&server, "s", "test_decoding");
     let mut conn = start(&server, "s", PLAIN);
     server.exec(&format!("SET synchronous_commit = off; {}", emit("'last'")));

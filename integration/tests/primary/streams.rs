@@ -137,7 +137,7 @@ fn a_silent_client_is_asked_to_reply_and_then_dropped() {
 
 #[test]
 fn a_client_that_replies_outlives_the_time_out() {
-    let server = primary().set("wal_sender_timeout", "2s").start();
+    let server = primary().set("wal_sender_timeout", "5s").start();
     let mut conn = physical_stream(&server, &[]);
     for _ in 0..3 {
         assert!(matches!(

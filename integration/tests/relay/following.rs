@@ -90,12 +90,10 @@ fn a_record_that_a_crash_cut_short_is_overwritten_in_the_stream() {
         let start = catch_up(&relay, &server);
 
         // Only whole segments of this record are flushed while the WAL writer stands still.
-        let writer = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'";
-        let writer = rustix::process::Pid::from_raw(server.value(writer).parse().unwrap()).unwrap();
-        rustix::process::kill_process(writer, Signal::STOP).unwrap();
+        let writer = Paused::new(&server, "walwriter");
         let end = server.lsn("SELECT pg_logical_emit_message(false, 'p', repeat('x', 2500000))");
         let cut = catch_up(&relay, &server);
-        rustix::process::kill_process(writer, Signal::KILL).unwrap();
+        writer.signal(Signal::KILL);
         assert!(
             start < cut && cut < end && cut.0.is_multiple_of(SEGMENT),
             "{start} {cut} {end}"

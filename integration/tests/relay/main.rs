@@ -47,20 +47,6 @@ fn following(upstream: &Endpoint) -> Walrelay {
     relay
 }
 
-/// Waits until `relay` has what `upstream` has now, on its timeline. Returns that position.
-#[track_caller]
-fn catch_up(relay: &Endpoint, upstream: &Endpoint) -> Lsn {
-    let (wanted, mut conn) = (position(&mut upstream.physical()), relay.physical());
-    wait_until("the relay catches up", || position(&mut conn) >= wanted);
-    wanted.1
-}
-
-fn position(physical: &mut Conn) -> (u32, Lsn) {
-    let row = physical.query("IDENTIFY_SYSTEM").ok().rows.remove(0);
-    let text = |column: usize| row[column].as_deref().unwrap();
-    (text(1).parse().unwrap(), Lsn::parse(text(2)))
-}
-
 /// Waits for the relay, and compares the WAL that it serves from `from` on with the upstream's.
 #[track_caller]
 fn assert_same_wal(relay: &Endpoint, upstream: &Endpoint, from: Lsn) {

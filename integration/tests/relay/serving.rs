@@ -79,9 +79,12 @@ fn an_incremental_backup_passes_through() {
 fn a_backup_waits_for_the_relay_to_reach_its_start() {
     let server = primary(cluster(Pg::V18));
     let relay = following(&server);
-    let sender = server.value("SELECT pid FROM pg_stat_replication");
-    let sender = rustix::process::Pid::from_raw(sender.parse().unwrap()).unwrap();
-    rustix::process::kill_process(sender, Signal::STOP).unwrap();
+    // Other senders may not have ended yet.
+    server.wait_value(
+        "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'walsender'",
+        "1",
+    );
+    let sender = Paused::new(&server, "walsender");
     insert(&server, 6000);
     let mut backup = relay.physical();
     backup.send_query("BASE_BACKUP (CHECKPOINT 'fast')");
@@ -90,7 +93,7 @@ fn a_backup_waits_for_the_relay_to_reach_its_start() {
         "streaming database files",
     );
     let was_early = backup.has_input();
-    rustix::process::kill_process(sender, Signal::CONT).unwrap();
+    sender.signal(Signal::CONT);
     assert!(!was_early);
     assert_eq!(backup.read().unwrap().tag, b'T');
 

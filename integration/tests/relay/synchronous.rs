@@ -7,12 +7,18 @@ use crate::*;
 const POSITIONS: &str = "SELECT write_lsn, flush_lsn, replay_lsn FROM pg_stat_replication \
                          WHERE application_name = 'walrelay'";
 
+fn wait_for_the_relay_in_commits(server: &mut Postgres) {
+    server.set("synchronous_standby_names", "walrelay");
+    server.wait_value("SELECT sync_state FROM pg_stat_replication", "sync");
+    // Commits wait only once the checkpointer has reloaded too.
+    server.exec("CHECKPOINT");
+}
+
 #[test]
 fn a_commit_that_waited_for_the_relay_survives_its_kill() {
     let mut server = primary(cluster(Pg::V16));
     let mut relay = following(&server);
-    server.set("synchronous_standby_names", "walrelay");
-    server.wait_value("SELECT sync_state FROM pg_stat_replication", "sync");
+    wait_for_the_relay_in_commits(&mut server);
     let mut client = server.connect();
     for level in ["remote_write", "on", "remote_apply"] {
         client.exec(&format!("SET synchronous_commit = {level}"));
@@ -38,8 +44,7 @@ fn the_upstream_hears_only_what_the_relays_quorum_has() {
     let mut far = relay.connect_with(&[("replication", "true"), ("application_name", "far")]);
     far.start_stream(&format!("START_REPLICATION PHYSICAL {start}"));
     far.acknowledge(start);
-    server.set("synchronous_standby_names", "walrelay");
-    server.wait_value("SELECT sync_state FROM pg_stat_replication", "sync");
+    wait_for_the_relay_in_commits(&mut server);
     let mut committers = ["remote_write", "on", "remote_apply"].map(|level| {
         let mut client = server.connect();
         client.exec(&format!("SET synchronous_commit = {level}"));

@@ -31,6 +31,7 @@ fn a_snapshot_and_its_stream_hold_each_row_once() {
         &postgres,
         "BEGIN;\nINSERT INTO t DEFAULT VALUES;\n\\sleep 10 ms\nEND;",
     );
+    postgres.wait_value("SELECT count(*) > 0 FROM t", "t");
     let mut copies = Vec::new();
     for round in 0..env_or("WALRELAY_SNAPSHOT_ROUNDS", 3) {
         let (mut exporter, mut reader, slot) = (
@@ -59,6 +60,7 @@ fn a_snapshot_and_its_stream_hold_each_row_once() {
     }
     stop_writing(&postgres, writers);
     postgres.exec("INSERT INTO t DEFAULT VALUES");
+    catch_up(&relay, &postgres);
 
     let all = postgres.rows("SELECT id::text FROM t ORDER BY id::text COLLATE \"C\"");
     for (slot, mut rows) in copies {
