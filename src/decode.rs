@@ -172,13 +172,17 @@ impl Decoder {
         *self.limit.borrow()
     }
 
-    /// Waits until `lsn`, which is not past the last flushed record, is decoded. Some database has a slot.
+    /// Waits until `lsn`, which is not past the last flushed record, is decoded.
     pub async fn reach(&self, lsn: Lsn) -> PgResult<()> {
         let (mut position, mut view) = (self.subscribe_position(), self.view());
         let _hurry = self.hurry();
         loop {
             if *position.borrow_and_update() >= lsn {
                 return Ok(());
+            }
+            // A fork can take the last database away, and the position then stands still.
+            if view.borrow().databases.is_empty() {
+                return Err(interrupted());
             }
             tokio::select! {
                 _ = position.changed() => {}

@@ -298,7 +298,7 @@ fn without_slots_nothing_is_read_or_kept() {
 }
 
 #[tokio::test]
-async fn catching_up_ends_at_the_present_limit_or_at_the_end_of_the_log() {
+async fn a_wait_for_the_decoder_ends_where_it_can_get_no_further() {
     let mut world = World::new();
     let mut ends = Vec::new();
     for _ in 0..50 {
@@ -321,5 +321,9 @@ async fn catching_up_ends_at_the_present_limit_or_at_the_end_of_the_log() {
     // As after a fork that took the position back.
     let beyond = timeout(Duration::from_secs(60), decoder.catch_up(last + 8));
     beyond.await.unwrap().unwrap();
+    let drop_all = decoder.call(|engine| engine.retain(&Default::default()));
+    drop_all.await.unwrap();
+    let never = timeout(Duration::from_secs(60), decoder.reach(last + 8));
+    assert_eq!(never.await.unwrap(), Err(super::interrupted()));
     decoder.stop().await;
 }
