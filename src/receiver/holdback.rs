@@ -151,6 +151,8 @@ impl Holdback {
     }
 
     async fn promise(&self, limit: &mut Option<Lsn>, new: Option<Lsn>) -> PgResult<()> {
+        // A log that has failed may be found on another timeline at the next start.
+        self.node.log.check_not_failed()?;
         let slots = self.node.slots.clone();
         blocking(move || slots.set_released(new)).await?;
         self.apply(limit, new);
