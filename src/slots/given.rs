@@ -274,22 +274,36 @@ mod tests {
         }
     }
 
+    fn write_record(primary: &Primary, len: usize) -> Lsn {
+        let mut batch = Batch::default();
+        batch.message(&Message {
+            database: Oid(5),
+            xid: Xid::INVALID,
+            top_xid: None,
+            transactional: false,
+            prefix: b"p",
+            content: &vec![0; len],
+        });
+        primary.append(&mut batch, true)
+    }
+
+    #[test]
+    fn a_position_in_a_segments_first_record_counts_as_the_switch_before_it() {
+        let dir = TempDir::new().unwrap();
+        let slots = open(&dir);
+        let primary = Primary::new(slots.0.log.clone());
+        primary.switch();
+        let switched = slots.0.log.end();
+        write_record(&primary, 100_000);
+        slots.0.log.flush_now().unwrap();
+        assert_eq!(slots.0.log.record_end_by(switched + 8192), switched);
+    }
+
     /// Writes a record that ends at the fork and a long one after it. Returns both ends, and a slot
     /// that is being read.
     fn two_records(slots: &Slots) -> (Lsn, Lsn, HeldSlot) {
         let primary = Primary::new(slots.0.log.clone());
-        let [fork, end] = [10, 100_000].map(|len| {
-            let mut batch = Batch::default();
-            batch.message(&Message {
-                database: Oid(5),
-                xid: Xid::INVALID,
-                top_xid: None,
-                transactional: false,
-                prefix: b"p",
-                content: &vec![0; len],
-            });
-            primary.append(&mut batch, true)
-        });
+        let [fork, end] = [10, 100_000].map(|len| write_record(&primary, len));
         write_segments(slots, 1);
         let giving = LogicalSlot {
             giving: true,

@@ -119,7 +119,8 @@ impl Log {
                 found,
             ) {
                 (Ok(()), Some(end)) => return end,
-                (Ok(()), None) if from > oldest => span *= 2,
+                // A start in the padding after a segment switch fails too.
+                (_, None) if from > oldest => span *= 2,
                 _ => return lsn,
             }
         }
