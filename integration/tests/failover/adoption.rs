@@ -160,26 +160,34 @@ fn a_transaction_that_was_prepared_before_the_twin_is_not_sent_twice() {
     adoption.wait().ok();
 }
 
+const CONSUME_ALL: &str = "SELECT pg_replication_slot_advance('cdc', pg_current_wal_lsn())";
+
+fn adopt_until_ready(relay: &Endpoint, upstream: &Endpoint) -> Process {
+    let mut adoption = adopt(relay, upstream, "cdc").start();
+    adoption.wait_for_output("Waiting for the consumer to confirm");
+    upstream.exec(CONSUME_ALL);
+    adoption.wait_for_output("is ready");
+    adoption
+}
+
+/// Promotes the standby, which writes the row 1, while the consumer reads on from the old primary.
+fn depose(pair: &Pair, relay: &Endpoint) {
+    pair.isolate_standby();
+    pair.promote(relay);
+    pair.new.exec("INSERT INTO t VALUES (1)");
+    pair.old
+        .exec("INSERT INTO t SELECT -g FROM generate_series(1, 1000) g");
+    pair.old.exec(CONSUME_ALL);
+}
+
 #[test]
 fn the_twin_does_not_follow_a_slot_on_a_deposed_primary() {
     let pair = Pair::start(Pg::V16);
     create_slot(&pair.old, "cdc");
     let relay = pair.relay("postgres");
-    let consume = || {
-        pair.old
-            .exec("SELECT pg_replication_slot_advance('cdc', pg_current_wal_lsn())")
-    };
-    let mut adoption = adopt(&relay, &pair.old, "cdc").start();
-    adoption.wait_for_output("Waiting for the consumer to confirm");
-    consume();
-    adoption.wait_for_output("is ready");
+    let mut adoption = adopt_until_ready(&relay, &pair.old);
 
-    pair.isolate_standby();
-    pair.promote(&relay);
-    pair.new.exec("INSERT INTO t VALUES (1)");
-    pair.old
-        .exec("INSERT INTO t SELECT -g FROM generate_series(1, 1000) g");
-    consume();
+    depose(&pair, &relay);
     let refusal = "on timeline 1 and the relay on timeline 2";
     let ended = adoption.wait();
     assert!(ended.stderr.contains(refusal), "{ended:?}");
@@ -193,24 +201,12 @@ fn a_failover_during_a_move_of_the_twin_is_reported() {
     let pair = Pair::start(Pg::V17);
     create_slot(&pair.old, "cdc");
     let (relay, link) = (pair.relay("postgres"), Proxy::to(&pair.old));
-    let consume = || {
-        pair.old
-            .exec("SELECT pg_replication_slot_advance('cdc', pg_current_wal_lsn())")
-    };
-    let mut adoption = adopt(&relay, &link, "cdc").start();
-    adoption.wait_for_output("Waiting for the consumer to confirm");
-    consume();
-    adoption.wait_for_output("is ready");
+    let mut adoption = adopt_until_ready(&relay, &link);
 
     // The command is caught between its look at the relay and its look at the original.
     link.freeze();
     wait_until("it asks the upstream", || link.is_holding());
-    pair.isolate_standby();
-    pair.promote(&relay);
-    pair.new.exec("INSERT INTO t VALUES (1)");
-    pair.old
-        .exec("INSERT INTO t SELECT -g FROM generate_series(1, 1000) g");
-    consume();
+    depose(&pair, &relay);
     catch_up(&relay, &pair.new);
     link.restore();
     let said = adoption.wait().stderr;
