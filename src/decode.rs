@@ -191,8 +191,8 @@ impl Decoder {
         }
     }
 
-    /// Like [`Decoder::reach`], but only as far as output is not held back, and as a fork leaves
-    /// of the log.
+    /// Like [`Decoder::reach`], but it also ends where output is held back, and at the end of a
+    /// log that a fork has cut short.
     pub async fn catch_up(&self, mut lsn: Lsn) -> PgResult<()> {
         let mut flushed = self.log.subscribe();
         loop {
