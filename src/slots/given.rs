@@ -5,6 +5,7 @@
 //! crash such a slot counts as given all that it could have been: the whole log, or what
 //! `synchronized_standby_slots` had released of it.
 
+use std::cell::LazyCell;
 use std::sync::atomic::Ordering;
 
 use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId};
@@ -105,11 +106,13 @@ impl HeldSlot {
 impl Slots {
     /// Accounts for what was given before a crash. Blocks.
     pub(super) fn recover_given(&self, states: &mut [SlotState]) -> DiskResult<()> {
+        let released = self.released()?.unwrap_or(Lsn::MAX);
         // A standby's position can lie inside a record, and it would be promoted before that.
-        let bound = (self.0.log).record_end_by(self.released()?.unwrap_or(Lsn::MAX));
+        // Finding the record reads WAL, which a start after a clean stop need not do.
+        let bound = LazyCell::new(|| self.0.log.record_end_by(released));
         for slot in states.iter_mut().filter_map(SlotState::logical_mut) {
             if std::mem::take(&mut slot.giving) {
-                slot.given = slot.given.max(bound);
+                slot.given = slot.given.max(*bound);
             }
         }
         Ok(())
@@ -118,10 +121,12 @@ impl Slots {
     /// How far logical output may go at a start: as far as it had been released, or nowhere if it
     /// is to be held and never has been. Blocks.
     pub(super) fn limit_at_start(&self) -> DiskResult<Option<Lsn>> {
-        let holds = self.0.log.mode() == Mode::Relay
-            && !self.0.settings.get().synchronized_standby_slots.is_empty();
-        let released = self.released()?;
-        Ok(holds.then(|| released.unwrap_or(Lsn::INVALID)))
+        if self.0.log.mode() == Mode::Primary
+            || self.0.settings.get().synchronized_standby_slots.is_empty()
+        {
+            return Ok(None);
+        }
+        Ok(Some(self.released()?.unwrap_or(Lsn::INVALID)))
     }
 
     /// The promise of [`Slots::set_released`]. Blocks.
