@@ -139,7 +139,7 @@ impl Types {
         let kind = kind.unwrap_or(Kind::Unknown);
         let listed = match &kind {
             Kind::Enum(labels) => labels.len(),
-            Kind::Named(objects) => objects.named.len() + objects.types.len(),
+            Kind::Named(objects) => objects.count(),
             Kind::Composite(fields) => fields.iter().filter(|field| field.ty.is_none()).count(),
             _ => 0,
         };

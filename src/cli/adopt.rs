@@ -276,13 +276,14 @@ impl Adoption<'_> {
             };
             stepped = Some(reached);
             let behind = theirs.since(reached);
-            if !std::mem::replace(&mut lags, behind > 0) && behind > 0 {
+            if behind > 0 && !lags {
                 self.say(format!(
                     "The relay's slot is {} behind the original. A consumer that moves before it \
                      has caught up may get those changes again.",
                     size(behind)
                 ));
             }
+            lags = behind > 0;
             if !std::mem::replace(&mut announced, true) {
                 let name = self.name;
                 self.say(format!(

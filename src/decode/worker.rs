@@ -39,7 +39,6 @@ struct Run {
     /// When the next checkpoint is due, or decoding is tried again after an error.
     timer: std::pin::Pin<Box<Sleep>>,
     paused: bool,
-    held: Option<Lsn>,
     pace: Pace,
     /// An error has been reported, and the engine has not caught up since.
     recovering: bool,
@@ -112,7 +111,6 @@ impl Worker {
                 timer: Box::pin(sleep_until(Instant::now() + delay)),
                 paused,
                 pace: Pace::default(),
-                held: None,
                 recovering: true,
             };
             let ended = self.serve(&mut run);
@@ -175,7 +173,7 @@ impl Worker {
             }
             self.published.follow(&mut run.engine);
             let held = (caught_up && limit < run.flushed.borrow().record_end).then_some(limit);
-            if std::mem::replace(&mut run.held, held) != held {
+            if *self.published.held.borrow() != held {
                 self.published.held.send_replace(held);
             }
             if step == Step::Forked {

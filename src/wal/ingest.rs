@@ -114,10 +114,8 @@ impl Log {
             let from = lsn.saturating_sub(span).align_down(PAGE_SIZE).max(oldest);
             let (mut parser, mut found) = (Parser::new(self.layout(), from), None);
             let visit = |record: &Record<'_>| found = Some(record.end.min(lsn));
-            match (
-                self.0.segments.scan(&history, &mut parser, lsn, visit),
-                found,
-            ) {
+            let scanned = self.0.segments.scan(&history, &mut parser, lsn, visit);
+            match (scanned, found) {
                 (Ok(()), Some(end)) => return end,
                 // A start in the padding after a segment switch fails too.
                 (_, None) if from > oldest => span *= 2,

@@ -12,7 +12,7 @@ impl Type {
     /// How many objects it lists that [`Type::narrowed`] could leave out.
     pub fn listed_objects(&self) -> usize {
         match &self.kind {
-            Kind::Named(objects) => objects.named.len() + objects.types.len(),
+            Kind::Named(objects) => objects.count(),
             Kind::Array(inner) | Kind::Domain { base: inner, .. } => inner.listed_objects(),
             Kind::Composite(fields) => {
                 let types = fields.iter().filter_map(|field| field.ty.as_ref());

@@ -96,6 +96,11 @@ fn with_elements(types: &[Object], oids: impl Iterator<Item = Oid>) -> Vec<Objec
 }
 
 impl Objects {
+    /// How many objects both lists have.
+    pub fn count(&self) -> usize {
+        self.named.len() + self.types.len()
+    }
+
     /// Only what it takes to print values that name `oids`.
     pub(super) fn narrowed(&self, oids: &BTreeSet<Oid>) -> Objects {
         let named = match self.naming {
