@@ -152,14 +152,10 @@ fn new_relay() {
     let mut conn = standby.db("shop").connect();
     conn.exec("COMMIT PREPARED 'two'");
     conn.exec("ALTER TABLE orders ADD COLUMN added int DEFAULT 7");
-    let caught_up = || {
-        let end = standby.flush_lsn();
-        wait_until("the relay has caught up", || server.flush_lsn() >= end);
-    };
-    caught_up();
+    catch_up(&server, &standby);
     server.db("walrelay").exec("CHECKPOINT");
     conn.exec("UPDATE orders SET note = 'after the checkpoint' WHERE id = 2");
-    caught_up();
+    catch_up(&server, &standby);
 
     archive(
         server,

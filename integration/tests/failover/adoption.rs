@@ -8,6 +8,7 @@ use crate::*;
 
 const SLOTS: &str = "SELECT slot_name FROM pg_replication_slots \
                      WHERE slot_type = 'logical' AND NOT temporary";
+const CONSUME_ALL: &str = "SELECT pg_replication_slot_advance('cdc', pg_current_wal_lsn())";
 
 fn adopt(relay: &Endpoint, upstream: &Endpoint, name: &str) -> Command {
     let mut command = Walrelay::command();
@@ -116,7 +117,7 @@ fn a_twin_that_cannot_keep_up_is_reported() {
     create_slot(&server, "cdc");
     hold_for(&relay, "absent");
     server.exec("CREATE TABLE t ()");
-    server.exec("SELECT pg_replication_slot_advance('cdc', pg_current_wal_lsn())");
+    server.exec(CONSUME_ALL);
     let mut adoption = adopt(&relay, &server, "cdc").start();
     adoption.wait_for_output("is ready");
     adoption.wait_for_output("may get those changes again");
@@ -159,8 +160,6 @@ fn a_transaction_that_was_prepared_before_the_twin_is_not_sent_twice() {
     assert_eq!(consume(&relay), ["COMMIT PREPARED 'g2'"]);
     adoption.wait().ok();
 }
-
-const CONSUME_ALL: &str = "SELECT pg_replication_slot_advance('cdc', pg_current_wal_lsn())";
 
 fn adopt_until_ready(relay: &Endpoint, upstream: &Endpoint) -> Process {
     let mut adoption = adopt(relay, upstream, "cdc").start();

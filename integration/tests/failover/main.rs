@@ -69,7 +69,7 @@ impl Pair {
 fn wait_for_switch(relay: &Endpoint) {
     let mut conn = relay.physical();
     wait_until("the relay is on the new timeline", || {
-        conn.query("IDENTIFY_SYSTEM").ok().rows[0][1].as_deref() == Some("2")
+        conn.position().0 == 2
     });
 }
 
