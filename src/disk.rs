@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 pub use dir::{Dir, OpenFile};
 pub use os::{DirLock, OsDisk};
-pub use stored::Format;
+pub use stored::{Format, from_json, to_json};
 use walrelay_proto::{PgError, SqlState};
 
 pub trait Disk: Send + Sync {
@@ -80,6 +80,8 @@ pub enum DiskError {
     },
     #[error("file \"{}\" is damaged: {reason}", path.display())]
     Damaged { path: PathBuf, reason: String },
+    #[error("\"{}\" is missing: {remedy}", path.display())]
+    Missing { path: PathBuf, remedy: &'static str },
     #[error(
         "file \"{}\" has format version {found}, but this walrelay reads up to {known}: use a newer walrelay",
         path.display()
@@ -107,6 +109,14 @@ impl DiskError {
         }
     }
 
+    /// A file or directory that other stored data depends on is gone.
+    pub fn missing(path: &Path) -> DiskError {
+        DiskError::Missing {
+            path: path.to_owned(),
+            remedy: "put it back, restore the whole data directory from a backup, or start with a new one",
+        }
+    }
+
     fn kind(&self) -> Option<io::ErrorKind> {
         match self {
             DiskError::Io { cause, .. } => Some(cause.kind()),
@@ -130,7 +140,9 @@ impl From<DiskError> for PgError {
             _ if error.is_full() => SqlState::DISK_FULL,
             _ if error.is_not_found() => SqlState::UNDEFINED_FILE,
             DiskError::Io { .. } => SqlState::IO_ERROR,
-            DiskError::Damaged { .. } | DiskError::TooNew { .. } => SqlState::DATA_CORRUPTED,
+            DiskError::Damaged { .. } | DiskError::Missing { .. } | DiskError::TooNew { .. } => {
+                SqlState::DATA_CORRUPTED
+            }
         };
         PgError::new(code, error.to_string())
     }

@@ -7,12 +7,13 @@ use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 use walrelay_proto::{Oid, PgError, PgResult, SqlState};
 
-use crate::disk::{Dir, DiskResult, Format};
+use crate::disk::{Dir, DiskResult, Format, from_json};
 
 const NAME: &str = "databases";
-const FORMAT: Format = Format {
+const FORMAT: Format<List> = Format {
     kind: "databases",
-    version: 1,
+    read: &[from_json::<List, _>],
+    write: serde_json::to_vec,
 };
 /// The identifier that PostgreSQL gives `postgres`.
 const POSTGRES: Oid = Oid(5);

@@ -11,12 +11,13 @@ use serde::{Deserialize, Serialize};
 use walrelay_proto::values::OutputSettings;
 use walrelay_proto::{PgError, PgResult, SqlState};
 
-use crate::disk::{self, Dir, DiskResult, Format};
+use crate::disk::{self, Dir, DiskResult, Format, from_json};
 use crate::pgclient::{Upstream, field};
 
-const FORMAT: Format = Format {
+const FORMAT: Format<Vec<Setting>> = Format {
     kind: "defaults",
-    version: 1,
+    read: &[from_json::<Vec<Setting>, _>],
+    write: serde_json::to_vec,
 };
 const DIRECTORY: &str = "defaults";
 /// How long a reader waits for the upstream when there is a stored answer.
@@ -76,7 +77,7 @@ impl Defaults {
             .list()?
             .into_iter()
             .filter(|name| !name.ends_with(".tmp"));
-        names.try_for_each(|name| dir.load::<Vec<Setting>>(&name, FORMAT).map(drop))
+        names.try_for_each(|name| dir.load(&name, FORMAT).map(drop))
     }
 
     /// `dir` is the data directory.

@@ -4,23 +4,24 @@
 //! as a whole. Pruning folds old ones into the base. A crash can leave files that the base already
 //! includes, which the next load removes, but never a gap.
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState};
 
 use super::history::{History, Step};
 use super::rows::TupleLayout;
-use crate::disk::{Dir, DiskError, Format};
+use crate::disk::{Dir, Format, from_json};
 
 const BASE_FILE: &str = "catalog";
-const BASE: Format = Format {
+const BASE: Format<Base> = Format {
     kind: "catalog",
-    version: 1,
+    read: &[from_json::<Base, _>],
+    write: serde_json::to_vec,
 };
 const JOURNAL_SUFFIX: &str = ".journal";
-const JOURNAL: Format = Format {
+const JOURNAL: Format<Journal> = Format {
     kind: "catalog-journal",
-    version: 1,
+    read: &[from_json::<Journal, _>],
+    write: serde_json::to_vec,
 };
 
 /// A journal file takes more steps until it has this many.
@@ -124,16 +125,11 @@ impl Store {
     }
 
     fn base(&self) -> PgResult<Base> {
-        self.require(BASE_FILE, BASE)
+        Ok(self.dir.require(BASE_FILE, BASE)?)
     }
 
     fn read(&self, start: Lsn) -> PgResult<Journal> {
-        self.require(&file_name(start), JOURNAL)
-    }
-
-    fn require<T: DeserializeOwned>(&self, name: &str, format: Format) -> PgResult<T> {
-        let missing = || DiskError::damaged(&self.dir.join(name), "it is missing");
-        Ok(self.dir.load(name, format)?.ok_or_else(missing)?)
+        Ok(self.dir.require(&file_name(start), JOURNAL)?)
     }
 
     fn replay(&self, base: Base, at: Lsn) -> PgResult<Restored> {

@@ -10,14 +10,15 @@ use walrelay_proto::{Lsn, Oid, PgResult, TimelineId};
 
 use crate::catalog::Catalog;
 use crate::changelog::{self, Mark, Stop};
-use crate::disk::{Dir, DiskResult, Format};
+use crate::disk::{Dir, DiskResult, Format, from_json};
 
 pub const DIRECTORY: &str = "logical";
 pub const SPILLS: &str = "spill";
 const FILE: &str = "state";
-const FORMAT: Format = Format {
+const FORMAT: Format<State> = Format {
     kind: "decoder",
-    version: 1,
+    read: &[from_json::<State, _>],
+    write: serde_json::to_vec,
 };
 
 /// Older points are kept this far apart, which bounds what a rewind decodes again needlessly.

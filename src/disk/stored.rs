@@ -1,36 +1,77 @@
 //! Small state files: one header line, `walrelay KIND VERSION CRC`, then JSON.
 //!
-//! A file is replaced as a whole, so a crash leaves the old content or the new.
+//! A file is replaced as a whole, so a crash leaves the old content or the new. Each version of a
+//! file has a frozen type that describes its JSON and serves nothing else, so the live type can
+//! change without changing what is stored. Loading picks the frozen type by the header's version.
 
+use std::fmt::Display;
 use std::path::Path;
 
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, Error as _};
 
 use super::{Dir, DiskError, DiskResult};
 
-/// What a state file holds, and the newest version of it that this program knows.
-#[derive(Clone, Copy, Debug)]
-pub struct Format {
+/// How the live type `T` is stored. With two versions:
+///
+/// ```text
+/// Format {
+///     kind: "example",
+///     read: &[from_json::<ExampleV1, _>, from_json::<ExampleV2, _>],
+///     write: to_json::<ExampleV2, _>,
+/// }
+/// ```
+pub struct Format<T: 'static> {
     pub kind: &'static str,
-    pub version: u32,
+    /// A reader for each version, from version 1 on.
+    pub read: &'static [Reader<T>],
+    /// Writes the last version in `read`.
+    pub write: fn(&T) -> serde_json::Result<Vec<u8>>,
 }
 
-impl Format {
-    fn encode(self, json: &[u8]) -> Vec<u8> {
-        let title = format!("walrelay {} {}", self.kind, self.version);
-        let header = format!("{title} {:08x}\n", checksum(&title, json));
-        [header.as_bytes(), json].concat()
+type Reader<T> = fn(&[u8]) -> serde_json::Result<T>;
+
+/// Parses JSON as the frozen type `V`, and converts that. A refused conversion counts as damage.
+pub fn from_json<V, T>(json: &[u8]) -> serde_json::Result<T>
+where
+    V: DeserializeOwned + TryInto<T, Error: Display>,
+{
+    let frozen: V = serde_json::from_slice(json)?;
+    frozen.try_into().map_err(serde_json::Error::custom)
+}
+
+/// Converts a live value to the frozen type `V`, and prints that as JSON.
+pub fn to_json<V, T>(value: &T) -> serde_json::Result<Vec<u8>>
+where
+    V: Serialize + for<'a> From<&'a T>,
+{
+    serde_json::to_vec(&V::from(value))
+}
+
+impl<T> Format<T> {
+    /// The version that this program writes, and the newest that it reads.
+    fn version(&self) -> u32 {
+        self.read.len() as u32
+    }
+
+    /// The whole content of a file that holds `value`.
+    pub fn encode(&self, value: &T) -> serde_json::Result<Vec<u8>> {
+        let mut json = (self.write)(value)?;
+        json.push(b'\n');
+        let title = format!("walrelay {} {}", self.kind, self.version());
+        let header = format!("{title} {:08x}\n", checksum(&title, &json));
+        Ok([header.as_bytes(), &json].concat())
     }
 
     /// Checks and reads the content of the file at `path`.
-    pub fn decode<T: DeserializeOwned>(self, path: &Path, bytes: &[u8]) -> DiskResult<T> {
+    pub fn decode(&self, path: &Path, bytes: &[u8]) -> DiskResult<T> {
         let parts = || {
             let (header, json) = bytes.split_at(memchr::memchr(b'\n', bytes)? + 1);
             let (title, crc) = str::from_utf8(header).ok()?.trim_end().rsplit_once(' ')?;
             let version = title.strip_prefix("walrelay ")?.strip_prefix(self.kind)?;
             let version: u32 = version.strip_prefix(' ')?.parse().ok()?;
-            Some((title, version, u32::from_str_radix(crc, 16).ok()?, json))
+            let crc = u32::from_str_radix(crc, 16).ok()?;
+            (version > 0).then_some((title, version, crc, json))
         };
         let Some((title, version, crc, json)) = parts() else {
             let reason = format!("it is not a walrelay {} file", self.kind);
@@ -39,14 +80,14 @@ impl Format {
         if crc != checksum(title, json) {
             return Err(DiskError::damaged(path, "its checksum does not match"));
         }
-        if version > self.version {
+        let Some(read) = self.read.get(version as usize - 1) else {
             return Err(DiskError::TooNew {
                 path: path.to_owned(),
                 found: version,
-                known: self.version,
+                known: self.version(),
             });
-        }
-        serde_json::from_slice(json).map_err(|error| DiskError::damaged(path, error))
+        };
+        read(json).map_err(|error| DiskError::damaged(path, error))
     }
 }
 
@@ -56,63 +97,112 @@ fn checksum(title: &str, json: &[u8]) -> u32 {
 
 impl Dir {
     /// Writes a state file atomically and durably. Callers take turns for one name.
-    pub fn store(&self, name: &str, format: Format, value: &impl Serialize) -> DiskResult<()> {
-        let mut json = serde_json::to_vec(value)
+    pub fn store<T>(&self, name: &str, format: Format<T>, value: &T) -> DiskResult<()> {
+        let bytes = format
+            .encode(value)
             .map_err(|error| DiskError::io("encode", &self.join(name), error.into()))?;
-        json.push(b'\n');
-        self.replace(name, &format.encode(&json))
+        self.replace(name, &bytes)
     }
 
     /// Reads a state file, or `None` if it does not exist.
-    pub fn load<T: DeserializeOwned>(&self, name: &str, format: Format) -> DiskResult<Option<T>> {
+    pub fn load<T>(&self, name: &str, format: Format<T>) -> DiskResult<Option<T>> {
         self.read(name)?
             .map(|bytes| format.decode(&self.join(name), &bytes))
             .transpose()
+    }
+
+    /// Reads a state file that must exist.
+    pub fn require<T>(&self, name: &str, format: Format<T>) -> DiskResult<T> {
+        self.load(name, format)?
+            .ok_or_else(|| DiskError::missing(&self.join(name)))
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use serde::Deserialize;
+
     use super::*;
 
-    const FORMAT: Format = Format {
+    #[derive(Debug, PartialEq)]
+    struct Millis(u32);
+
+    #[derive(Serialize, Deserialize)]
+    struct V1 {
+        seconds: u32,
+    }
+
+    #[derive(Serialize, Deserialize)]
+    struct V2 {
+        millis: u32,
+    }
+
+    impl TryFrom<V1> for Millis {
+        type Error = &'static str;
+        fn try_from(V1 { seconds }: V1) -> Result<Millis, &'static str> {
+            seconds.checked_mul(1000).map(Millis).ok_or("too long")
+        }
+    }
+
+    impl From<&Millis> for V1 {
+        fn from(live: &Millis) -> V1 {
+            let seconds = live.0 / 1000;
+            V1 { seconds }
+        }
+    }
+
+    impl From<V2> for Millis {
+        fn from(frozen: V2) -> Millis {
+            Millis(frozen.millis)
+        }
+    }
+
+    impl From<&Millis> for V2 {
+        fn from(live: &Millis) -> V2 {
+            V2 { millis: live.0 }
+        }
+    }
+
+    const OLD: Format<Millis> = Format {
         kind: "example",
-        version: 1,
+        read: &[from_json::<V1, _>],
+        write: to_json::<V1, _>,
+    };
+    const NEW: Format<Millis> = Format {
+        kind: "example",
+        read: &[from_json::<V1, _>, from_json::<V2, _>],
+        write: to_json::<V2, _>,
     };
 
     #[test]
-    fn a_stored_value_loads() {
+    fn each_version_loads_through_its_own_reader() {
         let temporary = tempfile::tempdir().unwrap();
         let dir = Dir::os(temporary.path());
-        assert_eq!(dir.load::<u32>("a", FORMAT).unwrap(), None);
-        dir.store("a", FORMAT, &7).unwrap();
-        assert_eq!(dir.load::<u32>("a", FORMAT).unwrap(), Some(7));
+        assert_eq!(dir.load("a", NEW).unwrap(), None);
+        let absent = dir.require("a", NEW);
+        assert!(matches!(absent, Err(DiskError::Missing { .. })));
+        dir.store("a", OLD, &Millis(7000)).unwrap();
+        assert_eq!(dir.load("a", NEW).unwrap(), Some(Millis(7000)));
+        dir.store("a", NEW, &Millis(7001)).unwrap();
+        assert_eq!(dir.load("a", NEW).unwrap(), Some(Millis(7001)));
         assert_eq!(dir.list().unwrap(), ["a"]);
     }
 
     #[test]
     fn damage_never_reads_as_another_value() {
-        let good = FORMAT.encode(b"[1234, 5]\n");
+        let good = NEW.encode(&Millis(1234)).unwrap();
         for at in 0..good.len() {
-            assert!(
-                FORMAT
-                    .decode::<Vec<u32>>(Path::new("f"), &good[..at])
-                    .is_err()
-            );
+            assert!(NEW.decode(Path::new("f"), &good[..at]).is_err());
             let mut bad = good.clone();
             bad[at] ^= 1;
-            let error = FORMAT.decode::<Vec<u32>>(Path::new("f"), &bad).unwrap_err();
+            let error = NEW.decode(Path::new("f"), &bad).unwrap_err();
             assert!(matches!(error, DiskError::Damaged { .. }), "{at}: {error}");
         }
     }
 
     #[test]
     fn a_newer_version_is_refused_as_such() {
-        let newer = Format {
-            version: 2,
-            ..FORMAT
-        };
-        let result = FORMAT.decode::<u32>(Path::new("f"), &newer.encode(b"1"));
+        let result = OLD.decode(Path::new("f"), &NEW.encode(&Millis(1)).unwrap());
         assert!(matches!(result, Err(DiskError::TooNew { found: 2, .. })));
     }
 }

@@ -9,15 +9,16 @@ use super::attempt::{Complaints, in_time};
 use super::pace::Backoff;
 use super::plan::{self, Obstacle};
 use super::source::Source;
-use crate::disk::{Dir, DiskResult, Format, blocking};
+use crate::disk::{Dir, DiskResult, Format, blocking, from_json};
 use crate::pgclient::Upstream;
 use crate::settings::{Settings, SharedSettings};
 use crate::wal::{Log, Mode, Origin};
 
 const FILE: &str = "upstream";
-const FORMAT: Format = Format {
+const FORMAT: Format<Parameters> = Format {
     kind: "upstream",
-    version: 1,
+    read: &[from_json::<Parameters, _>],
+    write: serde_json::to_vec,
 };
 
 type Parameters = BTreeMap<String, String>;

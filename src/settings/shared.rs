@@ -12,13 +12,14 @@ use tokio::sync::watch;
 use walrelay_proto::{PgError, PgResult, Severity, SqlState};
 
 use super::{SETTINGS, Scope, Setting, Settings, file};
-use crate::disk::{Dir, Format};
+use crate::disk::{Dir, Format, from_json};
 
 /// The file in the data directory that `ALTER SYSTEM` writes.
 const ALTERED_FILE: &str = "settings";
-const FORMAT: Format = Format {
+const FORMAT: Format<BTreeMap<String, String>> = Format {
     kind: "settings",
-    version: 1,
+    read: &[from_json::<BTreeMap<String, String>, _>],
+    write: serde_json::to_vec,
 };
 
 /// Where values come from. As in PostgreSQL, each source overrides those before it.

@@ -11,13 +11,14 @@ use std::sync::atomic::Ordering;
 use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId};
 
 use super::{HeldSlot, Invalidation, InvalidationReason, SlotKind, SlotState, Slots, refusal};
-use crate::disk::{Dir, DiskResult, Format};
+use crate::disk::{Dir, DiskResult, Format, from_json};
 use crate::wal::Mode;
 
 const RELEASED: &str = "released";
-const FORMAT: Format = Format {
+const FORMAT: Format<Lsn> = Format {
     kind: "released",
-    version: 1,
+    read: &[from_json::<Lsn, _>],
+    write: serde_json::to_vec,
 };
 
 /// The promise of [`Slots::set_released`] in a data directory. Blocks.

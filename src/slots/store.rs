@@ -3,12 +3,13 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::{SlotState, Slots, Stage};
-use crate::disk::{self, Dir, DiskResult, Format};
+use crate::disk::{self, Dir, DiskResult, Format, from_json};
 
 const NAME: &str = "slots";
-const FORMAT: Format = Format {
+const FORMAT: Format<Vec<SlotState>> = Format {
     kind: "slots",
-    version: 1,
+    read: &[from_json::<Vec<SlotState>, _>],
+    write: serde_json::to_vec,
 };
 
 /// Numbers the saves, so that one serves all who were waiting when it began. `dirty` cannot tell

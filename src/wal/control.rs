@@ -6,12 +6,13 @@ use serde::{Deserialize, Serialize};
 use walrelay_proto::wal::Layout;
 use walrelay_proto::{FullXid, Lsn, TimelineId, Xid};
 
-use crate::disk::{Dir, DiskError, DiskResult, Format};
+use crate::disk::{Dir, DiskError, DiskResult, Format, from_json};
 
 const NAME: &str = "control";
-const FORMAT: Format = Format {
+const FORMAT: Format<Control> = Format {
     kind: "control",
-    version: 1,
+    read: &[from_json::<Control, _>],
+    write: serde_json::to_vec,
 };
 
 /// Where a log's WAL comes from. It is fixed when the log is created.

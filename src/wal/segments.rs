@@ -7,14 +7,15 @@
 use walrelay_proto::wal::{History, Layout, PAGE_SIZE, Parser, Record, SegmentSize, WalError};
 use walrelay_proto::{Lsn, TimelineId};
 
-use crate::disk::{Dir, DiskError, DiskResult, Format, Open, OpenFile};
+use crate::disk::{Dir, DiskError, DiskResult, Format, Open, OpenFile, from_json};
 
 const DIRECTORY: &str = "wal";
 /// Beside `wal/`: WAL of timelines that were left, which is never read or removed.
 const ABANDONED: &str = "abandoned";
-const HISTORY: Format = Format {
+const HISTORY: Format<String> = Format {
     kind: "history",
-    version: 1,
+    read: &[from_json::<String, _>],
+    write: serde_json::to_vec,
 };
 pub(super) const BLOCK_BYTES: usize = 256 * 1024;
 
