@@ -14,6 +14,7 @@ mod reassembly;
 mod rewind;
 mod seeded;
 mod state;
+mod stored;
 mod tables;
 #[cfg(test)]
 mod tests;

@@ -14,6 +14,7 @@ mod hosts;
 mod pace;
 mod plan;
 mod source;
+mod stored;
 mod stream;
 
 use std::sync::Arc;

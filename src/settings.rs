@@ -11,6 +11,7 @@ mod kinds;
 mod session;
 mod shared;
 mod standby_names;
+mod stored;
 mod table;
 mod units;
 

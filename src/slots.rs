@@ -10,6 +10,7 @@ pub mod logical;
 mod retention;
 mod state;
 mod store;
+mod stored;
 #[cfg(test)]
 mod tests;
 

@@ -20,6 +20,7 @@ mod reader;
 mod recovery;
 mod retention;
 mod segments;
+mod stored;
 mod tail;
 #[cfg(test)]
 mod tests;

@@ -1,20 +1,17 @@
 //! A primary's databases. They have no tables: a database only decides which slots get a message.
 
+mod stored;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
-use serde::{Deserialize, Serialize};
 use walrelay_proto::{Oid, PgError, PgResult, SqlState};
 
-use crate::disk::{Dir, DiskResult, Format, from_json};
+use self::stored::DATABASES;
+use crate::disk::{Dir, DiskResult};
 
 const NAME: &str = "databases";
-const FORMAT: Format<List> = Format {
-    kind: "databases",
-    read: &[from_json::<List, _>],
-    write: serde_json::to_vec,
-};
 /// The identifier that PostgreSQL gives `postgres`.
 const POSTGRES: Oid = Oid(5);
 const ADMIN: Oid = Oid(6);
@@ -32,7 +29,7 @@ struct Shared {
     list: RwLock<List>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone)]
 struct List {
     oids: BTreeMap<String, Oid>,
     /// Never reused, so WAL of a dropped database cannot pass for a new one's.
@@ -42,7 +39,7 @@ struct List {
 impl Databases {
     /// Blocks.
     pub fn open(dir: &Dir) -> DiskResult<Databases> {
-        let list = dir.load(NAME, FORMAT)?.unwrap_or_else(|| List {
+        let list = dir.load(NAME, DATABASES)?.unwrap_or_else(|| List {
             oids: [
                 ("postgres".to_owned(), POSTGRES),
                 (ADMIN_DATABASE.to_owned(), ADMIN),
@@ -108,7 +105,7 @@ impl Databases {
         let _turn = self.0.changing.lock();
         let mut list = self.0.list.read().clone();
         let oid = change(&mut list)?;
-        self.0.dir.store(NAME, FORMAT, &list)?;
+        self.0.dir.store(NAME, DATABASES, &list)?;
         *self.0.list.write() = list;
         Ok(oid)
     }

@@ -2,23 +2,20 @@
 //!
 //! They are asked for whenever a reader starts, and stored for when the upstream is down.
 
+mod stored;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use serde::{Deserialize, Serialize};
 use walrelay_proto::values::OutputSettings;
 use walrelay_proto::{PgError, PgResult, SqlState};
 
-use crate::disk::{self, Dir, DiskResult, Format, from_json};
+use self::stored::DEFAULTS;
+use crate::disk::{self, Dir, DiskResult};
 use crate::pgclient::{Upstream, field};
 
-const FORMAT: Format<Vec<Setting>> = Format {
-    kind: "defaults",
-    read: &[from_json::<Vec<Setting>, _>],
-    write: serde_json::to_vec,
-};
 const DIRECTORY: &str = "defaults";
 /// How long a reader waits for the upstream when there is a stored answer.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -48,7 +45,7 @@ const QUERY: &str = "
         GROUP BY rolname
     ) AS settings WHERE name = ANY (NAMES) OR rank = 5 ORDER BY rank, role, name";
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq)]
 struct Setting {
     /// Empty for every role.
     role: String,
@@ -77,7 +74,7 @@ impl Defaults {
             .list()?
             .into_iter()
             .filter(|name| !name.ends_with(".tmp"));
-        names.try_for_each(|name| dir.load(&name, FORMAT).map(drop))
+        names.try_for_each(|name| dir.load(&name, DEFAULTS).map(drop))
     }
 
     /// `dir` is the data directory.
@@ -125,7 +122,8 @@ impl Defaults {
     async fn refresh(&self, database: &str) -> PgResult<Vec<Setting>> {
         let name: String = database.bytes().map(|byte| format!("{byte:02x}")).collect();
         let (dir, file) = (self.dir.sub(DIRECTORY), name.clone());
-        let stored: Option<Vec<Setting>> = disk::blocking(move || dir.load(&file, FORMAT)).await?;
+        let stored: Option<Vec<Setting>> =
+            disk::blocking(move || dir.load(&file, DEFAULTS)).await?;
         let fresh = match &stored {
             None => self.ask(database).await?,
             Some(stored) if !self.upstream.link().state.is_connected() => return Ok(stored.clone()),
@@ -136,7 +134,8 @@ impl Defaults {
         };
         if stored.as_ref() != Some(&fresh) {
             let (dir, fresh) = (self.dir.clone(), fresh.clone());
-            disk::blocking(move || dir.ensure_sub(DIRECTORY)?.store(&name, FORMAT, &fresh)).await?;
+            disk::blocking(move || dir.ensure_sub(DIRECTORY)?.store(&name, DEFAULTS, &fresh))
+                .await?;
         }
         Ok(fresh)
     }

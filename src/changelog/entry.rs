@@ -1,7 +1,6 @@
 //! What a change log holds, and how each thing is laid out in a frame.
 
 use bytes::BufMut;
-use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use walrelay_proto::heap::{Compressed, Datum};
 use walrelay_proto::{Lsn, Oid, PgError, Reader, SqlState, Timestamp, Xid};
@@ -102,7 +101,7 @@ pub struct Prepared {
 }
 
 /// Why a transaction could not be decoded exactly.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Stop {
     pub reason: String,
     pub remedy: String,

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use foldhash::HashSet;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use walrelay_proto::Lsn;
 use walrelay_proto::wal::SegmentSize;
@@ -25,7 +24,7 @@ const WRITE_BYTES: usize = 64 << 10;
 const TAIL_BYTES: u64 = if cfg!(test) { 16 << 10 } else { 1 << 20 };
 
 /// The end of a change log at some moment: a segment, and an offset in it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mark {
     pub segment: Lsn,
     pub offset: u64,

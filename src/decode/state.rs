@@ -3,28 +3,23 @@
 //! `logical/state` is written only after all that it speaks of has been synced. Whatever else is
 //! found in `logical/` at a start is removed or cut back to what the state says.
 
-use serde::{Deserialize, Serialize};
 use walrelay_proto::values::Encoding;
 use walrelay_proto::wal::History;
 use walrelay_proto::{Lsn, Oid, PgResult, TimelineId};
 
+use super::stored::STATE;
 use crate::catalog::Catalog;
 use crate::changelog::{self, Mark, Stop};
-use crate::disk::{Dir, DiskResult, Format, from_json};
+use crate::disk::{Dir, DiskResult};
 
 pub const DIRECTORY: &str = "logical";
 pub const SPILLS: &str = "spill";
 const FILE: &str = "state";
-const FORMAT: Format<State> = Format {
-    kind: "decoder",
-    read: &[from_json::<State, _>],
-    write: serde_json::to_vec,
-};
 
 /// Older points are kept this far apart, which bounds what a rewind decodes again needlessly.
 const POINT_SPACING: u64 = 16 << 20;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct State {
     /// The log's newest timeline when this was written.
     pub timeline: TimelineId,
@@ -34,7 +29,7 @@ pub struct State {
 }
 
 /// A position that decoding can be taken up from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Point {
     /// The timeline that wrote the last byte decoded.
     pub timeline: TimelineId,
@@ -45,7 +40,7 @@ pub struct Point {
 }
 
 /// Which of a database's changes its log holds.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Coverage {
     pub database: Oid,
     pub encoding: Encoding,
@@ -57,7 +52,7 @@ pub struct Coverage {
 }
 
 /// A stretch of WAL in which a database could not be decoded. A stop marker lies at its start.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Gap {
     pub from: Lsn,
     /// `None` until a new slot has had the database's catalogs read again.
@@ -100,11 +95,11 @@ pub fn catalog_name(database: Oid) -> String {
 
 impl State {
     pub fn load(dir: &Dir) -> DiskResult<State> {
-        Ok(dir.load(FILE, FORMAT)?.unwrap_or_default())
+        Ok(dir.load(FILE, STATE)?.unwrap_or_default())
     }
 
     pub fn store(&self, dir: &Dir) -> DiskResult<()> {
-        dir.store(FILE, FORMAT, self)
+        dir.store(FILE, STATE, self)
     }
 
     /// Adds the newest point, and forgets those whose WAL lies before `oldest`.

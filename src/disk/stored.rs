@@ -91,6 +91,26 @@ impl<T> Format<T> {
     }
 }
 
+/// For the tests that pin a released version to literal bytes.
+#[cfg(test)]
+impl<T> Format<T> {
+    /// Reads the two lines of a file that a release wrote.
+    pub fn pinned(&self, header: &str, json: &str) -> T {
+        let file = format!("{header}\n{json}\n");
+        self.decode(Path::new("pinned"), file.as_bytes()).unwrap();
+        self.pinned_json(header.split(' ').nth(2).unwrap().parse().unwrap(), json)
+    }
+
+    /// Reads JSON of `version`. If that is the version written, the same JSON must come back.
+    pub fn pinned_json(&self, version: u32, json: &str) -> T {
+        let value = self.read[version as usize - 1](json.as_bytes()).unwrap();
+        if version == self.version() {
+            assert_eq!(str::from_utf8(&(self.write)(&value).unwrap()), Ok(json));
+        }
+        value
+    }
+}
+
 fn checksum(title: &str, json: &[u8]) -> u32 {
     crc32c::crc32c_append(crc32c::crc32c(title.as_bytes()), json)
 }

@@ -9,29 +9,25 @@ use super::attempt::{Complaints, in_time};
 use super::pace::Backoff;
 use super::plan::{self, Obstacle};
 use super::source::Source;
-use crate::disk::{Dir, DiskResult, Format, blocking, from_json};
+use super::stored::UPSTREAM;
+use crate::disk::{Dir, DiskResult, blocking};
 use crate::pgclient::Upstream;
 use crate::settings::{Settings, SharedSettings};
 use crate::wal::{Log, Mode, Origin};
 
 const FILE: &str = "upstream";
-const FORMAT: Format<Parameters> = Format {
-    kind: "upstream",
-    read: &[from_json::<Parameters, _>],
-    write: serde_json::to_vec,
-};
 
-type Parameters = BTreeMap<String, String>;
+pub(super) type Parameters = BTreeMap<String, String>;
 
 /// Reads what an earlier run stored about the upstream. Blocks.
 pub fn stored_parameters(dir: &Dir) -> DiskResult<Parameters> {
-    Ok(dir.load(FILE, FORMAT)?.unwrap_or_default())
+    Ok(dir.load(FILE, UPSTREAM)?.unwrap_or_default())
 }
 
 pub(super) async fn remember(dir: &Dir, upstream: &Upstream, new: Parameters) -> PgResult<()> {
     if upstream.set_parameters(new.clone()) {
         let dir = dir.clone();
-        blocking(move || dir.store(FILE, FORMAT, &new)).await?;
+        blocking(move || dir.store(FILE, UPSTREAM, &new)).await?;
     }
     Ok(())
 }

@@ -11,16 +11,12 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use walrelay_proto::{PgError, PgResult, Severity, SqlState};
 
+use super::stored::ALTERED;
 use super::{SETTINGS, Scope, Setting, Settings, file};
-use crate::disk::{Dir, Format, from_json};
+use crate::disk::Dir;
 
 /// The file in the data directory that `ALTER SYSTEM` writes.
 const ALTERED_FILE: &str = "settings";
-const FORMAT: Format<BTreeMap<String, String>> = Format {
-    kind: "settings",
-    read: &[from_json::<BTreeMap<String, String>, _>],
-    write: serde_json::to_vec,
-};
 
 /// Where values come from. As in PostgreSQL, each source overrides those before it.
 #[derive(Clone, Default)]
@@ -38,7 +34,7 @@ impl Sources {
         let Some(dir) = &self.data_dir else {
             return Ok(BTreeMap::new());
         };
-        Ok(dir.load(ALTERED_FILE, FORMAT)?.unwrap_or_default())
+        Ok(dir.load(ALTERED_FILE, ALTERED)?.unwrap_or_default())
     }
 
     fn read(&self) -> PgResult<Settings> {
@@ -182,7 +178,7 @@ fn store(sources: &Sources, altered: &BTreeMap<String, String>) -> PgResult<()> 
         let message = "ALTER SYSTEM needs a data directory";
         PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
     })?;
-    Ok(dir.store(ALTERED_FILE, FORMAT, altered)?)
+    Ok(dir.store(ALTERED_FILE, ALTERED, altered)?)
 }
 
 #[cfg(test)]

@@ -10,20 +10,16 @@ use std::sync::atomic::Ordering;
 
 use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId};
 
+use super::stored::RELEASED;
 use super::{HeldSlot, Invalidation, InvalidationReason, SlotKind, SlotState, Slots, refusal};
-use crate::disk::{Dir, DiskResult, Format, from_json};
+use crate::disk::{Dir, DiskResult};
 use crate::wal::Mode;
 
-const RELEASED: &str = "released";
-const FORMAT: Format<Lsn> = Format {
-    kind: "released",
-    read: &[from_json::<Lsn, _>],
-    write: serde_json::to_vec,
-};
+const NAME: &str = "released";
 
 /// The promise of [`Slots::set_released`] in a data directory. Blocks.
 pub fn stored_release(dir: &Dir) -> DiskResult<Option<Lsn>> {
-    dir.load(RELEASED, FORMAT)
+    dir.load(NAME, RELEASED)
 }
 
 /// Where a timeline was left.
@@ -145,8 +141,8 @@ impl Slots {
     /// and the one that is saved for it, or takes the promise back. Blocks.
     pub fn set_released(&self, limit: Option<Lsn>) -> DiskResult<()> {
         match limit {
-            Some(limit) => self.0.dir.store(RELEASED, FORMAT, &limit),
-            None => self.0.dir.remove(RELEASED).and_then(|()| self.0.dir.sync()),
+            Some(limit) => self.0.dir.store(NAME, RELEASED, &limit),
+            None => self.0.dir.remove(NAME).and_then(|()| self.0.dir.sync()),
         }
     }
 

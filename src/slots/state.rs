@@ -1,27 +1,24 @@
 //! What is stored of a slot.
 
-use serde::{Deserialize, Serialize};
 use walrelay_proto::{FullXid, Lsn, MAX_NAME_BYTES, Oid, PgError, PgResult, SqlState};
 
 use crate::auth::Identity;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SlotState {
     pub name: String,
-    #[serde(skip)]
     pub temporary: bool,
     pub kind: SlotKind,
     pub invalidated: Option<Invalidation>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SlotKind {
     Physical(PhysicalSlot),
     Logical(LogicalSlot),
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PhysicalSlot {
     /// `None` until WAL is reserved or acknowledged.
     pub restart: Option<Lsn>,
@@ -30,7 +27,7 @@ pub struct PhysicalSlot {
     pub catalog_xmin: Option<FullXid>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LogicalSlot {
     pub database: Oid,
     pub database_name: String,
@@ -46,15 +43,14 @@ pub struct LogicalSlot {
     pub giving: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Invalidation {
     pub reason: InvalidationReason,
     /// Whole sentences, for the consumer's error.
     pub detail: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InvalidationReason {
     /// A cap on retained WAL or change log was passed.
     WalRemoved,

@@ -2,15 +2,11 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::stored::SLOTS;
 use super::{SlotState, Slots, Stage};
-use crate::disk::{self, Dir, DiskResult, Format, from_json};
+use crate::disk::{self, Dir, DiskResult};
 
 const NAME: &str = "slots";
-const FORMAT: Format<Vec<SlotState>> = Format {
-    kind: "slots",
-    read: &[from_json::<Vec<SlotState>, _>],
-    write: serde_json::to_vec,
-};
 
 /// Numbers the saves, so that one serves all who were waiting when it began. `dirty` cannot tell
 /// them that, since other consumers' feedback keeps setting it.
@@ -36,7 +32,7 @@ impl Saves {
 
 /// The slots in a data directory. Blocks.
 pub fn stored_slots(dir: &Dir) -> DiskResult<Vec<SlotState>> {
-    Ok(dir.load(NAME, FORMAT)?.unwrap_or_default())
+    Ok(dir.load(NAME, SLOTS)?.unwrap_or_default())
 }
 
 impl Slots {
@@ -78,7 +74,7 @@ impl Slots {
             positions.push((slot.state.position(), shared.clone()));
         }
         if stored.take().is_none_or(|stored| stored != persistent) {
-            let result = self.0.dir.store(NAME, FORMAT, &persistent);
+            let result = self.0.dir.store(NAME, SLOTS, &persistent);
             result.inspect_err(|_| self.0.dirty.store(true, Ordering::Release))?;
         }
         *stored = Some(persistent);

@@ -2,22 +2,16 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
 use walrelay_proto::wal::Layout;
 use walrelay_proto::{FullXid, Lsn, TimelineId, Xid};
 
-use crate::disk::{Dir, DiskError, DiskResult, Format, from_json};
+use super::stored::CONTROL;
+use crate::disk::{Dir, DiskError, DiskResult};
 
 const NAME: &str = "control";
-const FORMAT: Format<Control> = Format {
-    kind: "control",
-    read: &[from_json::<Control, _>],
-    write: serde_json::to_vec,
-};
 
 /// Where a log's WAL comes from. It is fixed when the log is created.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     Primary,
     Relay,
@@ -58,7 +52,7 @@ impl Origin {
 }
 
 /// Where some WAL ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Tip {
     pub end: Lsn,
     /// The end of the last whole record, or where the WAL starts if it has none.
@@ -78,7 +72,7 @@ impl Tip {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Control {
     pub mode: Mode,
     pub layout: Layout,
@@ -105,7 +99,7 @@ impl Control {
     }
 
     pub fn load(dir: &Dir) -> DiskResult<Option<Control>> {
-        dir.load(NAME, FORMAT)
+        dir.load(NAME, CONTROL)
     }
 
     pub fn require(dir: &Dir) -> DiskResult<Control> {
@@ -113,7 +107,7 @@ impl Control {
     }
 
     pub fn store(&self, dir: &Dir) -> DiskResult<()> {
-        dir.store(NAME, FORMAT, self)
+        dir.store(NAME, CONTROL, self)
     }
 
     /// Where recovery starts to read: the segment in which the mark's last record starts.

@@ -7,16 +7,12 @@
 use walrelay_proto::wal::{History, Layout, PAGE_SIZE, Parser, Record, SegmentSize, WalError};
 use walrelay_proto::{Lsn, TimelineId};
 
-use crate::disk::{Dir, DiskError, DiskResult, Format, Open, OpenFile, from_json};
+use super::stored::HISTORY;
+use crate::disk::{Dir, DiskError, DiskResult, Open, OpenFile};
 
 const DIRECTORY: &str = "wal";
 /// Beside `wal/`: WAL of timelines that were left, which is never read or removed.
 const ABANDONED: &str = "abandoned";
-const HISTORY: Format<String> = Format {
-    kind: "history",
-    read: &[from_json::<String, _>],
-    write: serde_json::to_vec,
-};
 pub(super) const BLOCK_BYTES: usize = 256 * 1024;
 
 pub(super) struct Segments {
@@ -80,15 +76,12 @@ impl Segments {
     }
 
     pub fn history_file(&self, timeline: TimelineId) -> DiskResult<Option<Vec<u8>>> {
-        // One character for each byte, since the reasons in it may be in any encoding.
-        let text: Option<String> = self.dir.load(&History::file_name(timeline), HISTORY)?;
-        Ok(text.map(|text| text.chars().map(|char| char as u8).collect()))
+        self.dir.load(&History::file_name(timeline), HISTORY)
     }
 
     pub fn store_history(&self, timeline: TimelineId, content: &[u8]) -> DiskResult<()> {
-        let text: String = content.iter().copied().map(char::from).collect();
         self.dir
-            .store(&History::file_name(timeline), HISTORY, &text)
+            .store(&History::file_name(timeline), HISTORY, &content.to_vec())
     }
 
     pub fn history(&self, timeline: TimelineId) -> DiskResult<History> {

@@ -1,12 +1,10 @@
 //! What is fixed for the whole of one log, and the names of its segments.
 
-use serde::{Deserialize, Serialize};
-
 use crate::{Lsn, PgVersion, TimelineId};
 
 pub const PAGE_SIZE: u64 = 8192;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
     pub version: PgVersion,
     pub system_id: u64,
@@ -14,8 +12,7 @@ pub struct Layout {
 }
 
 /// A power of two from 1 MiB to 1 GiB.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "u64", into = "u64")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SegmentSize(u64);
 
 impl SegmentSize {
@@ -75,12 +72,6 @@ impl TryFrom<u64> for SegmentSize {
         SegmentSize::new(bytes).ok_or_else(|| {
             format!("a WAL segment size must be a power of two from 1MB to 1GB, not {bytes} bytes")
         })
-    }
-}
-
-impl From<SegmentSize> for u64 {
-    fn from(size: SegmentSize) -> u64 {
-        size.0
     }
 }
 
