@@ -1,5 +1,7 @@
 //! How publications cover a table, and what a reader of several of them gets.
 
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Generated, Relation};
@@ -58,6 +60,7 @@ impl Relation {
 
     /// Combines the named publications. `None` if none of them covers this table.
     pub fn publish(&self, names: &[Name]) -> PgResult<Option<Published<'_>>> {
+        let names: HashSet<_> = names.iter().collect();
         let covering = || {
             self.publications
                 .iter()

@@ -1,6 +1,7 @@
 //! Replication commands, in the syntax of every version from 14 on.
 
 use super::lexer::{Lexer, Token, syntax_error};
+use super::limits::{MAX_OPTIONS, check_command, check_options, too_many_options};
 use crate::{Lsn, PgError, PgResult, SqlState, TimelineId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -73,7 +74,9 @@ impl Command {
             return None;
         };
         let rule: fn(&mut Parser<'_>) -> PgResult<Command> = match keyword {
-            "BASE_BACKUP" => return Some(Ok(Command::BaseBackup(text.to_owned()))),
+            "BASE_BACKUP" => {
+                return Some(check_command(text).map(|()| Command::BaseBackup(text.to_owned())));
+            }
             "UPLOAD_MANIFEST" => |_| Ok(Command::UploadManifest),
             "IDENTIFY_SYSTEM" => |_| Ok(Command::IdentifySystem),
             "SHOW" => |p| p.setting_name().map(Command::Show),
@@ -87,7 +90,7 @@ impl Command {
         };
         let token = Token::End;
         let mut parser = Parser { lexer, token };
-        let command = parser.whole(rule);
+        let command = check_command(text).and_then(|()| parser.whole(rule));
         notices.append(&mut parser.lexer.notices);
         Some(command)
     }
@@ -108,9 +111,6 @@ impl Command {
         }
     }
 }
-
-/// Far more than any command or plugin knows.
-const MAX_OPTIONS: usize = 1000;
 
 struct Parser<'a> {
     lexer: Lexer<'a>,
@@ -208,11 +208,10 @@ impl Parser<'_> {
             options.push((name, value));
             if !self.accept(Token::Symbol(','))? {
                 self.expect(Token::Symbol(')'))?;
-                return Ok(options);
+                return check_options(&options).map(|()| options);
             }
         }
-        let message = format!("a command can have at most {MAX_OPTIONS} options");
-        Err(PgError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message))
+        Err(too_many_options())
     }
 
     /// A list, or the bare keywords that stood in for one before version 15.
@@ -221,19 +220,19 @@ impl Parser<'_> {
             return self.option_list().map(Options);
         }
         let mut options = Vec::new();
-        while options.len() < MAX_OPTIONS {
+        while options.len() <= MAX_OPTIONS {
             let (name, value) = match self.token {
                 Token::Keyword("EXPORT_SNAPSHOT") => ("snapshot", "export"),
                 Token::Keyword("NOEXPORT_SNAPSHOT") => ("snapshot", "nothing"),
                 Token::Keyword("USE_SNAPSHOT") => ("snapshot", "use"),
                 Token::Keyword("RESERVE_WAL") => ("reserve_wal", "true"),
                 Token::Keyword("TWO_PHASE") => ("two_phase", "true"),
-                _ => break,
+                _ => return Ok(Options(options)),
             };
             options.push((name.to_owned(), Some(value.to_owned())));
             self.advance()?;
         }
-        Ok(Options(options))
+        Err(too_many_options())
     }
 
     fn create_slot(&mut self) -> PgResult<Command> {

@@ -1,5 +1,6 @@
 //! pgoutput's options. Those of version 18 are accepted whatever the WAL's version.
 
+use foldhash::HashSet;
 use walrelay_proto::replication::PluginOption;
 use walrelay_proto::values::Name;
 use walrelay_proto::{PgError, PgResult, SqlState};
@@ -10,7 +11,7 @@ const MAX_PROTOCOL: u32 = 4;
 
 #[derive(Default)]
 pub struct Options {
-    /// As the reader wrote them, in UTF-8.
+    /// In the reader's order, each once, in UTF-8.
     pub publications: Vec<Name>,
     pub binary: bool,
     pub messages: bool,
@@ -41,6 +42,14 @@ fn protocol(text: &str) -> PgResult<u32> {
         .map_err(|_| invalid_option(format!("proto_version \"{text}\" out of range")))
 }
 
+fn publication_names(text: &str) -> PgResult<Vec<Name>> {
+    let mut names = Name::parse_list(text)
+        .ok_or_else(|| PgError::new(SqlState::INVALID_NAME, "invalid publication_names syntax"))?;
+    let mut seen = HashSet::default();
+    names.retain(|name| seen.insert(name.clone()));
+    Ok(names)
+}
+
 impl Options {
     pub fn parse(given: &[PluginOption]) -> PgResult<Options> {
         let mut options = Options::default();
@@ -58,11 +67,7 @@ impl Options {
             let is = |word: &str| value.is_some_and(|value| value.eq_ignore_ascii_case(word));
             match name.as_str() {
                 "proto_version" => version = Some(protocol(text()?)?),
-                "publication_names" => {
-                    options.publications = Name::parse_list(text()?).ok_or_else(|| {
-                        PgError::new(SqlState::INVALID_NAME, "invalid publication_names syntax")
-                    })?;
-                }
+                "publication_names" => options.publications = publication_names(text()?)?,
                 "binary" => options.binary = on("")?,
                 "messages" => options.messages = on("")?,
                 "two_phase" => options.two_phase = on("")?,

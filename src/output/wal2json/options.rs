@@ -1,5 +1,6 @@
 //! wal2json's options.
 
+use foldhash::HashSet;
 use walrelay_proto::relation::Relation;
 use walrelay_proto::replication::PluginOption;
 use walrelay_proto::values::{Name, OutputSettings};
@@ -38,15 +39,15 @@ pub struct Options {
     pub pretty: bool,
     pub in_chunks: bool,
     pub actions: Vec<Action>,
-    pub filter_origins: Vec<u32>,
-    filter_tables: Vec<Pattern>,
-    add_tables: Vec<Pattern>,
-    filter_prefixes: Vec<Name>,
-    add_prefixes: Vec<Name>,
+    pub filter_origins: HashSet<u32>,
+    filter_tables: HashSet<Pattern>,
+    add_tables: HashSet<Pattern>,
+    filter_prefixes: HashSet<Vec<u8>>,
+    add_prefixes: HashSet<Vec<u8>>,
 }
 
 /// A schema and a table. `None` stands for any.
-#[derive(Default)]
+#[derive(Default, PartialEq, Eq, Hash)]
 struct Pattern([Option<Name>; 2]);
 
 impl Options {
@@ -58,7 +59,7 @@ impl Options {
             types: true,
             typmod: true,
             actions: ACTIONS.map(|(_, action)| action).into(),
-            add_tables: vec![Pattern::default()],
+            add_tables: HashSet::from_iter([Pattern::default()]),
             ..Options::default()
         };
         for (name, value) in given {
@@ -76,10 +77,10 @@ impl Options {
         let bad_list = || unparsed(SqlState::INVALID_NAME, text);
         let items = || split(text).ok_or_else(bad_list);
         let encode = |text: &str| settings.to_server(text.as_bytes());
-        let names = || {
+        let prefixes = || {
             items()?
                 .into_iter()
-                .map(encode)
+                .map(|item| Ok(encode(item)?.to_vec()))
                 .collect::<PgResult<Vec<_>>>()
         };
         let pattern = |item| -> PgResult<Pattern> {
@@ -92,7 +93,7 @@ impl Options {
             items()?
                 .into_iter()
                 .map(pattern)
-                .collect::<PgResult<Vec<_>>>()
+                .collect::<PgResult<HashSet<_>>>()
         };
         let on = || flag(name, value);
         match name {
@@ -128,7 +129,10 @@ impl Options {
                     let action = known.map(|(_, action)| *action);
                     action.ok_or_else(|| unparsed(SqlState::INVALID_PARAMETER_VALUE, item))
                 };
-                self.actions = items()?.into_iter().map(action).collect::<PgResult<_>>()?;
+                let listed: Vec<_> = items()?.into_iter().map(action).collect::<PgResult<_>>()?;
+                // Each only once, since every row is looked up here.
+                self.actions = ACTIONS.map(|(_, action)| action).into();
+                self.actions.retain(|action| listed.contains(action));
             }
             "filter-origins" => {
                 let ids = items()?
@@ -139,8 +143,8 @@ impl Options {
             }
             "filter-tables" => self.filter_tables.extend(patterns()?),
             "add-tables" => self.add_tables = patterns()?,
-            "filter-msg-prefixes" => self.filter_prefixes.extend(names()?),
-            "add-msg-prefixes" => self.add_prefixes.extend(names()?),
+            "filter-msg-prefixes" => self.filter_prefixes.extend(prefixes()?),
+            "add-msg-prefixes" => self.add_prefixes.extend(prefixes()?),
             "format-version" => {
                 let format = value.map_or(Ok(NEWEST_FORMAT), |text| text.trim().parse());
                 let format = format.map_err(|_| unparsed(SqlState::INVALID_PARAMETER_VALUE, text));
@@ -152,18 +156,16 @@ impl Options {
     }
 
     pub fn selects(&self, relation: &Relation) -> bool {
-        let matches = |Pattern([schema, table]): &Pattern| {
-            schema
-                .as_ref()
-                .is_none_or(|schema| *schema == relation.namespace)
-                && table.as_ref().is_none_or(|table| *table == relation.name)
-        };
-        self.add_tables.iter().any(matches) && !self.filter_tables.iter().any(matches)
+        let (schema, table) = (Some(&relation.namespace), Some(&relation.name));
+        let matching = [[schema, table], [schema, None], [None, table], [None, None]]
+            .map(|parts| Pattern(parts.map(Option::<&Name>::cloned)));
+        let is_in = |list: &HashSet<Pattern>| matching.iter().any(|pattern| list.contains(pattern));
+        is_in(&self.add_tables) && !is_in(&self.filter_tables)
     }
 
     pub fn selects_prefix(&self, prefix: &[u8]) -> bool {
-        let is_in = |names: &[Name]| names.iter().any(|name| **name == *prefix);
-        !is_in(&self.filter_prefixes) && (self.add_prefixes.is_empty() || is_in(&self.add_prefixes))
+        !self.filter_prefixes.contains(prefix)
+            && (self.add_prefixes.is_empty() || self.add_prefixes.contains(prefix))
     }
 }
 

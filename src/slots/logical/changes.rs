@@ -1,7 +1,7 @@
 //! `pg_logical_slot_get_changes` and its kin.
 
 use bytes::Bytes;
-use walrelay_proto::replication::PluginOption;
+use walrelay_proto::replication::{PluginOption, check_options};
 use walrelay_proto::{Lsn, PgError, PgResult, SqlState, Xid};
 
 use super::{Consumer, Delivered, Logical, Reading, require_database};
@@ -40,6 +40,7 @@ impl Logical {
         session: &SessionSettings,
     ) -> PgResult<Changes> {
         let database = require_database(backend.client.database.as_deref())?;
+        check_options(&request.options)?;
         // A missing slot is reported before the upstream is asked anything.
         drop(self.acquire(&request.slot, Some(database), backend.pid)?);
         let (_, end) = self.present(database).await?;
