@@ -5,6 +5,8 @@
 //! one row commit in order. Two conditions make that sound: whoever wrote before the redo pointer
 //! had ended when the rows were read, and the replay has passed the position after the reading.
 
+mod images;
+
 use std::borrow::Cow;
 use std::time::Duration;
 
@@ -17,6 +19,7 @@ use super::missing;
 use super::rows::{Attribute, Row, Table, TupleLayout};
 use super::store::{Base, Facts};
 use crate::backend::ConnectionKind;
+use crate::disk;
 use crate::pgclient::{Client, LinkState, Upstream, field};
 use crate::wal::{Holder, Log, Pin};
 
@@ -24,12 +27,16 @@ use crate::wal::{Holder, Log, Pin};
 const ATTEMPTS: usize = 10;
 const LONGEST_POLL: Duration = Duration::from_millis(500);
 
-/// Names arrive as they are stored, values survive a round trip, waiting is not cut short, and
-/// no commit waits for a standby.
-const SESSION: &str = "SET client_encoding = 'SQL_ASCII'; SET extra_float_digits = 3; \
-    SET datestyle = 'ISO'; SET statement_timeout = 0; SET lock_timeout = 0; \
-    SET idle_session_timeout = 0; SET synchronous_commit = local; \
-    SET default_transaction_isolation = 'read committed'";
+/// What reading catalogs needs besides the settings of [`Upstream::connect`], whatever the role and
+/// the database have set. Above all, a column's default is printed and parsed again, and must come
+/// out the same. Settings that a server lacks are left out.
+const SESSION: &str = "SELECT set_config(name, value, false) FROM pg_settings JOIN (VALUES
+        ('array_nulls', 'on'), ('bytea_output', 'hex'), ('DateStyle', 'ISO, YMD'),
+        ('extra_float_digits', '3'), ('IntervalStyle', 'postgres'), ('lc_monetary', 'C'),
+        ('quote_all_identifiers', 'off'), ('xmloption', 'content'),
+        ('exit_on_error', 'off'),
+        ('synchronous_commit', 'local'), ('transaction_timeout', '0')
+    ) AS own (name, value) USING (name)";
 
 /// What a database's catalog history starts from.
 pub struct Seed {
@@ -46,9 +53,12 @@ pub struct Seed {
 /// Waits as long as the upstream's oldest writing transaction lasts. Drop it to cancel.
 pub async fn bootstrap(upstream: &Upstream, database: &str, log: &Log) -> PgResult<Seed> {
     let mut client = connect(upstream, database).await?;
+    let mut unusable = None;
     for _ in 0..ATTEMPTS {
-        if let Some(seed) = attempt(&mut client, upstream, log).await? {
-            return Ok(seed);
+        match attempt(&mut client, upstream, log, unusable).await? {
+            Attempt::Read(seed) => return Ok(*seed),
+            Attempt::Spoilt => {}
+            Attempt::LacksImages { redo } => unusable = Some(redo),
         }
     }
     let message =
@@ -82,8 +92,23 @@ pub async fn connect(upstream: &Upstream, database: &str) -> PgResult<Client> {
     Ok(client)
 }
 
-async fn attempt(client: &mut Client, upstream: &Upstream, log: &Log) -> PgResult<Option<Seed>> {
-    let pin = pin_redo_pointer(client, log).await?;
+enum Attempt {
+    Read(Box<Seed>),
+    Spoilt,
+    /// Since this redo pointer, a catalog was changed while `full_page_writes` was off.
+    LacksImages {
+        redo: Lsn,
+    },
+}
+
+/// Starts from a checkpoint whose redo pointer is past `unusable`.
+async fn attempt(
+    client: &mut Client,
+    upstream: &Upstream,
+    log: &Log,
+    unusable: Option<Lsn>,
+) -> PgResult<Attempt> {
+    let (pin, checkpoint) = pin_redo_pointer(client, log, unusable).await?;
     let files = catalog_files(client).await?;
     let sql = "SELECT oid, pg_current_wal_insert_lsn(), \
                ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int8 \
@@ -95,11 +120,18 @@ async fn attempt(client: &mut Client, upstream: &Upstream, log: &Log) -> PgResul
     await_writers(client).await?;
     let mut history = read_rows(client).await?;
     if catalog_files(client).await? != files {
-        return Ok(None);
+        return Ok(Attempt::Spoilt);
     }
     let lsn = flushed_position(client).await?;
     if !await_log(client, upstream, log, timeline, lsn).await? {
-        return Ok(None);
+        return Ok(Attempt::Spoilt);
+    }
+    if !checkpoint.full_page_writes {
+        let (log, redo) = (log.clone(), checkpoint.redo);
+        let files: Vec<_> = files.iter().map(|(file, _)| *file).collect();
+        if !disk::blocking(move || images::are_complete(&log, redo..lsn, database, &files)).await? {
+            return Ok(Attempt::LacksImages { redo });
+        }
     }
 
     files
@@ -120,13 +152,13 @@ async fn attempt(client: &mut Client, upstream: &Upstream, log: &Log) -> PgResul
         until: Lsn::INVALID,
         steps: history.into_steps(),
     };
-    Ok(Some(Seed {
+    Ok(Attempt::Read(Box::new(Seed {
         database,
         redo: pin.lsn(),
         lsn,
         pin,
         base,
-    }))
+    })))
 }
 
 /// Pauses between polls, briefly at first.
@@ -143,16 +175,27 @@ impl Backoff {
     }
 }
 
-/// The redo pointer of the upstream's latest checkpoint, and its settings that rule out decoding.
-pub async fn read_settings(client: &mut Client) -> PgResult<(Lsn, Vec<PgError>)> {
+/// The upstream's latest checkpoint.
+pub struct LastCheckpoint {
+    redo: Lsn,
+    /// As it was when the checkpoint began.
+    full_page_writes: bool,
+}
+
+/// The upstream's latest checkpoint, and its present settings that rule out decoding.
+pub async fn read_settings(client: &mut Client) -> PgResult<(LastCheckpoint, Vec<PgError>)> {
     let sql = "SELECT redo_lsn, current_setting('wal_level') = 'logical', \
-               (full_page_writes AND current_setting('full_page_writes')::bool) \
+               current_setting('full_page_writes')::bool, full_page_writes \
                FROM pg_control_checkpoint()";
     let row = client.query_one(sql).await?;
+    let checkpoint = LastCheckpoint {
+        redo: field(&row, 0)?,
+        full_page_writes: field::<char>(&row, 3)? == 't',
+    };
     let mut faults = Vec::new();
     faults.extend((field::<char>(&row, 1)? != 't').then(checks::wal_level));
     faults.extend((field::<char>(&row, 2)? != 't').then(checks::full_page_writes));
-    Ok((field(&row, 0)?, faults))
+    Ok((checkpoint, faults))
 }
 
 /// The tables of the database as they are now, without following them.
@@ -161,25 +204,33 @@ pub async fn read_tables(client: &mut Client) -> PgResult<Vec<Relation>> {
     Ok(checks::decoded_tables(history.view(Xid::INVALID)).collect())
 }
 
-/// Checks the upstream's settings, and pins its latest checkpoint's redo pointer.
-async fn pin_redo_pointer(client: &mut Client, log: &Log) -> PgResult<Pin> {
+/// Checks the upstream's settings, and pins its latest checkpoint's redo pointer. Waits for another
+/// checkpoint if that one is `unusable`, or its WAL is gone.
+async fn pin_redo_pointer(
+    client: &mut Client,
+    log: &Log,
+    unusable: Option<Lsn>,
+) -> PgResult<(Pin, LastCheckpoint)> {
     let pin = log.pin_at_least(Lsn::INVALID, Holder::Decoder);
     let (mut backoff, mut logged) = (Backoff::new(), false);
     loop {
-        let (redo, faults) = read_settings(client).await?;
+        let (checkpoint, faults) = read_settings(client).await?;
         if let Some(fault) = faults.into_iter().next() {
             return Err(fault);
         }
-        if redo >= pin.lsn() {
+        let redo = checkpoint.redo;
+        let reason = if redo < pin.lsn() {
+            "the relay lacks the WAL since its last one; run CHECKPOINT there, or raise the \
+             relay's max_wal_size"
+        } else if unusable == Some(redo) {
+            "a catalog was changed since its last one while full_page_writes was off; run \
+             CHECKPOINT there"
+        } else {
             pin.advance(redo);
-            return Ok(pin);
-        }
+            return Ok((pin, checkpoint));
+        };
         if !std::mem::replace(&mut logged, true) {
-            tracing::warn!(
-                %redo,
-                "a new slot waits for the upstream's next checkpoint, because the relay lacks the \
-                 WAL since its last one; run CHECKPOINT there, or raise the relay's max_wal_size"
-            );
+            tracing::warn!(%redo, "a new slot waits for the upstream's next checkpoint, because {reason}");
         }
         backoff.pause().await;
     }

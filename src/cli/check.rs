@@ -192,9 +192,10 @@ async fn snapshots(upstream: &Upstream, database: &str) -> PgResult<(String, Vec
 }
 
 async fn tables(client: &mut Client) -> PgResult<(String, Vec<PgError>)> {
+    // The session has its own `lc_monetary`. A reader would get the one that it started with.
     let sql = "SELECT current_setting('server_version_num')::int / 10000,
-                      current_setting('server_encoding'), current_setting('TimeZone'),
-                      current_setting('lc_monetary')";
+                      current_setting('server_encoding'), current_setting('TimeZone'), reset_val
+               FROM pg_settings WHERE name = 'lc_monetary'";
     let row = client.query_one(sql).await?;
     let version: PgVersion = field(&row, 0)?;
     let mut settings =

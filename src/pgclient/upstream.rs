@@ -15,6 +15,21 @@ use super::conninfo::{Conninfo, Host, Target};
 use crate::auth::{Identity, Mode};
 use crate::backend::ConnectionKind;
 
+/// What the relay's own sessions set at login, over any setting of the role or the database. A
+/// `SET` would come too late, since it runs under those.
+const OWN_SETTINGS: [(&str, &str); 7] = [
+    // A database's owner can put functions on its path that shadow the built-in ones.
+    ("search_path", ""),
+    // Names arrive as they are stored.
+    ("client_encoding", "SQL_ASCII"),
+    // A serializable reader can be made to wait or to fail.
+    ("default_transaction_isolation", "read committed"),
+    ("statement_timeout", "0"),
+    ("lock_timeout", "0"),
+    ("idle_session_timeout", "0"),
+    ("idle_in_transaction_session_timeout", "0"),
+];
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LinkState {
     /// Not connected, and trying.
@@ -168,22 +183,22 @@ impl Upstream {
         std::mem::replace(&mut *known, parameters) != *known
     }
 
-    /// Connects as the relay, with an empty `search_path`, to the host that it follows.
+    /// Connects as the relay, with [`OWN_SETTINGS`], to the host that it follows.
     /// `database` is ignored for a physical connection.
     pub async fn connect(&self, database: &str, kind: ConnectionKind) -> PgResult<Client> {
-        self.open(&own_options(database, kind)).await
+        self.open(&self.own_options(database, kind)).await
     }
 
     /// Connects as the relay with the database's own `search_path`, in order to read it.
     pub async fn connect_unchanged(&self, database: &str) -> PgResult<Client> {
-        let mut options = own_options(database, ConnectionKind::Sql);
-        options.parameters.clear();
+        let mut options = self.own_options(database, ConnectionKind::Sql);
+        options.parameters.retain(|(name, _)| name != "search_path");
         self.open(&options).await
     }
 
     /// Like [`Upstream::connect`], but to the primary if the followed host is a standby.
     pub async fn connect_primary(&self, database: &str, kind: ConnectionKind) -> PgResult<Client> {
-        self.open_primary(&own_options(database, kind)).await
+        self.open_primary(&self.own_options(database, kind)).await
     }
 
     /// Connects as a client's own role. The relay's credentials serve only the relay's role; any
@@ -234,6 +249,21 @@ impl Upstream {
             }
             error
         })
+    }
+
+    fn own_options(&self, database: &str, kind: ConnectionKind) -> ConnectOptions {
+        let mut settings = OWN_SETTINGS.to_vec();
+        // Older servers refuse a login that names it.
+        let version = self.parameter("server_version_num");
+        if version.and_then(|number| number.parse().ok()) >= Some(170_000) {
+            settings.push(("transaction_timeout", "0"));
+        }
+        let owned = |(name, value): (&str, &str)| (name.to_owned(), value.to_owned());
+        ConnectOptions {
+            database: Some(database.to_owned()),
+            parameters: settings.into_iter().map(owned).collect(),
+            ..ConnectOptions::new(kind)
+        }
     }
 
     /// The host to use, where there is a choice. Only the receiver can tell a deposed primary from
@@ -302,14 +332,5 @@ impl Upstream {
         let mut client =
             Client::connect_among(self.conninfo(), hosts, Target::Primary, &options).await?;
         field(&client.query_one("IDENTIFY_SYSTEM").await?, 1).map(TimelineId)
-    }
-}
-
-/// A database's owner can put functions on its `search_path` that shadow the built-in ones.
-fn own_options(database: &str, kind: ConnectionKind) -> ConnectOptions {
-    ConnectOptions {
-        database: Some(database.to_owned()),
-        parameters: vec![("search_path".into(), String::new())],
-        ..ConnectOptions::new(kind)
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use walrelay_proto::replication::SnapshotAction;
-use walrelay_proto::{Lsn, PgError, PgResult, PgVersion, Severity, SqlState, TimelineId};
+use walrelay_proto::{Lsn, PgError, PgResult, Severity, SqlState, TimelineId};
 
 use crate::backend::{Backend, ConnectionKind};
 use crate::node::Node;
@@ -89,7 +89,7 @@ pub(super) async fn create(
         Some(client) => cut.import(client).await.map(|()| None)?,
         None => Some(
             backend
-                .interruptible(cut.export(node, upstream, &database))
+                .interruptible(cut.export(upstream, &database))
                 .await?,
         ),
     };
@@ -175,17 +175,13 @@ impl Cut {
     }
 
     /// The same snapshot, held by a connection that pins no WAL and takes no WAL sender.
-    async fn export(&self, node: &Node, upstream: &Upstream, database: &str) -> PgResult<Exported> {
+    async fn export(&self, upstream: &Upstream, database: &str) -> PgResult<Exported> {
         let mut holder = upstream
             .connect_primary(database, ConnectionKind::Sql)
             .await
             .map_err(from_upstream)?;
-        let mut begin = "SET idle_in_transaction_session_timeout = 0;".to_owned();
-        if node.log.layout().version >= PgVersion::V17 {
-            begin.push_str("SET transaction_timeout = 0;");
-        }
-        begin.push_str("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY");
-        holder.query(&begin).await.map_err(from_upstream)?;
+        let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
+        holder.query(begin).await.map_err(from_upstream)?;
         self.import(&mut holder).await?;
         let row = holder
             .query_one("SELECT pg_catalog.pg_export_snapshot()")
