@@ -179,9 +179,10 @@ async fn open(
         return Err(error.into());
     }
     log.start().context("could not start the WAL writer")?;
+    let syncrep = SyncRep::start(settings.clone(), stats.clone());
     Ok(Arc::new(Node {
-        logical: Logical::start(slots.clone(), source.clone())?,
-        syncrep: SyncRep::start(settings.clone(), stats.clone()),
+        logical: Logical::start(slots.clone(), source.clone(), syncrep.subscribe_quorum())?,
+        syncrep,
         phase: watch::Sender::new(Phase::Running),
         started: SystemTime::now().into(),
         snapshot_turns: Arc::new(Semaphore::new(CONCURRENT_SNAPSHOTS)),

@@ -108,6 +108,10 @@ impl Transactions {
         *self = Transactions::new(self.spills.clone());
     }
 
+    pub fn is_open(&self, top: Xid) -> bool {
+        self.open.contains_key(&top)
+    }
+
     /// Where the oldest one began.
     pub fn oldest(&self) -> Option<Lsn> {
         self.open.values().map(|open| open.first).min()

@@ -7,6 +7,7 @@ mod changes;
 mod consumer;
 mod create;
 mod keeper;
+mod visibility;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,6 +26,7 @@ use crate::catalog::{Databases, Defaults};
 use crate::decode::Decoder;
 use crate::output::Renderings;
 use crate::pgclient::{Upstream, field};
+use crate::syncrep::Quorum;
 use crate::wal::Primary;
 
 /// How long a command on a relay waits to see all that the upstream had when it began.
@@ -57,13 +59,21 @@ struct Shared {
     /// Databases get their first slots in turn. Each waits for the same transactions anyway.
     capturing: Arc<tokio::sync::Mutex<()>>,
     asking: Semaphore,
+    /// Turns for new slots that wait for commits upstream. They can take long, unlike `asking`.
+    checking: Semaphore,
+    /// Of the relay's own synchronous standbys.
+    quorum: watch::Receiver<Quorum>,
     /// Changes at most once a second, while the decoder's position moves.
     tick: watch::Sender<()>,
 }
 
 impl Logical {
     /// Starts the decoder, and the task that tells it what the slots need. Blocks.
-    pub fn start(slots: Slots, source: Source) -> PgResult<Logical> {
+    pub fn start(
+        slots: Slots,
+        source: Source,
+        quorum: watch::Receiver<Quorum>,
+    ) -> PgResult<Logical> {
         let super::Shared {
             dir,
             log,
@@ -81,6 +91,8 @@ impl Logical {
             renderings: Renderings::new(stats.clone()),
             capturing: Arc::default(),
             asking: Semaphore::new(MAX_QUESTIONS),
+            checking: Semaphore::new(MAX_QUESTIONS),
+            quorum,
             tick: watch::Sender::new(()),
             slots,
             source,

@@ -7,6 +7,7 @@ mod limits;
 mod mixes;
 mod names;
 mod seeding;
+mod visibility;
 mod wraparound;
 
 use walrelay_integration::differential::{Rig, Transcript};

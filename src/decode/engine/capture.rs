@@ -2,9 +2,9 @@
 //!
 //! Each change is durable before its call returns, so no slot outlives its database's change log.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use walrelay_proto::values::Encoding;
-use walrelay_proto::{Lsn, Oid, PgResult};
+use walrelay_proto::{Lsn, Oid, PgResult, Xid};
 
 use super::Engine;
 use crate::changelog::Writer;
@@ -97,6 +97,14 @@ impl Engine {
             self.reassembly.coverage_changed = true;
         }
         self.checkpoint()
+    }
+
+    /// Those of these top-level transactions that have either ended before the decoder's position,
+    /// or logged nothing before it.
+    pub fn not_open(&mut self, mut xids: HashSet<Xid>) -> PgResult<HashSet<Xid>> {
+        self.finish_replay()?;
+        xids.retain(|&xid| !self.reassembly.transactions.is_open(xid));
+        Ok(xids)
     }
 
     /// Keeps each database's changes from the position given, and drops the other databases.

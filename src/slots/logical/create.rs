@@ -1,7 +1,8 @@
 //! Creating and copying logical slots.
 //!
 //! A database's first slot starts its decoding, and so has to wait for the transactions that are
-//! running, whose beginnings the decoder has not seen. Later slots start at once.
+//! running, whose beginnings the decoder has not seen. A later slot waits only for the commits
+//! before its position that are not visible yet: see [`super::visibility`].
 
 use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
 
@@ -33,6 +34,7 @@ pub struct Pending {
     logical: Logical,
     slot: HeldSlot,
     database: Oid,
+    database_name: String,
     /// Every transaction that commits from here on is kept for it.
     earliest: Lsn,
     /// The one that `earliest` is on.
@@ -82,6 +84,7 @@ impl Logical {
             logical: self.clone(),
             slot,
             database,
+            database_name: new.database,
             earliest: from.max(self.0.slots.0.log.flushed().record_end),
             timeline,
         })
@@ -246,11 +249,21 @@ impl Logical {
             self.await_switch().await;
             decoder.reach(end.min(position)).await
         };
-        let mut view = decoder.view();
+        self.unless_forked(timeline, position, reached).await
+    }
+
+    /// Gives `wait` up once a failover has abandoned `position` of `timeline`.
+    async fn unless_forked<T>(
+        &self,
+        timeline: TimelineId,
+        position: Lsn,
+        wait: impl Future<Output = PgResult<T>>,
+    ) -> PgResult<T> {
+        let mut view = self.0.decoder.view();
         tokio::select! {
             biased;
-            _ = view.wait_for(|_| slots.passes_fence(timeline, position)) => Err(forked()),
-            reached = reached => reached,
+            _ = view.wait_for(|_| self.0.slots.passes_fence(timeline, position)) => Err(forked()),
+            outcome = wait => outcome,
         }
     }
 
@@ -283,13 +296,20 @@ impl Pending {
             logical,
             slot,
             database,
+            database_name,
             ..
         } = self;
         logical.decoded(timeline, position).await?;
+        let mut unchecked = None;
+        if let Source::Relay(upstream) = &logical.0.source {
+            let visible = logical.await_visible(upstream, (database, &database_name), position);
+            unchecked = logical.unless_forked(timeline, position, visible).await?;
+        }
         let decoder = &logical.0.decoder;
         let inspect =
             decoder.call(move |engine| Ok((engine.coverage(database), engine.warnings(database))));
-        let (coverage, warnings) = inspect.await?;
+        let (coverage, mut warnings) = inspect.await?;
+        warnings.extend(unchecked);
         let from = coverage
             .and_then(|coverage| coverage.open_from())
             .ok_or_else(interrupted)?;
