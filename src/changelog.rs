@@ -11,6 +11,7 @@
 mod body;
 mod entry;
 mod frame;
+mod holes;
 mod reader;
 mod segment;
 #[cfg(test)]
@@ -31,6 +32,7 @@ pub use entry::{
     Action, Change, ChangeKind, Definition, DefinitionId, Entry, EntryKind, Origin, Prepared, Row,
     Stamp, Stop, Toasted, Use,
 };
+pub use holes::{Bounds, Hole, holes};
 pub use reader::{Found, Io, Place, READ_BYTES, ReadError, ReadResult, Reader, Reads};
 pub use verify::verify;
 pub use writer::{Mark, Unsynced, Writer};

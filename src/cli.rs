@@ -2,6 +2,7 @@
 //!
 //! The exit status is 0 for success, 1 for failure and 2 for a wrong command line.
 
+mod accept_loss;
 mod adopt;
 mod banner;
 mod check;
@@ -46,6 +47,8 @@ enum Command {
     User(user::Command),
     /// Check the files of a stopped server
     Verify(verify::Verify),
+    /// Let a stopped server start again without the files that it has lost
+    AcceptLoss(accept_loss::AcceptLoss),
     /// Print a script that completes walrelay's arguments in a shell
     Completions {
         /// The shell to print it for
@@ -63,6 +66,7 @@ pub fn main() -> ExitCode {
         Command::Slots(slots) => connect::block_on(slots.run()),
         Command::User(command) => connect::block_on(user::run(command)),
         Command::Verify(verify) => verify.run(),
+        Command::AcceptLoss(accept) => accept.run(),
         Command::Completions { shell } => completions(shell),
     };
     result.map_or_else(|error| failure(&error), |()| ExitCode::SUCCESS)

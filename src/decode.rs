@@ -9,6 +9,7 @@
 mod database;
 mod definitions;
 mod engine;
+mod inventory;
 mod pace;
 mod reassembly;
 mod rewind;
@@ -30,8 +31,9 @@ use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
 
 pub use database::Captured;
 pub use engine::{Engine, Step};
+pub use inventory::{decoded, ensure_log_directory, ensure_stored, has_change_logs, holes, verify};
 pub use seeded::Seeded;
-pub use state::{Coverage, verify};
+pub use state::{Coverage, DIRECTORY, STATE_FILE};
 
 use crate::disk::Dir;
 use crate::settings::SharedSettings;

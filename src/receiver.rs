@@ -20,7 +20,7 @@ mod stream;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-pub use bootstrap::{create, probe, stored_parameters};
+pub use bootstrap::{UPSTREAM_FILE, create, ensure_stored, probe, stored_parameters};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use walrelay_proto::{Lsn, PgResult, SqlState, TimelineId};
@@ -31,7 +31,7 @@ use self::holdback::Holdback;
 use self::pace::Backoff;
 use self::plan::Obstacle;
 use self::source::Source;
-use crate::disk::blocking;
+use crate::disk::{DiskError, blocking};
 use crate::node::Node;
 use crate::pgclient::{LinkState, Upstream};
 use crate::stats::Positions;
@@ -190,11 +190,11 @@ impl Receiver {
         let recent = newest.saturating_sub(16)..newest;
         for timeline in ancestors.chain(recent).filter(|&n| n > 1).map(TimelineId) {
             let (reading, writing) = (log.clone(), log.clone());
-            if blocking(move || reading.history_file(timeline))
-                .await?
-                .is_none()
-                && let Some(content) = source.history_file(timeline).await?
-            {
+            let is_stored = match blocking(move || reading.history_file(timeline)).await {
+                Err(DiskError::Damaged { .. }) => false,
+                stored => stored?.is_some(),
+            };
+            if !is_stored && let Some(content) = source.history_file(timeline).await? {
                 blocking(move || writing.store_history_file(timeline, &content)).await?;
             }
         }

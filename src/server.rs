@@ -7,6 +7,7 @@
 mod connection;
 mod data_dir;
 mod http;
+pub mod inventory;
 mod listener;
 mod login;
 mod metrics;
@@ -159,7 +160,9 @@ async fn open(
     upstream: Option<Upstream>,
 ) -> anyhow::Result<Arc<Node>> {
     let (stats, backends) = (Stats::default(), Backends::default());
+    inventory::check(&dir)?;
     let log = Log::open(&dir, settings.clone(), stats.clone())?;
+    inventory::complete(&dir, &log)?;
     let slots = Slots::open(
         &dir,
         log.clone(),

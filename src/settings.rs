@@ -18,7 +18,7 @@ mod units;
 pub use file::read_text;
 pub use kinds::{LogFormat, LogLevel, SynchronousCommit, parse_bool};
 pub use session::{Savepoint, ServerFacts, SessionSettings};
-pub use shared::{SharedSettings, Sources};
+pub use shared::{ALTERED_FILE, SharedSettings, Sources, ensure_stored};
 pub use standby_names::{Method, StandbyNames};
 pub use table::{SETTINGS, Settings};
 use walrelay_proto::{PgError, PgResult, SqlState};

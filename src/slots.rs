@@ -19,12 +19,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
-pub use given::stored_release;
+pub use given::{RELEASED_FILE, stored_release};
 pub use held::HeldSlot;
 use parking_lot::{Mutex, RwLock};
 pub use retention::{Retention, WalStatus};
 pub use state::{Invalidation, InvalidationReason, LogicalSlot, PhysicalSlot, SlotKind, SlotState};
-pub use store::stored_slots;
+pub use store::{SLOTS_FILE, ensure_stored, store_slots, stored_slots};
 use tokio::sync::{Notify, watch};
 use walrelay_proto::{Lsn, PgError, PgResult, SqlState, Timestamp};
 

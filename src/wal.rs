@@ -13,6 +13,7 @@ mod control;
 mod fork;
 mod ingest;
 mod interest;
+mod inventory;
 mod keeper;
 mod pacing;
 mod primary;
@@ -35,12 +36,13 @@ use std::thread::{self, JoinHandle};
 pub use control::{Mode, Origin};
 pub use ingest::Ingest;
 pub use interest::{Hurry, Interest};
+pub use inventory::{give_up_file, give_up_segment, lost_segment, state_files};
 use parking_lot::{Condvar, Mutex};
 pub use primary::{Primary, Running};
 pub use reader::{Chunk, LogReader};
 pub use retention::{Holder, Pin};
 use tokio::sync::{Notify, watch};
-pub use verify::{Verified, verify};
+pub use verify::{Verified, verify, verify_older_histories};
 use walrelay_proto::wal::{History, Layout, Parser};
 use walrelay_proto::{Lsn, TimelineId};
 pub use writer::FlushError;
@@ -183,7 +185,11 @@ impl Log {
                 .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         }
         let flushed = self.flush_now().map_err(FlushError::into_inner);
-        self.record_mark().and(flushed)
+        self.record_mark().and(flushed)?;
+        // The segment that was prepared is known to be empty, so losing it loses nothing.
+        let mut prepared = self.0.prepared.lock();
+        *prepared = keeper::Prepared::default();
+        self.update_control(Control::end_segments_at_mark)
     }
 
     pub fn mode(&self) -> Mode {

@@ -11,7 +11,6 @@ use walrelay_proto::{Oid, PgError, PgResult, SqlState};
 use self::stored::DATABASES;
 use crate::disk::{Dir, DiskResult};
 
-const NAME: &str = "databases";
 /// The identifier that PostgreSQL gives `postgres`.
 const POSTGRES: Oid = Oid(5);
 const ADMIN: Oid = Oid(6);
@@ -36,17 +35,33 @@ struct List {
     next: Oid,
 }
 
+impl Default for List {
+    fn default() -> List {
+        let oids = [("postgres", POSTGRES), (ADMIN_DATABASE, ADMIN)];
+        List {
+            oids: oids.map(|(name, oid)| (name.to_owned(), oid)).into(),
+            next: Oid::FIRST_USER,
+        }
+    }
+}
+
 impl Databases {
+    pub const FILE: &str = "databases";
+
+    /// Makes the file exist durably. A new one also lists the databases that are `in_use`, so that
+    /// their identifiers go to no other. Blocks.
+    pub fn ensure_stored(dir: &Dir, in_use: impl Iterator<Item = (String, Oid)>) -> DiskResult<()> {
+        let mut list = List::default();
+        for (name, oid) in in_use {
+            list.next = list.next.max(Oid(oid.0.saturating_add(1)));
+            list.oids.insert(name, oid);
+        }
+        dir.ensure(Self::FILE, DATABASES, &list)
+    }
+
     /// Blocks.
     pub fn open(dir: &Dir) -> DiskResult<Databases> {
-        let list = dir.load(NAME, DATABASES)?.unwrap_or_else(|| List {
-            oids: [
-                ("postgres".to_owned(), POSTGRES),
-                (ADMIN_DATABASE.to_owned(), ADMIN),
-            ]
-            .into(),
-            next: Oid::FIRST_USER,
-        });
+        let list = dir.load(Self::FILE, DATABASES)?.unwrap_or_default();
         Ok(Databases(Arc::new(Shared {
             dir: dir.clone(),
             changing: Mutex::default(),
@@ -105,7 +120,7 @@ impl Databases {
         let _turn = self.0.changing.lock();
         let mut list = self.0.list.read().clone();
         let oid = change(&mut list)?;
-        self.0.dir.store(NAME, DATABASES, &list)?;
+        self.0.dir.store(Self::FILE, DATABASES, &list)?;
         *self.0.list.write() = list;
         Ok(oid)
     }

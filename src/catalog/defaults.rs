@@ -1,6 +1,8 @@
 //! The settings that shape values' text, as the upstream would give them to a new session.
 //!
-//! They are asked for whenever a reader starts, and stored for when the upstream is down.
+//! They are asked for whenever a reader starts, and stored for when the upstream is down. The files
+//! are only a cache: one that cannot be read or written stops no reader while the upstream answers.
+//! Without either, a reader is refused, since guessed settings would change its values' text.
 
 mod stored;
 
@@ -13,7 +15,7 @@ use walrelay_proto::values::OutputSettings;
 use walrelay_proto::{PgError, PgResult, SqlState};
 
 use self::stored::DEFAULTS;
-use crate::disk::{self, Dir, DiskResult};
+use crate::disk::{self, Dir, DiskError, DiskResult};
 use crate::pgclient::{Upstream, field};
 
 const DIRECTORY: &str = "defaults";
@@ -63,10 +65,14 @@ pub struct Defaults {
     databases: Arc<parking_lot::Mutex<HashMap<String, Arc<tokio::sync::Mutex<Answer>>>>>,
 }
 
+fn file_name(database: &str) -> String {
+    database.bytes().map(|byte| format!("{byte:02x}")).collect()
+}
+
 impl Defaults {
     /// Reads every database's stored settings in the data directory. Blocks.
     pub fn verify(dir: &Dir) -> DiskResult<()> {
-        if !dir.list()?.iter().any(|name| name == DIRECTORY) {
+        if !dir.has(DIRECTORY)? {
             return Ok(());
         }
         let dir = dir.sub(DIRECTORY);
@@ -75,6 +81,11 @@ impl Defaults {
             .into_iter()
             .filter(|name| !name.ends_with(".tmp"));
         names.try_for_each(|name| dir.load(&name, DEFAULTS).map(drop))
+    }
+
+    /// The path of a database's stored settings in the data directory.
+    pub fn path(database: &str) -> String {
+        format!("{DIRECTORY}/{}", file_name(database))
     }
 
     /// `dir` is the data directory.
@@ -99,8 +110,9 @@ impl Defaults {
         let settings = match &mut *answer {
             Some((began, settings)) if *began >= asked => settings,
             stale => {
-                let fresh = (Instant::now(), self.refresh(database).await?);
-                &stale.insert(fresh).1
+                let (began, known) = (Instant::now(), stale.clone().map(|(_, known)| known));
+                let fresh = self.refresh(database, known).await?;
+                &stale.insert((began, fresh)).1
             }
         };
         let own = settings
@@ -119,25 +131,47 @@ impl Defaults {
         }
     }
 
-    async fn refresh(&self, database: &str) -> PgResult<Vec<Setting>> {
-        let name: String = database.bytes().map(|byte| format!("{byte:02x}")).collect();
-        let (dir, file) = (self.dir.sub(DIRECTORY), name.clone());
-        let stored: Option<Vec<Setting>> =
-            disk::blocking(move || dir.load(&file, DEFAULTS)).await?;
-        let fresh = match &stored {
-            None => self.ask(database).await?,
-            Some(stored) if !self.upstream.link().state.is_connected() => return Ok(stored.clone()),
-            Some(stored) => match tokio::time::timeout(PATIENCE, self.ask(database)).await {
+    /// `known` is the last answer in this run, which is no older than the stored one.
+    async fn refresh(&self, database: &str, known: Option<Vec<Setting>>) -> PgResult<Vec<Setting>> {
+        let (dir, name) = (self.dir.sub(DIRECTORY), file_name(database));
+        let stored = disk::blocking(move || {
+            dir.load(&name, DEFAULTS)?
+                .ok_or_else(|| DiskError::Missing {
+                    path: dir.join(&name),
+                    remedy: "try again when the upstream answers",
+                })
+        })
+        .await;
+        let fresh = match known.map_or_else(|| stored.clone(), Ok) {
+            Ok(last) if !self.upstream.link().state.is_connected() => last,
+            Ok(last) => match tokio::time::timeout(PATIENCE, self.ask(database)).await {
                 Ok(Ok(fresh)) => fresh,
-                _ => return Ok(stored.clone()),
+                _ => last,
             },
+            Err(unusable) => self.ask(database).await.map_err(|error| {
+                error.with_hint(format!("No stored copy can stand in, since {unusable}."))
+            })?,
         };
-        if stored.as_ref() != Some(&fresh) {
-            let (dir, fresh) = (self.dir.clone(), fresh.clone());
-            disk::blocking(move || dir.ensure_sub(DIRECTORY)?.store(&name, DEFAULTS, &fresh))
-                .await?;
+        if stored.as_ref().ok() != Some(&fresh) {
+            if let Err(error @ DiskError::Damaged { .. }) = stored {
+                tracing::warn!(%error, "replacing a copy of the upstream's settings");
+            }
+            self.store(database, fresh.clone()).await;
         }
         Ok(fresh)
+    }
+
+    async fn store(&self, database: &str, settings: Vec<Setting>) {
+        let (dir, name) = (self.dir.clone(), file_name(database));
+        disk::blocking(move || {
+            let cache = dir.ensure_sub(DIRECTORY);
+            if let Err(error) = cache.and_then(|dir| dir.store(&name, DEFAULTS, &settings)) {
+                tracing::warn!(%error, "could not store the upstream's settings for an outage");
+                // A later run must not fall back on settings that are known to be out of date.
+                drop(dir.sub(DIRECTORY).remove(&name));
+            }
+        })
+        .await
     }
 
     async fn ask(&self, database: &str) -> PgResult<Vec<Setting>> {

@@ -25,7 +25,7 @@ pub fn verify(dir: &Dir, mark: Mark) -> PgResult<u64> {
     let mut nexts = segments.values().filter_map(|segment| segment.next);
     if let Some(missing) = nexts.find(|next| !segments.contains_key(next)) {
         let path = dir.join(&FileName::Segment(missing).text());
-        return Err(DiskError::damaged(&path, "it is missing").into());
+        return Err(DiskError::missing(&path).into());
     }
     let log = ChangeLog(std::sync::Arc::new(Shared {
         dir: dir.clone(),

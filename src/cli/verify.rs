@@ -2,11 +2,12 @@
 //!
 //! Each part is checked even if an earlier one is damaged, so one run shows how far the harm goes.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -14,9 +15,10 @@ use super::report::size;
 use crate::catalog::{Databases, Defaults};
 use crate::disk::{Dir, DirLock};
 use crate::receiver::stored_parameters;
+use crate::server::inventory;
 use crate::settings::{SharedSettings, Sources};
-use crate::slots::{stored_release, stored_slots};
-use crate::wal::{self, Log};
+use crate::slots::{SlotState, stored_release, stored_slots};
+use crate::wal::{self, Log, Mode};
 
 #[derive(Args)]
 pub struct Verify {
@@ -29,20 +31,30 @@ pub struct Verify {
 type Check = fn(&Dir, &ProgressBar) -> anyhow::Result<String>;
 
 const CHECKS: &[(&str, Check)] = &[
+    ("files", check_files),
     ("WAL", check_wal),
     ("slots", check_slots),
     ("change logs", check_change_logs),
     ("other state", check_other_state),
+    ("caches", check_caches),
 ];
+
+/// A data directory that no server is using, and the lock that keeps it so.
+pub(super) fn claim_stopped(path: &Path) -> anyhow::Result<(Dir, DirLock)> {
+    let (dir, name) = (Dir::os(path), path.display());
+    let lock = DirLock::try_acquire(path)?
+        .with_context(|| format!("\"{name}\" is in use: stop its server, or work on a copy"))?;
+    if let Ok(None) = Log::identify(&dir) {
+        bail!(
+            "\"{name}\" is not a walrelay data directory: it has no control file. If it had one, put that back, or restore the whole directory"
+        );
+    }
+    Ok((dir, lock))
+}
 
 impl Verify {
     pub fn run(self) -> anyhow::Result<()> {
-        let (dir, name) = (Dir::os(&self.data_dir), self.data_dir.display());
-        let _lock = DirLock::try_acquire(&self.data_dir)?
-            .with_context(|| format!("\"{name}\" is in use: stop its server, or verify a copy"))?;
-        if let Ok(None) = Log::identify(&dir) {
-            bail!("\"{name}\" is not a walrelay data directory: it has no control file");
-        }
+        let ((dir, _lock), name) = (claim_stopped(&self.data_dir)?, self.data_dir.display());
         let mut failed = Vec::new();
         for (part, check) in CHECKS {
             let bar = spinner(part);
@@ -78,6 +90,11 @@ fn spinner(part: &'static str) -> ProgressBar {
     bar.set_prefix(part);
     bar.enable_steady_tick(Duration::from_millis(100));
     bar
+}
+
+fn check_files(dir: &Dir, _: &ProgressBar) -> anyhow::Result<String> {
+    inventory::check(dir)?;
+    Ok(String::new())
 }
 
 fn check_wal(dir: &Dir, bar: &ProgressBar) -> anyhow::Result<String> {
@@ -116,11 +133,32 @@ fn count(count: u64, one: &str, many: &str) -> String {
 fn check_other_state(dir: &Dir, _: &ProgressBar) -> anyhow::Result<String> {
     stored_parameters(dir)?;
     stored_release(dir)?;
-    Defaults::verify(dir)?;
     Databases::open(dir)?;
     SharedSettings::load(Sources {
         data_dir: Some(dir.clone()),
         ..Sources::default()
     })?;
     Ok(String::new())
+}
+
+/// A relay's copies of what it can ask its upstream for again. One that is absent is no fault, as
+/// it may never have been fetched.
+fn check_caches(dir: &Dir, _: &ProgressBar) -> anyhow::Result<String> {
+    if !matches!(Log::identify(dir)?, Some((Mode::Relay, _))) {
+        return Ok(String::new());
+    }
+    let remedy = |error| anyhow!("{error}. A relay starts all the same, and fetches it again");
+    Defaults::verify(dir).map_err(remedy)?;
+    let mut absent = BTreeSet::new();
+    for slot in stored_slots(dir)?.iter().filter_map(SlotState::logical) {
+        let path = Defaults::path(&slot.database_name);
+        if !dir.has(&path)? {
+            absent.insert(path);
+        }
+    }
+    absent.extend(wal::verify_older_histories(dir)?);
+    Ok(match Vec::from_iter(absent).join(", ") {
+        names if names.is_empty() => names,
+        names => format!("to be fetched from the upstream: {names}"),
+    })
 }

@@ -3,18 +3,21 @@
 //! `logical/state` is written only after all that it speaks of has been synced. Whatever else is
 //! found in `logical/` at a start is removed or cut back to what the state says.
 
+use std::collections::BTreeMap;
+
 use walrelay_proto::values::Encoding;
 use walrelay_proto::wal::History;
-use walrelay_proto::{Lsn, Oid, PgResult, TimelineId};
+use walrelay_proto::{Lsn, Oid, TimelineId};
 
 use super::stored::STATE;
-use crate::catalog::Catalog;
-use crate::changelog::{self, Mark, Stop};
-use crate::disk::{Dir, DiskResult};
+use crate::changelog::{Mark, Stop};
+use crate::disk::{Dir, DiskError, DiskResult};
 
 pub const DIRECTORY: &str = "logical";
 pub const SPILLS: &str = "spill";
-const FILE: &str = "state";
+pub(super) const FILE: &str = "state";
+/// Its path in the data directory.
+pub const STATE_FILE: &str = "logical/state";
 
 /// Older points are kept this far apart, which bounds what a rewind decodes again needlessly.
 const POINT_SPACING: u64 = 16 << 20;
@@ -26,6 +29,9 @@ pub struct State {
     /// Oldest first. Recovery starts from the last; the others serve a rewind.
     pub points: Vec<Point>,
     pub databases: Vec<(Coverage, Mark)>,
+    /// The first segment of each change log, which names that file if it is
+    /// lost. It is stored after the trimming, so a crash can leave an older one.
+    pub oldest: BTreeMap<Oid, Lsn>,
 }
 
 /// A position that decoding can be taken up from.
@@ -93,13 +99,34 @@ pub fn catalog_name(database: Oid) -> String {
     format!("{database}.catalog")
 }
 
+/// Whether `dir` has files of some database.
+pub fn has_databases(dir: &Dir) -> DiskResult<bool> {
+    let is_database = |name: &String| name.starts_with(|c: char| c.is_ascii_digit());
+    match dir.list() {
+        Err(error) if error.is_not_found() => Ok(false),
+        names => Ok(names?.iter().any(is_database)),
+    }
+}
+
 impl State {
+    /// An empty state would have the change logs removed, so beside those the file must exist.
     pub fn load(dir: &Dir) -> DiskResult<State> {
-        Ok(dir.load(FILE, STATE)?.unwrap_or_default())
+        match dir.load(FILE, STATE)? {
+            Some(state) => Ok(state),
+            None if has_databases(dir)? => Err(DiskError::missing(&dir.join(FILE))),
+            None => Ok(State::default()),
+        }
     }
 
     pub fn store(&self, dir: &Dir) -> DiskResult<()> {
         dir.store(FILE, STATE, self)
+    }
+
+    /// The change logs hold the entries of all records before this.
+    pub fn decoded(&self) -> Lsn {
+        self.points
+            .last()
+            .map_or(Lsn::INVALID, |point| point.decoded)
     }
 
     /// Adds the newest point, and forgets those whose WAL lies before `oldest`.
@@ -124,26 +151,4 @@ impl State {
         }
         Ok(())
     }
-}
-
-/// Checks the decoder's files in a data directory that no server is using, and changes nothing.
-/// For each database it gives the number of entries in its change log, or what is wrong with that
-/// or with its catalog history.
-pub fn verify(data: &Dir) -> PgResult<Vec<(Oid, PgResult<u64>)>> {
-    let dir = data.sub(DIRECTORY);
-    let databases = State::load(&dir)?.databases;
-    let names = if databases.is_empty() {
-        Vec::new()
-    } else {
-        dir.list()?
-    };
-    let check = |(coverage, mark): (Coverage, Mark)| {
-        let (database, catalog) = (coverage.database, catalog_name(coverage.database));
-        let mut checked = changelog::verify(&dir.sub(&log_name(database)), mark);
-        if names.contains(&catalog) && !coverage.is_lost() {
-            checked = Catalog::verify(dir.sub(&catalog)).and(checked);
-        }
-        (database, checked)
-    };
-    Ok(databases.into_iter().map(check).collect())
 }

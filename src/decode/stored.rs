@@ -1,5 +1,7 @@
 //! The stored form of the decoder's [`State`]. A released version is frozen.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use walrelay_proto::values::Encoding;
 use walrelay_proto::{Lsn, Oid, TimelineId};
@@ -10,8 +12,8 @@ use crate::disk::{Format, from_json, to_json};
 
 pub(super) const STATE: Format<State> = Format {
     kind: "decoder",
-    read: &[from_json::<StateV1, _>],
-    write: to_json::<StateV1, _>,
+    read: &[from_json::<StateV1, _>, from_json::<StateV2, _>],
+    write: to_json::<StateV2, _>,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -70,6 +72,7 @@ impl From<StateV1> for State {
             timeline: stored.timeline,
             points: stored.points.into_iter().map(point).collect(),
             databases: stored.databases.into_iter().map(database).collect(),
+            oldest: BTreeMap::new(),
         }
     }
 }
@@ -133,6 +136,31 @@ impl From<&Coverage> for CoverageV1 {
     }
 }
 
+#[derive(Serialize, Deserialize)]
+struct StateV2 {
+    #[serde(flatten)]
+    v1: StateV1,
+    oldest: Vec<(Oid, Lsn)>,
+}
+
+impl From<StateV2> for State {
+    fn from(stored: StateV2) -> State {
+        State {
+            oldest: stored.oldest.into_iter().collect(),
+            ..stored.v1.into()
+        }
+    }
+}
+
+impl From<&State> for StateV2 {
+    fn from(live: &State) -> StateV2 {
+        StateV2 {
+            v1: live.into(),
+            oldest: live.oldest.clone().into_iter().collect(),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -155,6 +183,16 @@ mod tests {
             (first, Some(second))
         );
         assert_eq!((mark.segment, mark.offset), (first, 29));
+    }
+
+    #[test]
+    fn state_version_2() {
+        let state = STATE.pinned_json(
+            2,
+            r#"{"timeline":1,"points":[{"timeline":1,"decoded":9,"restart":8}],"databases":[[{"database":5,"encoding":6,"from":1,"complete_from":2,"gaps":[]},{"segment":7,"offset":29}]],"oldest":[[5,4]]}"#,
+        );
+        assert_eq!(state.databases[0].1.segment, Lsn(7));
+        assert_eq!(state.oldest, [(Oid(5), Lsn(4))].into());
     }
 
     #[test]

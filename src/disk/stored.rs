@@ -10,6 +10,7 @@ use std::path::Path;
 use serde::Serialize;
 use serde::de::{DeserializeOwned, Error as _};
 
+use super::dir::if_found;
 use super::{Dir, DiskError, DiskResult};
 
 /// How the live type `T` is stored. With two versions:
@@ -122,6 +123,31 @@ impl Dir {
             .encode(value)
             .map_err(|error| DiskError::io("encode", &self.join(name), error.into()))?;
         self.replace(name, &bytes)
+    }
+
+    /// Writes a file anew as it is, since what can be read may not have reached the disk. Returns
+    /// whether it exists.
+    pub fn store_again(&self, name: &str) -> DiskResult<bool> {
+        let stored = self.read(name)?.map(|bytes| self.replace(name, &bytes));
+        Ok(stored.transpose()?.is_some())
+    }
+
+    /// Makes a state file exist durably: as it is, or else with the `initial` value.
+    pub fn ensure<T>(&self, name: &str, format: Format<T>, initial: &T) -> DiskResult<()> {
+        match self.store_again(name)? {
+            true => Ok(()),
+            false => self.store(name, format, initial),
+        }
+    }
+
+    /// Whether a file or directory exists, here or further down.
+    pub fn has(&self, path: &str) -> DiskResult<bool> {
+        let (parent, name) = match path.rsplit_once('/') {
+            Some((parent, name)) => (&self.sub(parent), name),
+            None => (self, path),
+        };
+        let names = if_found(parent.list())?.unwrap_or_default();
+        Ok(names.iter().any(|found| found == name))
     }
 
     /// Reads a state file, or `None` if it does not exist.

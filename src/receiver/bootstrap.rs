@@ -15,19 +15,24 @@ use crate::pgclient::Upstream;
 use crate::settings::{Settings, SharedSettings};
 use crate::wal::{Log, Mode, Origin};
 
-const FILE: &str = "upstream";
+pub const UPSTREAM_FILE: &str = "upstream";
 
 pub(super) type Parameters = BTreeMap<String, String>;
 
 /// Reads what an earlier run stored about the upstream. Blocks.
 pub fn stored_parameters(dir: &Dir) -> DiskResult<Parameters> {
-    Ok(dir.load(FILE, UPSTREAM)?.unwrap_or_default())
+    Ok(dir.load(UPSTREAM_FILE, UPSTREAM)?.unwrap_or_default())
+}
+
+/// Makes the file exist durably. Blocks.
+pub fn ensure_stored(dir: &Dir) -> DiskResult<()> {
+    dir.ensure(UPSTREAM_FILE, UPSTREAM, &Parameters::new())
 }
 
 pub(super) async fn remember(dir: &Dir, upstream: &Upstream, new: Parameters) -> PgResult<()> {
     if upstream.set_parameters(new.clone()) {
         let dir = dir.clone();
-        blocking(move || dir.store(FILE, UPSTREAM, &new)).await?;
+        blocking(move || dir.store(UPSTREAM_FILE, UPSTREAM, &new)).await?;
     }
     Ok(())
 }

@@ -80,7 +80,7 @@ fn inspect(dir: &Dir, mode: Mode, settings: &Settings) -> anyhow::Result<Option<
             .is_ok_and(|file| configured.contains(&file));
         ensure!(
             HARMLESS.contains(&name.as_str()) || is_configured,
-            "{path:?} is not a walrelay data directory: it holds {name:?} and no control file; give a new or empty directory with --data-dir"
+            "{path:?} is not a walrelay data directory: it holds {name:?} and no control file; give a new or empty directory with --data-dir, or if the control file was lost, put it back"
         );
         ensure!(
             name != "wal"
@@ -89,7 +89,7 @@ fn inspect(dir: &Dir, mode: Mode, settings: &Settings) -> anyhow::Result<Option<
                     .list()?
                     .iter()
                     .all(|file| file.contains(".history")),
-            "{path:?} is not a walrelay data directory, or has lost its control file: it holds WAL, which is left as it is"
+            "{path:?} is not a walrelay data directory, or has lost its control file: it holds WAL, which is left as it is; put the control file back, or give another --data-dir"
         );
     }
     Ok(None)

@@ -13,10 +13,15 @@ use walrelay_proto::{PgError, PgResult, Severity, SqlState};
 
 use super::stored::ALTERED;
 use super::{SETTINGS, Scope, Setting, Settings, file};
-use crate::disk::Dir;
+use crate::disk::{Dir, DiskError, DiskResult};
 
 /// The file in the data directory that `ALTER SYSTEM` writes.
-const ALTERED_FILE: &str = "settings";
+pub const ALTERED_FILE: &str = "settings";
+
+/// Makes the file of `ALTER SYSTEM` exist durably. Blocks.
+pub fn ensure_stored(dir: &Dir) -> DiskResult<()> {
+    dir.ensure(ALTERED_FILE, ALTERED, &BTreeMap::new())
+}
 
 /// Where values come from. As in PostgreSQL, each source overrides those before it.
 #[derive(Clone, Default)]
@@ -30,19 +35,24 @@ pub struct Sources {
 }
 
 impl Sources {
-    fn altered(&self) -> PgResult<BTreeMap<String, String>> {
+    /// What `ALTER SYSTEM` has set, for a running server, whose start has made sure of the file.
+    fn altered(&self) -> DiskResult<BTreeMap<String, String>> {
         let Some(dir) = &self.data_dir else {
             return Ok(BTreeMap::new());
         };
-        Ok(dir.load(ALTERED_FILE, ALTERED)?.unwrap_or_default())
+        dir.load(ALTERED_FILE, ALTERED)?
+            .ok_or_else(|| DiskError::Missing {
+                path: dir.join(ALTERED_FILE),
+                remedy: "put it back, or run ALTER SYSTEM RESET ALL",
+            })
     }
 
-    fn read(&self) -> PgResult<Settings> {
+    fn read(&self, altered: BTreeMap<String, String>) -> PgResult<Settings> {
         let mut settings = self.base.clone();
         if let Some(path) = &self.file {
             file::apply(path, &mut settings)?;
         }
-        for (name, value) in self.altered()?.into_iter().chain(self.command_line.clone()) {
+        for (name, value) in altered.into_iter().chain(self.command_line.clone()) {
             settings.set(&name, &value)?;
         }
         Ok(settings)
@@ -77,7 +87,12 @@ impl SharedSettings {
 
     /// Reads every source. Waits on the disk.
     pub fn load(sources: Sources) -> PgResult<SharedSettings> {
-        Ok(SharedSettings::with(sources.read()?, sources))
+        let altered = match sources.altered() {
+            // The directory may be new. If it is not, the start goes on to refuse it.
+            Err(DiskError::Missing { .. }) => BTreeMap::new(),
+            altered => altered?,
+        };
+        Ok(SharedSettings::with(sources.read(altered)?, sources))
     }
 
     fn with(settings: Settings, sources: Sources) -> SharedSettings {
@@ -107,7 +122,7 @@ impl SharedSettings {
     /// Nothing changes unless `accept` takes the new values too.
     pub fn reload(&self, accept: impl FnOnce(&Settings) -> PgResult<()>) -> PgResult<()> {
         let sources = self.0.sources.lock();
-        let new = sources.read()?;
+        let new = sources.read(sources.altered()?)?;
         accept(&new)?;
         self.publish(new);
         Ok(())
@@ -191,6 +206,7 @@ mod tests {
         let file = dir.path().join("walrelay.toml");
         let write = |text: &str| std::fs::write(&file, text).unwrap();
         write("max_connections = 1\nmax_wal_senders = 1\nmax_replication_slots = 1");
+        ensure_stored(&Dir::os(dir.path())).unwrap();
         let sources = Sources {
             file: Some(file.clone()),
             data_dir: Some(Dir::os(dir.path())),

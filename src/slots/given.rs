@@ -15,11 +15,11 @@ use super::{HeldSlot, Invalidation, InvalidationReason, SlotKind, SlotState, Slo
 use crate::disk::{Dir, DiskResult};
 use crate::wal::Mode;
 
-const NAME: &str = "released";
+pub const RELEASED_FILE: &str = "released";
 
 /// The promise of [`Slots::set_released`] in a data directory. Blocks.
 pub fn stored_release(dir: &Dir) -> DiskResult<Option<Lsn>> {
-    dir.load(NAME, RELEASED)
+    dir.load(RELEASED_FILE, RELEASED)
 }
 
 /// Where a timeline was left.
@@ -140,10 +140,14 @@ impl Slots {
     /// Promises durably that, until the next call, no slot is given a position past both `limit`
     /// and the one that is saved for it, or takes the promise back. Blocks.
     pub fn set_released(&self, limit: Option<Lsn>) -> DiskResult<()> {
-        match limit {
-            Some(limit) => self.0.dir.store(NAME, RELEASED, &limit),
-            None => self.0.dir.remove(NAME).and_then(|()| self.0.dir.sync()),
+        let (dir, log) = (&self.0.dir, &self.0.log);
+        if let Some(limit) = limit {
+            dir.store(RELEASED_FILE, RELEASED, &limit)?;
+            return log.expect_files(&[RELEASED_FILE]);
         }
+        log.forget_file(RELEASED_FILE)?;
+        dir.remove(RELEASED_FILE)?;
+        dir.sync()
     }
 
     /// Readies the slots, durably, for the log to leave its timeline at `at`. Blocks.

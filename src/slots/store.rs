@@ -6,7 +6,7 @@ use super::stored::SLOTS;
 use super::{SlotState, Slots, Stage};
 use crate::disk::{self, Dir, DiskResult};
 
-const NAME: &str = "slots";
+pub const SLOTS_FILE: &str = "slots";
 
 /// Numbers the saves, so that one serves all who were waiting when it began. `dirty` cannot tell
 /// them that, since other consumers' feedback keeps setting it.
@@ -32,7 +32,17 @@ impl Saves {
 
 /// The slots in a data directory. Blocks.
 pub fn stored_slots(dir: &Dir) -> DiskResult<Vec<SlotState>> {
-    Ok(dir.load(NAME, SLOTS)?.unwrap_or_default())
+    Ok(dir.load(SLOTS_FILE, SLOTS)?.unwrap_or_default())
+}
+
+/// Replaces the slots of a data directory that no server is using. Blocks.
+pub fn store_slots(dir: &Dir, slots: &[SlotState]) -> DiskResult<()> {
+    dir.store(SLOTS_FILE, SLOTS, &slots.to_vec())
+}
+
+/// Makes the file exist durably. Blocks.
+pub fn ensure_stored(dir: &Dir) -> DiskResult<()> {
+    dir.ensure(SLOTS_FILE, SLOTS, &Vec::new())
 }
 
 impl Slots {
@@ -74,7 +84,7 @@ impl Slots {
             positions.push((slot.state.position(), shared.clone()));
         }
         if stored.take().is_none_or(|stored| stored != persistent) {
-            let result = self.0.dir.store(NAME, SLOTS, &persistent);
+            let result = self.0.dir.store(SLOTS_FILE, SLOTS, &persistent);
             result.inspect_err(|_| self.0.dirty.store(true, Ordering::Release))?;
         }
         *stored = Some(persistent);

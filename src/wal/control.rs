@@ -1,12 +1,13 @@
 //! The control file: what a log is, where it begins, and how far it is known to be durable.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use walrelay_proto::wal::Layout;
 use walrelay_proto::{FullXid, Lsn, TimelineId, Xid};
 
 use super::stored::CONTROL;
-use crate::disk::{Dir, DiskError, DiskResult};
+use crate::disk::{Dir, DiskResult};
 
 const NAME: &str = "control";
 
@@ -83,6 +84,11 @@ pub(super) struct Control {
     pub mark: Tip,
     /// Above every transaction that a primary logged below the mark.
     pub next_xid: FullXid,
+    /// Every segment before this has been created, so past the mark too a missing one is a loss.
+    /// Version 1 does not say.
+    pub segments_end: Option<Lsn>,
+    /// The other files that must exist, by their paths in the data directory.
+    pub state_files: BTreeSet<String>,
 }
 
 impl Control {
@@ -95,6 +101,8 @@ impl Control {
             oldest: start,
             mark: Tip::at(Lsn::INVALID, start),
             next_xid: FullXid::new(0, Xid::FIRST_NORMAL),
+            segments_end: None,
+            state_files: BTreeSet::new(),
         }
     }
 
@@ -103,11 +111,16 @@ impl Control {
     }
 
     pub fn require(dir: &Dir) -> DiskResult<Control> {
-        Control::load(dir)?.ok_or_else(|| DiskError::damaged(&dir.join(NAME), "it is missing"))
+        dir.require(NAME, CONTROL)
     }
 
     pub fn store(&self, dir: &Dir) -> DiskResult<()> {
         dir.store(NAME, CONTROL, self)
+    }
+
+    /// Expects no segment that lies wholly past the mark.
+    pub fn end_segments_at_mark(&mut self) {
+        self.segments_end = Some(self.mark.end.align_up(self.layout.segment_size.bytes()));
     }
 
     /// Where recovery starts to read: the segment in which the mark's last record starts.

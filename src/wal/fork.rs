@@ -32,6 +32,7 @@ impl Log {
         let segments = &self.0.segments;
         let mut moved = control.clone();
         (moved.timeline, moved.mark) = (timeline, tip);
+        moved.segments_end = Some(at.align_up(segments.size().bytes()));
         let prepare = || {
             if !content.is_empty() {
                 segments.store_history(timeline, content)?;

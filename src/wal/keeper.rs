@@ -170,10 +170,17 @@ impl Log {
             self.0.stats.wal.segments_created.increment();
             Ok(file)
         };
-        attempt().inspect_err(|error: &DiskError| {
+        let recorded = attempt().and_then(|file| {
+            // Before any WAL goes in, as the mark will take a while to get here.
+            let end = Some(segments.size().end(start));
+            self.update_control(|control| control.segments_end = control.segments_end.max(end))?;
+            Ok(file)
+        });
+        recorded.inspect_err(|error: &DiskError| {
             if error.is_full() {
-                // What room there is goes to slots and the control file, which can free more.
-                drop(dir.remove(&name));
+                // What room there is goes to slots and the control file, which can free more. The
+                // name stays, since the control file may count on it.
+                drop(dir.open(&name, Open::Create));
                 dir.release_reserve();
             }
         })

@@ -3,15 +3,16 @@
 //! Only WAL from the durable mark's segment on is read, so the time taken does not grow with what
 //! is retained. Up to the mark every byte must be right, or nothing is touched. Past it, the first
 //! fault ends the log: unsynced pages reach the disk in any order, so whatever follows is erased.
+//! A segment that the WAL runs on into and that is gone is no such fault: it may have held commits.
 
 use std::collections::HashSet;
 
 use walrelay_proto::Lsn;
-use walrelay_proto::wal::{History, Parser, Record, WalError};
+use walrelay_proto::wal::{History, Parser, Record};
 
 use super::control::{Control, Mode, Tip};
 use super::segments::{BLOCK_BYTES, Fault, Segments};
-use crate::disk::{Dir, DiskResult, Open};
+use crate::disk::{Dir, DiskError, DiskResult, Open};
 
 pub(super) struct Recovered {
     pub control: Control,
@@ -26,7 +27,7 @@ pub(super) fn recover(dir: &Dir) -> DiskResult<Recovered> {
     let segments = Segments::new(dir, before.layout);
     let history = segments.history(before.timeline)?;
     let damage = |fault| segments.damage(&history, fault);
-    check_presence(&segments, &history, &before).map_err(damage)?;
+    check_presence(&segments, &history, &before)?;
 
     let mut parser = Parser::new(before.layout, before.scan_start());
     segments
@@ -42,8 +43,8 @@ pub(super) fn recover(dir: &Dir) -> DiskResult<Recovered> {
                 .max(record.xid.widen(control.next_xid).next());
         }
     };
-    if let Err(Fault::Disk(error)) = segments.scan(&history, &mut parser.clone(), Lsn::MAX, note) {
-        return Err(error);
+    if let Some(lost) = scan_past_mark(&segments, &history, &before, parser.clone(), note)? {
+        return Err(segments.missing(&history, lost));
     }
     let tip = control.mark;
     if tip != before.mark {
@@ -52,17 +53,22 @@ pub(super) fn recover(dir: &Dir) -> DiskResult<Recovered> {
     }
 
     segments.set_strays_aside(&history)?;
-    // A crash may undo these removals. Such a segment continues no record of the log, and is emptied
-    // before it is used.
-    for (name, start) in segments.list()? {
-        if start < control.oldest || start >= tip.end {
-            segments.dir().remove(&name)?;
-        }
+    // These give up their room now, and their names once the control file no longer expects them.
+    let mut needless = segments.list()?;
+    needless.retain(|(_, start)| *start < control.oldest || *start >= tip.end);
+    for (name, _) in &needless {
+        segments.dir().open(name, Open::Create)?;
     }
     rewrite(&segments, &history, before.mark.end, tip.end)?;
 
     // Stored even if unchanged, as the copy just read may not have reached the disk either.
+    control.end_segments_at_mark();
     control.store(dir)?;
+    // A crash may undo these removals. Such a segment continues no record of the log, and is emptied
+    // before it is used.
+    for (name, _) in &needless {
+        segments.dir().remove(name)?;
+    }
     Ok(Recovered {
         control,
         history,
@@ -71,23 +77,44 @@ pub(super) fn recover(dir: &Dir) -> DiskResult<Recovered> {
     })
 }
 
+/// Shows `visit` the records from the mark, where `parser` is, up to the first fault. If that is
+/// the lack of a segment that had been created, returns where the segment starts.
+pub(super) fn scan_past_mark(
+    segments: &Segments,
+    history: &History,
+    control: &Control,
+    mut parser: Parser,
+    visit: impl FnMut(&Record<'_>),
+) -> DiskResult<Option<Lsn>> {
+    let at = match segments.scan(history, &mut parser, Lsn::MAX, visit) {
+        Err(Fault::Disk(error)) => return Err(error),
+        Err(Fault::Missing(at)) => at,
+        Err(Fault::Invalid(_)) | Ok(()) => return Ok(None),
+    };
+    let was_created = match control.segments_end {
+        Some(end) => at < end,
+        // Segments are created in order, so a later one tells.
+        None => (segments.list()?.iter())
+            .any(|(name, start)| *start > at && *name == segments.name(history, *start)),
+    };
+    Ok(was_created.then_some(at))
+}
+
 /// Every segment from the oldest to the mark must be there.
 pub(super) fn check_presence(
     segments: &Segments,
     history: &History,
     control: &Control,
-) -> Result<(), Fault> {
-    let names: HashSet<_> = segments
-        .dir()
-        .list()
-        .map_err(Fault::Disk)?
-        .into_iter()
-        .collect();
+) -> DiskResult<()> {
+    let names: HashSet<String> = match segments.dir().list() {
+        Err(error) if error.is_not_found() => Err(DiskError::missing(segments.dir().path())),
+        names => names.map(HashSet::from_iter),
+    }?;
     let mut starts = (control.oldest.0..control.mark.end.0)
         .step_by(segments.size().bytes() as usize)
         .map(Lsn);
     match starts.find(|&start| !names.contains(&segments.name(history, start))) {
-        Some(start) => Err(Fault::Invalid(WalError::new(start, "the file is missing"))),
+        Some(start) => Err(segments.missing(history, start)),
         None => Ok(()),
     }
 }

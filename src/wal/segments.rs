@@ -24,6 +24,8 @@ pub(super) struct Segments {
 /// Why a scan ended early.
 pub(super) enum Fault {
     Invalid(WalError),
+    /// There is no file for this position.
+    Missing(Lsn),
     Disk(DiskError),
 }
 
@@ -88,7 +90,7 @@ impl Segments {
         let path = self.dir.join(&History::file_name(timeline));
         match self.history_file(timeline)? {
             None if timeline == TimelineId(1) => Ok(History::first()),
-            None => Err(DiskError::damaged(&path, "it is missing")),
+            None => Err(DiskError::missing(&path)),
             Some(content) => {
                 History::parse(timeline, &content).map_err(|error| DiskError::damaged(&path, error))
             }
@@ -117,9 +119,8 @@ impl Segments {
         let mut block = vec![0; BLOCK_BYTES];
         while parser.position() < upto {
             let at = parser.position();
-            let missing = |reason| Fault::Invalid(WalError::new(at, reason));
             let file = match self.dir.open(&self.name(history, at), Open::Read) {
-                Err(error) if error.is_not_found() => return Err(missing("the file is missing")),
+                Err(error) if error.is_not_found() => return Err(Fault::Missing(at)),
                 file => file.map_err(Fault::Disk)?,
             };
             let end = upto.min(self.size().end(at));
@@ -147,8 +148,14 @@ impl Segments {
             Fault::Invalid(error) => {
                 DiskError::damaged(&self.dir.join(&self.name(history, error.at)), error)
             }
+            Fault::Missing(at) => self.missing(history, at),
             Fault::Disk(error) => error,
         }
+    }
+
+    /// The error for the loss of the segment that holds `lsn`.
+    pub fn missing(&self, history: &History, lsn: Lsn) -> DiskError {
+        DiskError::missing(&self.dir.join(&self.name(history, lsn)))
     }
 
     /// Clears away the files that are no part of `history`: those with WAL go to `abandoned/`.

@@ -1,5 +1,7 @@
 //! The stored forms of the control file and of a timeline's history. A released version is frozen.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use walrelay_proto::wal::Layout;
 use walrelay_proto::{FullXid, Lsn, PgVersion, TimelineId};
@@ -9,8 +11,8 @@ use crate::disk::{Format, from_json, to_json};
 
 pub(super) const CONTROL: Format<Control> = Format {
     kind: "control",
-    read: &[from_json::<ControlV1, _>],
-    write: to_json::<ControlV1, _>,
+    read: &[from_json::<ControlV1, _>, from_json::<ControlV2, _>],
+    write: to_json::<ControlV2, _>,
 };
 
 /// Holds the bytes of PostgreSQL's history file.
@@ -86,6 +88,8 @@ impl TryFrom<ControlV1> for Control {
                 last_record: stored.mark.last_record,
             },
             next_xid: stored.next_xid,
+            segments_end: None,
+            state_files: BTreeSet::new(),
         })
     }
 }
@@ -115,6 +119,36 @@ impl From<&Control> for ControlV1 {
                 last_record: live.mark.last_record,
             },
             next_xid: live.next_xid,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct ControlV2 {
+    #[serde(flatten)]
+    v1: ControlV1,
+    segments_end: Option<Lsn>,
+    state_files: BTreeSet<String>,
+}
+
+impl TryFrom<ControlV2> for Control {
+    type Error = String;
+
+    fn try_from(stored: ControlV2) -> Result<Control, String> {
+        Ok(Control {
+            segments_end: stored.segments_end,
+            state_files: stored.state_files,
+            ..stored.v1.try_into()?
+        })
+    }
+}
+
+impl From<&Control> for ControlV2 {
+    fn from(live: &Control) -> ControlV2 {
+        ControlV2 {
+            v1: live.into(),
+            segments_end: live.segments_end,
+            state_files: live.state_files.clone(),
         }
     }
 }
@@ -158,6 +192,8 @@ mod tests {
             oldest: Lsn(1048576),
             mark: Tip::at(Lsn(2097192), Lsn(2097272)),
             next_xid: FullXid(5),
+            segments_end: None,
+            state_files: BTreeSet::new(),
         };
         assert_eq!(control, expected);
         let relay = CONTROL.pinned(
@@ -166,6 +202,21 @@ mod tests {
         );
         assert_eq!(relay.mode, Mode::Relay);
         assert_eq!(relay.layout.version, PgVersion::V18);
+    }
+
+    #[test]
+    fn control_version_2() {
+        let control = CONTROL.pinned_json(
+            2,
+            r#"{"mode":"relay","layout":{"version":"V16","system_id":18446744073709551615,"segment_size":1048576},"timeline":2,"oldest":1,"mark":{"end":4,"record_end":3,"last_record":2},"next_xid":3,"segments_end":5,"state_files":["logical/state","slots"]}"#,
+        );
+        assert_eq!(control.layout.system_id, u64::MAX);
+        assert_eq!(
+            (control.mark.end, control.mark.record_end),
+            (Lsn(4), Lsn(3))
+        );
+        assert_eq!(control.segments_end, Some(Lsn(5)));
+        assert!(control.state_files.iter().eq(["logical/state", "slots"]));
     }
 
     #[test]

@@ -224,3 +224,20 @@ fn wal_that_is_pinned_only_for_a_crash_counts_as_read() {
     assert_eq!(log.first_unread(), sender.lsn());
     assert_eq!(log.pinned_by(Holder::Decoder), Some(START));
 }
+
+#[test]
+fn a_lost_segment_past_the_mark_is_no_torn_tail() {
+    let (dir, log) = create(Mode::Primary);
+    let end = emit(&Primary::new(log), 2_500_000);
+    for start in [Lsn(2 << 20), Lsn(3 << 20)] {
+        let name = SegmentSize::MIN.file_name(TimelineId(1), start);
+        let (path, aside) = (dir.path().join("wal").join(name), dir.path().join("aside"));
+        std::fs::rename(&path, &aside).unwrap();
+        let refusal = open(&dir).err();
+        assert!(matches!(refusal, Some(DiskError::Missing { path: named, .. }) if named == path));
+        let lost = lost_segment(&Dir::os(&dir)).unwrap();
+        assert_eq!(lost, Some((path.clone(), start)));
+        std::fs::rename(&aside, &path).unwrap();
+    }
+    assert_eq!(open(&dir).unwrap().flushed().lsn, end);
+}

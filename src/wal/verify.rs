@@ -1,7 +1,7 @@
 //! Checks a whole stored log, without changing it.
 
-use walrelay_proto::Lsn;
-use walrelay_proto::wal::{Layout, Parser};
+use walrelay_proto::wal::{History, Layout, Parser};
+use walrelay_proto::{Lsn, TimelineId};
 
 use super::control::{Control, Mode};
 use super::recovery::check_presence;
@@ -23,11 +23,8 @@ pub fn verify(dir: &Dir, mut progress: impl FnMut(u64, u64)) -> DiskResult<Verif
     let control = Control::require(dir)?;
     let segments = Segments::new(dir, control.layout);
     let history = segments.history(control.timeline)?;
-    for fork in history.forks() {
-        segments.history_file(fork.from)?;
-    }
     let damage = |fault| segments.damage(&history, fault);
-    check_presence(&segments, &history, &control).map_err(damage)?;
+    check_presence(&segments, &history, &control)?;
 
     let (start, end) = (control.oldest, control.mark.end);
     let mut parser = Parser::new(control.layout, start);
@@ -46,4 +43,18 @@ pub fn verify(dir: &Dir, mut progress: impl FnMut(u64, u64)) -> DiskResult<Verif
         end,
         records,
     })
+}
+
+/// Checks the history files of the timeline's ancestors, which the log keeps for consumers only.
+/// Returns the paths of those that it lacks.
+pub fn verify_older_histories(dir: &Dir) -> DiskResult<Vec<String>> {
+    let control = Control::require(dir)?;
+    let segments = Segments::new(dir, control.layout);
+    let mut absent = Vec::new();
+    for fork in segments.history(control.timeline)?.forks() {
+        if segments.history_file(fork.from)?.is_none() && fork.from > TimelineId(1) {
+            absent.push(format!("wal/{}", History::file_name(fork.from)));
+        }
+    }
+    Ok(absent)
 }

@@ -6,6 +6,7 @@ use walrelay::backend::{Backends, Pid};
 use walrelay::catalog::Databases;
 use walrelay::decode::Engine;
 use walrelay::disk::Dir;
+use walrelay::server::inventory;
 use walrelay::settings::{Settings, SharedSettings};
 use walrelay::slots::{SlotKind, SlotState, Slots};
 use walrelay::stats::Stats;
@@ -36,7 +37,9 @@ fn settings() -> SharedSettings {
 
 impl Server {
     pub fn open(dir: &Dir) -> PgResult<Server> {
+        inventory::check(dir)?;
         let log = Log::open(dir, settings(), Stats::default())?;
+        inventory::complete(dir, &log)?;
         let mut server = Server {
             dir: dir.clone(),
             slots: Slots::open(

@@ -2,7 +2,9 @@
 //!
 //! The state file is stored only after every file that it speaks of has been synced.
 
-use walrelay_proto::PgResult;
+use std::collections::BTreeMap;
+
+use walrelay_proto::{Lsn, Oid, PgResult};
 
 use super::Engine;
 use crate::changelog::Unsynced;
@@ -45,6 +47,7 @@ impl Engine {
         let mut state = self.state.clone();
         state.add_point(point, oldest);
         state.databases.clear();
+        state.oldest = self.oldest_segments();
         let mut unsynced = Vec::new();
         for database in self.reassembly.databases.values_mut() {
             if let Some(catalog) = &mut database.catalog {
@@ -81,10 +84,27 @@ impl Engine {
         }
     }
 
+    fn oldest_segments(&self) -> BTreeMap<Oid, Lsn> {
+        let databases = self.reassembly.databases.iter();
+        databases
+            .map(|(oid, database)| (*oid, database.writer.log().start()))
+            .collect()
+    }
+
     pub(super) fn trim(&mut self) -> PgResult<()> {
+        let before = self.oldest_segments();
         for (coverage, mark) in &self.state.databases {
             if let Some(database) = self.reassembly.databases.get_mut(&coverage.database) {
                 database.writer.trim(database.needed, *mark)?;
+            }
+        }
+        let after = self.oldest_segments();
+        if after != before {
+            self.state.oldest = after;
+            match self.state.store(&self.dir) {
+                // The next checkpoint stores it, and only the name in an error depends on it.
+                Err(error) if error.is_full() => {}
+                stored => stored?,
             }
         }
         Ok(())
