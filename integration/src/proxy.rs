@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::ops::Deref;
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use crate::Endpoint;
 
@@ -15,6 +16,9 @@ struct State {
     frozen: bool,
     /// How many reads wait for the end of a freeze.
     held: usize,
+    delay: Duration,
+    /// Text to replace in what is forwarded, and its replacement.
+    rewrite: Option<(String, String)>,
     dropped: bool,
     sockets: Vec<Arc<TcpStream>>,
 }
@@ -73,6 +77,17 @@ impl Proxy {
         self.change(|state| state.frozen = true);
     }
 
+    /// Holds what it reads back for this long, in each direction.
+    pub fn delay(&self, delay: Duration) {
+        self.change(|state| state.delay = delay);
+    }
+
+    /// Replaces text in short messages. Spaces pad `new` to the length of `old`.
+    pub fn rewrite(&self, old: &str, new: &str) {
+        let new = format!("{new:0$}", old.len());
+        self.change(|state| state.rewrite = Some((old.to_owned(), new)));
+    }
+
     /// Whether a freeze has bytes waiting.
     pub fn is_holding(&self) -> bool {
         self.shared.state.lock().unwrap().held > 0
@@ -112,7 +127,14 @@ fn forward(mut from: &TcpStream, mut to: &TcpStream, shared: &Shared) {
         state.held += 1;
         state = (shared.changed.wait_while(state, |state| state.frozen)).unwrap();
         state.held -= 1;
+        if let Some((old, new)) = &state.rewrite
+            && let Some(at) = (buffer[..count].windows(old.len())).position(|w| w == old.as_bytes())
+        {
+            buffer[at..at + old.len()].copy_from_slice(new.as_bytes());
+        }
+        let delay = state.delay;
         drop(state);
+        thread::sleep(delay);
         if count == 0 || to.write_all(&buffer[..count]).is_err() {
             let _ = to.shutdown(Shutdown::Both);
             return;

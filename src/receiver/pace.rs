@@ -3,16 +3,18 @@
 
 use std::time::{Duration, Instant};
 
-use walrelay_proto::Lsn;
+use walrelay_proto::replication::Keepalive;
+use walrelay_proto::{Lsn, Timestamp};
 
 use crate::stats::Positions;
 use crate::syncrep::Quorum;
 
 /// How long an upstream that is shutting down is kept waiting for the relay's quorum.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
-/// A sender that is shutting down asks again as soon as it is answered. Any other waits for half
-/// of `wal_sender_timeout` first.
-const INSISTENT: Duration = Duration::from_millis(450);
+/// A sender that is shutting down asks again as soon as it has read a reply. Any other waits for
+/// half of `wal_sender_timeout` first. A reply that itself asks for one has the sender note when it
+/// read it, so both times are from the upstream's clock and the link's latency plays no part.
+const INSISTENT: Duration = Duration::from_millis(200);
 /// Keeps that exchange from spinning.
 const REPEAT_PAUSE: Duration = Duration::from_millis(50);
 
@@ -51,7 +53,11 @@ pub struct Pace {
     /// The last status update.
     told: Option<(Instant, Positions)>,
     asked: bool,
-    /// The first and last of an unbroken run of requests for what cannot be acknowledged.
+    /// The reply that is owed should ask for one in turn, to time the upstream's next request.
+    probing: bool,
+    /// When the upstream answered, by its own clock, if it has not asked since.
+    answered: Option<Timestamp>,
+    /// The first and last of an unbroken run of insistent requests for what cannot be acknowledged.
     pressed: Option<(Instant, Instant)>,
 }
 
@@ -62,6 +68,8 @@ impl Pace {
             pinged: false,
             told: None,
             asked: false,
+            probing: false,
+            answered: None,
             pressed: None,
         }
     }
@@ -70,11 +78,20 @@ impl Pace {
         (self.heard, self.pinged) = (now, false);
     }
 
-    /// The upstream asked for a reply. `withheld`: it has sent more than can be acknowledged.
-    pub fn asked(&mut self, now: Instant, withheld: bool) {
-        self.asked = true;
-        let run = self.pressed.filter(|&(_, last)| now - last < INSISTENT);
-        self.pressed = withheld.then(|| (run.map_or(now, |(first, _)| first), now));
+    /// Takes a keepalive. `withheld`: the upstream has sent more than can be acknowledged.
+    pub fn keepalive(&mut self, now: Instant, keepalive: Keepalive, withheld: bool) {
+        if !keepalive.reply_requested {
+            self.answered = Some(keepalive.sent);
+            return;
+        }
+        (self.asked, self.probing) = (true, withheld);
+        let micros = (self.answered.take()).map(|at| keepalive.sent.0.abs_diff(at.0));
+        self.pressed = match micros.map(Duration::from_micros) {
+            _ if !withheld => None,
+            Some(pause) if pause >= INSISTENT => None,
+            Some(_) => Some((self.pressed.map_or(now, |(first, _)| first), now)),
+            None => self.pressed,
+        };
     }
 
     /// What to do now. A status update is taken as sent.
@@ -93,7 +110,7 @@ impl Pace {
             (self.told, self.asked) = (Some((now, ack)), false);
             self.pinged |= ping;
             Due::Status {
-                reply_requested: ping,
+                reply_requested: std::mem::take(&mut self.probing) || ping,
             }
         })
     }
@@ -170,20 +187,35 @@ mod tests {
         assert_eq!(seen, expected);
     }
 
+    /// After how many milliseconds an upstream is left that asks `pause` after it reads each reply.
+    fn left_after(round_trip: u64, pause: u64, withheld: bool) -> Option<u64> {
+        let start = Instant::now();
+        let mut pace = Pace::new(start);
+        let mut probed = false;
+        (1..200).map(|n| n * (round_trip + pause)).find(|&elapsed| {
+            let now = start + Duration::from_millis(elapsed);
+            let keepalive = |millis: u64, reply_requested| Keepalive {
+                position: Lsn(2),
+                sent: Timestamp(millis as i64 * 1000),
+                reply_requested,
+            };
+            pace.heard(now);
+            if probed {
+                pace.keepalive(now, keepalive(elapsed - pause, false), withheld);
+            }
+            pace.keepalive(now, keepalive(elapsed, true), withheld);
+            let due = pace.poll(now, INTERVALS, at([1; 3])).unwrap();
+            probed = matches!(due, Due::Status { reply_requested } if reply_requested);
+            due == Due::ShutdownHeldUp
+        })
+    }
+
     #[test]
-    fn only_an_insistent_upstream_that_is_kept_waiting_is_left() {
-        let left_after = |milliseconds: u64, withheld| {
-            let start = Instant::now();
-            let mut pace = Pace::new(start);
-            (0..200).map(|n| n * milliseconds).find(|&elapsed| {
-                let now = start + Duration::from_millis(elapsed);
-                pace.heard(now);
-                pace.asked(now, withheld);
-                pace.poll(now, INTERVALS, at([1; 3])).unwrap() == Due::ShutdownHeldUp
-            })
-        };
-        assert_eq!(left_after(60, true), Some(3000));
-        assert_eq!(left_after(60, false), None);
-        assert_eq!(left_after(500, true), None);
+    fn only_an_insistent_upstream_that_is_kept_waiting_is_left_whatever_the_latency() {
+        for (round_trip, left) in [(60, 3120), (600, 4200), (5000, 15000)] {
+            assert_eq!(left_after(round_trip, 0, true), Some(left));
+            assert_eq!(left_after(round_trip, 0, false), None);
+            assert_eq!(left_after(round_trip, 250, true), None);
+        }
     }
 }

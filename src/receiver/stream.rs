@@ -4,7 +4,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use futures::FutureExt;
 use tokio::time::MissedTickBehavior;
-use walrelay_proto::replication::{HotStandbyFeedback, StatusUpdate, Streamed};
+use walrelay_proto::replication::{HotStandbyFeedback, Keepalive, StatusUpdate, Streamed};
 use walrelay_proto::wire::Frame;
 use walrelay_proto::{Lsn, PgError, SqlState, Timestamp};
 
@@ -48,7 +48,7 @@ fn lost(message: &str) -> Obstacle {
 struct Batch {
     upstream_end: Lsn,
     sent: Timestamp,
-    reply_requested: bool,
+    keepalives: Vec<Keepalive>,
     timeline_ended: bool,
 }
 
@@ -117,8 +117,9 @@ impl Receiver {
                     }
                     let now = Instant::now();
                     pace.heard(now);
-                    if batch.reply_requested {
-                        pace.asked(now, self.acknowledged.flush < self.ingest.end());
+                    let withheld = self.acknowledged.flush < self.ingest.end();
+                    for keepalive in batch.keepalives {
+                        pace.keepalive(now, keepalive, withheld);
                     }
                 }
                 _ = flushed.changed() => {}
@@ -180,7 +181,7 @@ impl Receiver {
                 }
                 Streamed::Keepalive(keepalive) => {
                     (batch.upstream_end, batch.sent) = (keepalive.position, keepalive.sent);
-                    batch.reply_requested |= keepalive.reply_requested;
+                    batch.keepalives.push(keepalive);
                 }
             },
             b'c' => batch.timeline_ended = true,

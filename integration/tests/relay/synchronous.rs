@@ -1,5 +1,7 @@
 //! A relay as its upstream's synchronous standby.
 
+use std::time::Duration;
+
 use walrelay_integration::*;
 
 use crate::*;
@@ -86,6 +88,18 @@ fn a_missing_quorum_does_not_hold_up_the_upstreams_shutdown() {
     }
     server.start();
     assert_eq!(slot_position(&server), before);
+}
+
+#[test]
+fn a_shutdown_is_recognised_over_a_slow_link() {
+    let mut server = primary(cluster(Pg::V17));
+    let link = Proxy::to(&server);
+    let builder = relay(&link).set("synchronous_standby_names", "absent");
+    let mut relay = builder.start();
+    catch_up(&relay, &server);
+    link.delay(Duration::from_millis(400));
+    server.stop();
+    relay.process().wait_for_output("which is shutting down");
 }
 
 #[test]
