@@ -84,6 +84,8 @@ pub struct Backend {
     cancel: AtomicBool,
     terminate: AtomicBool,
     interrupt: Notify,
+    wait_began: Notify,
+    wait_notice: Mutex<Option<PgError>>,
 }
 
 impl Backend {
@@ -149,6 +151,18 @@ impl Backend {
         }
     }
 
+    /// Says that the command has begun a long wait, from a place that cannot reach the client.
+    pub fn announce_wait(&self, notice: Option<PgError>) {
+        *self.wait_notice.lock() = notice;
+        self.wait_began.notify_one();
+    }
+
+    /// Ends at [`Backend::announce_wait`], with the notice for the client.
+    pub async fn wait_announced(&self) -> Option<PgError> {
+        self.wait_began.notified().await;
+        self.wait_notice.lock().take()
+    }
+
     /// Whether `done` came to hold in time. It is for rare waits that nothing announces.
     pub async fn poll_until(
         &self,
@@ -209,6 +223,8 @@ impl Backends {
             cancel: AtomicBool::new(false),
             terminate: AtomicBool::new(false),
             interrupt: Notify::new(),
+            wait_began: Notify::new(),
+            wait_notice: Mutex::default(),
         });
         registry.live.insert(backend.pid, backend.clone());
         let backends = self.clone();

@@ -1,5 +1,6 @@
 //! One running walrelay: the handles that connections share, and the steps that involve several.
 
+pub mod outage;
 mod status;
 
 use std::sync::Arc;

@@ -93,6 +93,9 @@ pub struct UpstreamStats {
     pub connects: Counter,
     pub failures: Counter,
     pub timeline_switches: Counter,
+    /// Clients whose command waits for the upstream to return, and waits that ran out of time.
+    pub waiting_clients: Gauge,
+    pub wait_timeouts: Counter,
 }
 
 #[derive(Default)]

@@ -11,7 +11,8 @@ use super::{Sender, unsupported};
 use crate::backend::ConnectionKind;
 use crate::net::Connection;
 use crate::node::Node;
-use crate::pgclient::{Client, Row, field, parse_error, unexpected};
+use crate::node::outage::{Failure, Wait, attend};
+use crate::pgclient::{Client, LinkState, Row, field, parse_error, unexpected};
 use crate::slots::refusal;
 use crate::wal::Holder;
 
@@ -90,26 +91,30 @@ impl Sender<'_> {
         if let Some(server) = self.manifest.0.take() {
             return Ok(server);
         }
-        let name = self.settings.application_name().to_owned();
-        let connect = async {
+        let (identity, name) = (self.identity, self.settings.application_name());
+        let connect = || async {
             // Only a host that is being followed is known to have the relay's WAL.
             let mut link = upstream.subscribe();
             let settled = link.wait_for(|link| link.state.is_connected() || link.error.is_some());
-            if let Some(error) = settled.await.ok().and_then(|link| link.error.clone()) {
+            let obstacle =
+                (settled.await.ok()).and_then(|link| Some((link.state, link.error.clone()?)));
+            if let Some((state, cause)) = obstacle {
                 let message = "cannot take a backup while the relay is not following its upstream";
-                return Err(refusal(message).with_detail(error.to_string()));
+                let error = refusal(message).with_detail(cause.to_string());
+                return Err(match state {
+                    LinkState::Connecting => Failure::Away(error),
+                    _ => Failure::Final(error),
+                });
             }
-            let parameters = vec![("application_name".into(), name)];
-            (upstream.connect_as(
-                self.identity,
-                "",
-                ConnectionKind::Physical,
-                parameters,
-                false,
-            ))
-            .await
+            let parameters = vec![("application_name".into(), name.into())];
+            let opened =
+                upstream.connect_as(identity, "", ConnectionKind::Physical, parameters, false);
+            opened.await.map_err(|error| Failure::of(error, upstream))
         };
-        self.backend.interruptible(connect).await.map(Box::new)
+        let wait = Wait::new(self.node, self.backend, self.settings);
+        attend(self.backend, self.client, wait.connect(connect))
+            .await
+            .map(Box::new)
     }
 }
 

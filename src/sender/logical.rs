@@ -9,6 +9,7 @@ use walrelay_proto::{Lsn, PgResult};
 use super::stream::{Ending, Feed, Filled};
 use super::{Next, Sender, snapshot};
 use crate::net::Connection;
+use crate::node::outage::{Wait, attend};
 use crate::output::Framing;
 use crate::slots::logical::{Consumer, Delivered, NewSlot, Reading};
 use crate::stats::{ReadSource, SenderKind, SenderStats};
@@ -25,13 +26,28 @@ impl Sender<'_> {
         action: SnapshotAction,
     ) -> PgResult<()> {
         let (name, plugin) = (new.name.clone(), new.plugin.clone());
-        let transaction = self.upstream_transaction.as_deref_mut();
-        let create = snapshot::create(self.node, new, action, transaction, self.backend);
-        let (created, exported) = tokio::select! {
-            biased;
-            created = create => created?,
-            left = self.client.closed() => return Err(left),
+        let (node, backend, settings) = (self.node, self.backend, self.settings);
+        let transaction =
+            (self.upstream_transaction.as_deref_mut()).filter(|_| action == SnapshotAction::Use);
+        let create = async {
+            if transaction.is_some() {
+                // An outage would end the client's transaction too, so there is no starting over.
+                return snapshot::create(node, new, action, transaction, backend).await;
+            }
+            let again = || NewSlot {
+                name: name.clone(),
+                plugin: plugin.clone(),
+                database: new.database.clone(),
+                ..new
+            };
+            let create = || snapshot::create(node, again(), action, None, backend);
+            Wait::new(node, backend, settings)
+                .complete(&new.database, create)
+                .await
         };
+        // It also waits for the transactions that are running, which is no use once the client left.
+        backend.announce_wait(None);
+        let (created, exported) = attend(backend, self.client, create).await?;
         for warning in &created.warnings {
             reply::report(self.client.out(), warning);
         }
@@ -48,18 +64,21 @@ impl Sender<'_> {
         options: Vec<PluginOption>,
     ) -> PgResult<Next> {
         // Anyone may log in to the console, and the upstream can have a database of its name.
-        if let Some(database) = &self.backend.client.database {
+        let (node, backend, settings) = (self.node, self.backend, self.settings);
+        let database = backend.client.database.as_deref();
+        if let Some(database) = database {
             self.identity.require_database(database)?;
         }
-        let reading = Reading {
+        let reading = || Reading {
             slot,
-            options,
+            options: options.clone(),
             framing: Framing::Stream,
             from,
             before: Lsn::MAX,
         };
-        let read = self.node.logical.read(reading, self.backend, self.settings);
-        let mut consumer = self.backend.interruptible(read).await?;
+        let read = || node.logical.read(reading(), backend, settings);
+        let read = Wait::new(node, backend, settings).complete(database.unwrap_or_default(), read);
+        let mut consumer = attend(backend, self.client, backend.interruptible(read)).await?;
         self.begin_copy(SenderKind::Logical, Some(slot));
         if self.stream(&mut consumer).await? == Ending::Close {
             return Ok(Next::Close);

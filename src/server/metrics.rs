@@ -142,11 +142,14 @@ fn upstream(page: &mut Page, stats: &Stats, status: &Status) {
         .optional(link.and_then(|link| link.silent_seconds));
     page.metric("walrelay_output_held_back_bytes", "WAL whose logical output waits for synchronized_standby_slots.")
         .optional(link.and_then(|link| link.held_back_bytes));
+    page.metric("walrelay_upstream_waiting_clients", "Clients whose command waits for the upstream to return.")
+        .optional(link.map(|_| counts.waiting_clients.get()));
     for (name, counter, help) in [
         ("walrelay_upstream_received_bytes_total", &counts.received_bytes, "WAL received."),
         ("walrelay_upstream_streams_total", &counts.connects, "Streams started."),
         ("walrelay_upstream_failures_total", &counts.failures, "Streams that broke, and attempts that failed."),
         ("walrelay_upstream_timeline_switches_total", &counts.timeline_switches, "Timeline switches followed."),
+        ("walrelay_upstream_wait_timeouts_total", &counts.wait_timeouts, "Commands that failed after waiting for upstream_wait_timeout."),
     ] {
         page.metric(name, help).optional(link.map(|_| counter.get()));
     }

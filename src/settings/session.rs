@@ -10,8 +10,8 @@ use std::time::Duration;
 use walrelay_proto::{PgError, PgResult, PgVersion, Severity, SqlState};
 
 use super::client::{self, PARAMETERS, REPORTED, REPORTED_SINCE, Rule};
-use super::kinds::{Kind, SegmentBytes};
-use super::units::Unit;
+use super::kinds::{Kind, SegmentBytes, Time};
+use super::units::{MAX, MS, Unit};
 use super::{SETTINGS, Scope, Setting, Settings, SharedSettings, SynchronousCommit, unrecognized};
 
 /// Bounds on what one connection can make the server remember.
@@ -121,6 +121,21 @@ impl SessionSettings {
 
     pub fn wal_sender_timeout(&self) -> Option<Duration> {
         self.read(|settings| settings.wal_sender_timeout)
+    }
+
+    /// What the client itself has set. The upstream's own default is not known here.
+    pub fn statement_timeout(&self) -> Option<Duration> {
+        let limit = Time(MS, 0, MAX).parse(self.explicit("statement_timeout")?);
+        limit.ok().filter(|limit| !limit.is_zero())
+    }
+
+    /// Whether `client_min_messages` lets a notice or warning through.
+    pub fn wants(&self, severity: Severity) -> bool {
+        match self.explicit("client_min_messages") {
+            Some("error") => false,
+            Some("warning") => severity >= Severity::Warning,
+            _ => true,
+        }
     }
 
     pub fn application_name(&self) -> &str {

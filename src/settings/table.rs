@@ -108,6 +108,8 @@ settings! {
     wal_receiver_status_interval: Option<Duration> = "10s", Reload, Or("0", Time(SECONDS, 0, MAX / 1000));
     /// The longest pause between a relay's attempts to reach its upstream.
     wal_retrieve_retry_interval: Duration = "5s", Reload, Time(MS, 1, MAX);
+    /// How long a command that needs the upstream waits while that is away. 0 fails at once.
+    upstream_wait_timeout: Duration = "1min", Reload, Time(MS, 0, MAX);
     /// Pass the oldest xmin of a relay's standbys on to its upstream.
     hot_standby_feedback: bool = "on", Reload, Boolean;
 

@@ -14,6 +14,7 @@ use crate::auth::Identity;
 use crate::backend::Backend;
 use crate::catalog::ADMIN_DATABASE;
 use crate::node::Node;
+use crate::node::outage::Wait;
 use crate::pgclient::Upstream;
 use crate::settings::{SessionSettings, SynchronousCommit};
 use crate::slots::logical::Changes;
@@ -82,6 +83,11 @@ impl Context {
             .filter(|_| database.is_some_and(|name| name != ADMIN_DATABASE))
     }
 
+    /// For a step that needs the upstream, which may be away.
+    pub fn wait(&self) -> Wait<'_> {
+        Wait::new(&self.node, &self.backend, &self.settings)
+    }
+
     #[inline]
     pub fn printer(&mut self) -> Printer<'_> {
         Printer {
@@ -116,12 +122,7 @@ impl Context {
     }
 
     pub fn notify(&mut self, notice: PgError) {
-        let hidden = match self.settings.explicit("client_min_messages") {
-            Some("error") => true,
-            Some("warning") => notice.severity < Severity::Warning,
-            _ => false,
-        };
-        if !hidden && self.notices.len() < MAX_NOTICES {
+        if self.settings.wants(notice.severity) && self.notices.len() < MAX_NOTICES {
             self.notices.push(notice);
         }
     }

@@ -26,6 +26,11 @@ const QUERIES: &str =
 /// The statements that can change the connection's settings or transaction.
 const STATEFUL: &str =
     "abort begin commit deallocate discard end release reset rollback savepoint set start";
+/// How the query of [`is_slot_sync`] begins and ends. The columns in between differ by version.
+const SLOT_SYNC: (&str, &str) = (
+    "SELECT slot_name, plugin, confirmed_flush_lsn, restart_lsn, catalog_xmin, two_phase, ",
+    " FROM pg_catalog.pg_replication_slots WHERE failover and NOT temporary",
+);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Route {
@@ -110,6 +115,7 @@ impl<'a> Scan<'a> {
         let text = &sql[first.at..end];
         let mut words = Lexer::new(text).flatten().skip(1);
         let route = match self.local {
+            Some(_) if is_slot_sync(text.as_bytes()) => Route::Upstream,
             Some(name) => Route::Local(name),
             None if first.is("alter") && words.next().is_some_and(|t| t.is("system")) => {
                 Route::AlterSystem
@@ -211,6 +217,13 @@ pub fn first_keyword(sql: &str) -> &str {
     first
         .filter(|token| matches!(token.kind, Kind::Word))
         .map_or("", |token| token.text)
+}
+
+/// Whether a standby is asking for the failover slots to copy. It drops its copy of each slot that
+/// the answer lacks, so only the primary may answer. The text tells this better than the
+/// `application_name`, which a long `cluster_name` fills up.
+pub fn is_slot_sync(sql: &[u8]) -> bool {
+    sql.starts_with(SLOT_SYNC.0.as_bytes()) && sql.ends_with(SLOT_SYNC.1.as_bytes())
 }
 
 pub fn is_copy(sql: &[u8]) -> bool {

@@ -264,6 +264,9 @@ impl Session {
                 .simple_statement(statement, true, true, connection)
                 .await;
         }
+        if route::is_slot_sync(sql) && self.context.node.upstream().is_some() {
+            return Err(relay::slot_sync_in_console());
+        }
         let text = utf8(sql)?;
         let parsed = parser::parse(text).map_err(|error| count_characters(error, text))?;
         let count = parsed.len();

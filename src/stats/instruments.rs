@@ -47,6 +47,18 @@ impl Gauge {
     pub fn get(&self) -> u64 {
         self.0.load(Relaxed)
     }
+
+    /// Adds one until the result is dropped.
+    pub fn hold(&self) -> impl Drop {
+        struct Held<'a>(&'a Gauge);
+        impl Drop for Held<'_> {
+            fn drop(&mut self) {
+                self.0.0.fetch_sub(1, Relaxed);
+            }
+        }
+        self.0.fetch_add(1, Relaxed);
+        Held(self)
+    }
 }
 
 const BUCKETS: usize = 32;

@@ -254,7 +254,8 @@ fn a_newer_timeline_that_cannot_be_followed_is_reported_and_keeps_no_slot() {
 fn statements_never_pass_through_to_a_deposed_primary() {
     let old = primary(cluster(Pg::V17));
     let mut new = old.pg.cluster().standby_of(&old);
-    let mut relay = relay_of_hosts(&[&old, &new]).start();
+    let relay = relay_of_hosts(&[&old, &new]).set("upstream_wait_timeout", "1s");
+    let mut relay = relay.start();
     insert(&relay, 1);
     assert_same_data(&new, &old);
     new.wait_value(SLOT_COUNT, "1");

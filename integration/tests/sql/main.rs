@@ -3,9 +3,11 @@
 mod barman;
 mod functions;
 mod limits;
+mod outages;
 mod protocol;
 mod relay;
 mod rights;
+mod slot_sync;
 mod statements;
 mod transcript;
 

@@ -246,7 +246,9 @@ fn a_long_pipeline_passes_without_deadlock() {
 #[test]
 fn the_relays_own_sql_works_while_the_upstream_is_down() {
     let mut postgres = Pg::V15.start();
-    let relay = Walrelay::relay(&postgres).start();
+    let relay = Walrelay::relay(&postgres)
+        .set("upstream_wait_timeout", "0")
+        .start();
     let (mut local, mut pinned) = (relay.connect(), relay.connect());
     pinned.exec("SELECT 1");
     postgres.stop();

@@ -62,18 +62,18 @@ async fn create(context: &mut Context, args: &[Value]) -> PgResult<Value> {
     context.identity.require_database(context.database())?;
     context.transaction.require_no_writes()?;
     let name = args[0].text()?;
-    let new = NewSlot {
+    let plugin = args[1].text()?;
+    let new = || NewSlot {
         name: name.to_owned(),
-        plugin: args[1].text()?.to_owned(),
+        plugin: plugin.to_owned(),
         database: context.database().to_owned(),
         temporary: args[2].is_true(),
         two_phase: args[3].is_true(),
         failover: args[4].is_true(),
     };
-    let slot = context
-        .backend
-        .interruptible(context.node.logical.create(new, context.backend.pid))
-        .await?;
+    let create = || context.node.logical.create(new(), context.backend.pid);
+    let create = context.wait().complete(context.database(), create);
+    let slot = context.backend.interruptible(create).await?;
     Ok(created(context, name, slot))
 }
 
@@ -131,13 +131,15 @@ async fn changes(
     mode: Mode,
 ) -> PgResult<Batches> {
     context.identity.require_database(context.database())?;
-    let request = ChangesRequest {
-        slot: required(&args[0], "slot name")?.text()?.to_owned(),
+    let slot = required(&args[0], "slot name")?.text()?;
+    let options = options(&args[3])?;
+    let request = || ChangesRequest {
+        slot: slot.to_owned(),
         upto_lsn: args[1].present().map(Value::lsn),
         upto_nchanges: args[2]
             .present()
             .and_then(|count| count.int().try_into().ok()),
-        options: options(&args[3])?,
+        options: options.clone(),
         binary: data == Type::Bytea,
         consume: mode == Mode::Get,
     };
@@ -146,10 +148,10 @@ async fn changes(
         backend,
         settings,
         ..
-    } = context;
-    let changes = backend
-        .interruptible(node.logical.changes(request, backend, settings))
-        .await?;
+    } = &*context;
+    let open = || node.logical.changes(request(), backend, settings);
+    let open = context.wait().complete(context.database(), open);
+    let changes = backend.interruptible(open).await?;
     let changes = Reading::new(changes.into());
     if mode == Mode::Get {
         context.readings.push(changes.clone());

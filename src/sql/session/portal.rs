@@ -7,6 +7,7 @@ use walrelay_proto::wire::Format;
 
 use super::{Session, flush, repeated, send_notices, while_connected};
 use crate::net::Connection;
+use crate::node::outage::attend;
 use crate::sql::ast::Utility;
 use crate::sql::context::Reading;
 use crate::sql::eval::{Cursor, Machine, check_memory};
@@ -178,10 +179,17 @@ impl Session {
         let (cursor, formats) = (&mut portal.cursor, &portal.formats);
         let format = |index: usize| formats.get(index).copied().unwrap_or_default();
         self.context.readings.append(&mut portal.readings);
+        // On a relay, a slot function may have to wait for the upstream.
+        let waiter = (self.context.node.upstream()).map(|_| self.context.backend.clone());
         let mut machine =
             Machine::new(&mut self.context, &portal.parameters, &mut self.stack, held);
         if !portal.started {
-            cursor.open(query, &[], &mut machine).await?;
+            match &waiter {
+                Some(backend) => {
+                    attend(backend, connection, cursor.open(query, &[], &mut machine)).await?
+                }
+                None => cursor.open(query, &[], &mut machine).await?,
+            }
             if let Some(arguments) = repeated::arguments(query).filter(|_| limit == u64::MAX) {
                 let count = cursor.skip_series();
                 let run = repeated::run(arguments, count, format(0), &mut machine, connection);
@@ -190,7 +198,13 @@ impl Session {
         }
         let mut sent = 0;
         while sent < limit {
-            let Some(row) = cursor.next(query, &mut machine).await? else {
+            let next = match &waiter {
+                Some(backend) => {
+                    attend(backend, connection, cursor.next(query, &mut machine)).await?
+                }
+                None => cursor.next(query, &mut machine).await?,
+            };
+            let Some(row) = next else {
                 break;
             };
             let columns = query.columns.iter().zip(row).enumerate();

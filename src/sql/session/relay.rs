@@ -11,7 +11,6 @@ mod link;
 
 use std::sync::Arc;
 
-use futures::TryFutureExt;
 use walrelay_proto::wire::reply::{self, TransactionStatus};
 use walrelay_proto::wire::{Frame, Request, Target};
 use walrelay_proto::{PgError, PgResult, Severity, SqlState};
@@ -21,6 +20,7 @@ use super::Session;
 use crate::auth::Identity;
 use crate::backend::ConnectionKind;
 use crate::net::Connection;
+use crate::node::outage::{Failure, attend};
 use crate::pgclient::{Client, Upstream, quote_literal};
 use crate::settings::SessionSettings;
 use crate::sql::route::{self, Assignment, Route};
@@ -96,6 +96,13 @@ enum Destination {
     Upstream(Vec<Option<String>>),
 }
 
+/// What to do if the upstream is away.
+#[derive(Clone, Copy, PartialEq)]
+enum IfAway {
+    Wait,
+    Fail,
+}
+
 fn why_local(name: &str) -> String {
     format!("A query that uses {name} runs on the relay, so it can use nothing of the upstream's.")
 }
@@ -116,6 +123,12 @@ fn alter_system_refused() -> PgError {
         "Connect to the database \"walrelay\" to change the relay's settings, \
          or to the upstream itself to change its.",
     )
+}
+
+pub(super) fn slot_sync_in_console() -> PgError {
+    let message = "cannot synchronize replication slots through the relay's console";
+    PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message)
+        .with_hint("Name another database in \"primary_conninfo\".")
 }
 
 impl Session {
@@ -280,7 +293,19 @@ impl Session {
         if self.link().is_none() && !matches!(shared.first(), Some(Some(_))) {
             self.context.transaction.require_not_failed()?;
         }
-        let link = self.open_link(connection).await?;
+        // A standby's promotion waits for its slot synchronization, and must not wait for the
+        // primary that it replaces.
+        let syncs_slots = sql.is_some_and(route::is_slot_sync);
+        let if_away = if syncs_slots {
+            IfAway::Fail
+        } else {
+            IfAway::Wait
+        };
+        let link = self.open_link(if_away, connection).await?;
+        if syncs_slots && link.client.is_standby() {
+            let message = "cannot synchronize replication slots from a standby server";
+            return Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message));
+        }
         link.may_copy |= frame.tag == b'P' && sql.is_some_and(route::is_copy);
         link.forward(frame, shared);
         if matches!(frame.tag, b'Q' | b'F') {
@@ -307,9 +332,13 @@ impl Session {
         Vec::from_iter((!calls.is_empty()).then(|| format!("SELECT {}", calls.join(", ")).into()))
     }
 
-    async fn open_link(&mut self, connection: &mut Connection) -> PgResult<&mut Link> {
+    async fn open_link(
+        &mut self,
+        if_away: IfAway,
+        connection: &mut Connection,
+    ) -> PgResult<&mut Link> {
         if self.link().is_none() {
-            let client = self.connect().await?;
+            let client = self.connect(if_away, connection).await?;
             for (name, value) in client.parameters() {
                 if !self
                     .context
@@ -327,7 +356,7 @@ impl Session {
     }
 
     /// A failure to connect leaves the client connected: the relay's own SQL still works.
-    async fn connect(&mut self) -> PgResult<Client> {
+    async fn connect(&mut self, if_away: IfAway, connection: &mut Connection) -> PgResult<Client> {
         let (settings_sql, context) = (self.settings_sql(), &self.context);
         let relay = self.relay.as_ref().expect("only a relay forwards");
         relay.require_state_intact()?;
@@ -336,7 +365,7 @@ impl Session {
         } else {
             &relay.deferred
         };
-        let connect = async {
+        let connect = || async {
             let mut client = relay
                 .upstream
                 .connect_as(
@@ -359,14 +388,25 @@ impl Session {
             }
             Ok(client)
         };
-        let explained = connect.map_err(|mut error: PgError| {
+        let explain = |mut error: PgError| {
             error
                 .message
                 .insert_str(0, "could not pass the statement to the upstream: ");
             error.position = None;
             error.with_severity(Severity::Error)
-        });
-        context.backend.interruptible(explained).await
+        };
+        let attempt = || async {
+            connect().await.map_err(|error| match if_away {
+                IfAway::Wait => Failure::of(explain(error), &relay.upstream),
+                IfAway::Fail => Failure::Final(explain(error)),
+            })
+        };
+        attend(
+            &context.backend,
+            connection,
+            context.wait().connect(attempt),
+        )
+        .await
     }
 
     /// Runs upstream, now or when there is a connection, a statement that is about to run here.
@@ -387,7 +427,9 @@ impl Session {
             relay.deferred.push(sql.clone());
             return Ok(());
         }
-        self.open_link(connection).await?.run_quietly(sql);
+        self.open_link(IfAway::Wait, connection)
+            .await?
+            .run_quietly(sql);
         self.await_answers(None, connection).await?;
         self.link().and_then(Link::take_error).map_or(Ok(()), Err)
     }
@@ -426,7 +468,7 @@ impl Session {
     /// Opens the upstream connection, if this session passes statements through.
     pub async fn connect_upstream(&mut self, connection: &mut Connection) -> PgResult<()> {
         if self.relay.is_some() {
-            self.open_link(connection).await?;
+            self.open_link(IfAway::Wait, connection).await?;
         }
         Ok(())
     }
