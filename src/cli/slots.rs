@@ -7,7 +7,7 @@ use walrelay_proto::{PgError, SqlState};
 
 use super::adopt::Adopt;
 use super::connect::{Server, fetch_status};
-use super::report;
+use super::{printable, report};
 use crate::pgclient::{field, quote_literal};
 use crate::settings::nearest;
 
@@ -105,6 +105,9 @@ impl Create {
         };
         let sql =
             format!("SELECT slot_name, lsn FROM pg_create_{kind}_replication_slot({arguments})");
+        client.on_notice(|warning| {
+            let _ = writeln!(io::stderr(), "warning: {}", printable(&warning.to_string()));
+        });
         let row = client.query_one(&sql).await?;
         let (name, lsn): (String, String) = (field(&row, 0)?, field(&row, 1)?);
         Ok(format!("Created {kind} slot {name} at {lsn}.\n"))

@@ -25,6 +25,7 @@ pub struct Client {
     wire: Wire,
     parameters: BTreeMap<String, String>,
     cancel: CancelToken,
+    on_notice: fn(&PgError),
 }
 
 impl Client {
@@ -44,6 +45,7 @@ impl Client {
             wire,
             parameters: BTreeMap::new(),
             cancel,
+            on_notice: |notice| tracing::debug!("notice from the server: {notice}"),
         };
         loop {
             let frame = client.reply().await?;
@@ -72,6 +74,11 @@ impl Client {
         self.parameter("in_hot_standby") == Some("on")
     }
 
+    /// Has `handle` take the server's notices and warnings, which are otherwise only logged.
+    pub fn on_notice(&mut self, handle: fn(&PgError)) {
+        self.on_notice = handle;
+    }
+
     pub fn cancel_token(&self) -> CancelToken {
         self.cancel.clone()
     }
@@ -91,7 +98,7 @@ impl Client {
             let frame = self.wire.read().await?;
             match frame.tag {
                 b'E' => return Err(parse_error(&frame.body)),
-                b'N' => tracing::debug!("notice from the server: {}", parse_error(&frame.body)),
+                b'N' => (self.on_notice)(&parse_error(&frame.body)),
                 b'A' => {}
                 b'S' => {
                     let mut fields = Reader::new(&frame.body);

@@ -197,6 +197,11 @@ fn during_an_outage_a_slot_is_made_with_a_warning() {
     let notices = reader.connect().query(&create("later")).ok().notices;
     assert_eq!(notices.len(), 1);
     notices[0].is("55000", "could not check that the commits");
+    let mut command = Walrelay::command();
+    command.args(["slots", "--server", &reader.conninfo()]);
+    let output = command.args(["create", "by_cli", "-P", "pgoutput"]).run();
+    assert!(output.stderr.contains("warning: could not check"));
+    output.ok();
     rig.upstream.start();
     rig.upstream.exec("INSERT INTO t VALUES (1)");
     let changes = "SELECT count(*) FROM pg_logical_slot_peek_changes('later', NULL, NULL)";

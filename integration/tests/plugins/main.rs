@@ -2,6 +2,7 @@
 
 mod check;
 mod filters;
+mod limits;
 mod pgoutput;
 mod publications;
 mod wal2json;

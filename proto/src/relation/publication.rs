@@ -46,10 +46,11 @@ pub struct Published<'a> {
 }
 
 impl Relation {
-    /// Whether the database had this publication at the definition's position.
-    pub fn knows_publication(&self, name: &Name) -> bool {
-        self.other_publications.contains(name)
-            || self.publications.iter().any(|c| c.publication == *name)
+    /// Those of `names` that the database did not have at the definition's position.
+    pub fn unknown_publications<'a>(&'a self, names: &'a [Name]) -> impl Iterator<Item = &'a Name> {
+        let covering = self.publications.iter().map(|c| &c.publication);
+        let known: HashSet<_> = covering.chain(&self.other_publications).collect();
+        names.iter().filter(move |name| !known.contains(name))
     }
 
     /// The table that a [`Coverage::level`] refers to.

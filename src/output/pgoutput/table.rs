@@ -202,11 +202,7 @@ fn check_publications(plugin: &PgOutput, relation: &Relation) -> PgResult<()> {
     if relation.kind == RelationKind::MaterializedView {
         return Ok(());
     }
-    for name in plugin
-        .publications
-        .iter()
-        .filter(|name| !relation.knows_publication(name))
-    {
+    for name in relation.unknown_publications(&plugin.publications) {
         if plugin.settings.version < PgVersion::V18 {
             let message = format!("publication \"{name}\" does not exist");
             return Err(PgError::new(SqlState::UNDEFINED_OBJECT, message));
