@@ -6,8 +6,11 @@
 mod access;
 mod accounts;
 pub mod certificate;
+pub mod private_key;
+pub mod provider;
 mod rights;
 pub mod scram;
+pub mod signature;
 pub mod users;
 
 pub use access::{Access, Mode};

@@ -14,6 +14,8 @@ use walrelay_proto::{PgError, PgResult, SqlState};
 
 use super::accounts::Accounts;
 use super::certificate::{self, Certificate};
+use super::private_key::load_key;
+use super::provider::{ALPN, provider};
 use super::scram::{Salt, Verifier};
 use super::users::{User, UsersFile};
 use super::{Identity, Rights, request};
@@ -208,12 +210,12 @@ impl Tls {
     fn load(chain: &Path, key: &Path) -> PgResult<Tls> {
         let chain = certificate::load_chain(chain)?;
         let certificate_hash = Certificate::parse(&chain[0]).and_then(|c| c.end_point_hash());
-        let mut config = ServerConfig::builder_with_provider(certificate::provider())
+        let mut config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .map_err(|error| misconfigured(format!("could not set up SSL: {error}")))?
             .with_no_client_auth()
-            .with_cert_resolver(Arc::new(certificate::load_key(chain, key)?));
-        config.alpn_protocols = vec![certificate::ALPN.to_vec()];
+            .with_cert_resolver(Arc::new(load_key(chain, key)?));
+        config.alpn_protocols = vec![ALPN.to_vec()];
         // PostgreSQL's clients never resume a session.
         config.send_tls13_tickets = 0;
         Ok(Tls {

@@ -1,12 +1,15 @@
 //! From a [`Conninfo`] to a [`Client`]: choosing a host, TLS, start-up and login.
 
+use std::collections::BTreeSet;
+
+use parking_lot::Mutex;
 use postgres_protocol::message::frontend;
-use walrelay_proto::{PgResult, SqlState};
+use walrelay_proto::{PgError, PgResult, SqlState};
 
 use super::client::Client;
 use super::conninfo::{Conninfo, Host, Password, SslMode, Target};
 use super::login::{Credentials, Secret};
-use super::socket::{self, Encryption, Endpoint, unreachable};
+use super::socket::{self, Encryption, Endpoint, Failure, unreachable};
 use super::wire::Wire;
 use crate::auth::ScramKeys;
 use crate::auth::scram::Verifier;
@@ -144,16 +147,29 @@ async fn log_in(
         SslMode::Require | SslMode::VerifyCa | SslMode::VerifyFull => (tls, None),
     };
     let attempt = |encryption| log_in_with(conninfo, host, endpoint, options, encryption);
-    let refused = SqlState::INVALID_AUTHORIZATION_SPECIFICATION;
     match (attempt(first).await, second, endpoint) {
-        // pg_hba.conf may admit only the other kind of connection.
-        (Err(failure), Some(second), Endpoint::Tcp(_)) if failure.code == refused => {
-            match attempt(second).await {
-                Err(again) if again.code == refused => Err(failure),
-                outcome => outcome,
+        (Err(Failure::Rejected(cause)), Some(second), Endpoint::Tcp(_)) => {
+            let outcome = match attempt(second).await {
+                Err(Failure::Rejected(_)) => return Err(cause),
+                outcome => outcome?,
+            };
+            if second == Encryption::Off {
+                warn_of_plain_text(host, &cause);
             }
+            Ok(outcome)
         }
-        (outcome, ..) => outcome,
+        (outcome, ..) => Ok(outcome?),
+    }
+}
+
+/// Once for each host, since every connection to it is likely to fare the same.
+fn warn_of_plain_text(host: &Host, cause: &PgError) {
+    static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if WARNED.lock().insert(host.to_string()) {
+        tracing::warn!(
+            "connected to {host} without encryption, as sslmode=prefer allows: {}",
+            cause.message
+        );
     }
 }
 
@@ -163,7 +179,7 @@ async fn log_in_with(
     endpoint: &Endpoint,
     options: &ConnectOptions,
     encryption: Encryption,
-) -> PgResult<(Wire, Option<Verifier>)> {
+) -> Result<(Wire, Option<Verifier>), Failure> {
     let (mut wire, certificate_hash) = socket::open(conninfo, host, endpoint, encryption).await?;
     let user = match &options.login {
         Login::Conninfo => &conninfo.user,
@@ -208,6 +224,12 @@ async fn log_in_with(
         channel_binding: conninfo.channel_binding,
         certificate_hash,
     };
-    let verifier = credentials.log_in(&mut wire).await?;
-    Ok((wire, verifier))
+    match credentials.log_in(&mut wire).await {
+        Ok(verifier) => Ok((wire, verifier)),
+        // pg_hba.conf may admit only the other kind of connection.
+        Err(error) if error.code == SqlState::INVALID_AUTHORIZATION_SPECIFICATION => {
+            Err(Failure::Rejected(error))
+        }
+        Err(error) => Err(Failure::Final(error)),
+    }
 }

@@ -34,6 +34,25 @@ pub enum Encryption {
     WithCertificate,
 }
 
+/// Why an attempt with one kind of [`Encryption`] failed.
+pub enum Failure {
+    /// `sslmode=allow` and `prefer` go on to the other kind, as libpq's do.
+    Rejected(PgError),
+    Final(PgError),
+}
+
+impl From<PgError> for Failure {
+    fn from(error: PgError) -> Failure {
+        Failure::Final(error)
+    }
+}
+
+impl From<Failure> for PgError {
+    fn from((Failure::Rejected(error) | Failure::Final(error)): Failure) -> PgError {
+        error
+    }
+}
+
 pub fn unreachable(cause: impl Display) -> PgError {
     PgError::fatal(SqlState::UNABLE_TO_CONNECT, cause.to_string())
 }
@@ -92,7 +111,7 @@ pub async fn open(
     host: &Host,
     endpoint: &Endpoint,
     encryption: Encryption,
-) -> PgResult<(Wire, Option<Vec<u8>>)> {
+) -> Result<(Wire, Option<Vec<u8>>), Failure> {
     let address = match endpoint {
         Endpoint::Unix(path) => {
             let socket = UnixStream::connect(path).await.map_err(unreachable)?;
@@ -108,17 +127,31 @@ pub async fn open(
     let name = match ServerName::try_from(host.name.clone()) {
         Ok(name) => name,
         Err(_) if conninfo.sslmode < SslMode::VerifyFull => address.ip().into(),
-        Err(error) => return Err(unreachable(error)),
+        Err(error) => return Err(unreachable(error).into()),
     };
     let (conninfo, certified) = (conninfo.clone(), encryption == Encryption::WithCertificate);
     let connector = blocking(move || tls::connector(&conninfo, certified)).await?;
-    let socket = connector.connect(name, socket).await.map_err(|error| {
-        let code = SqlState::INVALID_AUTHORIZATION_SPECIFICATION;
-        PgError::fatal(code, format!("SSL handshake failed: {error}"))
-    })?;
+    let socket = connector.connect(name, socket).await;
+    let socket = socket.map_err(|error| failed_handshake(&error, host))?;
     let chain = socket.get_ref().1.peer_certificates();
     let hash = chain.and_then(|chain| Certificate::parse(chain.first()?)?.end_point_hash());
     Ok((Wire::new(Box::new(socket)), hash))
+}
+
+fn failed_handshake(error: &io::Error, host: &Host) -> Failure {
+    let message = format!("SSL handshake failed: {}", tls::describe(error, &host.name));
+    // Anything else is the socket's error, as when the server stops, and may pass.
+    if error.kind() != io::ErrorKind::InvalidData {
+        return Failure::Final(unreachable(message));
+    }
+    let failure = PgError::fatal(SqlState::INVALID_AUTHORIZATION_SPECIFICATION, message);
+    if tls::fails_libpq_too(error) {
+        return Failure::Rejected(failure);
+    }
+    Failure::Final(failure.with_hint(
+        "Check the SSL options, and the server's certificate, ssl_ciphers and \
+         ssl_max_protocol_version. To do without encryption, set sslmode=disable.",
+    ))
 }
 
 /// Asks for TLS. A refusal is an error where `sslmode` requires it.

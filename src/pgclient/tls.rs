@@ -1,27 +1,25 @@
 //! TLS towards a server, which checks as much as `sslmode` asks for.
 
+mod chain;
+
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::WebPkiSupportedAlgorithms;
-use rustls::pki_types::{CertificateDer, ServerName, SignatureVerificationAlgorithm, UnixTime};
-use rustls::server::ParsedCertificate;
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+    AlertDescription, CertificateError, ClientConfig, DigitallySignedStruct, Error,
+    PeerIncompatible, SignatureScheme,
 };
 use tokio_rustls::TlsConnector;
 use walrelay_proto::{PgError, PgResult, SqlState};
 
 use super::conninfo::{Conninfo, SslMode};
-use crate::auth::certificate::{self, Certificate};
-
-const SYSTEM_ROOTS: [&str; 3] = [
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/cert.pem",
-];
+use crate::auth::certificate::{Certificate, load_chain};
+use crate::auth::private_key::load_key;
+use crate::auth::provider::{ALPN, provider};
+use crate::auth::signature::handshake_schemes;
 
 fn misconfigured(message: impl Into<String>) -> PgError {
     PgError::new(SqlState::CONFIG_FILE_ERROR, message)
@@ -34,34 +32,33 @@ fn file(conninfo: &Conninfo, given: &Option<PathBuf>, default: &str) -> Option<P
 }
 
 /// `None` only where `sslmode` can do without.
-fn roots_file(conninfo: &Conninfo) -> PgResult<Option<PathBuf>> {
+fn roots(conninfo: &Conninfo) -> PgResult<Option<Vec<CertificateDer<'static>>>> {
     let missing = || misconfigured("there is no root certificate to verify the server with");
     match file(conninfo, &conninfo.sslrootcert, "root.crt") {
         Some(path) if path == Path::new("system") => {
-            let named = std::env::var_os("SSL_CERT_FILE").filter(|name| !name.is_empty());
-            let usual = || SYSTEM_ROOTS.iter().map(PathBuf::from).find(|p| p.exists());
+            let found = rustls_native_certs::load_native_certs();
+            if !found.certs.is_empty() {
+                return Ok(Some(found.certs));
+            }
             let hint = "Install the system's CA certificates, or name a file in SSL_CERT_FILE.";
-            let found = named.map(PathBuf::from).or_else(usual);
-            found.map(Some).ok_or_else(|| missing().with_hint(hint))
+            let mut error = missing().with_hint(hint);
+            error.detail = found.errors.first().map(|cause| format!("{cause}."));
+            Err(error)
         }
         None if conninfo.sslmode >= SslMode::VerifyCa => {
             Err(missing().with_hint("Name a file, or \"system\", in sslrootcert."))
         }
-        path => Ok(path),
+        path => path.map(|path| load_chain(&path)).transpose(),
     }
 }
 
 /// Reads the certificates, so it can wait on the disk.
 pub fn connector(conninfo: &Conninfo, presents_certificate: bool) -> PgResult<TlsConnector> {
-    let provider = certificate::provider();
     let verifier = Verifier {
-        roots: roots_file(conninfo)?
-            .map(|path| certificate::load_chain(&path))
-            .transpose()?,
+        roots: roots(conninfo)?,
         check_name: conninfo.sslmode == SslMode::VerifyFull,
-        algorithms: provider.signature_verification_algorithms,
     };
-    let builder = ClientConfig::builder_with_provider(provider)
+    let builder = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .map_err(|error| misconfigured(format!("could not set up SSL: {error}")))?
         .dangerous()
@@ -70,14 +67,36 @@ pub fn connector(conninfo: &Conninfo, presents_certificate: bool) -> PgResult<Tl
         file(conninfo, &conninfo.sslcert, "postgresql.crt").filter(|_| presents_certificate);
     let mut config = match (chain, file(conninfo, &conninfo.sslkey, "postgresql.key")) {
         (Some(chain), Some(key)) => {
-            let key = certificate::load_key(certificate::load_chain(&chain)?, &key)?;
+            let key = load_key(load_chain(&chain)?, &key)?;
             builder.with_client_cert_resolver(Arc::new(key))
         }
         (Some(_), None) => return Err(misconfigured("sslcert needs an sslkey")),
         (None, _) => builder.with_no_client_auth(),
     };
-    config.alpn_protocols = vec![certificate::ALPN.to_vec()];
+    config.alpn_protocols = vec![ALPN.to_vec()];
     Ok(Arc::new(config).into())
+}
+
+/// Whether libpq's handshake would have failed as ours did, because one side distrusts the other
+/// or the server's TLS is too old. Any other failure may be for an algorithm that only we lack.
+pub fn fails_libpq_too(error: &io::Error) -> bool {
+    use AlertDescription::{BadCertificate, CertificateExpired, CertificateRevoked};
+    use AlertDescription::{ProtocolVersion, UnknownCA};
+    use CertificateError::{Expired, InvalidPurpose, NotValidYet, UnknownIssuer};
+    match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+        Some(Error::InvalidCertificate(fault)) => {
+            matches!(
+                fault,
+                UnknownIssuer | Expired | NotValidYet | InvalidPurpose
+            )
+        }
+        Some(Error::AlertReceived(alert)) => matches!(
+            alert,
+            BadCertificate | CertificateExpired | CertificateRevoked | UnknownCA | ProtocolVersion
+        ),
+        Some(Error::PeerIncompatible(PeerIncompatible::ServerDoesNotSupportTls12Or13)) => true,
+        _ => false,
+    }
 }
 
 #[derive(Debug)]
@@ -85,92 +104,10 @@ struct Verifier {
     /// As in libpq, roots that are there are used in every mode.
     roots: Option<Vec<CertificateDer<'static>>>,
     check_name: bool,
-    algorithms: WebPkiSupportedAlgorithms,
 }
 
 fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<Certificate<'a>, Error> {
     Certificate::parse(der).ok_or(CertificateError::BadEncoding.into())
-}
-
-fn is_signed_by<'a>(
-    signer: &Certificate<'_>,
-    mut algorithms: impl Iterator<Item = &'a &'static dyn SignatureVerificationAlgorithm>,
-    message: &[u8],
-    signature: &[u8],
-) -> bool {
-    algorithms.any(|algorithm| {
-        *algorithm.public_key_alg_id() == *signer.key_algorithm
-            && (algorithm.verify_signature(signer.key, message, signature)).is_ok()
-    })
-}
-
-/// A wildcard stands for exactly one label.
-fn name_matches(pattern: &str, host: &str) -> bool {
-    match (pattern.strip_prefix("*."), host.split_once('.')) {
-        (Some(domain), Some((_, parent))) => domain.eq_ignore_ascii_case(parent),
-        _ => pattern.eq_ignore_ascii_case(host),
-    }
-}
-
-impl Verifier {
-    fn check_chain(
-        &self,
-        roots: &[CertificateDer<'static>],
-        der: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        now: UnixTime,
-    ) -> Result<(), Error> {
-        let leaf = parse(der)?;
-        let is_root = roots.iter().any(|root| root == der);
-        if !is_root && !leaf.is_version_1 {
-            let mut store = RootCertStore::empty();
-            store.add_parsable_certificates(roots.iter().cloned());
-            let (leaf, all) = (ParsedCertificate::try_from(der)?, self.algorithms.all);
-            return verify_server_cert_signed_by_trust_anchor(
-                &leaf,
-                &store,
-                intermediates,
-                now,
-                all,
-            );
-        }
-        // What rustls cannot judge is trusted only if the file holds it or its direct issuer.
-        let issued = |root: Certificate<'_>| {
-            let all = self.algorithms.all.iter();
-            let named = all.filter(|a| *a.signature_alg_id() == *leaf.signature_algorithm);
-            root.subject == leaf.issuer && is_signed_by(&root, named, leaf.signed, leaf.signature)
-        };
-        if !is_root
-            && !roots
-                .iter()
-                .filter_map(|der| Certificate::parse(der))
-                .any(issued)
-        {
-            return Err(CertificateError::UnknownIssuer.into());
-        }
-        let now = jiff::Timestamp::from_second(now.as_secs() as i64);
-        if !now.is_ok_and(|now| leaf.is_valid_at(now)) {
-            return Err(CertificateError::Expired.into());
-        }
-        Ok(())
-    }
-
-    /// Tries the first `choices` of the algorithms that the signature's scheme can mean.
-    fn check_handshake(
-        &self,
-        message: &[u8],
-        der: &CertificateDer<'_>,
-        signed: &DigitallySignedStruct,
-        choices: usize,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        let schemes = self.algorithms.mapping.iter();
-        let algorithms = schemes
-            .filter(|(scheme, _)| *scheme == signed.scheme)
-            .flat_map(|(_, algorithms)| algorithms.iter().take(choices));
-        is_signed_by(&parse(der)?, algorithms, message, signed.signature())
-            .then(HandshakeSignatureValid::assertion)
-            .ok_or(CertificateError::BadSignature.into())
-    }
 }
 
 impl ServerCertVerifier for Verifier {
@@ -183,14 +120,10 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         if let Some(roots) = &self.roots {
-            self.check_chain(roots, der, intermediates, now)?;
+            chain::verify(roots, der, intermediates, now)?;
         }
-        if self.check_name {
-            match parse(der)?.fallback_name() {
-                Some(name) if name_matches(name, &host.to_str()) => {}
-                Some(_) => return Err(CertificateError::NotValidForName.into()),
-                None => verify_server_name(&ParsedCertificate::try_from(der)?, host)?,
-            }
+        if self.check_name && !parse(der)?.names(&host.to_str()) {
+            return Err(Error::InvalidCertificate(CertificateError::NotValidForName));
         }
         Ok(ServerCertVerified::assertion())
     }
@@ -201,7 +134,8 @@ impl ServerCertVerifier for Verifier {
         der: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.check_handshake(message, der, signed, usize::MAX)
+        parse(der)?.verify_handshake(signed.scheme, false, message, signed.signature())?;
+        Ok(HandshakeSignatureValid::assertion())
     }
 
     fn verify_tls13_signature(
@@ -210,14 +144,22 @@ impl ServerCertVerifier for Verifier {
         der: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        use SignatureScheme::{RSA_PKCS1_SHA256, RSA_PKCS1_SHA384, RSA_PKCS1_SHA512};
-        // TLS 1.3 forbids these in a handshake, and ties each of the others to one curve.
-        let forbidden = [RSA_PKCS1_SHA256, RSA_PKCS1_SHA384, RSA_PKCS1_SHA512];
-        let choices = usize::from(!forbidden.contains(&signed.scheme));
-        self.check_handshake(message, der, signed, choices)
+        parse(der)?.verify_handshake(signed.scheme, true, message, signed.signature())?;
+        Ok(HandshakeSignatureValid::assertion())
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
+        handshake_schemes()
+    }
+}
+
+/// The cause of a failed handshake in words. rustls prints some causes as Rust values.
+pub fn describe(error: &io::Error, host: &str) -> String {
+    match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+        Some(Error::InvalidCertificate(CertificateError::Other(cause))) => cause.to_string(),
+        Some(Error::InvalidCertificate(CertificateError::NotValidForName)) => {
+            format!("the server's certificate is not valid for name \"{host}\"")
+        }
+        _ => error.to_string(),
     }
 }

@@ -14,8 +14,8 @@ pub fn run(input: &[u8]) {
     let _ = Conninfo::parse(&text).map(|conninfo| conninfo.to_string());
     let _ = text.parse::<Verifier>();
     if let Some(certificate) = Certificate::parse(input) {
-        let _ = (certificate.end_point_hash(), certificate.fallback_name());
-        certificate.is_valid_at(jiff::Timestamp::UNIX_EPOCH);
+        let _ = (certificate.end_point_hash(), certificate.names("localhost"));
+        let _ = certificate.verify_issuer(&certificate);
     }
     let _ = Client::new(Binding::Unused, "a".into()).challenge(input);
 

@@ -59,3 +59,46 @@ pub fn path(file: &str) -> String {
 pub fn content(file: &str) -> Vec<u8> {
     fs::read(path(file)).unwrap()
 }
+
+/// A folder in which a test makes certificates of its own. A key is given as to `openssl -newkey`.
+pub struct Authority(TempDir);
+
+impl Authority {
+    pub fn new() -> Authority {
+        Authority(scratch_dir())
+    }
+
+    /// `kind` is `crt` or `key`.
+    pub fn path(&self, name: &str, kind: &str) -> String {
+        format!("{}/{name}.{kind}", self.0.path().display())
+    }
+
+    fn openssl(&self, line: String) {
+        let mut command = Command::new("openssl");
+        (command.args(line.split_whitespace()).current_dir(&self.0)).ok();
+    }
+
+    pub fn root(&self, name: &str, key: &str) {
+        self.openssl(format!(
+            "req -x509 -newkey {key} -nodes -keyout {name}.key -out {name}.crt -subj /CN={name}"
+        ));
+    }
+
+    /// A certificate for `localhost`. With no `extensions` it is of version 1. `signing` is more
+    /// arguments for `openssl x509`.
+    pub fn issue(&self, name: &str, key: &str, issuer: &str, extensions: &str, signing: &str) {
+        self.openssl(format!(
+            "req -new -newkey {key} -nodes -keyout {name}.key -out request \
+             -subj /O={name}/CN=localhost"
+        ));
+        fs::write(self.0.path().join("extensions"), extensions).unwrap();
+        let extensions = match extensions {
+            "" => "",
+            _ => "-extfile extensions",
+        };
+        self.openssl(format!(
+            "x509 -req -in request -CA {issuer}.crt -CAkey {issuer}.key -CAcreateserial \
+             -out {name}.crt {extensions} {signing}"
+        ));
+    }
+}

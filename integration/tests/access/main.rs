@@ -1,5 +1,6 @@
 //! Logins, rights and TLS, towards walrelay's clients and towards its upstream.
 
+mod algorithms;
 mod certificates;
 mod logins;
 mod tls;

@@ -20,7 +20,11 @@ local     all,replication all                           scram-sha-256
 ";
 
 fn upstream() -> Postgres {
-    let server = (Pg::V15.cluster().initdb("--wal-segsize=1"))
+    upstream_of(Pg::V15)
+}
+
+pub fn upstream_of(pg: Pg) -> Postgres {
+    let server = (pg.cluster().initdb("--wal-segsize=1"))
         .file("pg_hba.conf", HBA)
         .file("server.crt", content("modern.crt"))
         .file("server.key", content("modern.key"))
@@ -48,17 +52,17 @@ fn present(server: &mut Postgres, name: &str, version: &str) {
     server.restart();
 }
 
-fn conninfo(server: &Endpoint, role: &str, more: &str) -> String {
+pub fn conninfo(server: &Endpoint, role: &str, more: &str) -> String {
     format!("{} {more}", as_user(server, role).conninfo())
 }
 
-fn relay_of(conninfo: &str) -> WalrelayBuilder {
+pub fn relay_of(conninfo: &str) -> WalrelayBuilder {
     Walrelay::primary().args(&["--upstream", conninfo])
 }
 
 /// Starts the relay, and returns whether its stream is encrypted.
 #[track_caller]
-fn streams(server: &Postgres, relay: WalrelayBuilder) -> bool {
+pub fn streams(server: &Postgres, relay: WalrelayBuilder) -> bool {
     let relay = relay.args(&["--auth", "trust"]).start();
     let senders = "FROM pg_stat_replication JOIN pg_stat_ssl USING (pid)";
     server.wait_value(&format!("SELECT state {senders}"), "streaming");
@@ -69,7 +73,7 @@ fn streams(server: &Postgres, relay: WalrelayBuilder) -> bool {
 }
 
 #[track_caller]
-fn is_refused(conninfo: &str, expected: &str) {
+pub fn is_refused(conninfo: &str, expected: &str) {
     let said = relay_of(conninfo).create().serve_command().fails();
     assert!(said.contains(expected), "{said}");
     assert!(!said.contains("pw-") && !said.contains("hunter2"), "{said}");
@@ -212,7 +216,9 @@ fn the_systems_roots_are_checked_with_the_host_name() {
     let server = upstream();
     let relay = |host: &str, roots: &str| {
         let options = format!("sslrootcert=system host={host} hostaddr=127.0.0.1");
-        relay_of(&conninfo(&server, "relay", &options)).env("SSL_CERT_FILE", &path(roots))
+        relay_of(&conninfo(&server, "relay", &options))
+            .env("SSL_CERT_FILE", &path(roots))
+            .env("SSL_CERT_DIR", "")
     };
     assert!(streams(&server, relay("localhost", "ca.crt")));
     for (host, roots, expected) in [

@@ -1,0 +1,148 @@
+//! Whether a server's certificate leads to a trusted root.
+//!
+//! rustls judges first. It refuses much that libpq takes: version 1, a server's certificate that
+//! is also a CA's, and every algorithm that ring lacks. Those chains are walked here. The walk
+//! refuses a constraint that it does not check itself, such as one on names.
+
+use rustls::client::verify_server_cert_signed_by_trust_anchor;
+use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{CertificateError, RootCertStore};
+use x509_cert::der::Decode;
+use x509_cert::der::oid::AssociatedOid;
+use x509_cert::der::oid::db::rfc5280::ID_KP_SERVER_AUTH;
+use x509_cert::ext::pkix::{
+    BasicConstraints, CertificatePolicies, ExtendedKeyUsage, KeyUsage, NameConstraints,
+    SubjectAltName,
+};
+
+use crate::auth::certificate::Certificate;
+use crate::auth::provider::provider;
+use crate::auth::signature::{fault, unsupported};
+
+/// Bounds the signatures that a server can make us check.
+const MAX_INTERMEDIATES: usize = 8;
+
+type Verdict = Result<(), CertificateError>;
+
+pub fn verify(
+    roots: &[CertificateDer<'_>],
+    leaf: &CertificateDer<'_>,
+    intermediates: &[CertificateDer<'_>],
+    now: UnixTime,
+) -> Verdict {
+    let mut store = RootCertStore::empty();
+    store.add_parsable_certificates(roots.iter().cloned());
+    let algorithms = provider().signature_verification_algorithms.all;
+    let usual = ParsedCertificate::try_from(leaf).and_then(|leaf| {
+        verify_server_cert_signed_by_trust_anchor(&leaf, &store, intermediates, now, algorithms)
+    });
+    if usual.is_ok() {
+        return Ok(());
+    }
+    let is_root = roots.contains(leaf);
+    let leaf = Certificate::parse(leaf).ok_or(CertificateError::BadEncoding)?;
+    leaf.check_validity(now)?;
+    if is_root {
+        return Ok(());
+    }
+    let intermediates = &intermediates[..intermediates.len().min(MAX_INTERMEDIATES)];
+    walk(leaf, parse_all(intermediates), parse_all(roots), now)
+}
+
+fn parse_all<'a>(list: &'a [CertificateDer<'_>]) -> Vec<Certificate<'a>> {
+    (list.iter().filter_map(|der| Certificate::parse(der))).collect()
+}
+
+fn walk<'a>(
+    mut current: Certificate<'a>,
+    mut intermediates: Vec<Certificate<'a>>,
+    roots: Vec<Certificate<'a>>,
+    now: UnixTime,
+) -> Verdict {
+    let mut below = 0;
+    loop {
+        check_extensions(&current)?;
+        // What to report if no issuer will do: the last fault of one that had the right name.
+        let mut worst = CertificateError::UnknownIssuer;
+        let mut passes = |verdict: Verdict| match verdict {
+            Ok(()) => true,
+            Err(CertificateError::UnknownIssuer) => false,
+            Err(error) => {
+                worst = error;
+                false
+            }
+        };
+        let is_root = |root: &Certificate<'_>| {
+            current.verify_issuer(root)?;
+            check_unconstrained(root)?;
+            check_path_length(root, below)
+        };
+        if roots.iter().any(|root| passes(is_root(root))) {
+            return Ok(());
+        }
+        let is_next = |issuer: &Certificate<'_>| {
+            current.verify_issuer(issuer)?;
+            issuer.check_validity(now)?;
+            check_may_issue(issuer)?;
+            check_path_length(issuer, below)
+        };
+        let next = intermediates.iter().position(|one| passes(is_next(one)));
+        current = intermediates.remove(next.ok_or(worst)?);
+        below += 1;
+    }
+}
+
+fn extension<T: for<'a> Decode<'a> + AssociatedOid>(
+    certificate: &Certificate<'_>,
+) -> Result<Option<T>, CertificateError> {
+    let found = certificate.fields().get_extension::<T>();
+    let found = found.map_err(|_| CertificateError::BadEncoding)?;
+    Ok(found.map(|(_critical, value)| value))
+}
+
+/// What holds for every certificate below the root.
+fn check_extensions(certificate: &Certificate<'_>) -> Verdict {
+    check_unconstrained(certificate)?;
+    let understood = [
+        BasicConstraints::OID,
+        KeyUsage::OID,
+        ExtendedKeyUsage::OID,
+        SubjectAltName::OID,
+        // libpq asks for no policy, so any will do.
+        CertificatePolicies::OID,
+    ];
+    let mut all = certificate.fields().extensions().into_iter().flatten();
+    if let Some(other) = all.find(|one| one.critical && !understood.contains(&one.extn_id)) {
+        return Err(unsupported("critical extension", other.extn_id));
+    }
+    match extension::<ExtendedKeyUsage>(certificate)? {
+        Some(uses) if !uses.0.contains(&ID_KP_SERVER_AUTH) => Err(CertificateError::InvalidPurpose),
+        _ => Ok(()),
+    }
+}
+
+fn check_unconstrained(certificate: &Certificate<'_>) -> Verdict {
+    match extension::<NameConstraints>(certificate)? {
+        Some(_) => Err(fault(
+            "the chain breaks its name constraints, or is of a kind in which walrelay cannot \
+             check them"
+                .into(),
+        )),
+        None => Ok(()),
+    }
+}
+
+fn check_may_issue(issuer: &Certificate<'_>) -> Verdict {
+    let is_ca = extension::<BasicConstraints>(issuer)?.is_some_and(|basic| basic.ca);
+    let may_sign = extension::<KeyUsage>(issuer)?.is_none_or(|usage| usage.key_cert_sign());
+    ((is_ca && may_sign).then_some(())).ok_or(CertificateError::InvalidPurpose)
+}
+
+/// `below` intermediates lie between `issuer` and the server's certificate.
+fn check_path_length(issuer: &Certificate<'_>, below: u8) -> Verdict {
+    match extension::<BasicConstraints>(issuer)?.and_then(|basic| basic.path_len_constraint) {
+        Some(most) if below > most => Err(CertificateError::InvalidPurpose),
+        _ => Ok(()),
+    }
+}
