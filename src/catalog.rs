@@ -18,6 +18,7 @@ mod objects;
 mod pages;
 mod publications;
 mod rows;
+mod shelf;
 mod store;
 mod types;
 

@@ -5,6 +5,7 @@
 
 mod align;
 mod chunk;
+mod packed;
 mod page;
 mod record;
 mod tuple;
@@ -12,6 +13,7 @@ mod varlena;
 
 pub use align::Align;
 pub use chunk::Chunk;
+pub use packed::{Packed, Tuples};
 pub use page::Page;
 pub use record::{Delete, HeapRecord, Insert, MultiInsert, Place, Truncate, Update};
 pub use tuple::{Fields, Tuple};

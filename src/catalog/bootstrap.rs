@@ -16,7 +16,7 @@ use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId, Xid};
 use super::checks;
 use super::history::{CatalogFile, History, Step};
 use super::missing;
-use super::rows::{Attribute, Row, Table, TupleLayout};
+use super::rows::{Attribute, Row, Table};
 use super::store::{Base, Facts};
 use crate::backend::ConnectionKind;
 use crate::disk;
@@ -138,20 +138,12 @@ async fn attempt(
         .into_iter()
         .for_each(|(file, table)| history.apply(Step::Track(file, table)));
     history.apply(Step::Redo(pin.lsn()));
-    let view = history.view(Xid::INVALID);
-    let layout = |&table: &Table| TupleLayout::new(table, view.under(table.oid()));
-    let layouts = Table::ALL.iter().map(layout).collect();
     let facts = Facts {
         database,
         files_from,
         exact_from: lsn,
-        layouts,
     };
-    let base = Base {
-        facts,
-        until: Lsn::INVALID,
-        steps: history.into_steps(),
-    };
+    let base = Base::new(facts, Lsn::INVALID, history);
     Ok(Attempt::Read(Box::new(Seed {
         database,
         redo: pin.lsn(),
@@ -239,14 +231,17 @@ async fn pin_redo_pointer(
 async fn catalog_files(client: &mut Client) -> PgResult<Vec<(CatalogFile, Table)>> {
     let calls = Table::ALL
         .iter()
-        .map(|table| format!("pg_relation_filenode({})", table.oid()));
+        .map(|table| format!("coalesce(pg_relation_filenode({}), 0)", table.oid()));
     let row = client
         .query_one(&format!("SELECT {}", Vec::from_iter(calls).join(", ")))
         .await?;
     let file = |(index, &table): (usize, &Table)| {
         Ok((CatalogFile::of(table, Oid(field(&row, index)?)), table))
     };
-    Table::ALL.iter().enumerate().map(file).collect()
+    let files = Table::ALL.iter().enumerate().map(file);
+    let mut files: Vec<_> = files.collect::<PgResult<_>>()?;
+    files.retain(|(file, _)| file.number != Oid(0));
+    Ok(files)
 }
 
 /// Returns once every transaction that has an xid now has ended.
@@ -309,7 +304,7 @@ async fn read_rows(client: &mut Client) -> PgResult<History> {
     // The columns come first, since they say which columns this version's catalogs have.
     let others = Table::ALL
         .iter()
-        .filter(|table| ![Table::Attribute, Table::FilterChunk].contains(table));
+        .filter(|table| **table != Table::Attribute && !table.is_toast());
     for &table in [Table::Attribute].iter().chain(others) {
         let sql = select(&history, table);
         let each = |texts: &[Option<&[u8]>]| {
@@ -343,6 +338,7 @@ fn select(history: &History, table: Table) -> String {
     let expression = |&column: &&'static str| match column {
         "attmissingval" => "array_to_string(attmissingval, '')",
         "typoutput" => "typoutput::oid",
+        "typsend" => "typsend::oid",
         "prosrc" => "CASE WHEN prolang IN (12, 13) THEN prosrc END",
         _ if present.is_empty() || present.iter().any(|known| known.attname == column) => column,
         _ => "NULL",

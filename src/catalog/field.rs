@@ -71,6 +71,17 @@ impl Field for Name {
     }
 }
 
+/// The type `bytea` in a TOAST table, which SQL is never asked for.
+impl Field for Box<[u8]> {
+    fn from_stored(bytes: &[u8]) -> Option<Self> {
+        Some(bytes.into())
+    }
+
+    fn from_text(_: &[u8]) -> Option<Self> {
+        None
+    }
+}
+
 impl<T: Field> Field for Option<T> {
     fn from_stored(bytes: &[u8]) -> Option<Self> {
         T::from_stored(bytes).map(Some)

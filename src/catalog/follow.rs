@@ -1,33 +1,39 @@
 //! Follows one database's catalogs through the WAL, and says what a change belongs to.
 
 mod changes;
+mod reread;
 
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use walrelay_proto::heap::HeapRecord;
+use walrelay_proto::heap::{HeapRecord, Packed};
 use walrelay_proto::relation::Relation;
 use walrelay_proto::values::{Encoding, Name};
 use walrelay_proto::wal::body::{
     Checkpoint, ParameterChange, RunningXacts, XactKind, XactRecord, standby, xlog,
 };
-use walrelay_proto::wal::{Contents, Layout, Record, RelFile, Rmgr};
-use walrelay_proto::{Lsn, Oid, PgError, PgResult, PgVersion, Reader, SqlState, Truncated, Xid};
+use walrelay_proto::wal::{Contents, Record, RelFile, Rmgr};
+use walrelay_proto::{
+    Lsn, Oid, PgError, PgResult, PgVersion, Reader, SqlState, TimelineId, Truncated, Xid,
+};
 
 use super::define::{Definitions, Target};
 use super::history::{CatalogFile, History, Step};
-use super::pages::Pages;
-use super::rows::{Class, Database, Origin, Table};
+use super::pages::{MAIN_FORK, Pages};
+use super::rows::{Class, Database, Origin, Table, TupleLayout};
 use super::store::{Facts, Restored, Store};
 use super::{Seed, checks};
-use crate::disk::Dir;
-
-const MAIN_FORK: u8 = 0;
+use crate::disk::{Dir, DiskResult};
+use crate::wal::Log;
 
 /// One database's catalogs, as of the last record observed.
 pub struct Catalog {
+    log: Log,
+    /// The log's timeline when this was made. A fork needs a new load.
+    timeline: TimelineId,
     version: PgVersion,
     facts: Facts,
+    layouts: Vec<TupleLayout>,
     history: History,
     store: Store,
     pages: Pages,
@@ -53,15 +59,20 @@ pub struct Catalog {
 
 impl Catalog {
     /// Starts a history in `dir`, replacing any that is there.
-    pub fn create(dir: Dir, layout: Layout, seed: &Seed) -> PgResult<Catalog> {
+    pub fn create(dir: Dir, log: &Log, seed: &Seed) -> PgResult<Catalog> {
         let store = Store::create(dir, &seed.base)?;
-        Catalog::new(layout, store, seed.base.clone().into())
+        Catalog::new(log, store, seed.base.clone().into())
     }
 
     /// The catalogs as of `at`, after a restart or a fork. Later history is discarded.
-    pub fn load(dir: Dir, layout: Layout, at: Lsn) -> PgResult<Catalog> {
+    pub fn load(dir: Dir, log: &Log, at: Lsn) -> PgResult<Catalog> {
         let (store, restored) = Store::load(dir, at)?;
-        Catalog::new(layout, store, restored)
+        Catalog::new(log, store, restored)
+    }
+
+    /// Fails if a file of a stored history is missing. It changes nothing.
+    pub fn check_files(dir: Dir) -> DiskResult<()> {
+        Store::check_files(dir)
     }
 
     /// Checks a stored history that is not in use.
@@ -69,9 +80,14 @@ impl Catalog {
         Store::verify(dir)
     }
 
-    fn new(layout: Layout, store: Store, restored: Restored) -> PgResult<Catalog> {
+    fn new(log: &Log, store: Store, restored: Restored) -> PgResult<Catalog> {
+        let view = restored.history.view(Xid::INVALID);
+        let layout = |&table: &Table| TupleLayout::new(table, view.under(table.oid()));
         let mut catalog = Catalog {
-            version: layout.version,
+            log: log.clone(),
+            timeline: log.history().timeline(),
+            version: log.layout().version,
+            layouts: Table::ALL.iter().map(layout).collect(),
             applied_until: restored.until.max(restored.history.redo()),
             facts: restored.facts,
             history: restored.history,
@@ -291,16 +307,31 @@ impl Catalog {
         let redo = checkpoint.redo;
         if checkpoint.full_page_writes {
             self.images_off_at.take_if(|off| *off < redo);
-        } else {
+        } else if self.observed >= self.facts.files_from {
+            // The bootstrap has dealt with an earlier one, such as the one that pg_upgrade leaves.
             self.note_images_off();
         }
-        self.pages.evict(redo);
         let view = self.history.view(Xid::INVALID);
         self.latest
             .retain(|oid, _| view.get::<Class>(*oid).is_some());
         if !self.is_replaying() && redo > self.history.redo() {
             self.checkpoints.push((self.observed, redo));
             self.step(Step::Redo(redo));
+            self.shelve(redo);
+        }
+    }
+
+    /// Leaves on the shelf only pages as they were at `redo`, where a load starts to observe.
+    fn shelve(&mut self, redo: Lsn) {
+        let unchanged = self.pages.evict(redo);
+        let shelf = self.history.shelf();
+        for page in Vec::from_iter(self.pages.ids().filter(|page| shelf.has(*page))) {
+            self.step(Step::Unshelve(page));
+        }
+        for (page, tuples) in unchanged {
+            if self.history.table_in(page.file).is_some() {
+                self.step(Step::Shelve(page, Packed::new(&tuples)));
+            }
         }
     }
 
@@ -360,7 +391,8 @@ impl Catalog {
         if self.history.table_in(file).is_some() {
             return Ok(());
         }
-        if self.unfollowed.contains(&file) {
+        // A rewrite fills the new TOAST table with ordinary inserts, which nothing here needs.
+        if self.unfollowed.contains(&file) && !table.is_toast() {
             let name = table.name();
             let message =
                 format!("catalog \"{name}\" was rewritten and changed in one transaction");

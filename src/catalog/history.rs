@@ -8,13 +8,14 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use foldhash::HashMap;
-use serde::{Deserialize, Serialize};
+use walrelay_proto::heap::Packed;
 use walrelay_proto::wal::RelFile;
 use walrelay_proto::{Lsn, Oid, Xid};
 
 use super::rows::{Key, Row, Space, Stored, Table};
+use super::shelf::{PageId, Shelf};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Step {
     /// A row that is committed already.
     Seed(Key, Row),
@@ -31,9 +32,13 @@ pub enum Step {
     Untrack(CatalogFile),
     /// A checkpoint with this redo pointer completed.
     Redo(Lsn),
+    /// The page has not changed since the latest redo pointer, and holds these tuples.
+    Shelve(PageId, Packed),
+    /// The page has changed since it was shelved.
+    Unshelve(PageId),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Write {
     pub lsn: Lsn,
     pub xid: Xid,
@@ -43,7 +48,7 @@ pub struct Write {
 }
 
 /// A file in the database's default tablespace, which can move, or in the shared one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CatalogFile {
     pub shared: bool,
     pub number: Oid,
@@ -103,6 +108,7 @@ pub struct History {
     tops: HashMap<Xid, Xid>,
     files: HashMap<CatalogFile, Table>,
     redo: Lsn,
+    shelf: Shelf,
 }
 
 impl History {
@@ -116,8 +122,13 @@ impl History {
             Step::Commit(xids) => self.commit(&xids),
             Step::Abort(xids) => self.abort(&xids),
             Step::Track(file, table) => drop(self.files.insert(file, table)),
-            Step::Untrack(file) => drop(self.files.remove(&file)),
+            Step::Untrack(file) => {
+                self.files.remove(&file);
+                self.shelf.remove_file(file);
+            }
             Step::Redo(redo) => self.redo = redo,
+            Step::Shelve(page, tuples) => self.shelf.put(page, tuples),
+            Step::Unshelve(page) => self.shelf.remove(page),
         }
     }
 
@@ -133,7 +144,7 @@ impl History {
         let mut writes: Vec<_> = ended.flat_map(|open| open.writes).collect();
         writes.sort_by_key(|(write, _)| write.lsn);
         for (Write { key, row, .. }, _) in writes {
-            match row.filter(|row| !matches!(row, Row::FilterChunk(_))) {
+            match row.filter(|row| !matches!(row, Row::FilterChunk(_) | Row::OriginChunk(_))) {
                 Some(row) => self.committed.insert(key, row),
                 None => self.committed.remove(&key),
             };
@@ -175,7 +186,13 @@ impl History {
                     .map(|(write, _)| Step::Write { top, write }),
             );
         }
+        let pages = self.shelf.into_pages();
+        steps.extend(pages.map(|(page, tuples)| Step::Shelve(page, tuples)));
         steps
+    }
+
+    pub fn shelf(&self) -> &Shelf {
+        &self.shelf
     }
 
     /// The redo pointer of the latest checkpoint.

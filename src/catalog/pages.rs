@@ -2,29 +2,33 @@
 //!
 //! WAL says little about a change to a catalog: a delete names a place, and an update may leave
 //! out what it shares with the old tuple. But the first change to a page after a redo pointer
-//! logs the page's image. So a reader that starts at one has always seen the old tuple.
+//! logs the page's image. So a reader that starts at one has seen the old tuple, unless a
+//! failover came between. For that case older pages wait on the [`Shelf`].
 
 use foldhash::HashMap;
-use walrelay_proto::heap::{HeapRecord, Page, Place, Tuple};
+use walrelay_proto::heap::{HeapRecord, Page, Place, Tuple, Tuples};
 use walrelay_proto::wal::{Block, Contents};
 use walrelay_proto::{Lsn, PgResult};
 
 use super::history::CatalogFile;
+use super::shelf::{PageId, Shelf};
+
+pub const MAIN_FORK: u8 = 0;
 
 #[derive(Default)]
 struct CachedPage {
     touched: Lsn,
-    tuples: HashMap<u16, Box<[u8]>>,
+    tuples: Tuples,
 }
 
 #[derive(Default)]
 pub struct Pages {
-    pages: HashMap<(CatalogFile, u32), CachedPage>,
+    pages: HashMap<PageId, CachedPage>,
 }
 
 impl Pages {
-    fn touch(&mut self, file: CatalogFile, block: u32, lsn: Lsn) -> &mut HashMap<u16, Box<[u8]>> {
-        let page = self.pages.entry((file, block)).or_default();
+    fn touch(&mut self, file: CatalogFile, block: u32, lsn: Lsn) -> &mut Tuples {
+        let page = self.pages.entry(PageId { file, block }).or_default();
         page.touched = lsn;
         &mut page.tuples
     }
@@ -46,6 +50,46 @@ impl Pages {
             tuples.insert(offset, tuple.bytes().into());
         }
         Ok(())
+    }
+
+    /// Takes from the shelf the pages that a record changes without an image.
+    pub fn revive(
+        &mut self,
+        record: &HeapRecord<'_>,
+        contents: &Contents<'_>,
+        shelf: &Shelf,
+        lsn: Lsn,
+    ) {
+        use HeapRecord::{Delete, InPlace, Insert, MultiInsert, Update};
+        if !matches!(
+            record,
+            Insert(_) | MultiInsert(_) | Update(_) | Delete(_) | InPlace { .. }
+        ) {
+            return;
+        }
+        for block in contents.blocks().filter(|block| block.fork == MAIN_FORK) {
+            let (file, block) = (block.file.into(), block.number);
+            let page = PageId { file, block };
+            if !self.pages.contains_key(&page)
+                && let Some(tuples) = shelf.get(page)
+            {
+                *self.touch(file, block, lsn) = tuples;
+            }
+        }
+    }
+
+    /// Adds the tuples that only `other` knows. It has seen the WAL up to the same record.
+    pub fn add(&mut self, other: Pages) {
+        for (id, mut found) in other.pages {
+            let page = self.pages.entry(id).or_default();
+            found.tuples.append(&mut page.tuples);
+            page.tuples = found.tuples;
+            page.touched = page.touched.max(found.touched);
+        }
+    }
+
+    pub fn forget(&mut self, page: PageId) {
+        self.pages.remove(&page);
     }
 
     /// Redoes a record whose blocks have been loaded. Pruning needs no redo: offsets stay put,
@@ -99,12 +143,21 @@ impl Pages {
     }
 
     pub fn get(&self, file: CatalogFile, place: Place) -> Option<Tuple<'_>> {
-        let page = self.pages.get(&(file, place.block))?;
+        let block = place.block;
+        let page = self.pages.get(&PageId { file, block })?;
         Tuple::parse(page.tuples.get(&place.offset)?).ok()
     }
 
-    /// Forgets the pages whose next change will bring an image.
-    pub fn evict(&mut self, redo: Lsn) {
-        self.pages.retain(|_, page| page.touched >= redo);
+    pub fn ids(&self) -> impl Iterator<Item = PageId> {
+        self.pages.keys().copied()
+    }
+
+    /// Takes out the pages that have not changed since `redo`, in the order of their last changes.
+    pub fn evict(&mut self, redo: Lsn) -> Vec<(PageId, Tuples)> {
+        let mut old = Vec::from_iter(self.pages.extract_if(|_, page| page.touched < redo));
+        old.sort_by_key(|(_, page)| page.touched);
+        old.into_iter()
+            .map(|(id, page)| (id, page.tuples))
+            .collect()
     }
 }

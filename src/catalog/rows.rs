@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 
-use serde::{Deserialize, Serialize};
 use walrelay_proto::heap::{Align, Datum, ToastPointer, Tuple};
 use walrelay_proto::relation::Missing;
 use walrelay_proto::values::Name;
@@ -10,13 +9,13 @@ use walrelay_proto::{Oid, PgError, PgResult, SqlState};
 
 use super::field::Field;
 
-/// Declares each catalog once: `RowType "name" OID { column: Type, .. }`. Stored histories hold
-/// these names, and in a [`TupleLayout`] the columns' places, so neither may change.
+/// Declares each catalog once: `RowType "name" OID { column: Type, .. }`. A field with another
+/// name than its column is `field as "column": Type`.
 macro_rules! catalogs {
-    ($($(#[$doc:meta])* $row:ident $name:literal $oid:literal { $($column:ident: $ty:ty),* $(,)? })*) => {
+    ($($(#[$doc:meta])* $row:ident $name:literal $oid:literal { $($column:ident $(as $sql:literal)?: $ty:ty),* $(,)? })*) => {
         $(
             $(#[$doc])*
-            #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+            #[derive(Clone, Debug, Default, PartialEq)]
             pub struct $row {
                 $(pub $column: $ty,)*
             }
@@ -33,14 +32,14 @@ macro_rules! catalogs {
             }
         )*
 
-        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        #[derive(Clone, Debug, PartialEq)]
         pub enum Row {
             $($row($row),)*
             /// An entry of a secondary index, whose key says it all.
             Link,
         }
 
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
         pub enum Table {
             $($row,)*
         }
@@ -62,7 +61,7 @@ macro_rules! catalogs {
 
             pub fn columns(self) -> &'static [&'static str] {
                 match self {
-                    $(Table::$row => &[$(stringify!($column),)*],)*
+                    $(Table::$row => const { &[$([$($sql,)? stringify!($column)][0],)*] },)*
                 }
             }
 
@@ -76,19 +75,22 @@ macro_rules! catalogs {
 }
 
 catalogs! {
+    /// `access_method` is `None` in a row that format version 1 stored.
     Class "pg_class" 1259 {
         oid: Oid, relname: Name, relnamespace: Oid, relfilenode: Oid, reltablespace: Oid,
         relpersistence: u8, relkind: u8, relreplident: u8, relispartition: bool, relrewrite: Oid,
+        access_method as "relam": Option<Oid>,
     }
     Attribute "pg_attribute" 1249 {
         attrelid: Oid, attnum: i16, attname: Name, atttypid: Oid, atttypmod: i32, attlen: i16,
         attalign: u8, attnotnull: bool, attgenerated: u8, attisdropped: bool,
         attmissingval: Missing,
     }
+    /// `send` is `None` in a row that format version 1 stored.
     Type "pg_type" 1247 {
         oid: Oid, typname: Name, typnamespace: Oid, typlen: i16, typtype: u8,
         typdelim: u8, typrelid: Oid, typelem: Oid, typarray: Oid, typoutput: Oid, typalign: u8,
-        typbasetype: Oid, typtypmod: i32,
+        typbasetype: Oid, typtypmod: i32, send as "typsend": Option<Oid>,
     }
     Namespace "pg_namespace" 2615 { oid: Oid, nspname: Name }
     Enum "pg_enum" 3501 { enumtypid: Oid, oid: Oid, enumlabel: Name }
@@ -112,7 +114,7 @@ catalogs! {
         prrelid: Oid, prpubid: Oid, prqual: Option<Name>, prattrs: Option<Vec<i16>>,
     }
     /// Part of a long row filter. It is kept only until its transaction ends.
-    FilterChunk "pg_toast_6106" 6228 { chunk_id: Oid, chunk_seq: u32, chunk_data: Bytes }
+    FilterChunk "pg_toast_6106" 6228 { chunk_id: Oid, chunk_seq: u32, chunk_data: Box<[u8]> }
     PublishedSchema "pg_publication_namespace" 6237 { pnnspid: Oid, pnpubid: Oid }
     Operator "pg_operator" 2617 {
         oid: Oid, oprname: Name, oprnamespace: Oid, oprleft: Oid, oprright: Oid,
@@ -123,19 +125,8 @@ catalogs! {
     Role "pg_authid" 1260 { oid: Oid, rolname: Name }
     Database "pg_database" 1262 { oid: Oid, datname: Name, encoding: i32, dattablespace: Oid }
     Origin "pg_replication_origin" 6000 { roident: Oid, roname: Option<Name> }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Bytes(pub Vec<u8>);
-
-impl Field for Bytes {
-    fn from_stored(bytes: &[u8]) -> Option<Bytes> {
-        Some(Bytes(bytes.into()))
-    }
-
-    fn from_text(_: &[u8]) -> Option<Bytes> {
-        None
-    }
+    /// Part of an origin's long name, kept like a [`FilterChunk`]. PostgreSQL 18 has no such table.
+    OriginChunk "pg_toast_6000" 4181 { chunk_id: Oid, chunk_seq: u32, chunk_data: Box<[u8]> }
 }
 
 /// A row of one catalog.
@@ -151,7 +142,15 @@ impl Table {
 
     /// Whether all databases have it in common.
     pub fn is_shared(self) -> bool {
-        matches!(self, Table::Role | Table::Database | Table::Origin)
+        matches!(
+            self,
+            Table::Role | Table::Database | Table::Origin | Table::OriginChunk
+        )
+    }
+
+    /// Whether it is the TOAST table of a catalog.
+    pub fn is_toast(self) -> bool {
+        matches!(self, Table::FilterChunk | Table::OriginChunk)
     }
 
     /// Reads a row from SQL's texts for [`Table::columns`].
@@ -191,7 +190,7 @@ impl Source<'_> {
 }
 
 /// How one catalog's tuples are laid out in the upstream's version.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct TupleLayout {
     pub table: Table,
     /// Each attribute's length and alignment, and its place in [`Table::columns`] if it is kept.
@@ -243,7 +242,7 @@ pub fn align(code: u8) -> Align {
     Align::from_code(code).unwrap_or(Align::Char)
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Space {
     Rows(Table),
     /// File number, then the relation.
@@ -256,7 +255,7 @@ pub enum Space {
 
 /// What identifies a row across its versions. Rows that are looked up together share the first
 /// number, such as the columns of one table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key(pub Space, pub u32, pub u32);
 
 pub fn name_hash(name: &Name) -> u32 {
@@ -290,6 +289,7 @@ impl Row {
             Row::Role(row) => key(row, row.oid, 0),
             Row::Database(row) => key(row, row.oid, 0),
             Row::Origin(row) => key(row, row.roident, 0),
+            Row::OriginChunk(row) => key(row, row.chunk_id, row.chunk_seq),
             Row::Attribute(_) | Row::Link => return Vec::new(),
         };
         let link = match &self {

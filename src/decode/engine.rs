@@ -61,6 +61,11 @@ impl Engine {
         // Keeps all WAL until it is known how much is needed.
         let pin = log.pin_at_least(Lsn::INVALID, Holder::Decoder);
         let mut state = State::load(&dir)?;
+        for (coverage, _) in &state.databases {
+            if log.mode() == Mode::Relay && !coverage.is_lost() {
+                Catalog::check_files(dir.sub(&state::catalog_name(coverage.database)))?;
+            }
+        }
         if state.timeline != history.timeline() {
             rewind(&dir, &mut state, &history, pin.lsn())?;
             state.store(&dir)?;
@@ -120,7 +125,7 @@ impl Engine {
 
     fn load_catalog(&self, database: Oid, at: Lsn) -> PgResult<Catalog> {
         let dir = self.dir.sub(&state::catalog_name(database));
-        let catalog = Catalog::load(dir, self.log.layout(), at)?;
+        let catalog = Catalog::load(dir, &self.log, at)?;
         self.log.pin(catalog.restart_lsn(), Holder::Decoder)?;
         Ok(catalog)
     }

@@ -24,7 +24,7 @@ impl Seeded {
         let dir = data
             .sub(state::DIRECTORY)
             .ensure_sub(&state::catalog_name(seed.database))?;
-        let catalog = Catalog::create(dir, log.layout(), &seed)?;
+        let catalog = Catalog::create(dir, log, &seed)?;
         let mut seeded = Seeded {
             database: seed.database,
             position: catalog.restart_lsn(),

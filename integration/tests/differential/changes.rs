@@ -144,6 +144,54 @@ fn replication_origins() {
 }
 
 #[test]
+fn long_names_of_origins() {
+    // Compressed in its row, in the TOAST table, and compressed there.
+    let names = [
+        "repeat('ab', 3000)",
+        "noise(70)",
+        "noise(66) || repeat('ab', 3000)",
+    ];
+    for pg in [Pg::V15, Pg::V17] {
+        let mut rig = Rig::start(pg);
+        rig.upstream.exec(NOISE);
+        rig.upstream
+            .exec("CREATE TABLE t (k int); CREATE PUBLICATION p FOR TABLE t");
+        let for_each = |upstream: &Endpoint, batch: &str, sql: &str| {
+            for name in names {
+                play(
+                    upstream,
+                    &sql.replace("NAME", &format!("'{batch}' || {name}")),
+                );
+            }
+        };
+        let create = "SELECT pg_replication_origin_create(NAME)";
+        for_each(&rig.upstream, "seeded", create);
+        rig.upstream.exec("CHECKPOINT");
+        for_each(&rig.upstream, "replayed", create);
+        let pair = rig.pair("pgoutput");
+        for_each(&rig.upstream, "followed", create);
+        rig.upstream.exec("VACUUM FULL pg_replication_origin");
+        for_each(&rig.upstream, "moved", create);
+        catch_up(&rig.relay, &rig.upstream);
+        rig.relay.restart();
+        for batch in ["seeded", "replayed", "followed", "moved"] {
+            let write = "SELECT pg_replication_origin_session_setup(NAME)
+                INSERT INTO t VALUES (1)
+                SELECT pg_replication_origin_session_reset(), pg_replication_origin_drop(NAME)";
+            for_each(&rig.upstream, batch, write);
+        }
+        pair.compare("proto_version '1', publication_names 'p'")
+            .shows(&[
+                "seededc4ca",
+                "replayedc4ca",
+                "followedabab",
+                "followedc4ca",
+                "movedc4ca",
+            ]);
+    }
+}
+
+#[test]
 fn prepared_transactions_with_and_without_two_phase() {
     for pg in Pg::ALL {
         let rig = Rig::shared(pg);

@@ -109,3 +109,43 @@ fn a_fork_takes_back_catalog_changes_and_voids_a_later_seed() {
         "table public.t: INSERT: k[integer]:1 kept[integer]:1"
     );
 }
+
+#[test]
+fn a_lost_file_of_the_catalog_history_is_named_and_the_remedies_work() {
+    let mut rig = Rig::start(Pg::V18);
+    let pair = rig.pair("test_decoding");
+    rig.upstream
+        .exec("CREATE TABLE t (k int); INSERT INTO t VALUES (1)");
+    pair.compare("");
+    rig.relay.stop();
+    let history = rig.relay.data_dir().join("logical/5.catalog");
+    let files = std::fs::read_dir(&history).unwrap();
+    let files = Vec::from_iter(files.map(|entry| entry.unwrap().path()));
+    assert_eq!(files.len(), 3, "{files:?}");
+    let aside = rig.relay.scratch().join("aside");
+    for lost in files.iter().chain([&history]) {
+        std::fs::rename(lost, &aside).unwrap();
+        let mut verify = Walrelay::command();
+        verify.arg("verify").arg(rig.relay.data_dir());
+        for mut command in [rig.relay.serve_command(), verify] {
+            let output = command.run();
+            let said = output.stdout + &output.stderr;
+            assert!(!output.status.success(), "{said}");
+            assert!(said.contains(lost.to_str().unwrap()), "{said}");
+            assert!(said.contains("is missing: put it back"), "{said}");
+        }
+        std::fs::rename(&aside, lost).unwrap();
+    }
+    rig.relay.start();
+    rig.upstream.exec("INSERT INTO t VALUES (2)");
+    pair.compare("").shows(&["k[integer]:1", "k[integer]:2"]);
+
+    rig.relay.stop();
+    std::fs::write(history.join("journals"), "").unwrap();
+    rig.relay.start();
+    let anew = rig.pair("test_decoding");
+    rig.upstream.exec("INSERT INTO t VALUES (3)");
+    anew.compare("").shows(&["k[integer]:3"]);
+    let error = pair.read_relay("").error.unwrap();
+    assert!(format!("{error:?}").contains("is damaged"), "{error:?}");
+}

@@ -107,8 +107,11 @@ fn wrong_settings_are_refused_at_creation_and_stop_slots_later() {
     rig.upstream.db("calm").exec("CREATE TABLE t (k int)");
     set_page_writes(&mut rig.upstream, "off");
     rig.upstream.exec("INSERT INTO t VALUES (1)");
-    rig.upstream
-        .exec("ALTER TABLE t RENAME k TO n; INSERT INTO t VALUES (2)");
+    // No WAL has an image of the page that lists the dictionaries.
+    rig.upstream.exec(
+        "ALTER TABLE t RENAME k TO n; ALTER TEXT SEARCH DICTIONARY simple RENAME TO plain;
+         INSERT INTO t VALUES (2)",
+    );
     rig.upstream.db("calm").exec("INSERT INTO t VALUES (3)");
     let (native, relay) = pair.read("", &[]);
     assert_eq!(relay.sent, native.sent[..3]);

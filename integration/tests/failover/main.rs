@@ -4,6 +4,7 @@ mod adoption;
 mod creation;
 mod forks;
 mod holdback;
+mod images;
 mod scenario;
 
 use walrelay_integration::*;

@@ -7,7 +7,7 @@ use walrelay_proto::{PgResult, Xid};
 use super::Catalog;
 use crate::catalog::checks;
 use crate::catalog::history::{CatalogFile, Step, Write};
-use crate::catalog::rows::{Class, FilterChunk, Row, Table};
+use crate::catalog::rows::{Class, FilterChunk, OriginChunk, Row, Table};
 
 impl Catalog {
     /// Takes a heap record on a catalog's page.
@@ -21,6 +21,21 @@ impl Catalog {
         let Some(heap) = HeapRecord::parse(record, contents)? else {
             return Ok(());
         };
+        let shelf = self.history.shelf();
+        self.pages.revive(&heap, contents, shelf, record.start);
+        let old = match &heap {
+            // Chunks are forgotten when their transaction ends, so their removal means nothing.
+            _ if table.is_toast() => None,
+            HeapRecord::Update(update) => Some(update.from),
+            HeapRecord::Delete(delete) => Some(delete.place),
+            _ => None,
+        };
+        if let Some(old) = old
+            && !self.is_replaying()
+            && self.pages.get(file, old).is_none()
+        {
+            self.reread(file, old)?;
+        }
         self.pages.apply(&heap, contents, record.start)?;
         if self.is_replaying() {
             return Ok(());
@@ -35,8 +50,8 @@ impl Catalog {
         };
         match heap {
             HeapRecord::Insert(insert) => self.write(writer, None, Some(insert.place))?,
-            HeapRecord::Update(update) => self.write(writer, Some(update.from), Some(update.to))?,
-            HeapRecord::Delete(delete) => self.write(writer, Some(delete.place), None)?,
+            HeapRecord::Update(update) => self.write(writer, old, Some(update.to))?,
+            HeapRecord::Delete(_) => self.write(writer, old, None)?,
             HeapRecord::MultiInsert(insert) => {
                 insert
                     .places()
@@ -60,8 +75,9 @@ impl Catalog {
             .map(|place| self.row(writer, place, &mut is_whole))
             .transpose()?;
         if !is_whole {
-            // The filter was logged before the first redo pointer, so the seed has the row.
-            let message = "a row filter was changed in a way that cannot be followed";
+            // The value was logged before the first redo pointer, so the seed has the row.
+            let name = writer.table.name();
+            let message = format!("a long value in catalog \"{name}\" cannot be followed");
             let in_seed = self.observed < self.facts.exact_from;
             return if in_seed {
                 Ok(())
@@ -115,7 +131,6 @@ impl Catalog {
 
     fn row(&self, writer: Writer, place: Place, is_whole: &mut bool) -> PgResult<Row> {
         let layout = self
-            .facts
             .layouts
             .iter()
             .find(|layout| layout.table == writer.table);
@@ -123,32 +138,38 @@ impl Catalog {
             return Err(checks::missed_image(writer.table, self.observed));
         };
         layout.read(tuple, |pointer| {
-            if writer.table != Table::PublishedRel {
-                return Ok(None);
-            }
-            let filter = self.toasted_filter(writer.top, pointer)?;
-            *is_whole &= filter.is_some();
-            Ok(filter)
+            let (view, id) = (self.history.view(writer.top), pointer.value);
+            let chunks: Vec<&[u8]> = match writer.table {
+                Table::PublishedRel => view
+                    .under::<FilterChunk>(id)
+                    .map(|chunk| &*chunk.chunk_data)
+                    .collect(),
+                Table::Origin => view
+                    .under::<OriginChunk>(id)
+                    .map(|chunk| &*chunk.chunk_data)
+                    .collect(),
+                // The body or the library of a function. No known type's is as long as that.
+                _ => return Ok(None),
+            };
+            let value = join(&chunks, pointer)?;
+            *is_whole &= value.is_some();
+            Ok(value)
         })
     }
+}
 
-    /// Joins the chunks that the transaction wrote ahead of a row of `pg_publication_rel`.
-    fn toasted_filter(&self, top: Xid, pointer: ToastPointer) -> PgResult<Option<Vec<u8>>> {
-        let chunks = self.history.view(top).under::<FilterChunk>(pointer.value);
-        let stored: Vec<u8> = chunks
-            .flat_map(|chunk| &chunk.chunk_data.0)
-            .copied()
-            .collect();
-        if stored.len() != pointer.stored_size as usize {
-            return Ok(None);
-        }
-        if !pointer.is_compressed() {
-            return Ok(Some(stored));
-        }
-        let mut filter = Vec::new();
-        Compressed(&stored).decompress(&mut filter)?;
-        Ok(Some(filter))
+/// Joins the chunks that a transaction wrote ahead of a row. `None` if some are lacking.
+fn join(chunks: &[&[u8]], pointer: ToastPointer) -> PgResult<Option<Vec<u8>>> {
+    let stored = chunks.concat();
+    if stored.len() != pointer.stored_size as usize {
+        return Ok(None);
     }
+    if !pointer.is_compressed() {
+        return Ok(Some(stored));
+    }
+    let mut value = Vec::new();
+    Compressed(&stored).decompress(&mut value)?;
+    Ok(Some(value))
 }
 
 /// Who changes which catalog.

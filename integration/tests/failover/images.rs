@@ -1,0 +1,93 @@
+//! A promoted standby logs a page's image only if the page is older than its last restartpoint.
+//! With its checkpointer stopped it makes none, so it changes catalog pages without their images.
+
+use super::*;
+
+const REREAD: &str = "reading older WAL";
+
+/// Changes pages of a database's catalogs and of a shared one, and leaves them checkpoints behind.
+fn change_catalogs(old: &Endpoint) {
+    old.exec("ALTER TABLE t ADD a text; CREATE ROLE a; CREATE SCHEMA a");
+    for _ in 0..3 {
+        old.exec("CHECKPOINT");
+    }
+}
+
+fn change_them_again(new: &Endpoint) {
+    new.exec("ALTER TABLE t RENAME a TO b; ALTER ROLE a RENAME TO b; DROP SCHEMA a");
+    new.exec("TRUNCATE t; INSERT INTO t VALUES (1, 'x')");
+}
+
+fn rows(relay: &Walrelay, upstream: &Endpoint) -> Vec<String> {
+    let end = catch_up(relay, upstream);
+    inserts(&mut stream(relay, "s"), end)
+}
+
+#[test]
+fn pages_outlast_their_wal_and_restarts_of_the_relay() {
+    for pg in [Pg::V15, Pg::V18] {
+        let mut pair = Pair::start(pg);
+        let checkpointer = Paused::new(&pair.new, "checkpointer");
+        let mut relay = pair.relay("relay");
+        set_on_relay(&relay, "max_wal_size", "2MB");
+        create_slot(&relay, "s");
+        change_catalogs(&pair.old);
+        let segment = pair
+            .old
+            .value("SELECT pg_walfile_name(pg_current_wal_lsn())");
+        wait_until("the relay had removed the WAL with the images", || {
+            pair.old.exec("SELECT pg_switch_wal()");
+            pair.old.exec("CHECKPOINT");
+            catch_up(&relay, &pair.old);
+            relay.db("walrelay").exec("CHECKPOINT");
+            !relay.data_dir().join("wal").join(&segment).exists()
+        });
+        pair.isolate_standby();
+        relay.restart();
+        pair.fail_over(&relay);
+
+        change_them_again(&pair.new);
+        assert_eq!(rows(&relay, &pair.new), ["id[integer]:1 b[text]:'x'"]);
+        relay.restart();
+        pair.new
+            .exec("ALTER TABLE t RENAME b TO c; INSERT INTO t VALUES (2, 'y')");
+        checkpointer.signal(Signal::CONT);
+        pair.new.crash();
+        pair.new.start();
+        pair.new
+            .exec("ALTER TABLE t DROP c; INSERT INTO t VALUES (3)");
+        let expected = [
+            "id[integer]:1 b[text]:'x'",
+            "id[integer]:2 c[text]:'y'",
+            "id[integer]:3",
+        ];
+        assert_eq!(rows(&relay, &pair.new), expected);
+        assert!(!relay.log().contains(REREAD));
+    }
+}
+
+#[test]
+fn a_page_from_before_the_first_slot_is_found_in_older_wal() {
+    for pg in [Pg::V15, Pg::V18] {
+        let mut pair = Pair::start(pg);
+        let checkpointer = Paused::new(&pair.new, "checkpointer");
+        let mut relay = pair.relay("relay");
+        change_catalogs(&pair.old);
+        for _ in 0..3 {
+            pair.old.exec("SELECT pg_switch_wal()");
+            pair.old.exec("CHECKPOINT");
+        }
+        create_slot(&relay, "s");
+        pair.isolate_standby();
+        pair.fail_over(&relay);
+
+        change_them_again(&pair.new);
+        assert_eq!(rows(&relay, &pair.new), ["id[integer]:1 b[text]:'x'"]);
+        assert!(relay.log().contains(REREAD));
+        relay.restart();
+        pair.new
+            .exec("ALTER TABLE t RENAME b TO c; INSERT INTO t VALUES (2, 'y')");
+        assert_eq!(rows(&relay, &pair.new)[1], "id[integer]:2 c[text]:'y'");
+        checkpointer.signal(Signal::CONT);
+    }
+}
