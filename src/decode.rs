@@ -24,6 +24,7 @@ mod transactions;
 mod worker;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use foldhash::HashMap;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -63,6 +64,10 @@ struct Published {
     position: watch::Sender<Lsn>,
     /// The limit of [`Decoder::hold_at`] at which the decoder stands, if it does.
     held: watch::Sender<Option<Lsn>>,
+    /// Since when the decoder has had no room to go on, if it has none.
+    stalled: watch::Sender<Option<Instant>>,
+    /// [`Engine::oldest_open`], as of the last [`Decoder::make_room`].
+    oldest_open: parking_lot::Mutex<Option<Lsn>>,
 }
 
 type Work = Box<dyn FnOnce(&mut Engine, &Published) -> PgResult<()> + Send>;
@@ -104,6 +109,7 @@ impl Decoder {
         let engine = open()?;
         let published = Arc::<Published>::default();
         published.open(&engine);
+        log.note_decoded(engine.read_upto());
         let (commands, received) = mpsc::channel(MAX_QUEUED_COMMANDS);
         let limit = watch::Sender::new(limit);
         let worker = worker::Worker {
@@ -164,6 +170,24 @@ impl Decoder {
         self.published.view.borrow().failure.clone()
     }
 
+    /// Since when it has waited for room on the disk, if it does.
+    pub fn stalled_since(&self) -> Option<Instant> {
+        *self.published.stalled.borrow()
+    }
+
+    /// Where the oldest open transaction began, as of the last [`Decoder::make_room`].
+    pub fn oldest_open(&self) -> Option<Lsn> {
+        *self.published.oldest_open.lock()
+    }
+
+    /// See [`Engine::make_room`].
+    pub async fn make_room(&self) -> PgResult<()> {
+        let made = self.call(|engine| engine.make_room().map(|()| engine.oldest_open()));
+        let oldest_open = made.await?;
+        *self.published.oldest_open.lock() = oldest_open;
+        Ok(())
+    }
+
     /// Decodes nothing past `limit`, which holds back all logical output and its keepalives.
     pub fn hold_at(&self, limit: Option<Lsn>) {
         self.limit
@@ -195,13 +219,15 @@ impl Decoder {
     }
 
     /// Like [`Decoder::reach`], but it also ends where output is held back, and at the end of a
-    /// log that a fork has cut short.
+    /// log that a fork has cut short. So it does where the decoder has no room to go on, because
+    /// the caller may be the consumer that would make some.
     pub async fn catch_up(&self, mut lsn: Lsn) -> PgResult<()> {
-        let mut flushed = self.log.subscribe();
+        let (mut flushed, mut stalled) = (self.log.subscribe(), self.published.stalled.subscribe());
         loop {
             lsn = lsn.min(flushed.borrow_and_update().record_end);
             tokio::select! {
                 biased;
+                () = async { drop(stalled.wait_for(Option::is_some).await) } => return Ok(()),
                 reached = self.reach(lsn) => return reached,
                 () = self.reach_limit() => return Ok(()),
                 () = async { drop(flushed.wait_for(|now| now.record_end < lsn).await) } => {}

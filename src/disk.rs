@@ -7,8 +7,10 @@
 //! Nothing is durable until it is synced: a file's bytes by [`OpenFile::sync`], its name (created,
 //! renamed or removed) by [`Dir::sync`].
 
+mod budget;
 mod dir;
 mod os;
+mod reserve;
 mod stored;
 
 use std::io;
@@ -16,6 +18,7 @@ use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use budget::{Budget, STATE_FILE_RESERVE};
 pub use dir::{Dir, OpenFile};
 pub use os::{DirLock, OsDisk};
 pub use stored::{Format, from_json, to_json};

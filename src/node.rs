@@ -8,7 +8,9 @@ use std::sync::Arc;
 use tokio::sync::{Semaphore, watch};
 use walrelay_proto::{Lsn, PgError, PgResult, Timestamp};
 
-pub use self::status::{Position, SenderStatus, SlotCondition, SlotStatus, Status, UpstreamStatus};
+pub use self::status::{
+    DiskWait, Position, SenderStatus, SlotCondition, SlotStatus, Status, UpstreamStatus,
+};
 use crate::auth::Access;
 use crate::backend::{Backend, Backends};
 use crate::disk::{self, Dir};

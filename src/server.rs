@@ -11,6 +11,7 @@ pub mod inventory;
 mod listener;
 mod login;
 mod metrics;
+mod space;
 
 use std::io;
 use std::net::SocketAddr;
@@ -119,7 +120,10 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
         relay: node.upstream().is_some(),
     };
     let connections = Connections::accept(clients, node.clone());
-    let upkeep = tokio::spawn(keep_up(node.clone()));
+    let upkeep = [
+        tokio::spawn(keep_up(node.clone())),
+        tokio::spawn(space::keep_room(node.clone())),
+    ];
     tracing::info!(
         mode = %node.log.mode(),
         lsn = %node.log.flushed().lsn,
@@ -147,7 +151,7 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
         () = stop.requested() => tracing::info!("no longer waiting for consumers"),
     }
     connections.end_all(Instant::now() + GOODBYE_TIMEOUT).await;
-    upkeep.abort();
+    upkeep.iter().for_each(|task| task.abort());
     close(&node).await?;
     tracing::info!(lsn = %node.log.flushed().lsn, "shut down");
     Ok(())
@@ -162,7 +166,11 @@ async fn open(
     let (stats, backends) = (Stats::default(), Backends::default());
     inventory::check(&dir)?;
     let log = Log::open(&dir, settings.clone(), stats.clone())?;
-    inventory::complete(&dir, &log)?;
+    match inventory::complete(&dir, &log) {
+        // An earlier release's directory can do without until a start that has room.
+        Err(error) if error.is_full() && dir.has(crate::decode::STATE_FILE)? => {}
+        completed => completed?,
+    }
     let slots = Slots::open(
         &dir,
         log.clone(),

@@ -141,7 +141,7 @@ impl Slots {
             let name = slot.lock().state.name.clone();
             slots.0.slots.lock().insert(name, slot);
         }
-        slots.save_now()?;
+        dir.stored_or_synced(slots.save_now())?;
         if slots.0.settings.get().synchronized_standby_slots.is_empty() {
             slots.set_released(None)?;
         }

@@ -21,6 +21,7 @@ mod reader;
 mod recovery;
 mod retention;
 mod segments;
+mod space;
 mod stored;
 mod tail;
 #[cfg(test)]
@@ -45,7 +46,7 @@ use tokio::sync::{Notify, watch};
 pub use verify::{Verified, verify, verify_older_histories};
 use walrelay_proto::wal::{History, Layout, Parser};
 use walrelay_proto::{Lsn, TimelineId};
-pub use writer::FlushError;
+pub use writer::{FULL_DISK_PATIENCE, FlushError};
 
 use self::buffer::Buffer;
 use self::control::Control;
@@ -69,7 +70,7 @@ pub struct Flushed {
 pub enum Health {
     #[default]
     Good,
-    /// No segment can be prepared. The log goes on once there is room.
+    /// No segment could be prepared for some seconds. The log goes on once there is room.
     Full(DiskError),
     /// A write or sync failed, so nothing is flushed until recovery has run.
     Failed(DiskError),
@@ -95,6 +96,7 @@ struct Shared {
     wake_writer: Condvar,
     room: Notify,
     chores: keeper::Chores,
+    pressure: space::Pressure,
     waiters: waiters::Waiters,
     interest: Interest,
     flushed: watch::Sender<Flushed>,
@@ -147,6 +149,7 @@ impl Log {
             wake_writer: Condvar::new(),
             room: Notify::new(),
             chores: keeper::Chores::default(),
+            pressure: space::Pressure::default(),
             waiters: waiters::Waiters::new(tip.end),
             interest: Interest::default(),
             flushed: watch::Sender::new(flushed),

@@ -49,6 +49,7 @@ fn summary(status: &Status) -> Vec<(&'static str, String)> {
     if let (Some(free), Some(total)) = (status.disk_available_bytes, status.disk_size_bytes) {
         lines.push(("Disk", format!("{} free of {}", size(free), size(total))));
     }
+    lines.extend((status.disk_wait.clone()).map(|wait| ("NO ROOM", wait.reason)));
     if let Some(sync) = &status.synchronous {
         let quorum = if sync.quorum_missing {
             "QUORUM MISSING"

@@ -9,11 +9,11 @@ use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
-use walrelay_proto::{Lsn, PgError, PgResult};
+use walrelay_proto::{Lsn, PgError, PgResult, SqlState};
 
 use super::engine::{Engine, Step, Synced};
 use super::pace::{DOZE, Pace};
-use super::{Command, Published, View};
+use super::{Command, Published, READ_BYTES, View};
 use crate::disk::{self, DiskResult};
 use crate::wal::{Flushed, Holder, Log, Mode};
 
@@ -21,6 +21,10 @@ use crate::wal::{Flushed, Holder, Log, Mode};
 const CHECKPOINT_BYTES: u64 = 128 << 20;
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(10);
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+/// The free space is measured after this much WAL, so that small commits do not each pay for it.
+const MEASURE_BYTES: u64 = 64 << 10;
+/// How often a decoder that has no room looks for some.
+const STALL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Worker {
     pub open: Box<dyn Fn() -> PgResult<Engine> + Send>,
@@ -42,6 +46,12 @@ struct Run {
     pace: Pace,
     /// An error has been reported, and the engine has not caught up since.
     recovering: bool,
+    /// The disk is known to have room for decoding up to here.
+    room_until: Lsn,
+    /// There is WAL to decode, and no room for it.
+    stalled: bool,
+    /// Where the run before this one failed for lack of space, until this one is past it.
+    full_at: Option<Lsn>,
 }
 
 enum Event {
@@ -84,6 +94,12 @@ impl Published {
         });
     }
 
+    fn set_stalled(&self, stalled: bool) {
+        if self.stalled.borrow().is_some() != stalled {
+            (self.stalled).send_replace(stalled.then(std::time::Instant::now));
+        }
+    }
+
     fn set_failure(&self, failure: Option<PgError>) {
         self.view.send_if_modified(|view| {
             let changed = view.failure != failure;
@@ -97,7 +113,7 @@ impl Worker {
     pub fn run(mut self, mut engine: Engine) {
         let runtime = self.runtime.clone();
         let _context = runtime.enter();
-        let mut paused = false;
+        let (mut paused, mut full_at) = (false, None);
         loop {
             let delay = if paused {
                 RETRY_INTERVAL
@@ -112,6 +128,9 @@ impl Worker {
                 paused,
                 pace: Pace::default(),
                 recovering: true,
+                room_until: Lsn::INVALID,
+                stalled: false,
+                full_at: full_at.take(),
             };
             let ended = self.serve(&mut run);
             if let Some(syncing) = &mut run.syncing {
@@ -122,6 +141,10 @@ impl Worker {
                 Ok(End::Stopped) => return,
                 Ok(End::Forked) => false,
                 Err(error) => {
+                    if error.code == SqlState::DISK_FULL {
+                        full_at = Some(run.engine.position());
+                        self.published.set_stalled(true);
+                    }
                     self.fail(error);
                     true
                 }
@@ -162,16 +185,21 @@ impl Worker {
         loop {
             run.flushed.mark_unchanged();
             let limit = self.limit.borrow_and_update().unwrap_or(Lsn::MAX);
-            let step = if run.paused {
+            run.stalled = !run.paused && !run.has_room(limit)?;
+            let waits = run.paused || run.stalled;
+            let step = if waits {
                 Step::Idle
             } else {
                 run.engine.step(limit)?
             };
-            let caught_up = step == Step::Idle && !run.paused;
+            let caught_up = step == Step::Idle && !waits;
+            run.approach_failure(caught_up)?;
+            self.log.note_decoded(run.engine.read_upto());
             if caught_up && std::mem::take(&mut run.recovering) {
                 self.published.set_failure(None);
             }
             self.published.follow(&mut run.engine);
+            (self.published).set_stalled(run.stalled || run.full_at.is_some());
             let held = (caught_up && limit < run.flushed.borrow().record_end).then_some(limit);
             if *self.published.held.borrow() != held {
                 self.published.held.send_replace(held);
@@ -217,6 +245,7 @@ impl Worker {
                 .observe(run.engine.position(), self.log.interest().until());
         }
         let dozes = awake && run.pace.dozes();
+        let stalled = run.stalled;
         let Run {
             syncing,
             flushed,
@@ -238,12 +267,38 @@ impl Worker {
             _ = flushed.changed(), if awake && !dozes => Event::Wal,
             () = self.log.interest().raised(), if dozes => Event::Wal,
             () = async { sleep(DOZE).await }, if dozes => Event::Dozed,
+            () = async { sleep(STALL_INTERVAL).await }, if stalled => Event::Wal,
             Ok(()) = self.limit.changed() => Event::Wal,
         }
     }
 }
 
 impl Run {
+    /// Waiting for room keeps the change logs open to consumers. Running out of it would not.
+    fn has_room(&mut self, limit: Lsn) -> PgResult<bool> {
+        let position = self.engine.position();
+        if position < self.room_until || !self.engine.has_new_wal(limit) {
+            return Ok(true);
+        }
+        let found = self.engine.find_room()?;
+        if found {
+            self.room_until = position + MEASURE_BYTES;
+        }
+        Ok(found)
+    }
+
+    /// A large record or a quota can fail a write that seemed to have room. Saves what comes
+    /// before such a write, so that it can be confirmed and removed even if the write fails again.
+    fn approach_failure(&mut self, caught_up: bool) -> PgResult<()> {
+        let position = self.engine.position();
+        self.full_at = self.full_at.filter(|&at| position <= at && !caught_up);
+        let is_near = (self.full_at).is_some_and(|at| at.since(position) <= READ_BYTES as u64);
+        if is_near && self.syncing.is_none() && self.engine.unsaved_bytes() > 0 {
+            self.engine.make_room()?;
+        }
+        Ok(())
+    }
+
     /// Syncing goes on beside decoding, which keeps it out of a commit's way to its consumers.
     fn checkpoint(&mut self) -> PgResult<()> {
         self.timer

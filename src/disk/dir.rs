@@ -7,11 +7,6 @@ use std::sync::Arc;
 
 use super::{Disk, DiskError, DiskResult, File, Open, OsDisk, Space};
 
-/// A file that only takes up room. It is given up when the disk fills, so that slots can still be
-/// saved and dropped, which is what frees WAL.
-const RESERVE: &str = "reserve";
-const RESERVE_BYTES: u64 = 4 << 20;
-
 /// The data directory, or a directory in it.
 #[derive(Clone)]
 pub struct Dir {
@@ -64,10 +59,10 @@ impl Dir {
     /// A directory in this one, which exists durably afterwards.
     pub fn ensure_sub(&self, name: &str) -> DiskResult<Dir> {
         let sub = self.sub(name);
-        match self.disk.create_dir(&sub.path) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-            result => named("create directory", &sub.path, result)?,
-        }
+        self.borrowing(0, || match self.disk.create_dir(&sub.path) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            result => named("create directory", &sub.path, result),
+        })?;
         self.sync()?;
         Ok(sub)
     }
@@ -118,6 +113,17 @@ impl Dir {
         named("sync directory", &self.path, self.disk.sync_dir(&self.path))
     }
 
+    /// For a start that `stored` a state file again, in case the copy that it read was not durable
+    /// yet. On a full disk, syncing that copy's name has to do, because only a running server frees
+    /// space. Returns whether the file was stored.
+    #[track_caller]
+    pub fn stored_or_synced(&self, stored: DiskResult<()>) -> DiskResult<bool> {
+        match stored {
+            Err(error) if error.is_full() => self.sync().map(|()| false),
+            stored => stored.map(|()| true),
+        }
+    }
+
     pub fn space(&self) -> DiskResult<Space> {
         named("measure space at", &self.path, self.disk.space(&self.path))
     }
@@ -142,33 +148,12 @@ impl Dir {
             self.rename(&temporary, self, name)?;
             self.sync()
         };
-        match attempt() {
-            // Nothing of the first attempt is trusted: the second starts from an empty file.
-            Err(error) if error.is_full() => {
-                self.release_reserve();
-                attempt()
-            }
-            result => result,
-        }
+        // Nothing of a failed attempt is trusted: the next starts from an empty file.
+        self.borrowing(bytes.len() as u64, attempt)
     }
 
-    fn root(&self) -> Dir {
+    pub(super) fn root(&self) -> Dir {
         Dir::new(self.disk.clone(), &self.root)
-    }
-
-    /// Sets the data directory's reserve aside, unless it already is.
-    pub fn claim_reserve(&self) -> DiskResult<()> {
-        let root = self.root();
-        match if_found(root.open(RESERVE, Open::Write))? {
-            Some(file) => file.allocate(RESERVE_BYTES),
-            None => root.open(RESERVE, Open::Create)?.allocate(RESERVE_BYTES),
-        }
-    }
-
-    pub fn release_reserve(&self) {
-        if let Err(error) = self.root().remove(RESERVE) {
-            tracing::warn!(%error, "could not give up the disk reserve");
-        }
     }
 }
 

@@ -3,6 +3,7 @@
 //! Its JSON is what `walrelay_status()` returns and `walrelay status --json` prints, so field
 //! names are part of the released interface.
 
+mod disk_wait;
 mod gather;
 
 use std::fmt;
@@ -10,6 +11,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use walrelay_proto::{Lsn, PgError};
 
+pub use self::disk_wait::DiskWait;
 use crate::stats::SenderIo;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -33,6 +35,8 @@ pub struct Status {
     pub changelogs: Vec<ChangeLogStatus>,
     pub disk_size_bytes: Option<u64>,
     pub disk_available_bytes: Option<u64>,
+    /// Why the log or the decoder waits for room on the disk, if one does.
+    pub disk_wait: Option<DiskWait>,
     pub synchronous: Option<SynchronousStatus>,
     pub upstream: Option<UpstreamStatus>,
     pub senders: Vec<SenderStatus>,

@@ -10,7 +10,7 @@ mod process;
 use page::{Page, labels};
 
 use crate::backend::ConnectionKind;
-use crate::node::{Node, Status};
+use crate::node::{DiskWait, Node, Status};
 use crate::pgclient::LinkState;
 use crate::stats::Stats;
 
@@ -62,6 +62,10 @@ fn server(page: &mut Page, node: &Node, status: &Status) {
         .optional(status.disk_available_bytes);
     page.metric("walrelay_disk_full", "1 while the log cannot grow for lack of space.")
         .value(node.stats.wal.disk_full.get());
+    let mut causes = page.metric("walrelay_disk_wait", "1 for the reason that the log or the decoder waits for room.");
+    for (cause, holds) in DiskWait::by_cause(status.disk_wait.as_ref()) {
+        causes.series(&labels(&[("cause", cause)]), u8::from(holds));
+    }
 }
 
 #[rustfmt::skip]

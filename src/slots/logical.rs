@@ -27,7 +27,7 @@ use crate::decode::Decoder;
 use crate::output::Renderings;
 use crate::pgclient::{Upstream, field};
 use crate::syncrep::Quorum;
-use crate::wal::Primary;
+use crate::wal::{FULL_DISK_PATIENCE, Health, Primary};
 
 /// How long a command on a relay waits to see all that the upstream had when it began.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(3);
@@ -103,6 +103,13 @@ impl Logical {
 
     pub fn decoder(&self) -> &Decoder {
         &self.0.decoder
+    }
+
+    /// Whether the log or the decoder has waited some seconds for room on the disk.
+    pub fn waits_for_disk(&self) -> bool {
+        let stalled = self.0.decoder.stalled_since();
+        stalled.is_some_and(|since| since.elapsed() >= FULL_DISK_PATIENCE)
+            || matches!(*self.0.slots.0.log.health().borrow(), Health::Full(_))
     }
 
     /// Waits out a timeline switch that is under way, which would only fail what begins during it.

@@ -19,6 +19,8 @@ pub(super) struct Buffer {
     pub requested: bool,
     pub stopping: bool,
     pub pacing: Pacing,
+    /// Takes the place of `wal_buffers` while the disk has little room.
+    pub disk_limit: usize,
     writer: WriterState,
     capacity: usize,
     flush_after: usize,
@@ -43,6 +45,7 @@ impl Buffer {
             requested: false,
             stopping: false,
             pacing: Pacing::default(),
+            disk_limit: usize::MAX,
             writer: WriterState::Busy,
             capacity: 0,
             flush_after: 0,
@@ -52,7 +55,7 @@ impl Buffer {
     }
 
     fn configure(&mut self, settings: &Settings) {
-        self.capacity = settings.wal_buffers as usize;
+        self.capacity = (settings.wal_buffers as usize).min(self.disk_limit);
         self.flush_after = (settings.wal_writer_flush_after as usize).min(self.capacity);
     }
 

@@ -39,7 +39,13 @@ impl Log {
             }
             self.copy_up_to(at, &old, &new)
         };
-        prepare().map_err(|error| self.fail_unless_full(error))?;
+        if let Err(error) = prepare() {
+            if error.is_full() {
+                // The old timeline's next segment will not be used, and the next attempt needs room.
+                prepared.discard()?;
+            }
+            return Err(self.fail_unless_full(error).into());
+        }
         // Even a full disk can fail this after the rename, and only recovery can tell.
         (moved.store(&self.0.dir)).map_err(|error| self.fail(error))?;
 

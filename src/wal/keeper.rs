@@ -24,6 +24,13 @@ pub(super) struct Prepared {
     bulk: bool,
 }
 
+impl Prepared {
+    /// Empties the segment that is ready, for something that needs its room more.
+    pub fn discard(&mut self) -> DiskResult<()> {
+        self.next.take().map_or(Ok(()), |(_, file)| file.set_len(0))
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Chores {
     due: Mutex<Due>,
@@ -158,6 +165,7 @@ impl Log {
         let (segments, dir) = (&self.0.segments, self.0.segments.dir());
         let name = segments.name(&self.history(), start);
         let attempt = || {
+            self.leave_room_for_decoder()?;
             dir.claim_reserve()?;
             let file = dir.open(&name, Open::Create)?;
             file.allocate(segments.size().bytes())?;
@@ -181,7 +189,7 @@ impl Log {
                 // What room there is goes to slots and the control file, which can free more. The
                 // name stays, since the control file may count on it.
                 drop(dir.open(&name, Open::Create));
-                dir.release_reserve();
+                self.note_segment_refused();
             }
         })
     }

@@ -63,11 +63,12 @@ pub(super) fn recover(dir: &Dir) -> DiskResult<Recovered> {
 
     // Stored even if unchanged, as the copy just read may not have reached the disk either.
     control.end_segments_at_mark();
-    control.store(dir)?;
-    // A crash may undo these removals. Such a segment continues no record of the log, and is emptied
-    // before it is used.
-    for (name, _) in &needless {
-        segments.dir().remove(name)?;
+    if dir.stored_or_synced(control.store(dir))? {
+        // A crash may undo these removals. Such a segment continues no record of the log, and is
+        // emptied before it is used.
+        for (name, _) in &needless {
+            segments.dir().remove(name)?;
+        }
     }
     Ok(Recovered {
         control,

@@ -174,7 +174,7 @@ impl Log {
             .start(self.flushed().lsn.saturating_sub(bytes))
     }
 
-    /// WAL from here on is kept for everyone.
+    /// WAL from here on is kept for everyone, unless [`Log::make_room`] has to remove some.
     pub fn always_kept(&self) -> Lsn {
         let settings = self.0.settings.get();
         self.behind(settings.max_wal_size.max(settings.wal_keep_size))
@@ -188,7 +188,12 @@ impl Log {
 
     /// Removes the segments that nobody needs. Blocks.
     pub fn trim(&self) -> DiskResult<()> {
-        let (always_kept, horizon) = (self.always_kept(), self.slot_horizon().unwrap_or_default());
+        self.remove_before(self.always_kept())
+    }
+
+    /// Removes the segments before `kept` that nobody has pinned.
+    pub(super) fn remove_before(&self, kept: Lsn) -> DiskResult<()> {
+        let horizon = self.slot_horizon().unwrap_or_default();
         let (mut before, mut oldest) = (Lsn::INVALID, Lsn::INVALID);
         // The control file goes first, because a crash undoes any of the removals that follow.
         self.update_control(|control| {
@@ -197,7 +202,7 @@ impl Log {
                 Holder::Sender => lsn.max(horizon),
                 _ => lsn,
             });
-            let needed = needed.fold(always_kept.min(control.scan_start()), Lsn::min);
+            let needed = needed.fold(kept.min(control.scan_start()), Lsn::min);
             pins.oldest = pins.oldest.max(self.0.segments.size().start(needed));
             (before, oldest) = (control.oldest, pins.oldest);
             control.oldest = oldest;

@@ -11,7 +11,10 @@ use super::control::Tip;
 use super::{Health, Log};
 use crate::disk::{DiskError, DiskResult, Open, OpenFile};
 
-const FULL_DISK_RETRY: Duration = Duration::from_millis(250);
+const FULL_DISK_RETRY: Duration = Duration::from_millis(100);
+/// A shorter wait for room is the log keeping pace with the decoder and the consumers, which is no
+/// reason to report a full disk or to leave the upstream.
+pub const FULL_DISK_PATIENCE: Duration = Duration::from_secs(3);
 /// What a reader needs from further back stays in the page cache for as long as the kernel likes.
 const RECENT_SEGMENTS: u64 = 3;
 
@@ -38,6 +41,8 @@ pub(super) struct Writer {
     file: Option<OpenFile>,
     /// A batch that a full disk interrupted.
     pending: Option<(Vec<Bytes>, Tip)>,
+    /// Since when it has waited for a segment.
+    full_since: Option<Instant>,
     /// Flushes into the current segment.
     flushes: u64,
     /// The segments from here on have not been dropped from the page cache.
@@ -50,6 +55,7 @@ impl Writer {
             written: tip.end,
             file: None,
             pending: None,
+            full_since: None,
             flushes: 0,
             cached: Lsn::INVALID,
         }
@@ -59,7 +65,9 @@ impl Writer {
 impl Log {
     pub(super) fn run_writer(&self) {
         let mut idle_since = Instant::now();
-        while self.wait_for_work() {
+        // A full disk can have interrupted the flush that a start makes.
+        let mut interrupted = self.0.writer.lock().pending.is_some();
+        while std::mem::take(&mut interrupted) || self.wait_for_work() {
             let started = Instant::now();
             while let Err(error) = self.flush_now() {
                 if matches!(error, FlushError::Failed(_)) || self.0.buffer.lock().stopping {
@@ -114,7 +122,10 @@ impl Log {
                 Ok(file) => file,
                 Err(error) if error.is_full() => {
                     writer.pending = Some((blocks, tip));
-                    self.set_full(Some(&error));
+                    let since = writer.full_since.get_or_insert_with(Instant::now);
+                    if since.elapsed() >= FULL_DISK_PATIENCE {
+                        self.set_full(Some(&error));
+                    }
                     return Err(FlushError::Full(error));
                 }
                 Err(error) => return Err(FlushError::Failed(self.fail(error))),
@@ -165,7 +176,7 @@ impl Log {
                 .dir()
                 .open(&segments.name(&self.history(), at), Open::Write)?
         };
-        writer.flushes = 0;
+        (writer.flushes, writer.full_since) = (0, None);
         self.set_full(None);
         Ok(file)
     }

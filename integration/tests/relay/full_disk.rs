@@ -1,7 +1,10 @@
-//! A relay on a file system of its own, which fills up.
+//! A server on a file system of its own, which fills up.
 
 use std::fs;
+use std::io::Write;
+use std::ops::Deref;
 use std::process::Command;
+use std::time::Instant;
 
 use walrelay_integration::*;
 
@@ -56,4 +59,242 @@ fn a_relay_with_a_full_disk_serves_on_and_resumes_when_there_is_room() {
     wait_eq(200, || relay.http("/readyz").0);
     wait_eq(0.0, disk_full);
     assert_eq!(state("streaming"), Some(1.0));
+}
+
+/// A server whose data directory is on a small file system, which outlasts its restarts.
+struct Cramped {
+    process: Process,
+    server: Walrelay,
+    /// Keeps the mount's namespace alive.
+    mounter: Process,
+}
+
+impl Cramped {
+    fn start(builder: WalrelayBuilder, megabytes: u32) -> Cramped {
+        let server = builder.create();
+        let script = format!(
+            r#"mount -t tmpfs -o size={megabytes}m none "$0" && echo mounted && exec sleep 900"#
+        );
+        let mut command = Command::new("unshare");
+        command.args(["--map-root-user", "--mount", "sh", "-c", &script]);
+        let mut mounter = command.arg(server.scratch()).start();
+        mounter.wait_for_output("mounted");
+        Cramped {
+            process: Cramped::serve(&server, &mounter),
+            server,
+            mounter,
+        }
+    }
+
+    fn serve(server: &Walrelay, mounter: &Process) -> Process {
+        let (serve, mut command) = (server.serve_command(), Command::new("nsenter"));
+        command
+            .args(["--user", "--mount", "--preserve-credentials"])
+            .arg(format!("--target={}", mounter.pid()))
+            .arg(serve.get_program());
+        let mut process = command.args(serve.get_args()).start();
+        process.wait_for_output("metrics on");
+        process
+    }
+
+    fn kill(&mut self) {
+        self.process.stop(Signal::KILL);
+    }
+
+    fn start_again(&mut self) {
+        self.process = Cramped::serve(&self.server, &self.mounter);
+    }
+
+    fn path(&self, name: &str) -> String {
+        let (pid, mount) = (self.mounter.pid(), self.scratch().display());
+        format!("/proc/{pid}/root{mount}/{name}")
+    }
+
+    /// Takes all the free space but `leave` bytes, as another program might.
+    fn fill(&self, leave: u64) {
+        let mut options = fs::OpenOptions::new();
+        let path = self.path("ballast");
+        let mut file = options.create(true).append(true).open(path).unwrap();
+        while file.write_all(&[0; 4096]).is_ok() {}
+        file.set_len(file.metadata().unwrap().len() - leave)
+            .unwrap();
+    }
+
+    /// Waits until the metric, `walrelay status` and the log all say why the server waits.
+    #[track_caller]
+    fn waits_for(&mut self, cause: &str, reason: &str) {
+        let labels = [("cause", cause)];
+        wait_eq(Some(1.0), || {
+            self.metrics().get("walrelay_disk_wait", &labels)
+        });
+        let arguments = ["status", "--server", &self.conninfo()];
+        let status = Walrelay::command().args(arguments).ok();
+        assert!(status.contains(reason), "{status}");
+        self.process.wait_for_output(reason);
+    }
+
+    /// Streams and confirms slot `s` until it has had each of `count` messages, in order.
+    fn consume(&self, count: u32) {
+        let mut stream = self.logical();
+        stream.start_stream("START_REPLICATION SLOT s LOGICAL 0/0");
+        let (mut had, started) = (0, Instant::now());
+        while had < count {
+            assert!(started.elapsed() < DEADLINE, "stuck after {had} messages");
+            match stream.event() {
+                Event::Data { start, bytes, .. } if bytes.starts_with(b"COMMIT") => {
+                    stream.acknowledge(start);
+                }
+                Event::Data { bytes, .. } if bytes.starts_with(b"message") => {
+                    had += 1;
+                    let head = String::from_utf8_lossy(&bytes[..60]);
+                    assert!(head.contains(&format!("prefix: {had},")), "{had}: {head}");
+                }
+                Event::Keepalive { end, .. } => stream.acknowledge(end),
+                Event::Data { .. } => {}
+                other => panic!("after {had} messages: {other:?}"),
+            }
+        }
+    }
+}
+
+impl Deref for Cramped {
+    type Target = Walrelay;
+
+    fn deref(&self) -> &Walrelay {
+        &self.server
+    }
+}
+
+/// A transaction of 200 kB.
+fn message(number: u32) -> String {
+    format!("SELECT pg_logical_emit_message(true, '{number}', repeat('x', 200000))")
+}
+
+/// Commits `count` messages, with a checkpoint after every 3 MB.
+fn write(server: &Endpoint, count: u32) {
+    let mut client = server.connect();
+    for number in 1..=count {
+        client.exec(&message(number));
+        if number % 15 == 0 {
+            client.exec("CHECKPOINT");
+        }
+    }
+}
+
+const CREATE: &str = "SELECT pg_create_logical_replication_slot('s', 'test_decoding')";
+
+/// An upstream, and its relay with the logical slot `s`, whose `max_wal_size` is far too large.
+fn decoding(megabytes: u32) -> (Postgres, Cramped) {
+    let server = primary(cluster(Pg::V17).set("wal_level", "logical"));
+    server.exec("CHECKPOINT");
+    let relay = Cramped::start(relay(&server), megabytes);
+    relay.exec(CREATE);
+    (server, relay)
+}
+
+#[test]
+fn a_backlog_larger_than_the_disk_is_worked_off() {
+    let (server, mut relay) = decoding(24);
+    relay.kill();
+    write(&server, 250);
+    relay.start_again();
+    relay.consume(250);
+    assert!(!relay.process.stderr().contains("decoding failed"));
+}
+
+#[test]
+fn a_disk_that_filled_without_the_consumer_empties_when_it_returns() {
+    let (server, mut relay) = decoding(24);
+    write(&server, 150);
+    relay.waits_for("slot", "slot \"s\" holds");
+    // A slot that is being created keeps the whole change log, so it must not wait for room.
+    let create = "CREATE_REPLICATION_SLOT late LOGICAL test_decoding";
+    relay.logical().error(create).is("53100", "waits for room");
+    relay.kill();
+    relay.fill(0);
+    relay.start_again();
+    relay.consume(150);
+    wait_eq(0.0, || relay.metrics().sum("walrelay_disk_wait"));
+}
+
+/// Earlier releases gave the reserve up, and let the WAL take the decoder's room.
+#[test]
+fn undecoded_wal_that_fills_the_disk_is_read_in_portions_even_by_sql() {
+    let (server, mut relay) = decoding(40);
+    let hold_back =
+        |builder: WalrelayBuilder, slot| builder.set("synchronized_standby_slots", slot);
+    relay.kill();
+    relay.server.reconfigure(|old| hold_back(old, "absent"));
+    relay.start_again();
+    write(&server, 60);
+    catch_up(&relay, &server);
+    relay.kill();
+    relay.server.reconfigure(|old| hold_back(old, ""));
+    fs::remove_file(relay.path("data/reserve")).unwrap();
+    relay.fill(800 << 10);
+    relay.start_again();
+    let read = "SELECT count(*) FROM pg_logical_slot_get_changes('s', NULL, NULL) WHERE data LIKE 'message%'";
+    let mut had = 0;
+    wait_eq(60, || {
+        had += relay.value(read).parse::<u32>().unwrap();
+        had
+    });
+}
+
+#[test]
+fn a_transaction_that_does_not_fit_says_so_and_goes_on_with_more_room() {
+    let (server, mut relay) = decoding(64);
+    relay.fill(20 << 20);
+    let messages: Vec<_> = (1..=80).map(message).collect();
+    server.exec(&messages.join(";"));
+    relay.waits_for("transaction", "an open transaction does not fit");
+    fs::remove_file(relay.path("ballast")).unwrap();
+    relay.consume(80);
+}
+
+#[test]
+fn a_slot_can_be_dropped_while_another_program_takes_every_free_byte() {
+    let (server, mut relay) = decoding(24);
+    write(&server, 150);
+    relay.waits_for("slot", "drop the slot");
+    for _ in 0..3 {
+        relay.fill(0);
+        relay.exec("SELECT pg_create_physical_replication_slot('p')");
+        relay.fill(0);
+        relay.exec("SELECT pg_drop_replication_slot('p')");
+    }
+    relay.fill(0);
+    relay.exec("SELECT pg_drop_replication_slot('s')");
+    fs::remove_file(relay.path("ballast")).unwrap();
+    // Without slots too, max_wal_size yields to a disk that is smaller.
+    catch_up(&relay, &server);
+}
+
+#[test]
+fn a_primary_starts_without_a_free_byte_and_commits_go_on_as_its_consumer_confirms() {
+    let mut server = Cramped::start(Walrelay::primary().set("wal_segment_size", "1MB"), 20);
+    server.exec(CREATE);
+    let endpoint = Endpoint::clone(&server);
+    let writer = std::thread::spawn(move || write(&endpoint, 150));
+    server.waits_for("slot", "slot \"s\" holds");
+    server.consume(150);
+    writer.join().unwrap();
+
+    server.kill();
+    fs::remove_file(server.path("data/reserve")).unwrap();
+    // A start frees the segment that was prepared ahead, which would hide the lack of space.
+    let segments = fs::read_dir(server.path("data/wal")).unwrap();
+    for path in segments.map(|entry| entry.unwrap().path()) {
+        if fs::read(&path).unwrap().iter().all(|&byte| byte == 0) {
+            fs::remove_file(path).unwrap();
+        }
+    }
+    server.fill(0);
+    server.start_again();
+    assert_eq!(
+        server.value("SELECT slot_name FROM pg_replication_slots"),
+        "s"
+    );
+    fs::remove_file(server.path("ballast")).unwrap();
+    server.exec(&message(151));
 }

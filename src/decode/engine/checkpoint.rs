@@ -4,6 +4,8 @@
 
 use std::collections::BTreeMap;
 
+mod room;
+
 use walrelay_proto::{Lsn, Oid, PgResult};
 
 use super::Engine;
@@ -52,7 +54,10 @@ impl Engine {
         for database in self.reassembly.databases.values_mut() {
             if let Some(catalog) = &mut database.catalog {
                 catalog.save()?;
-                catalog.prune(oldest)?;
+                // Pruning writes a copy of the catalogs before it frees anything.
+                if !self.log.is_short_of_space() {
+                    catalog.prune(oldest)?;
+                }
             }
             database.definitions.prune();
             let (mark, files) = database.writer.flush()?;

@@ -5,8 +5,9 @@ use std::time::SystemTime;
 
 use walrelay_proto::{Lsn, Timestamp};
 
+use super::disk_wait::Holdings;
 use super::{
-    ChangeLogStatus, Position, SenderStatus, SlotCondition, SlotStatus, Stage, Status,
+    ChangeLogStatus, DiskWait, Position, SenderStatus, SlotCondition, SlotStatus, Stage, Status,
     SynchronousStatus, UpstreamStatus,
 };
 use crate::decode::Decoder;
@@ -15,7 +16,7 @@ use crate::pgclient::Link;
 use crate::slots::SlotInfo;
 use crate::stats::SenderSnapshot;
 use crate::syncrep::{Quorum, SyncState};
-use crate::wal::Health;
+use crate::wal::{Health, Holder};
 
 impl Node {
     /// Why the server should not be given new work. A relay without its upstream still serves.
@@ -26,6 +27,40 @@ impl Node {
             Health::Full(error) => Some(format!("the disk is full: {error}")),
             Health::Failed(error) => Some(format!("the log has failed: {error}")),
         }
+    }
+
+    /// Why the log or the decoder has waited a while for room, if one has. Waits on the disk.
+    pub fn disk_wait(&self) -> Option<DiskWait> {
+        if !self.logical.waits_for_disk() {
+            return None;
+        }
+        let (log, decoder, slots) = (&self.log, self.logical.decoder(), self.slots.list());
+        let (budget, end) = (log.budget().ok()?, log.flushed().lsn);
+        let largest = |logical: bool| {
+            let of_kind = |slot: &&SlotInfo| slot.state.logical().is_some() == logical;
+            let held = (slots.iter().filter(of_kind))
+                .map(|slot| (slot.retention.bytes, slot.state.name.as_str()));
+            held.max().unwrap_or_default()
+        };
+        let pinned = |holder| log.pinned_by(holder).map_or(0, |lsn| end.since(lsn));
+        let (decoded, stored) = (decoder.position(), end.since(log.oldest()));
+        let restart = decoder.oldest_open().unwrap_or(decoded);
+        let logs = changelogs(decoder, &slots);
+        let own = stored + logs.iter().map(|log| log.bytes).sum::<u64>();
+        let used = budget.space.total.saturating_sub(budget.space.available);
+        let running = decoder.stalled_since().is_none();
+        let holdings = Holdings {
+            segment: budget.segment,
+            logical_slot: largest(true),
+            physical_slot: largest(false),
+            sender: pinned(Holder::Sender).max(pinned(Holder::Backup)),
+            undecoded: budget.undecoded.filter(|_| running).unwrap_or(0),
+            transaction: decoded.since(restart),
+            checkpoint: (log.pinned_by(Holder::Decoder)).map_or(0, |lsn| restart.since(lsn)),
+            settings: log.firmly_kept(&budget).min(stored),
+            crowded: used.saturating_sub(own + budget.reserve) > budget.space.total / 2,
+        };
+        Some(holdings.explain())
     }
 
     /// Waits on the disk.
@@ -58,6 +93,7 @@ impl Node {
             changelogs,
             disk_size_bytes: space.map(|space| space.total),
             disk_available_bytes: space.map(|space| space.available),
+            disk_wait: self.disk_wait(),
             synchronous: names.map(|names| SynchronousStatus {
                 standby_names: names.to_string(),
                 quorum_missing: self.syncrep.quorum() == Quorum::Missing,

@@ -10,6 +10,7 @@ use super::{Logical, Source};
 use crate::backend::Pid;
 use crate::decode::{Seeded, interrupted};
 use crate::slots::{HeldSlot, LogicalSlot, SlotKind, SlotState, missing, refusal};
+use crate::wal::FULL_DISK_PATIENCE;
 use crate::{catalog, disk, output};
 
 pub struct NewSlot {
@@ -76,7 +77,7 @@ impl Logical {
         let slot = self.0.slots.create(state, owner)?;
         output::check_plugin(&new.plugin)?;
         let timeline = self.await_switch().await;
-        let from = self.capture(database, &new.database).await?;
+        let from = (self.unless_full(Box::pin(self.capture(database, &new.database)))).await?;
         if let Some(defaults) = &self.0.defaults {
             defaults.ensure_stored(&new.database).await?;
         }
@@ -263,7 +264,23 @@ impl Logical {
         tokio::select! {
             biased;
             _ = view.wait_for(|_| self.0.slots.passes_fence(timeline, position)) => Err(forked()),
-            outcome = wait => outcome,
+            outcome = self.unless_full(Box::pin(wait)) => outcome,
+        }
+    }
+
+    /// Gives `wait` up on a full disk. A slot without a position keeps its database's whole change
+    /// log, so it would prevent the very room that it waits for.
+    async fn unless_full<T>(&self, wait: impl Future<Output = PgResult<T>>) -> PgResult<T> {
+        let mut wait = std::pin::pin!(wait);
+        loop {
+            if let Ok(outcome) = tokio::time::timeout(FULL_DISK_PATIENCE, &mut wait).await {
+                return outcome;
+            }
+            if self.waits_for_disk() {
+                let message = "cannot create the slot while the server waits for room on its disk";
+                return Err(PgError::new(SqlState::DISK_FULL, message)
+                    .with_hint("\"walrelay status\" says what holds the disk."));
+            }
         }
     }
 
