@@ -11,6 +11,7 @@ use std::borrow::Cow;
 use std::time::Duration;
 
 use walrelay_proto::relation::{Missing, Relation};
+use walrelay_proto::wal::PAGE_SIZE;
 use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId, Xid};
 
 use super::checks;
@@ -177,17 +178,31 @@ pub struct LastCheckpoint {
 /// The upstream's latest checkpoint, and its present settings that rule out decoding.
 pub async fn read_settings(client: &mut Client) -> PgResult<(LastCheckpoint, Vec<PgError>)> {
     let sql = "SELECT redo_lsn, current_setting('wal_level') = 'logical', \
-               current_setting('full_page_writes')::bool, full_page_writes \
+               current_setting('full_page_writes')::bool, full_page_writes, \
+               current_setting('block_size') \
                FROM pg_control_checkpoint()";
     let row = client.query_one(sql).await?;
     let checkpoint = LastCheckpoint {
         redo: field(&row, 0)?,
         full_page_writes: field::<char>(&row, 3)? == 't',
     };
-    let mut faults = Vec::new();
+    let mut faults = Vec::from_iter(check_block_size(field(&row, 4)?).err());
     faults.extend((field::<char>(&row, 1)? != 't').then(checks::wal_level));
     faults.extend((field::<char>(&row, 2)? != 't').then(checks::full_page_writes));
     Ok((checkpoint, faults))
+}
+
+/// The WAL does not say how large a page is, and an image's hole is known only from that size.
+/// Physical consumers are not affected, since the relay passes records on unread.
+fn check_block_size(bytes: u64) -> PgResult<()> {
+    if bytes == PAGE_SIZE {
+        return Ok(());
+    }
+    let message = format!(
+        "logical decoding in a relay requires \"block_size\" = {PAGE_SIZE}, and the upstream has {bytes}"
+    );
+    let hint = "Only physical consumers can use a relay of this build of PostgreSQL.";
+    Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message).with_hint(hint))
 }
 
 /// The tables of the database as they are now, without following them.

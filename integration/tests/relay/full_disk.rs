@@ -217,28 +217,52 @@ fn a_disk_that_filled_without_the_consumer_empties_when_it_returns() {
     wait_eq(0.0, || relay.metrics().sum("walrelay_disk_wait"));
 }
 
-/// Earlier releases gave the reserve up, and let the WAL take the decoder's room.
-#[test]
-fn undecoded_wal_that_fills_the_disk_is_read_in_portions_even_by_sql() {
+/// A relay that is started with all that `work` writes undecoded, no reserve, and hardly any room.
+/// Earlier releases left such directories.
+fn wedged(work: impl FnOnce(&Endpoint)) -> (Postgres, Cramped) {
     let (server, mut relay) = decoding(40);
-    let hold_back =
-        |builder: WalrelayBuilder, slot| builder.set("synchronized_standby_slots", slot);
+    let hold_back = |old: WalrelayBuilder, slot| old.set("synchronized_standby_slots", slot);
     relay.kill();
     relay.server.reconfigure(|old| hold_back(old, "absent"));
     relay.start_again();
-    write(&server, 60);
+    work(&server);
     catch_up(&relay, &server);
     relay.kill();
     relay.server.reconfigure(|old| hold_back(old, ""));
     fs::remove_file(relay.path("data/reserve")).unwrap();
     relay.fill(800 << 10);
     relay.start_again();
-    let read = "SELECT count(*) FROM pg_logical_slot_get_changes('s', NULL, NULL) WHERE data LIKE 'message%'";
+    (server, relay)
+}
+
+#[track_caller]
+fn get_messages(relay: &Endpoint, count: u32) {
+    let read = "SELECT count(*) FROM pg_logical_slot_get_changes('s', NULL, NULL) \
+                WHERE data LIKE 'message%'";
     let mut had = 0;
-    wait_eq(60, || {
+    wait_eq(count, || {
         had += relay.value(read).parse::<u32>().unwrap();
         had
     });
+}
+
+#[test]
+fn undecoded_wal_that_fills_the_disk_is_read_in_portions_even_by_sql() {
+    let (_server, relay) = wedged(|server| write(server, 60));
+    get_messages(&relay, 60);
+}
+
+#[test]
+fn what_precedes_a_record_that_does_not_fit_is_delivered() {
+    let (_server, mut relay) = wedged(|server| {
+        write(server, 10);
+        server.exec("SELECT pg_logical_emit_message(true, 'large', repeat('x', 10000000))");
+    });
+    get_messages(&relay, 10);
+    relay.process.wait_for_output("logical decoding failed");
+    get_messages(&relay, 0);
+    fs::remove_file(relay.path("ballast")).unwrap();
+    get_messages(&relay, 1);
 }
 
 #[test]

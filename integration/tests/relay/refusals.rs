@@ -118,6 +118,37 @@ fn an_unsupported_version_is_refused() {
     );
 }
 
+/// No server here is built with other page sizes, so one is made to show another setting's value.
+#[test]
+fn another_page_size_is_refused_as_far_as_it_matters() {
+    let server = primary(cluster(Pg::V17));
+    let address = Proxy::to(&server);
+    let check = || {
+        let arguments = ["check", "--upstream", &address.conninfo()];
+        let output = Walrelay::command().args(arguments).run();
+        assert!(!output.status.success());
+        output.stdout
+    };
+    address.rewrite("SHOW wal_block_size", "SHOW port");
+    let complaint = format!("WAL pages of {} bytes are not supported", server.port);
+    let said = relay(&address).create().serve_command().fails();
+    assert!(said.contains(&complaint), "{said}");
+    assert!(check().contains(&complaint));
+
+    address.rewrite("'block_size'", "'port'");
+    let complaint = format!(
+        "\"block_size\" = 8192, and the upstream has {}",
+        server.port
+    );
+    assert!(check().contains(&complaint));
+    let relay = following(&address);
+    let error = relay.error("SELECT pg_create_logical_replication_slot('s', 'pgoutput')");
+    error.is("0A000", &complaint);
+    let start = relay.flush_lsn();
+    insert(&server, 10);
+    assert_same_wal(&relay, &server, start);
+}
+
 #[test]
 fn a_slot_that_is_not_the_relays_is_left_alone() {
     let server = primary(cluster(Pg::V16));
