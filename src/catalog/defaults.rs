@@ -15,6 +15,7 @@ use walrelay_proto::values::OutputSettings;
 use walrelay_proto::{PgError, PgResult, SqlState};
 
 use self::stored::DEFAULTS;
+use crate::backend::ConnectionKind;
 use crate::disk::{self, Dir, DiskError, DiskResult};
 use crate::pgclient::{Upstream, field};
 
@@ -177,7 +178,10 @@ impl Defaults {
     async fn ask(&self, database: &str) -> PgResult<Vec<Setting>> {
         let names = format!("'{{{}}}'", OutputSettings::NAMES.join(","));
         let rows = async {
-            let mut client = self.upstream.connect_unchanged(database).await?;
+            let mut client = self
+                .upstream
+                .connect_unchanged(database, ConnectionKind::Sql)
+                .await?;
             client.query(SESSION).await?;
             client.query(&QUERY.replace("NAMES", &names)).await
         };
@@ -193,6 +197,39 @@ impl Defaults {
                 value: field(row, 2)?,
             })
         };
-        rows.iter().map(setting).collect()
+        let mut settings: Vec<_> = rows.iter().map(setting).collect::<PgResult<_>>()?;
+        if let Err(error) = self.uncover_server_values(&mut settings).await {
+            tracing::warn!(%error, "the settings of the relay's role will apply to other roles too");
+        }
+        Ok(settings)
+    }
+
+    /// Where the relay's own role has a setting, its session took that for the server's value. A
+    /// physical connection gets no settings from its role, and so shows the real one.
+    async fn uncover_server_values(&self, settings: &mut [Setting]) -> PgResult<()> {
+        let own_role = &self.upstream.conninfo().user;
+        let is_hidden = |name: &&str| {
+            let mut own = settings.iter().filter(|setting| setting.role == *own_role);
+            *name != "client_encoding" && own.any(|setting| setting.name == *name)
+        };
+        let hidden: Vec<_> = OutputSettings::NAMES
+            .into_iter()
+            .filter(is_hidden)
+            .collect();
+        if hidden.is_empty() {
+            return Ok(());
+        }
+        let connect = self
+            .upstream
+            .connect_unchanged("", ConnectionKind::Physical);
+        let mut client = connect.await?;
+        for name in hidden {
+            let value = field(&client.query_one(&format!("SHOW {name}")).await?, 0)?;
+            // The server's values come first.
+            if let Some(server) = settings.iter_mut().find(|setting| setting.name == name) {
+                server.value = value;
+            }
+        }
+        Ok(())
     }
 }

@@ -190,8 +190,12 @@ impl Upstream {
     }
 
     /// Connects as the relay with the database's own `search_path`, in order to read it.
-    pub async fn connect_unchanged(&self, database: &str) -> PgResult<Client> {
-        let mut options = self.own_options(database, ConnectionKind::Sql);
+    pub async fn connect_unchanged(
+        &self,
+        database: &str,
+        kind: ConnectionKind,
+    ) -> PgResult<Client> {
+        let mut options = self.own_options(database, kind);
         options.parameters.retain(|(name, _)| name != "search_path");
         self.open(&options).await
     }

@@ -7,6 +7,7 @@ mod limits;
 mod mixes;
 mod names;
 mod seeding;
+mod upstream_settings;
 mod visibility;
 mod wraparound;
 
