@@ -29,7 +29,7 @@ pub use endpoint::{Endpoint, catch_up};
 pub use lsn::Lsn;
 pub use metrics::{Metrics, Sample, http_get};
 pub use paused::Paused;
-pub use pg::Pg;
+pub use pg::{Pg, installed};
 pub use process::{Output, Process, Run, Signal};
 pub use proxy::Proxy;
 pub use scratch::{disk_dir, files_under, free_port, scratch_dir};

@@ -22,16 +22,14 @@ impl Pg {
     /// Looks where `integration/install` looks.
     pub fn bin(self) -> PathBuf {
         let major = self.major;
-        let home_cache = || format!("{}/.cache", env::var("HOME").unwrap_or_default());
-        let cache = env::var("XDG_CACHE_HOME").unwrap_or_else(|_| home_cache());
-        let usual = [
-            format!("{cache}/walrelay/pg{major}/bin"),
-            format!("/opt/walrelay/pg{major}/bin"),
+        let packaged = [
             format!("/usr/lib/postgresql/{major}/bin"),
             format!("/usr/pgsql-{major}/bin"),
         ];
         let named = env::var(format!("WALRELAY_PG{major}"));
-        (named.into_iter().chain(usual).map(PathBuf::from))
+        (named.into_iter().map(PathBuf::from))
+            .chain(installed(&format!("pg{major}/bin")))
+            .chain(packaged.map(PathBuf::from))
             .find(|bin| bin.join("initdb").exists())
             .unwrap_or_else(|| panic!("PostgreSQL {major} is missing: run integration/install"))
     }
@@ -42,6 +40,13 @@ impl Pg {
         without_pg_variables(&mut command).env("LC_ALL", "C");
         command
     }
+}
+
+/// The places where `integration/install` puts `name`: for this user, and for root.
+pub fn installed(name: &str) -> [PathBuf; 2] {
+    let home_cache = || format!("{}/.cache", env::var("HOME").unwrap_or_default());
+    let cache = env::var("XDG_CACHE_HOME").unwrap_or_else(|_| home_cache());
+    [&cache, "/opt"].map(|parent| format!("{parent}/walrelay/{name}").into())
 }
 
 pub(crate) fn without_pg_variables(command: &mut Command) -> &mut Command {

@@ -4,9 +4,7 @@ use std::process::Command;
 
 use walrelay_integration::*;
 
-use crate::await_only_the_relay;
-
-const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/subscribers");
+use crate::{PROGRAMS, await_only_the_relay, compile_java};
 
 fn from_environment(name: &str, debian: &str) -> String {
     std::env::var(name).unwrap_or(debian.to_owned())
@@ -31,25 +29,8 @@ fn psycopg2_streams_acknowledges_and_resumes() {
 fn pgjdbc_runs_debeziums_sequence() {
     let postgres = Pg::V18.start();
     let relay = Walrelay::relay(&postgres).start();
-    let classes = scratch_dir();
-    let path = format!(
-        "{}:{}",
-        from_environment("WALRELAY_PGJDBC", "/usr/share/java/postgresql.jar"),
-        classes.path().display()
-    );
-    let mut javac = Command::new("javac");
-    javac.args([
-        "-J-XX:TieredStopAtLevel=1",
-        "-Xlint:all,-path,-classfile",
-        "-Werror",
-        "-cp",
-        &path,
-        "-d",
-    ]);
-    javac
-        .arg(classes.path())
-        .arg(format!("{PROGRAMS}/Capture.java"))
-        .ok();
+    let driver = from_environment("WALRELAY_PGJDBC", "/usr/share/java/postgresql.jar");
+    let (_classes, path) = compile_java("Capture", &driver);
     // PostgreSQL itself shows that the program expects nothing but what it does.
     for server in [&*postgres, &*relay] {
         let url = format!("jdbc:postgresql://127.0.0.1:{}/postgres", server.port);
