@@ -94,7 +94,8 @@ fn crash_undoes_ddl_under_a_seed() -> bool {
                     AND (query = '' OR query ~ 'lsn.., pg_current_xact_id')";
     rig.upstream.wait_value(has_read, "1");
     writer.signal(Signal::KILL);
-    let refused = reader.reply().error.is_some();
+    // The creation starts over once the upstream has recovered.
+    reader.reply().ok();
 
     rig.upstream.crash();
     rig.upstream.start();
@@ -103,7 +104,7 @@ fn crash_undoes_ddl_under_a_seed() -> bool {
     let column = "SELECT attname FROM pg_attribute WHERE attrelid = 't'::regclass AND attnum = 1";
     let column = rig.upstream.value(column);
     pair.compare("").shows(&[&format!("{column}[integer]:1")]);
-    refused && column == "lasting"
+    column == "lasting"
 }
 
 #[test]
@@ -258,11 +259,14 @@ fn a_first_slot_waits_for_a_checkpoint_if_the_wal_since_the_last_is_gone() {
         rig.relay.flush_lsn() >= end && !rig.relay.data_dir().join("wal").join(&redo).exists()
     });
 
+    first_slot_waits_for_a_checkpoint(&mut rig, "lacks the WAL since its last one");
+}
+
+/// The log must give this `reason`, and the slot then follow DDL on the table `t (k int)`.
+pub fn first_slot_waits_for_a_checkpoint(rig: &mut Rig, reason: &str) {
     let mut reader = rig.reader("postgres").logical();
     reader.send_query(CREATE_SLOT);
-    rig.relay
-        .process()
-        .wait_for_output("waits for the upstream's next checkpoint");
+    rig.relay.process().wait_for_output(reason);
     rig.upstream.exec("CHECKPOINT");
     reader.reply().ok();
     let pair = rig.pair("test_decoding");

@@ -144,15 +144,5 @@ fn a_first_slot_waits_for_a_checkpoint_after_ddl_without_page_images() {
 
     let calm = "SELECT pg_create_logical_replication_slot('calm', 'pgoutput')";
     rig.reader("calm").exec(calm);
-    let mut reader = rig.reader("postgres").logical();
-    reader.send_query(CREATE_SLOT);
-    rig.relay
-        .process()
-        .wait_for_output("while full_page_writes was off");
-    rig.upstream.exec("CHECKPOINT");
-    reader.reply().ok();
-    let pair = rig.pair("test_decoding");
-    rig.upstream
-        .exec("ALTER TABLE t RENAME k TO n; INSERT INTO t VALUES (1)");
-    pair.compare("").shows(&["n[integer]:1"]);
+    seeding::first_slot_waits_for_a_checkpoint(&mut rig, "while full_page_writes was off");
 }

@@ -190,6 +190,20 @@ fn behind_a_standby_a_slot_waits_for_its_replay_and_for_its_primary() {
 }
 
 #[test]
+fn a_wait_that_a_restart_interrupts_starts_over() {
+    let mut rig = rig_with(Pg::V18.cluster(), |relay| relay);
+    let insert = "INSERT INTO t VALUES (1)";
+    let _committer = stall(&mut rig.upstream, &rig.relay, "absent", insert);
+    let mut consumer = rig.reader("postgres").connect();
+    consumer.send_query(&create("later"));
+    assert_held(&consumer, &rig.upstream);
+    rig.upstream.crash();
+    rig.upstream.start();
+    consumer.reply().ok();
+    assert_eq!(consumer.value("SELECT count(*) FROM t"), "1");
+}
+
+#[test]
 fn during_an_outage_a_slot_is_made_with_a_warning() {
     let mut rig = rig_with(Pg::V18.cluster(), |relay| relay);
     let reader = rig.reader("postgres");
