@@ -9,9 +9,11 @@
 //! again from WAL.
 
 mod body;
+mod definition;
 mod entry;
 mod frame;
 mod holes;
+mod invalidation;
 mod reader;
 mod segment;
 #[cfg(test)]
@@ -28,11 +30,12 @@ use tokio::sync::watch;
 use walrelay_proto::Lsn;
 
 pub use body::Body;
+pub use definition::{Definition, DefinitionId};
 pub use entry::{
-    Action, Change, ChangeKind, Definition, DefinitionId, Entry, EntryKind, Origin, Prepared, Row,
-    Stamp, Stop, Toasted, Use,
+    Action, Change, ChangeKind, Entry, EntryKind, Origin, Prepared, Row, Stamp, Stop, Toasted, Use,
 };
 pub use holes::{Bounds, Hole, holes};
+pub use invalidation::Invalidated;
 pub use reader::{Found, Io, Place, READ_BYTES, ReadError, ReadResult, Reader, Reads};
 pub use verify::verify;
 pub use writer::{Mark, Unsynced, Writer};

@@ -14,6 +14,7 @@ mod pace;
 mod reassembly;
 mod rewind;
 mod seeded;
+mod speculative;
 mod state;
 mod stored;
 mod tables;

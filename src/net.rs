@@ -186,6 +186,11 @@ impl Connection {
         !self.out.is_empty() || !self.queue.is_empty() || self.unflushed
     }
 
+    /// How much shared output has not reached the kernel yet.
+    pub fn queued_bytes(&self) -> usize {
+        self.queue.iter().map(Bytes::len).sum()
+    }
+
     /// Whether so much unshared output waits that a caller who can should add no more.
     #[inline]
     pub fn is_congested(&self) -> bool {

@@ -4,6 +4,8 @@
 //! place in a change log depends on nothing else, so the [`Stream`]s of equal formats render each
 //! [`Chunk`] once between them. Only what a reader has been told about tables is kept per reader.
 
+mod announce;
+mod budget;
 mod chunk;
 mod out;
 mod pgoutput;
@@ -21,8 +23,9 @@ use walrelay_proto::replication::PluginOption;
 use walrelay_proto::values::OutputSettings;
 use walrelay_proto::{PgError, PgResult, PgVersion, SqlState};
 
+pub use announce::Announced;
 pub use chunk::Chunk;
-pub use out::{Announced, Framing};
+pub use out::{Framing, Part};
 pub use render::Limits;
 pub use share::Renderings;
 pub use stream::{Next, Stream};

@@ -83,6 +83,9 @@ pub struct DecoderStats {
     pub shared_bytes: Counter,
     /// What open transactions take in memory.
     pub memory_bytes: Gauge,
+    /// Large plugin output that readers hold, and the readers that wait to render more.
+    pub large_output_bytes: Gauge,
+    pub large_output_waiting: Gauge,
 }
 
 /// A relay's link.

@@ -14,7 +14,7 @@ use std::fmt::Display;
 use function::{Function, Value};
 
 use crate::heap::Datum;
-use crate::relation::{Coverage, Relation};
+use crate::relation::{Coverage, PAST_A_STOP, Relation};
 use crate::values::{Array, Base, Encoding, Type};
 use crate::{PgError, PgResult, SqlState};
 
@@ -78,10 +78,10 @@ impl Filter {
                 "the row filter of publication \"{}\" on table \"{}.{}\" cannot be evaluated: {}",
                 terms.publication, table.namespace, table.name, cause.message
             );
-            let mut error = PgError::new(cause.code, message).with_hint(
-                "Rewrite the filter with ALTER PUBLICATION. A slot with earlier changes to send \
-                 must also be moved past them, or read another publication.",
-            );
+            let mut error = PgError::new(cause.code, message).with_hint(format!(
+                "Rewrite the filter with ALTER PUBLICATION, which helps later changes only. \
+                 {PAST_A_STOP}"
+            ));
             error.detail.clone_from(&cause.detail);
             error
         }))

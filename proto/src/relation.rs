@@ -6,21 +6,26 @@ mod publication;
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 pub use publication::{Actions, Coverage, Published};
 
 use crate::heap::{Align, Datum, Tuple};
 use crate::values::{Name, Type};
 use crate::{Oid, PgError, PgResult, SqlState};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// The end of each hint for a slot that has stopped at a change. It says what each way on costs.
+pub const PAST_A_STOP: &str = "For a slot that has stopped, either drop it and start its consumer \
+    from a new snapshot, or move it past the transaction with pg_replication_slot_advance(), which \
+    loses that whole transaction for the consumer.";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Relation {
     pub oid: Oid,
     pub namespace: Name,
     pub name: Name,
     pub kind: RelationKind,
     pub identity: ReplicaIdentity,
+    /// Whether it has an extension's access method.
+    pub outside_heap: bool,
     /// In `attnum` order from 1, dropped ones included.
     pub columns: Vec<Column>,
     /// The tables that this is a partition of, parent first. They list no ancestors or
@@ -32,7 +37,7 @@ pub struct Relation {
     pub other_publications: Vec<Name>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum RelationKind {
     #[default]
     Table,
@@ -41,7 +46,7 @@ pub enum RelationKind {
 }
 
 /// What updates and deletes log of the old row.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ReplicaIdentity {
     /// The primary key, if there is one.
     #[default]
@@ -68,7 +73,7 @@ impl ReplicaIdentity {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Column {
     pub name: Name,
     /// `None` once dropped. Old tuples still hold the column's bytes.
@@ -102,7 +107,7 @@ impl Column {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Generated {
     No,
     Stored,
@@ -111,7 +116,7 @@ pub enum Generated {
 }
 
 /// A column's value in rows that are older than the column.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Missing {
     #[default]
     Null,
@@ -156,10 +161,8 @@ impl Relation {
             "the value of column \"{}\" in older rows of table \"{}.{}\" is not known",
             column.name, self.namespace, self.name
         );
-        PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message).with_hint(
-            "Rewrite the table with VACUUM FULL, which helps later changes only. Create a slot \
-             that has stopped anew, or do without the transaction by moving the slot past it \
-             with pg_replication_slot_advance().",
-        )
+        PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message).with_hint(format!(
+            "Rewrite the table with VACUUM FULL, which helps later changes only. {PAST_A_STOP}"
+        ))
     }
 }

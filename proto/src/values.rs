@@ -44,7 +44,7 @@ pub use objects::{Naming, Object, Objects};
 pub use put::{Put, quote_tail};
 pub use scalar::bytea;
 pub use settings::OutputSettings;
-pub use types::{Base, Field, Kind, Type};
+pub use types::{Base, Field, Kind, SendFunction, Type};
 
 pub(crate) use array::Array;
 
@@ -77,8 +77,12 @@ pub fn binary(
 /// Whether every value of a type can be printed. The error names the innermost type that cannot.
 pub fn supported(ty: &Type, format: Format, settings: &OutputSettings) -> PgResult<()> {
     match &ty.kind {
+        Kind::Unknown => Err(UNKNOWN_FORMAT.explain(ty)),
+        _ if format == Format::Binary && ty.send == SendFunction::Unknown => {
+            Err(UNKNOWN_SEND.explain(ty))
+        }
         Kind::Base(base) => scalar::supported(*base, format, settings).map_err(|f| f.explain(ty)),
-        Kind::Enum(_) => Ok(()),
+        Kind::Enum(_) | Kind::Named(_) => Ok(()),
         Kind::Array(inner)
         | Kind::Domain { base: inner, .. }
         | Kind::Range(inner)
@@ -87,8 +91,6 @@ pub fn supported(ty: &Type, format: Format, settings: &OutputSettings) -> PgResu
             .iter()
             .filter_map(|field| field.ty.as_ref())
             .try_for_each(|ty| supported(ty, format, settings)),
-        Kind::Named(objects) => objects.supported(format).map_err(|f| f.explain(ty)),
-        Kind::Unknown => Err(UNKNOWN_FORMAT.explain(ty)),
     }
 }
 
@@ -109,6 +111,11 @@ fn write_text(ty: &Type, stored: &[u8], settings: &OutputSettings, out: &mut Vec
 
 #[inline]
 fn write_binary(ty: &Type, stored: &[u8], settings: &OutputSettings, out: &mut Vec<u8>) -> Written {
+    require_send(ty, settings)?;
+    if let Kind::Array(inner) | Kind::Range(inner) = &ty.kind {
+        // PostgreSQL looks the function up even for an empty one.
+        require_send(inner, settings)?;
+    }
     match &ty.kind {
         Kind::Base(base) => scalar::binary(*base, stored, settings, out),
         Kind::Enum(labels) => settings.send(label(labels, stored)?, out),
@@ -120,6 +127,25 @@ fn write_binary(ty: &Type, stored: &[u8], settings: &OutputSettings, out: &mut V
         Kind::Named(objects) => objects.binary(stored, out),
         Kind::Unknown => Err(UNKNOWN_FORMAT),
     }
+}
+
+#[inline]
+fn require_send(ty: &Type, settings: &OutputSettings) -> Written {
+    match ty.send {
+        SendFunction::Usual => Ok(()),
+        SendFunction::Unknown => Err(UNKNOWN_SEND),
+        SendFunction::Absent => Err(no_send_function(ty, settings).into()),
+    }
+}
+
+#[cold]
+fn no_send_function(ty: &Type, settings: &OutputSettings) -> PgError {
+    let mut message = b"no binary output function available for type ".to_vec();
+    type_name(ty, None, settings, &mut message);
+    PgError::new(
+        SqlState::UNDEFINED_FUNCTION,
+        String::from_utf8_lossy(&message),
+    )
 }
 
 fn label<'a>(labels: &'a [(Oid, Name)], stored: &[u8]) -> Result<&'a [u8], Fault> {
@@ -140,6 +166,7 @@ pub(crate) enum Fault {
 }
 
 const UNKNOWN_FORMAT: Fault = Fault::Unsupported("its stored format is not known");
+const UNKNOWN_SEND: Fault = Fault::Unsupported("its send function is not known, only its text");
 
 impl Fault {
     #[cold]
@@ -203,11 +230,7 @@ mod tests {
         let mut types = bases.clone();
         for base in bases.into_iter().map(Arc::new) {
             let range = like_text(Kind::Range(base.clone()));
-            let field = Field {
-                len: base.len,
-                align: base.align,
-                ty: Some(base.clone()),
-            };
+            let field = Field::new(base.clone());
             types.push(like_text(Kind::Array(base)));
             types.push(like_text(Kind::Multirange(Arc::new(range.clone()))));
             types.push(like_text(Kind::Composite(vec![field; 2])));

@@ -55,12 +55,21 @@ pub fn decoded_tables(view: View<'_>) -> impl Iterator<Item = Relation> {
             && b"rm".contains(&class.relkind)
     };
     let tables = view.all::<Class>().filter(is_decoded);
-    tables.filter_map(move |class| describe_published(view, class, &mut types).ok())
+    // The version decides only about partitioned tables' keys, which are no obstacle.
+    tables.filter_map(move |class| describe_published(view, class, PgVersion::V18, &mut types).ok())
 }
 
 /// Each of a table's columns and row filters that would stop a slot.
 pub fn obstacles(table: &Relation, settings: &OutputSettings) -> Vec<PgError> {
     let mut obstacles = Vec::new();
+    if table.outside_heap {
+        let (schema, name) = (&table.namespace, &table.name);
+        let message = format!("table \"{schema}.{name}\" has another access method than heap");
+        obstacles.push(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message).with_hint(
+            "If that access method writes WAL records of its own, a slot that reads the table stops \
+             at the first of them.",
+        ));
+    }
     for column in &table.columns {
         let Some(ty) = &column.ty else { continue };
         if let Err(cause) = values::supported(ty, Format::Text, settings) {

@@ -9,7 +9,7 @@ use walrelay_proto::relation::{
     Column, Generated, Missing, Relation, RelationKind, ReplicaIdentity,
 };
 use walrelay_proto::wal::RelFile;
-use walrelay_proto::{Oid, PgError, PgResult, SqlState};
+use walrelay_proto::{Oid, PgError, PgResult, PgVersion, SqlState};
 
 use super::history::View;
 use super::objects::schema_name;
@@ -51,6 +51,7 @@ impl Definitions {
         view: impl FnOnce() -> View<'a>,
         file: RelFile,
         default_tablespace: Oid,
+        version: PgVersion,
         latest: &mut Latest,
     ) -> PgResult<&Target> {
         let vacant = match self.files.entry(file) {
@@ -65,17 +66,24 @@ impl Definitions {
         };
         let mut classes = view.linked::<Class>(Space::ClassByFile, file.number.0);
         let class = classes.find(|class| class.reltablespace == tablespace);
-        Ok(vacant.insert(target(view, class, &mut self.types, latest)?))
+        Ok(vacant.insert(target(view, class, version, &mut self.types, latest)?))
     }
 
-    pub fn by_oid(&mut self, view: View<'_>, oid: Oid, latest: &mut Latest) -> PgResult<Target> {
-        target(view, view.get(oid), &mut self.types, latest)
+    pub fn by_oid(
+        &mut self,
+        view: View<'_>,
+        oid: Oid,
+        version: PgVersion,
+        latest: &mut Latest,
+    ) -> PgResult<Target> {
+        target(view, view.get(oid), version, &mut self.types, latest)
     }
 }
 
 fn target(
     view: View<'_>,
     class: Option<&Class>,
+    version: PgVersion,
     types: &mut Types,
     latest: &mut Latest,
 ) -> PgResult<Target> {
@@ -90,7 +98,7 @@ fn target(
         b'r' | b'p' | b'm' => {}
         _ => return Ok(Target::Ignored),
     }
-    let relation = describe_published(view, class, types)?;
+    let relation = describe_published(view, class, version, types)?;
     let relation = match latest.get(&class.oid) {
         Some(same) if **same == relation => same.clone(),
         _ => Arc::new(relation),
@@ -99,15 +107,32 @@ fn target(
     Ok(Target::Table(relation))
 }
 
+/// Whether a publication can carry this relation's changes.
+pub fn is_publishable(class: &Class) -> bool {
+    class.oid >= Oid::FIRST_USER && class.relpersistence == b'p' && b"rp".contains(&class.relkind)
+}
+
+/// Whether this is a logged table with another access method than PostgreSQL's own.
+pub fn is_outside_heap(class: &Class) -> bool {
+    const HEAP: Oid = Oid(2);
+    let is_other = class.access_method.is_some_and(|method| method != HEAP);
+    is_other && class.relpersistence == b'p' && b"rm".contains(&class.relkind)
+}
+
 /// A table with its ancestors and publications.
-pub fn describe_published(view: View<'_>, class: &Class, types: &mut Types) -> PgResult<Relation> {
+pub fn describe_published(
+    view: View<'_>,
+    class: &Class,
+    version: PgVersion,
+    types: &mut Types,
+) -> PgResult<Relation> {
     let allowance = &mut Allowance::default();
-    let mut relation = describe(view, class, types, allowance)?;
+    let mut relation = describe(view, class, version, types, allowance)?;
     let ancestors = ancestors(view, class);
     for ancestor in &ancestors {
         relation
             .ancestors
-            .push(describe(view, ancestor, types, allowance)?.into());
+            .push(describe(view, ancestor, version, types, allowance)?.into());
     }
     (relation.publications, relation.other_publications) =
         publications::of(view, class, &ancestors);
@@ -131,20 +156,26 @@ fn ancestors<'a>(view: View<'a>, class: &'a Class) -> Vec<&'a Class> {
 fn describe(
     view: View<'_>,
     class: &Class,
+    version: PgVersion,
     types: &mut Types,
     allowance: &mut Allowance,
 ) -> PgResult<Relation> {
     let identity = ReplicaIdentity::from_code(class.relreplident).unwrap_or_default();
-    let keys = |is_wanted: fn(&Index) -> bool| {
+    let keys = |is_wanted: &dyn Fn(&Index) -> bool| {
         let mut indexes = view.under::<Index>(class.oid);
-        let index = indexes.find(|index| index.indislive && index.indisvalid && is_wanted(index));
+        let index = indexes.find(|index| index.indislive && is_wanted(index));
         let keys = index.and_then(|index| index.indkey.get(..index.indnkeyatts as usize));
         keys.unwrap_or_default()
     };
-    let primary_key = keys(|index| index.indisprimary);
+    // A partitioned table's key is not valid until each partition's is attached to it.
+    let counts_early = version >= PgVersion::V18 && class.relkind == b'p';
+    let is_primary = |index: &Index| index.indisprimary && (index.indisvalid || counts_early);
+    let primary_key = keys(&is_primary);
     let identity_key = match identity {
-        ReplicaIdentity::Default => keys(|index| index.indisprimary && index.indimmediate),
-        ReplicaIdentity::Index => keys(|index| index.indisreplident && index.indimmediate),
+        ReplicaIdentity::Default => keys(&|index| is_primary(index) && index.indimmediate),
+        ReplicaIdentity::Index => {
+            keys(&|index| index.indisreplident && index.indisvalid && index.indimmediate)
+        }
         ReplicaIdentity::Full | ReplicaIdentity::Nothing => &[],
     };
     let mut columns = Vec::new();
@@ -183,13 +214,14 @@ fn describe(
             _ => RelationKind::Table,
         },
         identity,
+        outside_heap: is_outside_heap(class),
         columns,
         ..Relation::default()
     })
 }
 
 /// Takes the value out of its varlena header and padding.
-fn missing_value(attribute: &Attribute) -> Missing {
+pub fn missing_value(attribute: &Attribute) -> Missing {
     let element = match &attribute.attmissingval {
         _ if attribute.attisdropped => return Missing::Null,
         Missing::Value(element) => element,

@@ -17,7 +17,7 @@ use walrelay_proto::{
     Lsn, Oid, PgError, PgResult, PgVersion, Reader, SqlState, TimelineId, Truncated, Xid,
 };
 
-use super::define::{Definitions, Target};
+use super::define::{self, Definitions, Target};
 use super::history::{CatalogFile, History, Step};
 use super::pages::{MAIN_FORK, Pages};
 use super::rows::{Class, Database, Origin, Table, TupleLayout};
@@ -182,13 +182,32 @@ impl Catalog {
             true => self.own.entry(top).or_default(),
         };
         let view = || self.history.view(top);
-        definitions.by_file(view, file, self.database.dattablespace, &mut self.latest)
+        definitions.by_file(
+            view,
+            file,
+            self.database.dattablespace,
+            self.version,
+            &mut self.latest,
+        )
     }
 
     /// [`Catalog::resolve`] for a record that names a relation by its OID.
     pub fn resolve_oid(&mut self, oid: Oid, top: Xid) -> PgResult<Target> {
         self.check_exact()?;
-        Definitions::default().by_oid(self.history.view(top), oid, &mut self.latest)
+        Definitions::default().by_oid(self.history.view(top), oid, self.version, &mut self.latest)
+    }
+
+    /// Whether a publication can carry this relation's changes, as transaction `top` sees it.
+    pub fn is_publishable(&self, oid: Oid, top: Xid) -> bool {
+        let class = self.history.view(top).get(oid);
+        class.is_some_and(define::is_publishable)
+    }
+
+    /// The tables that have an extension's access method, as transaction `top` sees them.
+    pub fn tables_outside_heap(&self, top: Xid) -> Vec<Oid> {
+        let classes = self.history.view(top).all::<Class>();
+        let outside = classes.filter(|class| define::is_outside_heap(class));
+        outside.map(|class| class.oid).collect()
     }
 
     #[inline]

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use walrelay_proto::Oid;
 use walrelay_proto::heap::Align;
-use walrelay_proto::values::{Base, Field, Kind, Name, Naming, Type};
+use walrelay_proto::values::{Base, Field, Kind, Name, Naming, SendFunction, Type};
 
+use super::define::missing_value;
 use super::history::View;
 use super::objects::{self, is_array, schema_name};
 use super::rows::{self, Attribute, Enum, Function, Range, Space};
@@ -80,6 +81,7 @@ impl Types {
             align: rows::align(row.typalign),
             delimiter: row.typdelim,
             homonyms,
+            send: send_function(view, row, &kind),
             kind,
         });
         self.built.insert((oid, depth), (ty.clone(), parts));
@@ -131,6 +133,7 @@ impl Types {
                         ty: (!attribute.attisdropped).then(|| inner(attribute.atttypid)),
                         len: attribute.attlen,
                         align: rows::align(attribute.attalign),
+                        missing: missing_value(attribute),
                     });
                 Some(Kind::Composite(fields.collect()))
             }
@@ -147,6 +150,20 @@ impl Types {
     }
 }
 
+fn send_function(view: View<'_>, row: &rows::Type, kind: &Kind) -> SendFunction {
+    match (row.send, kind) {
+        (None, _) => SendFunction::presumed(kind),
+        (Some(Oid(0)), _) => SendFunction::Absent,
+        (Some(send), Kind::Base(base)) if Base::builtin(row.oid).is_none() => {
+            match view.get::<Function>(send) {
+                Some(send) if base.is_sent_by(&send.probin, &send.prosrc) => SendFunction::Usual,
+                _ => SendFunction::Unknown,
+            }
+        }
+        (Some(_), _) => SendFunction::Usual,
+    }
+}
+
 fn absent(oid: Oid) -> Type {
     Type {
         oid,
@@ -156,6 +173,7 @@ fn absent(oid: Oid) -> Type {
         align: Align::Int,
         delimiter: b',',
         homonyms: Vec::new(),
+        send: SendFunction::Unknown,
         kind: Kind::Unknown,
     }
 }

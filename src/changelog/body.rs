@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
-use super::entry::{Action, Change, Definition, Extent, Use};
+use super::definition::Definition;
+use super::entry::{Action, Change, Extent, Use};
 use super::frame::{self, FILE_HEADER_LEN};
 use crate::disk::{Dir, DiskResult, Open};
 
@@ -68,15 +69,22 @@ impl Body {
         self.spill.as_ref().map_or(0, |spill| spill.len)
     }
 
-    /// Says that the next change does `action` to a table. See [`Use::short`].
+    /// Says that the next change does `action` to a table, and returns whether it is the first to.
+    /// See [`Use::short`].
     #[inline]
-    pub fn note_use(&mut self, definition: &Arc<Definition>, action: Action, short: Option<u16>) {
+    pub fn note_use(
+        &mut self,
+        definition: &Arc<Definition>,
+        action: Action,
+        short: Option<u16>,
+    ) -> bool {
         let table = definition.id;
-        if self.used.insert(Use {
+        let is_first = self.used.insert(Use {
             table,
             action,
             short,
-        }) {
+        });
+        if is_first {
             self.uses.push(FirstUse {
                 offset: self.len(),
                 definition: definition.clone(),
@@ -84,6 +92,7 @@ impl Body {
                 short,
             });
         }
+        is_first
     }
 
     #[inline]

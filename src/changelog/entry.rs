@@ -1,45 +1,12 @@
 //! What a change log holds, and how each thing is laid out in a frame.
 
 use bytes::BufMut;
-use sha2::{Digest, Sha256};
 use walrelay_proto::heap::{Compressed, Datum};
 use walrelay_proto::{Lsn, Oid, PgError, Reader, SqlState, Timestamp, Xid};
 
+use super::definition::DefinitionId;
 use super::frame::{self, Frame, Malformed, counted, put_counted, tag};
-
-/// Names a [`Definition`] by its content, so that it means the same after a restart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct DefinitionId(pub u64);
-
-/// A table as it was at some changes, with its types and publications. Opaque to the log.
-#[derive(Debug)]
-pub struct Definition {
-    pub id: DefinitionId,
-    pub content: Vec<u8>,
-}
-
-impl Definition {
-    pub fn new(content: Vec<u8>) -> Definition {
-        let digest = Sha256::digest(&content);
-        let id = DefinitionId(u64::from_le_bytes(std::array::from_fn(|i| digest[i])));
-        Definition { id, content }
-    }
-
-    pub(super) fn put(&self, out: &mut Vec<u8>) {
-        frame::put(out, tag::DEFINITION, |out| {
-            out.put_u64_le(self.id.0);
-            out.put_slice(&self.content);
-        });
-    }
-
-    pub(super) fn parse(frame: Frame<'_>) -> Result<(DefinitionId, &[u8]), Malformed> {
-        if frame.tag != tag::DEFINITION {
-            return Err(Malformed::Unexpected);
-        }
-        let mut fields = Reader::new(frame.payload);
-        Ok((DefinitionId(fields.u64()?), fields.rest()))
-    }
-}
+use super::invalidation::Invalidated;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
@@ -48,6 +15,8 @@ pub enum Action {
     Update = tag::UPDATE,
     Delete = tag::DELETE,
     Truncate = tag::TRUNCATE,
+    /// Whatever an extension's own WAL records did to the table.
+    Unknown = b'?',
 }
 
 impl Action {
@@ -57,6 +26,7 @@ impl Action {
             tag::UPDATE => Ok(Action::Update),
             tag::DELETE => Ok(Action::Delete),
             tag::TRUNCATE => Ok(Action::Truncate),
+            b'?' => Ok(Action::Unknown),
             _ => Err(Malformed::Unexpected),
         }
     }
@@ -74,6 +44,9 @@ pub struct Use {
 
 /// Set in a stored [`Use`]'s action if [`Use::short`] follows.
 const SHORT: u8 = 0x80;
+/// Flags of a stored entry. Version 1 has only the first.
+const SPILLED: u8 = 1;
+const INVALIDATES: u8 = 2;
 
 /// The server that a transaction was replayed from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -139,6 +112,8 @@ pub enum EntryKind {
     Commit,
     /// One message that is outside any transaction.
     Message,
+    /// Invalidations that are outside any transaction, as a vacuum's are.
+    Invalidation,
     Prepare(Box<Prepared>),
     /// It repeats the changes of its prepare, for slots that have not been sent that.
     CommitPrepared(Box<Prepared>),
@@ -157,6 +132,8 @@ pub struct Entry {
     /// The transaction's first record.
     pub first: Lsn,
     pub at: Stamp,
+    /// What is out of date after it, also for a reader that leaves the transaction out.
+    pub invalidated: Invalidated,
 }
 
 /// Where an entry's changes are, and how many bytes they take.
@@ -206,6 +183,7 @@ impl EntryKind {
         let (code, prepared) = match self {
             EntryKind::Commit => return out.push(b'C'),
             EntryKind::Message => return out.push(b'M'),
+            EntryKind::Invalidation => return out.push(b'V'),
             EntryKind::Stop(stop) => {
                 out.push(b'S');
                 return stop.put(out);
@@ -228,6 +206,7 @@ impl EntryKind {
         let kind = match fields.u8()? {
             b'C' => return Ok(EntryKind::Commit),
             b'M' => return Ok(EntryKind::Message),
+            b'V' => return Ok(EntryKind::Invalidation),
             b'S' => return Ok(EntryKind::Stop(Stop::parse(fields)?)),
             b'F' => {
                 let stop = Stop::parse(fields)?;
@@ -252,7 +231,15 @@ impl Entry {
             out.put_u64_le(self.first.0);
             self.at.put(out);
             out.put_u64_le(extent.len);
-            out.push(extent.spilled.into());
+            let spilled = if extent.spilled { SPILLED } else { 0 };
+            if self.invalidated.is_empty() {
+                out.push(spilled);
+            } else {
+                let mut invalidated = Vec::new();
+                self.invalidated.put(&mut invalidated);
+                out.push(spilled | INVALIDATES);
+                put_counted(out, &invalidated);
+            }
             for Use {
                 table,
                 action,
@@ -273,13 +260,18 @@ impl Entry {
             return Err(Malformed::Unexpected);
         }
         let mut fields = Reader::new(frame.payload);
-        let entry = Entry {
+        let mut entry = Entry {
             kind: EntryKind::parse(&mut fields)?,
             xid: Xid(fields.u32()?),
             first: fields.lsn()?,
             at: Stamp::parse(&mut fields)?,
+            invalidated: Invalidated::default(),
         };
-        let (len, spilled) = (fields.u64()?, fields.u8()? != 0);
+        let (len, flags) = (fields.u64()?, fields.u8()?);
+        let spilled = flags & SPILLED != 0;
+        if flags & INVALIDATES != 0 {
+            entry.invalidated = Invalidated::parse(counted(&mut fields)?);
+        }
         if len > i64::MAX as u64 / 2 {
             return Err(Malformed::Unexpected);
         }
@@ -357,6 +349,8 @@ pub enum ChangeKind<'a> {
         cascade: bool,
         restart_identity: bool,
     },
+    /// DDL at this point of the transaction.
+    Invalidate(Invalidated),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -375,6 +369,7 @@ impl<'a> Change<'a> {
             ChangeKind::Message { .. } => tag::MESSAGE,
             ChangeKind::Row(row) => row.action as u8,
             ChangeKind::Truncate { .. } => tag::TRUNCATE,
+            ChangeKind::Invalidate(_) => tag::INVALIDATE,
         };
         frame::put(out, tag, |out| {
             out.put_u64_le(self.lsn.0);
@@ -384,6 +379,7 @@ impl<'a> Change<'a> {
                     put_counted(out, prefix);
                     out.put_slice(content);
                 }
+                ChangeKind::Invalidate(invalidated) => invalidated.put(out),
                 ChangeKind::Row(row) => {
                     out.put_u64_le(row.table.0);
                     put_counted(out, row.old.unwrap_or_default());
@@ -422,6 +418,7 @@ impl<'a> Change<'a> {
                     restart_identity: flags & 2 != 0,
                 }
             }
+            tag::INVALIDATE => ChangeKind::Invalidate(Invalidated::parse(fields.rest())),
             tag => ChangeKind::Row(Row {
                 action: Action::parse(tag)?,
                 table: DefinitionId(fields.u64()?),

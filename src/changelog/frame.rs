@@ -10,7 +10,7 @@ use walrelay_proto::{Reader, Truncated};
 
 use crate::disk::{DiskError, DiskResult};
 
-const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 const MAGIC: &[u8; 16] = b"walrelay changes";
 
 const CHECKED_FROM: usize = 8;
@@ -28,6 +28,7 @@ pub mod tag {
     pub const UPDATE: u8 = b'U';
     pub const DELETE: u8 = b'D';
     pub const TRUNCATE: u8 = b'T';
+    pub const INVALIDATE: u8 = b'V';
 }
 
 /// Why bytes are not a frame, or a payload is not what its tag says.
@@ -109,8 +110,8 @@ pub fn file_header() -> Vec<u8> {
     out
 }
 
-/// Checks the frame that the file at `path` opens with.
-pub fn check_file_header(path: &Path, bytes: &[u8]) -> DiskResult<()> {
+/// Checks the frame that the file at `path` opens with, and returns its format version.
+pub fn check_file_header(path: &Path, bytes: &[u8]) -> DiskResult<u32> {
     let version = || {
         let frame = Frame::parse(bytes)?;
         match frame.payload.strip_prefix(MAGIC) {
@@ -119,7 +120,7 @@ pub fn check_file_header(path: &Path, bytes: &[u8]) -> DiskResult<()> {
         }
     };
     match version().map_err(|error| error.at(path, 0))? {
-        ..=VERSION => Ok(()),
+        version @ ..=VERSION => Ok(version),
         found => Err(DiskError::TooNew {
             path: path.to_owned(),
             found,

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use walrelay_proto::{Lsn, PgError, SqlState};
 
-use super::entry::{Change, Definition, DefinitionId, Entry, Extent, Use};
+use super::definition::{Definition, DefinitionId};
+use super::entry::{Change, Entry, Extent, Use};
 use super::frame::{self, FILE_HEADER_LEN, Frame, Malformed, tag};
 use super::segment::{self, FileName, Segment};
 use super::{ChangeLog, Mark, State};
@@ -43,6 +44,8 @@ pub type ReadResult<T> = Result<T, ReadError>;
 pub enum ReadError {
     /// The same call will succeed with [`Io::Disk`].
     NeedsDisk,
+    /// A change is longer than [`Reader::max_change_bytes`].
+    Large,
     /// The decoder has opened the log anew, or dropped it.
     Closed,
     Failed(PgError),
@@ -65,7 +68,7 @@ impl From<ReadError> for PgError {
         let code = SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE;
         match error {
             ReadError::Failed(error) => error,
-            ReadError::NeedsDisk | ReadError::Closed => {
+            ReadError::NeedsDisk | ReadError::Large | ReadError::Closed => {
                 PgError::new(code, "the change log was rebuilt while it was being read")
                     .with_hint("Start again from the slot's position.")
             }
@@ -147,6 +150,8 @@ pub struct Reader {
     /// All of this segment up to this offset is known to be published.
     published: Place,
     reads: Reads,
+    /// A longer change is not fetched from a file.
+    pub max_change_bytes: usize,
 }
 
 impl State {
@@ -183,6 +188,7 @@ impl Reader {
                 offset: 0,
             },
             reads: Reads::default(),
+            max_change_bytes: usize::MAX,
         }
     }
 
@@ -353,13 +359,18 @@ impl Reader {
             let mut bytes = vec![0; available.min(READ_BYTES)];
             file.read_exact_at(&mut bytes, offset)?;
             let have = bytes.len();
+            let tag = bytes.get(frame::HEADER_LEN - 1).copied();
+            let is_change = !matches!(tag, Some(tag::DEFINITION | tag::ENTRY));
             if let Some(len) =
                 frame::claimed_len(&bytes).filter(|len| (have..=available).contains(len))
             {
+                if is_change && len > self.max_change_bytes {
+                    return Err(ReadError::Large);
+                }
                 bytes.resize(len, 0);
                 file.read_exact_at(&mut bytes[have..], offset + have as u64)?;
             }
-            Ok::<_, DiskError>(bytes)
+            Ok(bytes)
         })();
         // Another writer may have changed the file meanwhile.
         if self.log.0.state.lock().closed {

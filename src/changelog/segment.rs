@@ -8,7 +8,8 @@ use bytes::BufMut;
 use foldhash::HashMap;
 use walrelay_proto::{Lsn, Reader};
 
-use super::entry::{Definition, DefinitionId, Entry, Extent};
+use super::definition::{Definition, DefinitionId};
+use super::entry::{Entry, Extent};
 use super::frame::{self, FILE_HEADER_LEN, Frame, Malformed, tag};
 use crate::disk::{DiskError, DiskResult, OpenFile};
 
@@ -71,6 +72,11 @@ impl Segment {
     /// The offset past its last entry.
     pub fn end(&self) -> u64 {
         self.last.offset
+    }
+
+    /// Where the record of its last entry starts, if it has one.
+    pub fn last_entry(&self) -> Option<Lsn> {
+        self.last.lsn.valid()
     }
 
     pub fn bytes(&self) -> u64 {
@@ -194,7 +200,8 @@ impl Segment {
     }
 }
 
-pub fn check_header(file: &OpenFile) -> DiskResult<()> {
+/// Returns the file's format version.
+pub fn check_header(file: &OpenFile) -> DiskResult<u32> {
     let mut header = [0; FILE_HEADER_LEN as usize];
     file.read_exact_at(&mut header, 0)?;
     frame::check_file_header(file.path(), &header)

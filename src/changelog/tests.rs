@@ -66,6 +66,7 @@ impl Fixture {
                 kind: EntryKind::Commit,
                 xid: Xid(n as u32),
                 first: lsn(n),
+                invalidated: Invalidated::default(),
                 at: Stamp {
                     start: lsn(n),
                     end: lsn(n + 1),

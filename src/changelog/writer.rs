@@ -10,14 +10,17 @@ use tokio::sync::watch;
 use walrelay_proto::Lsn;
 use walrelay_proto::wal::SegmentSize;
 
-use super::entry::{DefinitionId, Entry, Extent};
+use super::definition::DefinitionId;
+use super::entry::{Entry, Extent};
 use super::frame::{self, FILE_HEADER_LEN};
-use super::segment::{FileName, Segment};
+use super::segment::{self, FileName, Segment};
 use super::{Body, ChangeLog, Shared, State};
 use crate::disk::{Dir, DiskError, DiskResult, Open, OpenFile};
 
 /// Space is given back a segment at a time.
 const SEGMENT_BYTES: u64 = if cfg!(test) { 256 << 10 } else { 8 << 20 };
+/// On a disk that runs short, a segment of this size is worth closing early.
+const SMALL_SEGMENT_BYTES: u64 = 128 << 10;
 /// Small entries are served from memory until there are this many bytes to write.
 const WRITE_BYTES: usize = 64 << 10;
 /// Bounds the tail, which spares readers that keep up a trip to another thread.
@@ -163,8 +166,15 @@ impl Writer {
         }
         let file = file?;
         file.set_len(mark.offset)?;
+        let (version, last_entry) = (segment::check_header(&file)?, last.last_entry());
         segments.insert(mark.segment, last);
         let mut writer = Writer::new(dir, segments, mark.segment, file);
+        // Entries are added only to a segment of the newest version.
+        match last_entry {
+            _ if version == frame::VERSION => {}
+            Some(last) => writer.roll(decoded.max(last + 1))?,
+            None => writer.file.write_all_at(&frame::file_header(), 0)?,
+        }
         // A segment's index is found from the end of its file, so the cut must last.
         writer.note_written();
         Ok(writer)
@@ -302,6 +312,17 @@ impl Writer {
         state.tail.clear();
         self.segment = next;
         Ok(())
+    }
+
+    /// Closes the last segment early, so that [`Writer::trim`] can remove it. Returns whether it
+    /// held enough for that.
+    pub fn close_segment(&mut self) -> DiskResult<bool> {
+        self.publish()?;
+        let newest = {
+            let last = &self.log.0.state.lock().segments[&self.segment];
+            (last.last_entry()).filter(|_| last.bytes() >= SMALL_SEGMENT_BYTES)
+        };
+        newest.map_or(Ok(false), |newest| self.roll(newest + 1).map(|()| true))
     }
 
     /// Publishes and writes everything. The mark holds once the rest is synced.

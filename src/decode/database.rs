@@ -6,7 +6,7 @@ use walrelay_proto::{Lsn, PgError, PgResult, SqlState, Xid};
 use super::definitions::Definitions;
 use super::state::{Coverage, Gap};
 use crate::catalog::Catalog;
-use crate::changelog::{Body, ChangeLog, Entry, EntryKind, Stamp, Stop, Writer};
+use crate::changelog::{Body, ChangeLog, Entry, EntryKind, Invalidated, Stamp, Stop, Writer};
 use crate::disk::DiskResult;
 
 pub struct Database {
@@ -85,6 +85,7 @@ impl Database {
             kind: EntryKind::Stop(Box::new(stop.clone())),
             xid: Xid::INVALID,
             first: lsn,
+            invalidated: Invalidated::default(),
             at: Stamp {
                 start: lsn,
                 end: lsn + 1,

@@ -10,12 +10,12 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use walrelay_proto::heap::Tuple;
 use walrelay_proto::relation::{Missing, Relation};
-use walrelay_proto::{Oid, PgError, PgResult, SqlState};
+use walrelay_proto::{Oid, PgResult};
 
 use crate::changelog::{Definition, Toasted};
 
 /// About what one listed object adds to a stored definition.
-const OBJECT_BYTES: usize = 50;
+const OBJECT_BYTES: usize = 30;
 
 #[derive(Default)]
 pub struct Definitions(HashMap<Oid, Forms>);
@@ -79,29 +79,21 @@ impl Forms {
         &mut self,
         tuples: [Option<Tuple<'_>>; 2],
         toasted: Toasted<'_>,
-    ) -> PgResult<&Arc<Definition>> {
+    ) -> &Arc<Definition> {
         // A value that cannot be read is for the slots that are sent it to report.
         if self.allowance > 0
             && let Ok(oids) = named(&self.relation, tuples, toasted)
         {
             if !self.narrowed.contains_key(&oids) {
-                let definition = store(&narrow(&self.relation, &oids))?;
+                let definition = Arc::new(Definition::of(&narrow(&self.relation, &oids)));
                 self.allowance = self.allowance.saturating_sub(definition.content.len());
                 self.narrowed.insert(oids.clone(), definition);
             }
-            return Ok(&self.narrowed[&oids]);
+            return &self.narrowed[&oids];
         }
-        match &mut self.whole {
-            Some(whole) => Ok(whole),
-            none => Ok(none.insert(store(&self.relation)?)),
-        }
+        self.whole
+            .get_or_insert_with(|| Arc::new(Definition::of(&self.relation)))
     }
-}
-
-fn store(relation: &Relation) -> PgResult<Arc<Definition>> {
-    let content = serde_json::to_vec(relation)
-        .map_err(|error| PgError::new(SqlState::INTERNAL_ERROR, error.to_string()))?;
-    Ok(Arc::new(Definition::new(content)))
 }
 
 /// The objects that the values of these tuples name.

@@ -248,8 +248,8 @@ impl Engine {
         parser.trust(chunk.source == ReadSource::Memory);
         let (mut input, mut read) = (&chunk.bytes[..], self.read);
         loop {
-            read =
-                (parser.skim(&mut input, |database| reassembly.ignores(database))).unwrap_or(read);
+            let ignored = |database, xid| reassembly.ignores(database, xid);
+            read = parser.skim(&mut input, ignored).unwrap_or(read);
             let Some(record) = parser.next(&mut input)? else {
                 return Ok(read);
             };

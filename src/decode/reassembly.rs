@@ -4,14 +4,18 @@
 //! transaction holds a lock that keeps others from changing its table's definition.
 
 use foldhash::HashMap;
-use walrelay_proto::wal::body::{LogicalMessage, RunningXacts, XactKind, XactRecord, standby};
-use walrelay_proto::wal::{Contents, Record, Rmgr};
+use walrelay_proto::wal::body::{
+    LogicalMessage, RunningXacts, XactKind, XactRecord, standby, xact,
+};
+use walrelay_proto::wal::{Contents, Invalidations, Record, Rmgr, Stale};
 use walrelay_proto::{Lsn, Oid, PgResult, PgVersion, Timestamp, Xid};
 
 use super::database::Database;
 use super::tables::{self, SHARED};
-use super::transactions::{Transaction, Transactions};
-use crate::changelog::{Body, Change, ChangeKind, Entry, EntryKind, Origin, Prepared, Stamp};
+use super::transactions::Transactions;
+use crate::changelog::{
+    Body, Change, ChangeKind, Entry, EntryKind, Invalidated, Origin, Prepared, Stamp,
+};
 use crate::stats::Stats;
 
 pub struct Reassembly {
@@ -53,11 +57,13 @@ impl Reassembly {
         }
     }
 
-    /// Whether records that change pages of this database can be left out. Nor does it matter
-    /// which transaction they belong to, since all of that one is then in the same database.
+    /// Whether a record of this transaction that changes a page of this database can be left out.
+    /// It cannot if it shows that a transaction which is open here belongs to another database.
     #[inline]
-    pub fn ignores(&self, database: Oid) -> bool {
-        database != SHARED && !self.databases.contains_key(&database)
+    pub fn ignores(&self, database: Oid, xid: Xid) -> bool {
+        database != SHARED
+            && !self.databases.contains_key(&database)
+            && !self.transactions.is_rowless(xid)
     }
 
     /// An error is the disk's or the WAL's. What concerns one database stops only that one.
@@ -114,29 +120,83 @@ impl Reassembly {
             None => self.observe_in(record, contents, |_| true).map(|()| None)?,
             Some(owner) => {
                 let Some(database) = self.databases.get_mut(&owner) else {
+                    self.transactions.disown(record.xid);
                     return Ok(());
                 };
                 self.coverage_changed |= database.observe(record, contents, self.decoded)?;
                 Some(database).filter(|database| database.decodes(record.start))
             }
         };
-        if record.xid == Xid::INVALID || record.start < self.restart {
+        if record.start < self.restart {
+            return Ok(());
+        }
+        if (record.rmgr, record.info & xact::KIND_MASK) == (Rmgr::XACT, xact::INVALIDATIONS) {
+            return self.invalidations(owner.unwrap_or(SHARED), record, contents);
+        }
+        if record.xid == Xid::INVALID {
             return Ok(());
         }
         let top = self.transactions.top(record.xid);
         let transaction = self.transactions.enter(top, record.start);
-        if matches!(record.rmgr, Rmgr::HEAP | Rmgr::HEAP2) {
+        if matches!(record.rmgr, Rmgr::HEAP | Rmgr::HEAP2) || record.rmgr.is_custom() {
             tables::decode(record, contents, top, transaction, database);
             self.transactions.settle(top)?;
         }
         Ok(())
     }
 
+    /// The end of a command that changed the catalogs.
+    fn invalidations(
+        &mut self,
+        database: Oid,
+        record: &Record<'_>,
+        contents: &Contents<'_>,
+    ) -> PgResult<()> {
+        let messages = Invalidations::read(contents.main).map_err(|_| record.malformed())?;
+        let top = self.transactions.top(record.xid);
+        let invalidated = self.invalidated(database, top, messages);
+        if top != Xid::INVALID {
+            let transaction = self.transactions.enter(top, record.start);
+            transaction.invalidate(&invalidated);
+        } else if !invalidated.is_empty() {
+            let entry = Entry {
+                kind: EntryKind::Invalidation,
+                xid: top,
+                first: record.start,
+                at: self.stamp(
+                    database,
+                    record,
+                    contents,
+                    Timestamp::default(),
+                    Lsn::INVALID,
+                ),
+                invalidated,
+            };
+            self.append(database, &entry, Body::default())?;
+        }
+        Ok(())
+    }
+
+    /// What these messages mean to readers. Most name indexes and temporary tables.
+    fn invalidated(&self, database: Oid, top: Xid, messages: Invalidations<'_>) -> Invalidated {
+        let database = self.databases.get(&database);
+        let catalog = database.and_then(|database| database.catalog.as_ref());
+        let matters = |stale: &Stale| match stale {
+            Stale::Table(oid) => catalog.is_some_and(|catalog| catalog.is_publishable(*oid, top)),
+            // The message for all tables names no database.
+            Stale::AllTables | Stale::Publications => true,
+        };
+        messages.stale(self.version).filter(matters).collect()
+    }
+
     #[inline]
     fn message(&mut self, record: &Record<'_>, contents: &Contents<'_>) -> PgResult<()> {
         let message = LogicalMessage::read(contents.main).map_err(|_| record.malformed())?;
-        let database = self.databases.get(&message.database);
-        if !database.is_some_and(|database| database.decodes(record.start)) {
+        let Some(database) = self.databases.get(&message.database) else {
+            self.transactions.disown(record.xid);
+            return Ok(());
+        };
+        if !database.decodes(record.start) {
             return Ok(());
         }
         let change = Change {
@@ -150,7 +210,6 @@ impl Reassembly {
         let top = self.transactions.top(record.xid);
         if message.transactional {
             let transaction = self.transactions.enter(top, record.start);
-            transaction.drop_speculative();
             transaction.wrote = true;
             transaction.body.push(&change);
             return Ok(self.transactions.settle(top)?);
@@ -164,6 +223,7 @@ impl Reassembly {
             kind: EntryKind::Message,
             xid: record.xid,
             first: record.start,
+            invalidated: Invalidated::default(),
             at: self.stamp(
                 message.database,
                 record,
@@ -240,17 +300,28 @@ impl Reassembly {
         if xact.kind == XactKind::Prepare {
             return self.prepare(database, xid, xact.gid, at);
         }
-        let Some(mut transaction) = self.transactions.finish(xid, xact.subxacts()) else {
+        let finished = self.transactions.finish(xid, xact.subxacts());
+        if !xact.invalidations.is_empty() {
+            let invalidated = self.invalidated(database, Xid::INVALID, xact.invalidations);
+            if !invalidated.is_empty() {
+                self.transactions.distribute(database, &invalidated);
+            }
+        }
+        let Some(mut transaction) = finished else {
             return Ok(());
         };
+        if transaction.has_unknown_changes {
+            let database = self.databases.get_mut(&database);
+            tables::blame_unknown_changes(record.start, xid, &mut transaction, database);
+        }
         let kind = match (xact.kind, transaction.prepared.take()) {
             // PostgreSQL also shows one that only invalidated caches, as a vacuum can.
-            (XactKind::Commit, _) if transaction.wrote || xact.has_invalidations => {
+            (XactKind::Commit, _) if transaction.wrote || !xact.invalidations.is_empty() => {
                 EntryKind::Commit
             }
             (XactKind::CommitPrepared, Some(prepared)) => EntryKind::CommitPrepared(prepared),
             (XactKind::AbortPrepared, Some(prepared)) => {
-                transaction = Transaction::default();
+                transaction.roll_back();
                 EntryKind::RollbackPrepared(prepared)
             }
             _ => return Ok(()),
@@ -266,10 +337,13 @@ impl Reassembly {
     /// A prepared transaction stays open, for the slots that send it only at its commit.
     fn prepare(&mut self, database: Oid, xid: Xid, gid: &[u8], at: Stamp) -> PgResult<()> {
         let transaction = self.transactions.enter(xid, at.start);
+        if transaction.has_unknown_changes {
+            let database = self.databases.get_mut(&database);
+            tables::blame_unknown_changes(at.start, xid, transaction, database);
+        }
         if !transaction.wrote {
             return Ok(());
         }
-        transaction.drop_speculative();
         let prepared = Box::new(Prepared {
             gid: gid.to_vec(),
             at: at.clone(),

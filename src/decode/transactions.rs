@@ -4,10 +4,13 @@
 //! open nothing else adds to that, so rolling it back is a truncation.
 
 use foldhash::HashMap;
-use walrelay_proto::{Lsn, Xid};
+use walrelay_proto::{Lsn, Oid, Xid};
 
+use super::speculative::Speculative;
 use super::toast::Toast;
-use crate::changelog::{Body, Entry, EntryKind, Prepared, Stamp, Stop};
+use crate::changelog::{
+    Body, Change, ChangeKind, Entry, EntryKind, Invalidated, Prepared, Stamp, Stop,
+};
 use crate::disk::{Dir, DiskResult};
 
 /// A larger transaction is written to a file even while memory is left: the change log adopts the
@@ -29,18 +32,40 @@ pub struct Transaction {
     pub fault: Option<(Xid, Box<Stop>)>,
     /// The values for the row that comes next.
     pub toast: Toast,
-    /// Where the last change starts in the body, while it is an unconfirmed speculative insert.
-    pub speculative: Option<u64>,
+    pub speculative: Speculative,
+    /// Known once it has changed a page of a decoded database.
+    pub database: Option<Oid>,
+    /// Whether it wrote a record of an extension that names no page.
+    pub has_unknown_changes: bool,
+    /// All that its DDL, and others' DDL while it was open, have made out of date.
+    invalidated: Invalidated,
+    /// The part of that which is not in the body yet. It goes there only if a change follows.
+    newly_invalidated: Invalidated,
     subxacts: Vec<Xid>,
     /// Its share of [`Transactions::buffered`].
     counted: usize,
 }
 
 impl Transaction {
-    pub fn drop_speculative(&mut self) {
-        if let Some(offset) = self.speculative.take() {
-            self.body.truncate(offset);
+    pub fn invalidate(&mut self, invalidated: &Invalidated) {
+        self.invalidated.extend(invalidated.iter());
+        self.newly_invalidated.extend(invalidated.iter());
+    }
+
+    /// The body, ready for a change to a table at `lsn`.
+    #[inline]
+    pub fn body_at(&mut self, lsn: Lsn) -> &mut Body {
+        if !self.newly_invalidated.is_empty() {
+            let kind = ChangeKind::Invalidate(std::mem::take(&mut self.newly_invalidated));
+            let origin = 0;
+            self.body.push(&Change { lsn, origin, kind });
         }
+        &mut self.body
+    }
+
+    /// Forgets its changes, for a rollback that is logged with only what it invalidated.
+    pub fn roll_back(&mut self) {
+        (self.body, self.fault) = (Body::default(), None);
     }
 
     /// The entry for its end, or a stop marker if it could not be decoded.
@@ -62,6 +87,7 @@ impl Transaction {
             kind,
             xid,
             first: self.first,
+            invalidated: self.invalidated.clone(),
             at,
         }
     }
@@ -134,10 +160,36 @@ impl Transactions {
     pub fn begin_subxact(&mut self, xid: Xid, top: Xid, lsn: Lsn) {
         if !self.subxacts.contains_key(&xid) {
             let transaction = self.enter(top, lsn);
-            transaction.drop_speculative();
             transaction.subxacts.push(xid);
-            let offset = transaction.body.len();
+            let offset = transaction.body_at(lsn).len();
             self.subxacts.insert(xid, Subxact { top, offset });
+        }
+    }
+
+    /// Whether this transaction or subtransaction is open here, and has written no row.
+    #[inline]
+    pub fn is_rowless(&self, xid: Xid) -> bool {
+        self.open
+            .get(&self.top(xid))
+            .is_some_and(|open| !open.wrote)
+    }
+
+    /// Drops a transaction whose record names a database that is not decoded, so that it keeps no
+    /// WAL. One that has written a row stays: `CREATE DATABASE` names another database's pages.
+    #[inline]
+    pub fn disown(&mut self, xid: Xid) {
+        if self.is_rowless(xid) {
+            self.remove(self.top(xid));
+        }
+    }
+
+    /// Passes what a commit invalidated on to the open transactions of its database, as PostgreSQL
+    /// does. Their earlier changes are sent after that commit, and still need the old description.
+    pub fn distribute(&mut self, database: Oid, invalidated: &Invalidated) {
+        for open in self.open.values_mut() {
+            if open.database == Some(database) && open.prepared.is_none() {
+                open.invalidate(invalidated);
+            }
         }
     }
 
@@ -187,12 +239,11 @@ impl Transactions {
 
     #[inline]
     fn remove(&mut self, xid: Xid) -> Option<Transaction> {
-        let mut transaction = self.open.remove(&xid)?;
+        let transaction = self.open.remove(&xid)?;
         self.buffered -= transaction.counted;
         for subxact in &transaction.subxacts {
             self.subxacts.remove(subxact);
         }
-        transaction.drop_speculative();
         Some(transaction)
     }
 
@@ -203,7 +254,8 @@ impl Transactions {
             if let Some(Subxact { top, offset }) = self.subxacts.remove(&aborted)
                 && let Some(transaction) = self.open.get_mut(&top)
             {
-                transaction.drop_speculative();
+                transaction.speculative.abort(aborted);
+                transaction.newly_invalidated = Invalidated::default();
                 transaction.body.truncate(offset);
                 transaction.toast.clear();
                 transaction.fault.take_if(|(by, _)| *by == aborted);

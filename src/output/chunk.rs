@@ -1,7 +1,11 @@
 //! The unit in which a change log is rendered and shared. It never changes once it is made.
 
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
 use walrelay_proto::{Lsn, PgError};
 
+use super::budget::{Budget, LARGE_BYTES, Lease};
 use super::out::Output;
 use super::plugin::Progress;
 use crate::changelog::Place;
@@ -36,4 +40,22 @@ pub struct Chunk {
     pub counts: Counts,
     /// What stops the reader after this output.
     pub error: Option<PgError>,
+    pub(super) lease: Mutex<Weak<Lease>>,
+}
+
+impl Chunk {
+    /// If it is large, its share of the budget. Readers that hold it together have one between them.
+    pub(super) fn lease(&self, budget: &Budget) -> Option<Arc<Lease>> {
+        (self.output.len() > 2 * LARGE_BYTES).then(|| {
+            let mut shared = self.lease.lock();
+            shared.upgrade().unwrap_or_else(|| {
+                let Output {
+                    framing, weight, ..
+                } = self.output;
+                let lease = Arc::new(budget.lease(framing, weight as u64));
+                *shared = Arc::downgrade(&lease);
+                lease
+            })
+        })
+    }
 }

@@ -1,20 +1,21 @@
 //! Framed messages: how plugins write them, and how a reader gets them with the table
-//! descriptions that it lacks.
+//! descriptions that it lacks and the warnings that it is due.
 
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::{Buf, BufMut, Bytes};
-use foldhash::HashMap;
 use walrelay_proto::replication::{XLOG_DATA_HEADER_LEN, xlog_data_header};
-use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, Timestamp, Xid};
+use walrelay_proto::wal::Stale;
+use walrelay_proto::{Lsn, PgError, PgResult, SqlState, Timestamp, Xid};
+
+use super::announce::{Absent, Announced, Announcement, skipped_publication};
 
 /// PostgreSQL and its clients take no longer message.
 const MAX_MESSAGE_BYTES: usize = (1 << 30) - 1;
 const ROW_HEADER_LEN: usize = 16;
-/// Nothing says when a table is dropped, so past this a reader's list starts over. That only has
-/// tables described again, which the protocol allows at any time.
-const MAX_ANNOUNCED: usize = 16 << 10;
+/// More than a chunk has changes, unless one message holds a whole transaction.
+const MAX_WARNINGS: usize = 10_000;
 
 /// What goes around each of a plugin's messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -67,19 +68,19 @@ pub struct Source {
     pub xid: Xid,
 }
 
-/// The messages that describe a table. A reader is sent them before the table's first change, and
-/// again when they are no longer the same.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Announcement {
-    pub table: Oid,
-    pub messages: Vec<Vec<u8>>,
+/// Something at an offset of the output, between two messages, that is not the same for all readers.
+enum Splice {
+    Announce(Arc<Announcement>, Source),
+    Forget(Stale),
+    WarnAbsent(Absent),
+    Warn(Arc<PgError>),
 }
 
-/// A point in a chunk from which a reader has to know an announcement.
-struct Splice {
-    offset: usize,
-    at: Source,
-    announcement: Arc<Announcement>,
+/// A piece of what one reader gets.
+pub enum Part<'a> {
+    /// Whole messages, each in its frame.
+    Messages(Bytes),
+    Warning(&'a PgError),
 }
 
 /// Where a plugin writes.
@@ -93,9 +94,10 @@ pub struct Out {
     /// The position at which it was started.
     opened_at: Lsn,
     pub(super) messages: u64,
-    splices: Vec<Splice>,
-    /// Each table's latest splice.
-    spliced: HashMap<Oid, usize>,
+    splices: Vec<(usize, Splice)>,
+    /// What the splices so far have told every reader, so that it is not spliced in again.
+    announced: Announced,
+    warnings: usize,
 }
 
 impl Out {
@@ -109,7 +111,8 @@ impl Out {
             opened_at: Lsn::INVALID,
             messages: 0,
             splices: Vec::new(),
-            spliced: HashMap::default(),
+            announced: Announced::default(),
+            warnings: 0,
         }
     }
 
@@ -163,19 +166,38 @@ impl Out {
         }
     }
 
-    /// Has the announcement sent here, between two messages, to readers that lack it.
+    /// Has the announcement sent here to readers that lack it.
     #[inline]
     pub fn announce(&mut self, announcement: &Arc<Announcement>) {
-        let latest = self.spliced.get(&announcement.table);
-        if latest.is_some_and(|&i| self.splices[i].announcement == *announcement) {
-            return;
+        if self.announced.learn(announcement) {
+            self.splice(Splice::Announce(announcement.clone(), self.at));
         }
-        self.spliced.insert(announcement.table, self.splices.len());
-        self.splices.push(Splice {
-            offset: self.bytes.len(),
-            at: self.at,
-            announcement: announcement.clone(),
-        });
+    }
+
+    /// From here on, every reader lacks what is `stale`.
+    pub fn forget(&mut self, stale: Stale) {
+        self.announced.forget(stale);
+        self.splice(Splice::Forget(stale));
+    }
+
+    /// Warns the readers that do not know yet that these publications are skipped.
+    pub fn warn_absent(&mut self, absent: &Absent) {
+        if self.announced.learn_absent(absent) {
+            self.splice(Splice::WarnAbsent(absent.clone()));
+        }
+    }
+
+    pub fn warn(&mut self, warning: &Arc<PgError>) {
+        if self.warnings < MAX_WARNINGS {
+            self.warnings += 1;
+            self.splice(Splice::Warn(warning.clone()));
+        }
+    }
+
+    /// It comes before the unfinished message, if there is one.
+    fn splice(&mut self, splice: Splice) {
+        let offset = self.open.unwrap_or(self.bytes.len());
+        self.splices.push((offset, splice));
     }
 
     pub(super) fn len(&self) -> usize {
@@ -209,18 +231,14 @@ impl Out {
 }
 
 pub struct Output {
-    framing: Framing,
+    pub(super) framing: Framing,
     now: Timestamp,
     bytes: Bytes,
     /// The memory that it takes.
     pub(super) weight: usize,
     messages: u64,
-    splices: Vec<Splice>,
+    splices: Vec<(usize, Splice)>,
 }
-
-/// What one reader has been told about tables.
-#[derive(Default)]
-pub struct Announced(HashMap<Oid, Arc<Announcement>>);
 
 impl Output {
     pub(super) fn len(&self) -> usize {
@@ -229,42 +247,66 @@ impl Output {
 
     /// Hands over the output, with the announcements that this reader lacks. Returns how many
     /// messages that is.
-    pub fn deliver(&self, announced: &mut Announced, mut send: impl FnMut(Bytes)) -> u64 {
-        if announced.0.len() > MAX_ANNOUNCED {
-            *announced = Announced::default();
-        }
+    pub fn deliver(&self, announced: &mut Announced, mut send: impl FnMut(Part<'_>)) -> u64 {
+        announced.prune();
         let (mut sent, mut messages) = (0, self.messages);
-        for splice in &self.splices {
-            let announcement = &splice.announcement;
-            let known = announced.0.insert(announcement.table, announcement.clone());
-            if known.as_ref() == Some(announcement) {
-                continue;
-            }
-            send(self.bytes.slice(sent..splice.offset));
-            sent = splice.offset;
-            for message in &announcement.messages {
-                let mut framed = vec![0; self.framing.header_len()];
-                framed.extend_from_slice(message);
-                self.framing.finish(&mut framed, splice.at, self.now, false);
-                send(framed.into());
-                messages += 1;
+        for (offset, splice) in &self.splices {
+            let mut before = || {
+                Part::Messages(
+                    self.bytes
+                        .slice(std::mem::replace(&mut sent, *offset)..*offset),
+                )
+            };
+            match splice {
+                Splice::Announce(announcement, at) if announced.learn(announcement) => {
+                    send(before());
+                    for message in announcement
+                        .descriptions
+                        .iter()
+                        .flat_map(|each| &each.messages)
+                    {
+                        let mut framed = vec![0; self.framing.header_len()];
+                        framed.extend_from_slice(message);
+                        self.framing.finish(&mut framed, *at, self.now, false);
+                        send(Part::Messages(framed.into()));
+                        messages += 1;
+                    }
+                }
+                Splice::WarnAbsent(absent) if announced.learn_absent(absent) => {
+                    send(before());
+                    tracing::warn!(publications = ?absent, "skipped publications that did not exist at a change");
+                    for name in absent.iter() {
+                        send(Part::Warning(&skipped_publication(name)));
+                    }
+                }
+                Splice::Warn(warning) => {
+                    send(before());
+                    send(Part::Warning(warning));
+                }
+                Splice::Forget(stale) => announced.forget(*stale),
+                Splice::Announce(..) | Splice::WarnAbsent(_) => {}
             }
         }
-        send(self.bytes.slice(sent..));
+        send(Part::Messages(self.bytes.slice(sent..)));
         messages
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use walrelay_proto::Oid;
+
     use super::*;
+    use crate::output::announce::{Description, MAX_ANNOUNCED};
 
     fn change_to(table: u32) -> Output {
         let mut out = Out::new(Framing::Rows);
         out.reserve(4096);
+        let (table, messages) = (Oid(table), vec![b"relation".into()]);
+        let descriptions = vec![Arc::new(Description { table, messages })];
         out.announce(&Arc::new(Announcement {
-            table: Oid(table),
-            messages: vec![b"relation".into()],
+            table,
+            descriptions,
         }));
         out.message().put_slice(b"change");
         out.send().unwrap();
@@ -279,10 +321,10 @@ mod tests {
     #[test]
     fn a_reader_does_not_remember_every_table_that_there_ever_was() {
         let mut announced = Announced::default();
-        let mut messages = |table| change_to(table).deliver(&mut announced, drop);
+        let mut messages = |table| change_to(table).deliver(&mut announced, |_| {});
         assert_eq!([messages(0), messages(0)], [2, 1]);
         assert!((1..=MAX_ANNOUNCED as u32).all(|table| messages(table) == 2));
         assert_eq!([messages(0), messages(0)], [2, 1]);
-        assert_eq!(announced.0.len(), 1);
+        assert_eq!(messages(1), 2);
     }
 }

@@ -7,6 +7,7 @@ mod table;
 use bytes::BufMut;
 use walrelay_proto::relation::Relation;
 use walrelay_proto::values::{Format, Name, OutputSettings};
+use walrelay_proto::wal::Stale;
 use walrelay_proto::{PgResult, Xid};
 
 use super::Request;
@@ -14,7 +15,7 @@ use super::out::Out;
 use super::plugin::{Message, Outcome, Plugin, RowChange, Transaction, Truncate, TwoPhase};
 use crate::changelog::{Action, Stamp, Use};
 use options::Options;
-use table::Table;
+use table::{Seen, Table};
 
 /// No message defines any flag yet.
 const NO_FLAGS: u8 = 0;
@@ -87,10 +88,7 @@ impl PgOutput {
         out: &mut Out,
     ) -> PgResult<()> {
         self.ensure_begun(transaction, out)?;
-        table
-            .announcements
-            .iter()
-            .for_each(|announcement| out.announce(announcement));
+        out.announce(&table.announcement);
         Ok(())
     }
 
@@ -127,8 +125,7 @@ impl PgOutput {
 }
 
 impl Plugin for PgOutput {
-    /// `None` if it is in none of the reader's publications.
-    type Table = Option<Table>;
+    type Table = Seen;
 
     fn start(request: &Request) -> PgResult<PgOutput> {
         let (options, settings) = (Options::parse(&request.options)?, request.settings.clone());
@@ -164,12 +161,13 @@ impl Plugin for PgOutput {
         self.options.only_local && origin != 0
     }
 
-    fn table(&self, relation: Relation) -> PgResult<Option<Table>> {
-        Table::new(self, relation)
+    fn table(&self, relation: Relation) -> PgResult<Seen> {
+        Seen::new(self, relation)
     }
 
-    fn check(&self, table: &Option<Table>, used: Use) -> PgResult<()> {
-        table.as_ref().map_or(Ok(()), |table| table.check(used))
+    fn check(&self, seen: &Seen, used: Use) -> PgResult<()> {
+        let table = seen.published.as_ref();
+        table.map_or(Ok(()), |table| table.check(used))
     }
 
     fn begin(&self, transaction: &mut Transaction<'_>, out: &mut Out) -> PgResult<()> {
@@ -182,11 +180,11 @@ impl Plugin for PgOutput {
     fn row(
         &self,
         transaction: &mut Transaction<'_>,
-        table: &Option<Table>,
+        seen: &Seen,
         row: &RowChange<'_>,
         out: &mut Out,
     ) -> PgResult<()> {
-        let Some(table) = table.as_ref().filter(|table| table.publishes(row.action)) else {
+        let Some(table) = seen.meet(out).filter(|table| table.publishes(row.action)) else {
             return Ok(());
         };
         let filters = table.filters.of(row.action)?;
@@ -207,14 +205,11 @@ impl Plugin for PgOutput {
     fn truncate(
         &self,
         transaction: &mut Transaction<'_>,
-        truncate: &Truncate<Option<Table>>,
+        truncate: &Truncate<Seen>,
         out: &mut Out,
     ) -> PgResult<()> {
         // Emptying a partition does not empty the ancestor that it is sent as.
-        let tables = truncate
-            .tables
-            .iter()
-            .filter_map(|table| table.as_ref().as_ref());
+        let tables = truncate.tables.iter().filter_map(|seen| seen.meet(out));
         let is_sent = |table: &&Table| table.publishes(Action::Truncate) && !table.is_redirected();
         let tables: Vec<_> = tables.filter(is_sent).collect();
         if tables.is_empty() {
@@ -253,6 +248,10 @@ impl Plugin for PgOutput {
         bytes.put_u32(message.content.len() as u32);
         bytes.put_slice(message.content);
         out.send()
+    }
+
+    fn invalidate(&self, stale: Stale, out: &mut Out) {
+        out.forget(stale);
     }
 
     fn end(&self, transaction: &mut Transaction<'_>, out: &mut Out) -> PgResult<()> {

@@ -4,11 +4,13 @@
 //! a transaction where another's rendering ended.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::sync::Arc;
 
 use walrelay_proto::heap::{Datum, Tuple};
-use walrelay_proto::relation::{Column, Relation};
+use walrelay_proto::relation::{Column, PAST_A_STOP, Relation};
 use walrelay_proto::values::{self, OutputSettings};
+use walrelay_proto::wal::Stale;
 use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, Xid};
 
 use super::Request;
@@ -67,6 +69,8 @@ pub struct RowChange<'a> {
     pub old: Option<Tuple<'a>>,
     pub new: Option<Tuple<'a>>,
     pub toasted: Toasted<'a>,
+    /// How many more bytes may be decompressed. It is `None` once a value has been refused.
+    pub(super) room: Cell<Option<usize>>,
 }
 
 pub enum Value<'a> {
@@ -81,7 +85,19 @@ impl<'a> RowChange<'a> {
     /// Fetches and decompresses a field of one of its tuples.
     #[inline]
     pub fn value(&self, datum: Datum<'a>) -> PgResult<Value<'a>> {
-        Ok(match self.toasted.resolve(datum) {
+        let datum = self.toasted.resolve(datum);
+        if let Datum::Compressed(compressed) = datum {
+            let room = self.room.get();
+            self.room
+                .set(room.and_then(|room| room.checked_sub(compressed.raw_len())));
+            if self.room.get().is_none() {
+                return Err(PgError::new(
+                    SqlState::PROGRAM_LIMIT_EXCEEDED,
+                    "a row is too large",
+                ));
+            }
+        }
+        Ok(match datum {
             Datum::Null => Value::Null,
             Datum::Inline(stored) => Value::Stored(stored.into()),
             datum => datum.payload()?.map_or(Value::Unchanged, Value::Stored),
@@ -139,10 +155,33 @@ pub trait Plugin: Sized + Send + Sync + 'static {
         out: &mut Out,
     ) -> PgResult<()>;
 
+    /// DDL has made something out of date that readers may have been told.
+    fn invalidate(&self, _stale: Stale, _out: &mut Out) {}
+
     /// The commit, or the prepare.
     fn end(&self, transaction: &mut Transaction<'_>, out: &mut Out) -> PgResult<()>;
 
     fn outcome(&self, outcome: &Outcome<'_>, out: &mut Out) -> PgResult<()>;
+}
+
+/// Fails if it is not known what a transaction did to the table, or if one of its rows is too old
+/// for a column that `is_needed` and whose default is not known.
+pub fn check_use(
+    relation: &Relation,
+    used: Use,
+    is_needed: impl Fn(usize) -> bool,
+) -> PgResult<()> {
+    if used.action == Action::Unknown {
+        let (schema, table) = (&relation.namespace, &relation.name);
+        let message = format!("cannot decode a change to table \"{schema}.{table}\"");
+        return Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message)
+            .with_detail("Its access method writes WAL records that only its extension can read.")
+            .with_hint(format!(
+                "Leave the table out of what the slot reads, or set its access method to heap. \
+                 Either helps later changes only. {PAST_A_STOP}"
+            )));
+    }
+    (used.short).map_or(Ok(()), |fields| relation.check_defaults(fields, is_needed))
 }
 
 /// Fails, naming table, column and remedy, unless every value of `column` can be printed.
@@ -162,10 +201,11 @@ pub fn check_column(
         );
         PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message)
             .with_detail(format!("{}.", cause.message))
-            .with_hint(
-                "Read a publication without this column, or change its type and move the slot \
-                 past its changes with pg_replication_slot_advance().",
-            )
+            .with_hint(format!(
+                "Leave the column out of the publication, or change its type. Either helps later \
+                 changes only, and so does a new publication, which from version 18 silently \
+                 lacks all changes from before it was created. {PAST_A_STOP}"
+            ))
     })
 }
 

@@ -3,6 +3,7 @@
 //! Chunks end at the same points whoever renders them and wherever they began: where the log's
 //! bytes cross a multiple of [`CHUNK_BYTES`]. So readers that start apart come to share them.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -11,13 +12,14 @@ use parking_lot::Mutex;
 use walrelay_proto::heap::Tuple;
 use walrelay_proto::{Lsn, PgError, PgResult, SqlState};
 
+use super::budget::LARGE_BYTES;
 use super::chunk::{Chunk, Counts, Cursor};
 use super::out::{Framing, Out, Source};
 use super::plugin::{Message, Outcome, Plugin, RowChange, Transaction, Truncate, origin_of};
 use super::tables::Tables;
 use crate::changelog::{
-    Change, ChangeKind, DefinitionId, EntryKind, Found, Io, READ_BYTES, ReadError, ReadResult,
-    Reader, Stamp,
+    Change, ChangeKind, Definition, DefinitionId, EntryKind, Found, Invalidated, Io, READ_BYTES,
+    ReadError, ReadResult, Reader, Stamp,
 };
 
 /// A little less than one read, so that most chunks take only one.
@@ -50,7 +52,8 @@ impl Limits {
 
 /// A [`Renderer`] of any plugin.
 pub trait Render: Send + Sync {
-    /// A failure that is not for the caller to get around is in the chunk.
+    /// A failure that is not for the caller to get around is in the chunk. Unless the reader's
+    /// [`Reader::max_change_bytes`] is lifted, a chunk that gets large is [`ReadError::Large`].
     fn render(
         &self,
         reader: &mut Reader,
@@ -88,8 +91,7 @@ impl<P: Plugin> Renderer<P> {
             return Ok(table);
         }
         let stored = reader.definition(segment, id, io)?;
-        let relation = serde_json::from_slice(stored);
-        let relation = relation.map_err(|error| damaged(&error.to_string()))?;
+        let relation = Definition::relation(stored).ok_or_else(|| damaged("it is malformed"))?;
         let table = self.plugin.table(relation)?;
         Ok(self
             .tables
@@ -115,6 +117,7 @@ impl<P: Plugin> Render for Renderer<P> {
             renderer: self,
             limits,
             io,
+            max_bytes: reader.max_change_bytes,
             cursor: from,
             out: Out::new(self.framing),
             tables: HashMap::default(),
@@ -135,6 +138,7 @@ impl<P: Plugin> Render for Renderer<P> {
             oldest_prepare: pass.oldest_prepare,
             counts: pass.counts,
             error,
+            lease: Mutex::default(),
         })
     }
 }
@@ -144,6 +148,8 @@ struct Pass<'a, P: Plugin> {
     renderer: &'a Renderer<P>,
     limits: Limits,
     io: Io,
+    /// The most that one change may take once it is decompressed.
+    max_bytes: usize,
     cursor: Cursor,
     out: Out,
     /// The tables of the entries so far.
@@ -168,6 +174,9 @@ impl<P: Plugin> Pass<'_, P> {
             if start >= self.limits.from && !self.entry(reader, &found)? {
                 break;
             }
+            if start >= self.limits.from {
+                self.invalidate(&found.entry.invalidated);
+            }
             let place = std::mem::replace(&mut self.cursor.place, found.next);
             self.cursor.finished = found.entry.at.end;
             let full = self.out.len() >= MAX_OUTPUT_BYTES;
@@ -176,6 +185,13 @@ impl<P: Plugin> Pass<'_, P> {
             }
         }
         Ok(())
+    }
+
+    #[inline]
+    fn invalidate(&mut self, invalidated: &Invalidated) {
+        for stale in invalidated.iter() {
+            self.renderer.plugin.invalidate(stale, &mut self.out);
+        }
     }
 
     /// Returns whether it came to the entry's end.
@@ -191,7 +207,7 @@ impl<P: Plugin> Pass<'_, P> {
                 return Err(stop.to_error().into());
             }
             // If it commits, that has a stop of its own.
-            EntryKind::StopAtPrepare(..) => return Ok(true),
+            EntryKind::StopAtPrepare(..) | EntryKind::Invalidation => return Ok(true),
             EntryKind::Message => return self.lone_message(reader, found).map(|()| true),
             EntryKind::Commit => return self.transaction(reader, found, at, None),
             EntryKind::Prepare(prepared) => {
@@ -282,6 +298,9 @@ impl<P: Plugin> Pass<'_, P> {
             offset += size;
             if crosses(offset - size, offset) || self.out.len() >= MAX_OUTPUT_BYTES {
                 self.out.check_length()?;
+                if self.out.len().saturating_sub(LARGE_BYTES) > self.max_bytes {
+                    return Err(ReadError::Large);
+                }
                 if self.out.is_between_messages() {
                     self.cursor.within = Some((offset, transaction.progress));
                     return Ok(false);
@@ -300,7 +319,7 @@ impl<P: Plugin> Pass<'_, P> {
     }
 
     #[inline]
-    fn change(&mut self, transaction: &mut Transaction<'_>, change: Change<'_>) -> PgResult<()> {
+    fn change(&mut self, transaction: &mut Transaction<'_>, change: Change<'_>) -> ReadResult<()> {
         let (plugin, out, lsn) = (&self.renderer.plugin, &mut self.out, change.lsn);
         let table = |id| {
             self.tables
@@ -308,7 +327,11 @@ impl<P: Plugin> Pass<'_, P> {
                 .ok_or_else(|| damaged("it is not listed"))
         };
         out.at.lsn = lsn;
-        match change.kind {
+        let sent = match change.kind {
+            ChangeKind::Invalidate(invalidated) => {
+                self.invalidate(&invalidated);
+                Ok(())
+            }
             ChangeKind::Message { prefix, content } => plugin.message(
                 Some(transaction),
                 &Message {
@@ -319,13 +342,18 @@ impl<P: Plugin> Pass<'_, P> {
                 out,
             ),
             ChangeKind::Row(row) => {
+                let tuple =
+                    |bytes: Option<_>| bytes.map(Tuple::parse).transpose().map_err(PgError::from);
                 let change = RowChange {
                     action: row.action,
-                    old: row.old.map(Tuple::parse).transpose()?,
-                    new: row.new.map(Tuple::parse).transpose()?,
+                    old: tuple(row.old)?,
+                    new: tuple(row.new)?,
                     toasted: row.toasted,
+                    room: Cell::new(Some(self.max_bytes)),
                 };
-                plugin.row(transaction, table(row.table)?, &change, out)
+                let sent = plugin.row(transaction, table(row.table)?, &change, out);
+                change.room.get().ok_or(ReadError::Large)?;
+                sent
             }
             ChangeKind::Truncate {
                 tables,
@@ -340,6 +368,7 @@ impl<P: Plugin> Pass<'_, P> {
                 };
                 plugin.truncate(transaction, &truncate, out)
             }
-        }
+        };
+        Ok(sent?)
     }
 }

@@ -11,9 +11,11 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use super::budget::Budget;
 use super::chunk::{Chunk, Cursor};
 use super::{Format, Request};
 use crate::changelog::{ChangeLog, Place};
+use crate::settings::SharedSettings;
 use crate::stats::Stats;
 
 /// For all groups together.
@@ -91,12 +93,14 @@ impl State {
 pub struct Renderings {
     state: Arc<Mutex<State>>,
     pub(super) disk_turns: Arc<Semaphore>,
+    pub(super) budget: Budget,
     pub(super) stats: Stats,
 }
 
 impl Renderings {
-    pub fn new(stats: Stats) -> Renderings {
+    pub fn new(settings: SharedSettings, stats: Stats) -> Renderings {
         Renderings {
+            budget: Budget::new(settings, stats.clone()),
             state: Arc::default(),
             disk_turns: Arc::new(Semaphore::new(MAX_DISK_RENDERINGS)),
             stats,
@@ -197,7 +201,7 @@ mod tests {
 
     #[test]
     fn a_chunk_is_not_kept_for_a_stalled_reader_for_good() {
-        let renderings = Renderings::new(Stats::default());
+        let renderings = Renderings::new(SharedSettings::new(Default::default()), Stats::default());
         let key = Key(
             1,
             Place {

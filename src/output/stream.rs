@@ -6,6 +6,7 @@ use tokio::sync::{OwnedMutexGuard, watch};
 use tokio::task::JoinHandle;
 use walrelay_proto::Lsn;
 
+use super::budget::{LARGE_BYTES, Lease, Permit, Waiting};
 use super::chunk::{Chunk, Cursor};
 use super::render::{Limits, Render};
 use super::share::{Group, Key, Renderings};
@@ -18,9 +19,19 @@ pub enum Next {
     CaughtUp,
     /// The next entry is outside its [`Limits`].
     AtLimit,
+    /// The next chunk is large, and other readers hold all the memory for such chunks.
+    Waiting,
 }
 
-type Rendered = ReadResult<Arc<Chunk>>;
+/// A chunk, with its share of the budget if it is large.
+type Held = (Arc<Chunk>, Option<Arc<Lease>>);
+type Rendered = ReadResult<Held>;
+
+enum Begun {
+    Found(Held),
+    Job,
+    Waiting,
+}
 
 pub struct Stream {
     renderings: Renderings,
@@ -33,6 +44,11 @@ pub struct Stream {
     cursor: Cursor,
     limits: Limits,
     reads: Reads,
+    /// Set from when the next chunk proves to be large until it has been rendered or found.
+    waiting: Option<Waiting>,
+    freed: watch::Receiver<()>,
+    /// For the chunk that was returned last, which the caller has sent when it asks for the next.
+    lease: Option<Arc<Lease>>,
 }
 
 /// The rendering of one chunk, and the turn to do it for the group.
@@ -42,6 +58,7 @@ struct Job {
     cursor: Cursor,
     limits: Limits,
     turn: Option<Turn>,
+    permit: Option<Permit>,
 }
 
 struct Turn {
@@ -51,7 +68,12 @@ struct Turn {
 
 impl Job {
     fn run(&mut self, reader: &mut Reader, io: Io) -> Rendered {
+        reader.max_change_bytes = match self.permit {
+            Some(_) => usize::MAX,
+            None => LARGE_BYTES,
+        };
         let chunk = Arc::new(self.render.render(reader, self.cursor, self.limits, io)?);
+        let lease = chunk.lease(&self.renderings.budget);
         let stats = &self.renderings.stats.decoder;
         stats.rendered_bytes.add(chunk.output.len() as u64);
         if let Some(Turn { key, mut cell }) = self.turn.take() {
@@ -60,7 +82,7 @@ impl Job {
             let bytes = if common { chunk.output.weight } else { 0 };
             self.renderings.taken(key, bytes);
         }
-        Ok(chunk)
+        Ok((chunk, lease))
     }
 }
 
@@ -88,6 +110,9 @@ impl Stream {
             cursor,
             limits,
             reads: Reads::default(),
+            waiting: None,
+            freed: renderings.budget.subscribe(),
+            lease: None,
         })
     }
 
@@ -134,21 +159,50 @@ impl Stream {
 
     /// Waits until there may be more than when [`Stream::next`] last began.
     pub async fn changed(&mut self) {
-        // This stream's own handle keeps the sender alive.
-        let _ = self.changed.changed().await;
+        // This stream's own handles keep the senders alive.
+        let _ = match self.waiting {
+            Some(_) => self.freed.changed().await,
+            None => self.changed.changed().await,
+        };
+    }
+
+    /// Whether the chunk that was returned last is large.
+    pub fn holds_memory(&self) -> bool {
+        self.lease.is_some()
+    }
+
+    /// Whether other streams wait for the memory that such chunks take.
+    pub fn is_memory_wanted(&self) -> bool {
+        self.renderings.budget.is_contended()
     }
 
     /// Cancel-safe: a rendering that has begun goes on, for this reader and for the others.
     pub async fn next(&mut self) -> ReadResult<Next> {
+        self.lease = None;
+        loop {
+            match self.attempt().await {
+                Err(ReadError::Large) => {
+                    let framing = self.group.format.request.framing;
+                    self.waiting = Some(self.renderings.budget.wait(framing));
+                }
+                next => return next,
+            }
+        }
+    }
+
+    async fn attempt(&mut self) -> ReadResult<Next> {
         if self.job.is_none() {
+            self.freed.mark_unchanged();
             self.changed.mark_unchanged();
             let reader = self.reader.get_or_insert_with(|| self.log.reader());
             if !reader.has_entry(&mut self.cursor.place)? {
                 reader.rest();
                 return Ok(Next::CaughtUp);
             }
-            if let Some(chunk) = self.begin().await? {
-                return Ok(self.pass(chunk));
+            match self.begin().await? {
+                Begun::Found(held) => return Ok(self.pass(held)),
+                Begun::Waiting => return Ok(Next::Waiting),
+                Begun::Job => {}
             }
         }
         let Some(job) = &mut self.job else {
@@ -161,19 +215,20 @@ impl Stream {
     }
 
     /// Finds or renders the next chunk, or else starts the job that will.
-    async fn begin(&mut self) -> ReadResult<Option<Arc<Chunk>>> {
+    async fn begin(&mut self) -> ReadResult<Begun> {
         let mut job = Job {
             render: self.group.format.render.clone(),
             renderings: self.renderings.clone(),
             cursor: self.cursor,
             limits: self.limits,
             turn: None,
+            permit: None,
         };
         // Until it has come to its own start, a reader leaves out entries that others send.
         let readers = Arc::strong_count(&self.group);
-        let streams = self.group.format.request.framing == Framing::Stream;
+        let framing = self.group.format.request.framing;
         let key = self.group.key(&self.cursor);
-        if streams
+        if framing == Framing::Stream
             && self.cursor.reached >= self.limits.from
             && let Some(cell) = self.renderings.cell(key, readers)
         {
@@ -187,14 +242,26 @@ impl Stream {
                         .shared_bytes
                         .add(chunk.output.len() as u64);
                     self.reads.memory_bytes += chunk.output.len() as u64;
-                    return Ok(Some(chunk.clone()));
+                    let lease = chunk.lease(&self.renderings.budget);
+                    return Ok(Begun::Found((chunk.clone(), lease)));
                 }
                 Some(_) => {}
                 None => job.turn = Some(Turn { key, cell }),
             }
         }
+        if self.waiting.is_some() {
+            job.permit = self.renderings.budget.permit(framing);
+            if job.permit.is_none() {
+                return Ok(Begun::Waiting);
+            }
+        }
         let mut reader = self.reader.take().unwrap_or_else(|| self.log.reader());
-        match job.run(&mut reader, Io::Memory) {
+        let in_memory = match job.permit {
+            // It takes too long for a worker thread.
+            Some(_) => Err(ReadError::NeedsDisk),
+            None => job.run(&mut reader, Io::Memory),
+        };
+        match in_memory {
             Err(ReadError::NeedsDisk) => {
                 let turn = self.renderings.disk_turns.clone().acquire_owned().await;
                 self.job = Some(tokio::task::spawn_blocking(move || {
@@ -203,17 +270,18 @@ impl Stream {
                     reader.release_buffers();
                     (reader, chunk)
                 }));
-                Ok(None)
+                Ok(Begun::Job)
             }
             chunk => {
                 self.reads.add(reader.take_reads());
                 self.reader = Some(reader);
-                chunk.map(Some)
+                chunk.map(Begun::Found)
             }
         }
     }
 
-    fn pass(&mut self, chunk: Arc<Chunk>) -> Next {
+    fn pass(&mut self, (chunk, lease): Held) -> Next {
+        (self.lease, self.waiting) = (lease, None);
         let before = self.group.key(&self.cursor);
         self.cursor = chunk.end;
         if before == self.group.key(&self.cursor) && chunk.error.is_none() {

@@ -9,7 +9,7 @@ use super::Request;
 use super::out::Out;
 use super::plugin::{
     Message, Outcome, Plugin, RowChange, Transaction, Truncate, TwoPhase, Value, check_column,
-    commit_time_settings, flag, is_number, unknown_option,
+    check_use, commit_time_settings, flag, is_number, unknown_option,
 };
 use crate::changelog::{Action, Use};
 
@@ -233,11 +233,9 @@ impl Plugin for TestDecoding {
         })
     }
 
-    fn check(&self, table: &Table, Use { action, short, .. }: Use) -> PgResult<()> {
-        if let Some(fields) = short {
-            table.relation.check_defaults(fields, |_| true)?;
-        }
-        match action {
+    fn check(&self, table: &Table, used: Use) -> PgResult<()> {
+        check_use(&table.relation, used, |_| true)?;
+        match used.action {
             Action::Truncate => Ok(()),
             _ => table.printable.clone(),
         }
@@ -312,7 +310,8 @@ impl Plugin for TestDecoding {
         out: &mut Out,
     ) -> PgResult<()> {
         let transactional = if transaction.is_some() { b'1' } else { b'0' };
-        if let Some(transaction) = transaction {
+        // Before version 17 a message does not count for `skip-empty-xacts`.
+        if let Some(transaction) = transaction.filter(|_| self.version >= PgVersion::V17) {
             self.before_change(transaction, out)?;
         }
         let line = out.message();

@@ -76,6 +76,7 @@ impl Plugin for Wal2Json {
 
     fn check(&self, table: &Option<Table>, used: Use) -> PgResult<()> {
         match table {
+            Some(table) if used.action == Action::Unknown => table.check(used),
             Some(table) if self.options.actions.contains(&used.action) => table.check(used),
             _ => Ok(()),
         }
@@ -96,11 +97,12 @@ impl Plugin for Wal2Json {
         out: &mut Out,
     ) -> PgResult<()> {
         let wanted = self.options.actions.contains(&row.action);
-        match table
-            .as_ref()
-            .filter(|table| wanted && table.can_identify(row.action))
-        {
+        match table.as_ref().filter(|_| wanted) {
             None => Ok(()),
+            Some(table) if !table.can_identify(row.action) => {
+                out.warn(table.unidentified(row.action));
+                Ok(())
+            }
             Some(table) if self.options.format == 1 => {
                 documents::row(self, transaction, table, row, out)
             }

@@ -10,7 +10,7 @@ use super::stream::{Ending, Feed, Filled};
 use super::{Next, Sender, snapshot};
 use crate::net::Connection;
 use crate::node::outage::{Wait, attend};
-use crate::output::Framing;
+use crate::output::{Framing, Part};
 use crate::slots::logical::{Consumer, Delivered, NewSlot, Reading};
 use crate::stats::{ReadSource, SenderKind, SenderStats};
 
@@ -94,15 +94,19 @@ impl Feed for Consumer {
     async fn fill(&mut self, client: &mut Connection, stats: &mut SenderStats) -> PgResult<Filled> {
         let (mut bytes, mut messages, mut filled) = (0, 0, Filled::More);
         for _ in 0..FILL_CHUNKS {
-            let delivered = self.deliver(|part| {
-                bytes += part.len() as u64;
-                client.send(part);
+            let delivered = self.deliver(|part| match part {
+                Part::Messages(framed) => {
+                    bytes += framed.len() as u64;
+                    client.send(framed);
+                }
+                Part::Warning(warning) => reply::report(client.out(), warning),
             });
             match delivered.await? {
                 Delivered::Messages(count) => messages += count,
                 Delivered::CaughtUp | Delivered::AtLimit => filled = Filled::CaughtUp,
+                Delivered::Waiting => filled = Filled::Waiting,
             }
-            if filled == Filled::CaughtUp || bytes >= FILL_BYTES {
+            if filled != Filled::More || bytes >= FILL_BYTES || client.is_congested() {
                 break;
             }
         }
@@ -125,6 +129,14 @@ impl Feed for Consumer {
 
     fn position(&self) -> Lsn {
         Consumer::position(self)
+    }
+
+    fn holds_memory(&self) -> bool {
+        Consumer::holds_memory(self)
+    }
+
+    fn is_memory_wanted(&self) -> bool {
+        Consumer::is_memory_wanted(self)
     }
 
     fn refresh(&mut self) {

@@ -23,6 +23,8 @@ use crate::syncrep::Standby;
 
 /// Stands in for a deadline where there is none.
 const NEVER: Duration = Duration::from_secs(24 * 60 * 60);
+/// A consumer that reads none of its large output for this long is ended if others need the memory.
+const STALL_LIMIT: Duration = Duration::from_secs(5);
 
 /// Where a stream's bytes come from.
 pub(super) trait Feed: Send {
@@ -44,6 +46,16 @@ pub(super) trait Feed: Send {
     /// All before this position has been put into the output, so a keepalive may carry it.
     fn position(&self) -> Lsn;
 
+    /// Whether the last fill's output counts against a bound that all streams share.
+    fn holds_memory(&self) -> bool {
+        false
+    }
+
+    /// Whether other streams wait for room within that bound.
+    fn is_memory_wanted(&self) -> bool {
+        false
+    }
+
     /// Moves the position as far as it goes without output, ahead of a keepalive.
     fn refresh(&mut self) {}
 
@@ -64,6 +76,8 @@ pub(super) enum Filled {
     /// There is more to send at once.
     More,
     CaughtUp,
+    /// There is more, but no memory for it yet.
+    Waiting,
     /// There will never be more: the timeline has ended.
     Ended,
 }
@@ -94,6 +108,8 @@ struct Stream<'s, 'a, F> {
     asked_at_shutdown: Option<Lsn>,
     /// Dirty statistics are flushed no sooner than this.
     stats_due: Instant,
+    /// While large output waits for the consumer: when to look at it again, and how much was left.
+    stall: Option<(Instant, usize)>,
 }
 
 impl Sender<'_> {
@@ -123,6 +139,7 @@ impl Sender<'_> {
             acknowledged: Lsn::INVALID,
             asked_at_shutdown: None,
             stats_due: now,
+            stall: None,
         };
         let ending = stream.run().await;
         self.stats.flush();
@@ -165,7 +182,7 @@ impl<F: Feed> Stream<'_, '_, F> {
                 error = &mut interrupted => return Err(error),
                 () = &mut drain, if !self.draining => self.draining = true,
                 () = &mut timer => {
-                    if !self.check_liveness() {
+                    if !self.check_liveness() || !self.check_stall() {
                         return Ok(Ending::Close);
                     }
                     timer.as_mut().reset((Instant::now() + NEVER).into());
@@ -173,6 +190,9 @@ impl<F: Feed> Stream<'_, '_, F> {
                 reloads = &mut reloaded => {
                     self.liveness.set_timeout(self.sender.settings.wal_sender_timeout(), Instant::now());
                     reloaded.set(next_reload(reloads));
+                    if self.filled == Filled::Waiting {
+                        self.filled = Filled::More;
+                    }
                 }
                 progress = self.sender.client.progress() => {
                     if let Progress::Received(frame) = progress?
@@ -181,7 +201,7 @@ impl<F: Feed> Stream<'_, '_, F> {
                         return Ok(ending);
                     }
                 }
-                () = self.feed.changed(eager), if wanted && self.filled == Filled::CaughtUp => {
+                () = self.feed.changed(eager), if wanted && matches!(self.filled, Filled::CaughtUp | Filled::Waiting) => {
                     self.sender.stats.woke();
                     self.filled = Filled::More;
                 }
@@ -195,13 +215,14 @@ impl<F: Feed> Stream<'_, '_, F> {
             .feed
             .fill(self.sender.client, self.sender.stats)
             .await?;
+        self.stall = None;
         let position = self.feed.position();
         if position != self.shown {
             self.shown = position;
             self.sender.stats.set_sent(position, Instant::now());
         }
         match self.filled {
-            Filled::More => {}
+            Filled::More | Filled::Waiting => {}
             Filled::Ended => reply::copy_done(self.sender.client.out()),
             Filled::CaughtUp => {
                 if !std::mem::replace(&mut self.streaming, true) {
@@ -249,6 +270,16 @@ impl<F: Feed> Stream<'_, '_, F> {
     /// that is early only costs one more turn of the loop, so it is never moved back here.
     fn arm(&mut self, timer: Pin<&mut Sleep>) {
         let mut deadline = self.liveness.deadline();
+        if self.feed.holds_memory() {
+            let watch = || {
+                (
+                    Instant::now() + STALL_LIMIT,
+                    self.sender.client.queued_bytes(),
+                )
+            };
+            let (due, _) = *self.stall.get_or_insert_with(watch);
+            deadline = Some(deadline.map_or(due, |deadline| deadline.min(due)));
+        }
         if self.sender.stats.is_dirty() {
             let now = Instant::now();
             if now >= self.stats_due {
@@ -281,6 +312,23 @@ impl<F: Feed> Stream<'_, '_, F> {
             }
         }
         true
+    }
+
+    /// False if the consumer has stopped reading large output, and others wait for that memory.
+    fn check_stall(&mut self) -> bool {
+        let Some((_, left)) = self.stall.take_if(|(due, _)| Instant::now() >= *due) else {
+            return true;
+        };
+        if self.sender.client.queued_bytes() < left || !self.feed.is_memory_wanted() {
+            return true;
+        }
+        tracing::warn!(
+            application_name = self.sender.settings.application_name(),
+            "ending a stream that has stopped reading large output, because other streams wait for \
+             memory under \"max_logical_output_memory\""
+        );
+        self.sender.client.abandon();
+        false
     }
 
     fn receive(&mut self, frame: &Frame) -> PgResult<Option<Ending>> {

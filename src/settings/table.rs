@@ -95,6 +95,8 @@ settings! {
     wal_sender_timeout: Option<Duration> = "1min", Session, Or("0", Time(MS, 0, MAX));
     /// How much memory open transactions may take in the decoder before they spill to disk.
     logical_decoding_work_mem: u64 = "64MB", Reload, Size(KB, 64, MAX);
+    /// How much memory large output may take while logical readers have yet to read it.
+    max_logical_output_memory: u64 = "512MB", Reload, Size(MB, 4, MAX);
     /// The consumers that must acknowledge a commit, and how many of them.
     synchronous_standby_names: Option<StandbyNames> = "", Reload, Or("", Standbys);
     /// Physical slots that must have the WAL before logical consumers get its changes.

@@ -88,7 +88,7 @@ impl Logical {
                 Source::Primary { .. } => None,
                 Source::Relay(upstream) => Some(Defaults::new(dir.clone(), upstream.clone())),
             },
-            renderings: Renderings::new(stats.clone()),
+            renderings: Renderings::new(settings.clone(), stats.clone()),
             capturing: Arc::default(),
             asking: Semaphore::new(MAX_QUESTIONS),
             checking: Semaphore::new(MAX_QUESTIONS),

@@ -40,7 +40,9 @@ mod text;
 pub mod wal;
 
 /// The rows of a function, a bounded number at a time.
-pub type Batches = BoxStream<'static, PgResult<Vec<Row>>>;
+pub type Batches = BoxStream<'static, PgResult<(Vec<Row>, Warnings)>>;
+/// Those that arose while a batch was made.
+pub type Warnings = Vec<walrelay_proto::PgError>;
 
 type Waiting<T> = for<'a> fn(&'a mut Context, &'a [Value]) -> BoxFuture<'a, PgResult<T>>;
 

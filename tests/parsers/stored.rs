@@ -1,7 +1,7 @@
 //! Stored files with any content under a right checksum, so that the parsers behind it are reached.
 
 use walrelay::catalog::Databases;
-use walrelay::changelog::{self, Mark};
+use walrelay::changelog::{self, Definition, Mark};
 use walrelay::disk::Dir;
 use walrelay::{slots, wal};
 use walrelay_proto::Lsn;
@@ -33,6 +33,7 @@ fn segment(mut input: &[u8]) -> Vec<u8> {
 }
 
 pub fn run(input: &[u8]) {
+    Definition::relation(input);
     let temporary = tempfile::tempdir().unwrap();
     let dir = Dir::os(&temporary);
     let write = |name: &str, bytes: &[u8]| std::fs::write(dir.join(name), bytes).unwrap();

@@ -57,11 +57,7 @@ pub fn run(input: &[u8]) {
     };
     let base = BASES[usize::from(*base) % BASES.len()].clone();
     let range = || variable_length(Kind::Range(base.clone()));
-    let field = Field {
-        len: base.len,
-        align: base.align,
-        ty: Some(base.clone()),
-    };
+    let field = Field::new(base.clone());
     let ty = match choice >> 2 {
         1 => variable_length(Kind::Array(base)),
         2 => range(),

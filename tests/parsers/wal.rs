@@ -36,7 +36,7 @@ fn skim(mut wal: &[u8]) {
     let mut parser = Parser::new(LAYOUT, START);
     parser.trust(true);
     while let Ok(Some(_)) = parser.next(&mut wal) {
-        parser.skim(&mut wal, |_| true);
+        parser.skim(&mut wal, |_, _| true);
     }
 }
 

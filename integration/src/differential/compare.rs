@@ -15,6 +15,8 @@ pub struct Sent {
 #[derive(Clone, Debug)]
 pub struct Transcript {
     pub sent: Vec<Sent>,
+    /// Each with the number of messages that came before it.
+    pub warnings: Vec<(usize, ServerError)>,
     /// What ended the stream early.
     pub error: Option<ServerError>,
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use super::{Sent, Transcript};
-use crate::{Conn, DEADLINE, Endpoint, Event, Lsn, Message, catch_up};
+use crate::{Conn, DEADLINE, Endpoint, Event, Lsn, Message, ServerError, catch_up};
 
 /// Reading consumes nothing, so the same changes can be read with other options. Dropping the
 /// pair drops the slots.
@@ -12,7 +12,8 @@ pub struct Pair {
     pub native: Endpoint,
     pub relay: Endpoint,
     pub slot: String,
-    is_pgoutput: bool,
+    /// Whether to leave out pgoutput's Relation messages that say nothing new.
+    drops_repeats: bool,
     /// Where reading starts.
     position: Lsn,
 }
@@ -32,9 +33,16 @@ impl Pair {
             native,
             relay,
             slot,
-            is_pgoutput: plugin == "pgoutput",
+            drops_repeats: plugin == "pgoutput",
             position: Lsn(0),
         }
+    }
+
+    /// Compares repeated Relation messages too. PostgreSQL's sender also repeats them for DDL that
+    /// runs while it reads, autovacuum's included, so the upstream has to be quiet by then.
+    pub fn with_repeats(mut self) -> Pair {
+        self.drops_repeats = false;
+        self
     }
 
     /// Asserts that both slots send the same, to the present end of the WAL and without an error.
@@ -110,6 +118,7 @@ impl Pair {
     fn finish(&self, mut conn: Conn, end: Lsn, confirm: bool) -> Transcript {
         let mut transcript = Transcript {
             sent: Vec::new(),
+            warnings: Vec::new(),
             error: conn.reply().error,
         };
         let started = Instant::now();
@@ -140,11 +149,14 @@ impl Pair {
                     // The slot is free once the server is ready again, or has gone.
                     while conn.read().is_some_and(|message| message.tag != b'Z') {}
                 }
-                Event::Other(Message { tag: b'N', .. }) => {}
+                Event::Other(Message { tag: b'N', body }) => {
+                    let before = transcript.sent.len();
+                    transcript.warnings.push((before, ServerError::parse(body)));
+                }
                 other => panic!("the stream ended before {end}: {other:?}"),
             }
         }
-        if self.is_pgoutput {
+        if self.drops_repeats {
             transcript.drop_repeated_definitions();
         }
         transcript

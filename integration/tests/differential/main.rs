@@ -3,10 +3,12 @@
 mod changes;
 mod crashes;
 mod ddl;
+mod elsewhere;
 mod limits;
 mod mixes;
 mod names;
 mod seeding;
+mod upserts;
 mod upstream_settings;
 mod visibility;
 mod wraparound;

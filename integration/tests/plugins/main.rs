@@ -1,11 +1,15 @@
 //! pgoutput and wal2json against PostgreSQL's own, and `walrelay check`.
 
+mod access_methods;
 mod check;
 mod filters;
+mod large;
 mod limits;
 mod pgoutput;
 mod publications;
+mod relations;
 mod wal2json;
+mod warnings;
 
 use walrelay_integration::differential::{Rig, Transcript};
 

@@ -3,6 +3,7 @@
 mod coverage;
 mod encodings;
 mod nested;
+mod unusual;
 
 use walrelay_integration::differential::Rig;
 use walrelay_integration::{Pg, env_or};

@@ -1,8 +1,6 @@
 //! The boundaries that a tuple's fields start on.
 
-use serde::{Deserialize, Serialize};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Align {
     Char = 1,
     Short = 2,

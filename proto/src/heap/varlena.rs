@@ -62,6 +62,12 @@ impl<'a> Datum<'a> {
 pub struct Compressed<'a>(pub &'a [u8]);
 
 impl Compressed<'_> {
+    /// How long the payload is once it is decompressed.
+    pub fn raw_len(self) -> usize {
+        let word = Reader::new(self.0).u32().unwrap_or_default();
+        (word & SIZE_MASK) as usize
+    }
+
     /// Appends the value's payload to `out`.
     pub fn decompress(self, out: &mut Vec<u8>) -> PgResult<()> {
         let mut reader = Reader::new(self.0);

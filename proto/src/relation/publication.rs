@@ -2,13 +2,11 @@
 
 use std::collections::HashSet;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Generated, Relation};
 use crate::values::Name;
 use crate::{PgError, PgResult, SqlState};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Actions {
     pub insert: bool,
     pub update: bool,
@@ -17,7 +15,7 @@ pub struct Actions {
 }
 
 /// One publication's terms for one table.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Coverage {
     pub publication: Name,
     pub actions: Actions,

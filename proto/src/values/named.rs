@@ -4,22 +4,14 @@ use std::sync::Arc;
 
 use super::objects::find;
 use super::{
-    Encoding, Fault, Format, Kind, Naming, Object, Objects, OutputSettings, Put, Type, Written,
-    quote_identifier, quote_tail, type_name,
+    Encoding, Fault, Kind, Naming, Object, Objects, OutputSettings, Put, SendFunction, Type,
+    Written, quote_identifier, quote_tail, type_name,
 };
 use crate::heap::Align;
 use crate::{Oid, PgVersion, Reader};
 
 impl Objects {
-    pub(super) fn supported(&self, format: Format) -> Written {
-        match (self.naming, format) {
-            (Naming::Grant, Format::Binary) => Err(Fault::Unsupported("it has no binary form")),
-            _ => Ok(()),
-        }
-    }
-
     pub(super) fn binary(&self, stored: &[u8], out: &mut Vec<u8>) -> Written {
-        self.supported(Format::Binary)?;
         out.put(Reader::new(stored).u32()?.to_be_bytes());
         Ok(())
     }
@@ -157,6 +149,7 @@ fn put_type(types: &[Object], oid: Oid, settings: &OutputSettings, out: &mut Vec
             len: -1,
             align: Align::Int,
             delimiter: b',',
+            send: SendFunction::Usual,
             kind,
         }
     };

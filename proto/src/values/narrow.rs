@@ -39,6 +39,7 @@ impl Type {
             Kind::Composite(fields) => {
                 let narrow = |field: &Field| Field {
                     ty: field.ty.as_ref().map(|ty| ty.narrowed(oids)),
+                    missing: field.missing.clone(),
                     ..*field
                 };
                 Kind::Composite(fields.iter().map(narrow).collect())

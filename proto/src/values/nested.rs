@@ -26,7 +26,7 @@ pub(super) fn varlena(bytes: &[u8]) -> Result<Cow<'_, [u8]>, Fault> {
 
 /// A nested value can be compressed, but never lies in a TOAST table.
 #[inline]
-fn payload(datum: Datum<'_>) -> Result<Cow<'_, [u8]>, Fault> {
+pub(super) fn payload(datum: Datum<'_>) -> Result<Cow<'_, [u8]>, Fault> {
     datum
         .payload()
         .map_err(|_| Fault::Malformed)?

@@ -4,13 +4,11 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use serde::{Deserialize, Serialize};
-
 use super::Name;
 use crate::Oid;
 
 /// What a type's values name, and how.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Naming {
     Relation,
     Type,
@@ -47,21 +45,19 @@ impl Naming {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Object {
     pub oid: Oid,
     pub schema: Name,
     pub name: Name,
     /// A function's or an operator's arguments, or an array type's element.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub types: Vec<Oid>,
     /// The one encoding that a collation works in.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub encoding: Option<i32>,
 }
 
 /// Both lists are in order of OID.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Objects {
     pub naming: Naming,
     pub named: Vec<Object>,

@@ -1,11 +1,18 @@
 //! Composite values, which are stored as heap tuples.
 
-use super::nested::{next_value, put_member, put_nullable};
-use super::{Field, OutputSettings, Put, Type, Written};
-use crate::heap::Tuple;
+use std::borrow::Cow;
 
-/// Calls `visit` with each field that is not dropped. Fields added to the type after the value
-/// was stored are null.
+use super::nested::{payload, put_member, put_nullable};
+use super::{Fault, Field, OutputSettings, Put, Type, Written};
+use crate::heap::{Datum, Tuple};
+use crate::relation::Missing;
+
+const UNKNOWN_DEFAULT: Fault = Fault::Unsupported(
+    "a value is older than a column of its row type, whose default is not known",
+);
+
+/// Calls `visit` with each field that is not dropped. A field that was added to the type after the
+/// value was stored has the default that it was added with.
 pub(super) fn each_field(
     fields: &[Field],
     stored: &[u8],
@@ -15,7 +22,12 @@ pub(super) fn each_field(
     const BEFORE_TUPLE: usize = 14;
     let mut values = Tuple::parse(stored.get(BEFORE_TUPLE..).unwrap_or_default())?.fields();
     for field in fields {
-        let value = next_value(&mut values, field.len, field.align)?;
+        let value = match (values.read(field.len, field.align)?, &field.missing) {
+            (Some(Datum::Null), _) | (None, Missing::Null) => None,
+            (Some(datum), _) => Some(payload(datum)?),
+            (None, Missing::Value(default)) => Some(Cow::Borrowed(&default[..])),
+            (None, Missing::Unknown) => return Err(UNKNOWN_DEFAULT),
+        };
         if let Some(ty) = &field.ty {
             visit(ty, value.as_deref())?;
         }

@@ -21,6 +21,21 @@ pub(super) fn supported(base: Base, format: Format, settings: &OutputSettings) -
     Ok(())
 }
 
+/// An output function returns a C string, which ends at its first zero byte. No input function
+/// lets one into a value, but a cast from `bytea` without a function does.
+#[inline]
+fn before_zero(text: &[u8]) -> &[u8] {
+    &text[..memchr::memchr(0, text).unwrap_or(text.len())]
+}
+
+/// Appends the text of a value that has strings inside it. See [`before_zero`].
+fn with_strings(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>) -> Written) -> Written {
+    let start = out.len();
+    write(out)?;
+    out.truncate(start + before_zero(&out[start..]).len());
+    Ok(())
+}
+
 pub(super) fn text(
     base: Base,
     stored: &[u8],
@@ -29,7 +44,7 @@ pub(super) fn text(
 ) -> Written {
     let mut reader = Reader::new(stored);
     match base {
-        Base::Text => out.put(stored),
+        Base::Text => out.put(before_zero(stored)),
         Base::Name => out.put(reader.cstr()?),
         Base::Bool => out.push(if reader.u8()? == 0 { b'f' } else { b't' }),
         Base::Int2 => out.put_decimal(reader.i16()?),
@@ -75,12 +90,12 @@ pub(super) fn text(
         | Base::Line
         | Base::Circle => geometry::text(base, reader, settings, out)?,
         Base::Inet | Base::Cidr => network::text(base, reader, out)?,
-        Base::Xml => xml::text(stored, None, out),
+        Base::Xml => xml::text(before_zero(stored), None, out),
         Base::Jsonb => jsonb::text(stored, out)?,
         Base::JsonPath => jsonpath::text(stored, out)?,
-        Base::TsVector => search::vector_text(stored, out)?,
+        Base::TsVector => with_strings(out, |out| search::vector_text(stored, out))?,
         Base::TsQuery => search::query_text(stored, out)?,
-        Base::Hstore => extensions::hstore_text(stored, out)?,
+        Base::Hstore => with_strings(out, |out| extensions::hstore_text(stored, out))?,
         Base::Ltree => extensions::ltree_text(stored, out)?,
         Base::Vector => extensions::vector_text(reader, out)?,
     }
@@ -138,7 +153,7 @@ pub(super) fn binary(
             settings.send_with(out, |out| text(base, stored, settings, out))?;
         }
         Base::Xml => settings.send_with(out, |out| {
-            xml::text(stored, Some(settings.client_encoding), out);
+            xml::text(before_zero(stored), Some(settings.client_encoding), out);
             Ok(())
         })?,
         Base::Int2Vector | Base::OidVector => array::vector_binary(base, stored, settings, out)?,

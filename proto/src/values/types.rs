@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
-use super::{Name, Objects};
+use super::{Name, Naming, Objects};
 use crate::Oid;
 use crate::heap::Align;
+use crate::relation::Missing;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Type {
     pub oid: Oid,
     pub namespace: Name,
@@ -20,10 +19,33 @@ pub struct Type {
     pub delimiter: u8,
     /// The other schemas that have a type of this name, and so can hide it in a search path.
     pub homonyms: Vec<Name>,
+    pub send: SendFunction,
     pub kind: Kind,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A type's `typsend`, which makes the binary form of its values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SendFunction {
+    /// The one that goes with its [`Kind`].
+    Usual,
+    /// It has none, so pgoutput sends text even to a reader that asked for binary.
+    Absent,
+    /// One that walrelay cannot imitate.
+    Unknown,
+}
+
+impl SendFunction {
+    /// What a type of this kind has unless its author chose otherwise.
+    pub fn presumed(kind: &Kind) -> SendFunction {
+        match kind {
+            Kind::Named(objects) if objects.naming == Naming::Grant => SendFunction::Absent,
+            Kind::Domain { base, .. } => base.send,
+            _ => SendFunction::Usual,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Kind {
     Base(Base),
     /// The labels, in order of their OIDs.
@@ -45,15 +67,28 @@ pub enum Kind {
 }
 
 /// An attribute of a composite type. A dropped one has no type, but still takes up space.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Field {
     pub ty: Option<Arc<Type>>,
     pub len: i16,
     pub align: Align,
+    /// In a table's row type, what a value from before the column was added has there.
+    pub missing: Missing,
+}
+
+impl Field {
+    pub fn new(ty: Arc<Type>) -> Field {
+        Field {
+            len: ty.len,
+            align: ty.align,
+            ty: Some(ty),
+            missing: Missing::Null,
+        }
+    }
 }
 
 /// The stored format of a type that is not made of other types.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Base {
     Bool,
     Bytea,
@@ -162,6 +197,19 @@ const BUILTIN: &[(u32, &str, i16, Align, Base)] = &[
     (5069, "xid8", 8, Align::Double, Base::Uint8),
 ];
 
+/// Library, output function, send function and format. PostgreSQL's own functions have no library.
+const EXTENSIONS: &[(&str, &str, &str, Base)] = &[
+    ("", "textout", "textsend", Base::Text),
+    ("hstore", "hstore_out", "hstore_send", Base::Hstore),
+    ("ltree", "ltree_out", "ltree_send", Base::Ltree),
+    ("vector", "vector_out", "vector_send", Base::Vector),
+];
+
+fn is_function(probin: &[u8], prosrc: &[u8], library: &str, symbol: &str) -> bool {
+    probin.strip_prefix(b"$libdir/").unwrap_or(probin) == library.as_bytes()
+        && prosrc == symbol.as_bytes()
+}
+
 fn builtin(oid: Oid) -> Option<(u32, &'static str, i16, Align, Base)> {
     let index = BUILTIN.binary_search_by_key(&oid.0, |row| row.0).ok()?;
     Some(BUILTIN[index])
@@ -175,13 +223,16 @@ impl Base {
     /// Recognises an extension's type by `probin` and `prosrc` of its output function. Its OID
     /// differs in every database, and anyone can reuse its name.
     pub fn extension(library: &[u8], symbol: &[u8]) -> Option<Base> {
-        match (library.strip_prefix(b"$libdir/").unwrap_or(library), symbol) {
-            (b"", b"textout") => Some(Base::Text),
-            (b"hstore", b"hstore_out") => Some(Base::Hstore),
-            (b"ltree", b"ltree_out") => Some(Base::Ltree),
-            (b"vector", b"vector_out") => Some(Base::Vector),
-            _ => None,
-        }
+        let mut known = EXTENSIONS.iter();
+        let found = known.find(|(own, output, ..)| is_function(library, symbol, own, output));
+        found.map(|(.., base)| *base)
+    }
+
+    /// Whether the function with this `probin` and `prosrc` makes the binary form that walrelay
+    /// makes for an extension's type of this format.
+    pub fn is_sent_by(self, library: &[u8], symbol: &[u8]) -> bool {
+        let mut known = EXTENSIONS.iter();
+        known.any(|(own, _, send, base)| *base == self && is_function(library, symbol, own, send))
     }
 }
 
@@ -197,6 +248,7 @@ impl Type {
             align,
             delimiter: if base == Base::Box { b';' } else { b',' },
             homonyms: Vec::new(),
+            send: SendFunction::Usual,
             kind: Kind::Base(base),
         })
     }

@@ -3,7 +3,7 @@
 //!
 //! Each `read` takes [`super::Contents::main`]. Map its error with [`super::Record::malformed`].
 
-use super::RelFile;
+use super::{Invalidations, RelFile, Rmgr, invalidation};
 use crate::{FullXid, Lsn, Oid, PgVersion, Reader, TimelineId, Timestamp, Truncated, Xid};
 
 /// The kinds of [`super::Rmgr::XLOG`] records.
@@ -19,6 +19,7 @@ pub mod xlog {
 
 /// The kinds of [`super::Rmgr::STANDBY`] records.
 pub mod standby {
+    pub const LOCK: u8 = 0x00;
     pub const RUNNING_XACTS: u8 = 0x10;
 }
 
@@ -30,6 +31,7 @@ pub mod xact {
     pub const ABORT: u8 = 0x20;
     pub const COMMIT_PREPARED: u8 = 0x30;
     pub const ABORT_PREPARED: u8 = 0x40;
+    pub const INVALIDATIONS: u8 = 0x60;
 
     pub(in crate::wal) const HAS_INFO: u8 = 0x80;
     pub(in crate::wal) const HAS_DBINFO: u32 = 1 << 0;
@@ -43,7 +45,20 @@ pub mod xact {
 }
 
 const FILE_LEN: usize = 12;
-const INVALIDATION_LEN: usize = 16;
+
+/// The database that a record without pages names, if it is a lock, a new or cut file, or a list
+/// of invalidations. Zero stands for the shared catalogs.
+pub fn named_database(rmgr: Rmgr, info: u8, main: &[u8]) -> Option<Oid> {
+    const CREATE_FILE: u8 = 0x10;
+    const CUT_FILE: u8 = 0x20;
+    let offset = match (rmgr, info & xact::KIND_MASK) {
+        (Rmgr::XACT, xact::INVALIDATIONS) => return Invalidations::read(main).ok()?.database(),
+        (Rmgr::STORAGE, CREATE_FILE) => 4,
+        (Rmgr::STORAGE, CUT_FILE) | (Rmgr::STANDBY, standby::LOCK) => 8,
+        _ => return None,
+    };
+    Reader::new(main.get(offset..)?).u32().ok().map(Oid)
+}
 
 fn dropped_stats_len(version: PgVersion) -> usize {
     if version >= PgVersion::V18 { 16 } else { 12 }
@@ -78,7 +93,8 @@ pub struct XactRecord<'a> {
     pub gid: &'a [u8],
     /// The position and time of the commit at the origin that it was replicated from.
     pub origin: Option<(Lsn, Timestamp)>,
-    pub has_invalidations: bool,
+    /// Of a commit. A prepare's are not read.
+    pub invalidations: Invalidations<'a>,
     subxacts: &'a [u8],
     dropped_files: &'a [u8],
 }
@@ -119,7 +135,7 @@ impl<'a> XactRecord<'a> {
         let subxacts = list(xact::HAS_SUBXACTS, 4)?;
         let dropped_files = list(xact::HAS_FILES, FILE_LEN)?;
         list(xact::HAS_DROPPED_STATS, dropped_stats_len(version))?;
-        let has_invalidations = !list(xact::HAS_INVALS, INVALIDATION_LEN)?.is_empty();
+        let invalidations = Invalidations(list(xact::HAS_INVALS, invalidation::MESSAGE_LEN)?);
         let prepared_xid = has(xact::HAS_TWOPHASE)
             .then(|| fields.u32().map(Xid))
             .transpose()?;
@@ -138,7 +154,7 @@ impl<'a> XactRecord<'a> {
             prepared_xid,
             gid,
             origin,
-            has_invalidations,
+            invalidations,
             subxacts,
             dropped_files,
         }))
@@ -150,8 +166,8 @@ impl<'a> XactRecord<'a> {
         fields.take(8)?; // magic and length
         let (xid, database, time) = (fields.u32()?, fields.u32()?, fields.i64()?);
         let (_owner, subxacts) = (fields.u32()?, fields.u32()? as usize);
-        fields.take(16)?; // counts of files and statistics to drop
-        let (invalidations, _init_file, gid_len) = (fields.u32()?, fields.u16()?, fields.u16()?);
+        fields.take(20)?; // counts of files and statistics to drop, and of invalidations
+        let (_init_file, gid_len) = (fields.u16()?, fields.u16()?);
         let origin = origin(&mut fields)?;
         let gid = fields.take(usize::from(gid_len).next_multiple_of(8))?;
         Ok(XactRecord {
@@ -161,7 +177,7 @@ impl<'a> XactRecord<'a> {
             prepared_xid: Some(Xid(xid)),
             gid: Reader::new(gid).cstr()?,
             origin: Some(origin).filter(|&origin| origin != Default::default()),
-            has_invalidations: invalidations > 0,
+            invalidations: Invalidations::default(),
             subxacts: fields.take(subxacts * 4)?,
             dropped_files: &[],
         })

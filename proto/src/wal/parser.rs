@@ -100,10 +100,10 @@ impl Parser {
         }
     }
 
-    /// Passes over trusted records for as long as a glance shows that they change pages of
-    /// `ignored` databases. Returns the end of the last one. It may stop before any of them.
+    /// Passes over trusted records for as long as the database of their first page and their
+    /// transaction are `ignored`. Returns the end of the last one. It may stop before any of them.
     #[inline]
-    pub fn skim(&mut self, input: &mut &[u8], ignored: impl Fn(Oid) -> bool) -> Option<Lsn> {
+    pub fn skim(&mut self, input: &mut &[u8], ignored: impl Fn(Oid, Xid) -> bool) -> Option<Lsn> {
         if !self.trusting {
             return None;
         }
@@ -111,9 +111,10 @@ impl Parser {
         let (mut rest, mut last, mut known) = (page, None, None);
         while let Some((record, padded)) = whole_record(rest)
             && let Some(database) = first_database(&record[HEADER_LEN..])
-            && (known == Some(database) || ignored(database))
+            && let Ok(xid) = Reader::new(&record[4..]).u32().map(Xid)
+            && (known == Some((database, xid)) || ignored(database, xid))
         {
-            (last, known) = (Some(page.len() - rest.len()), Some(database));
+            (last, known) = (Some(page.len() - rest.len()), Some((database, xid)));
             rest = &rest[padded..];
         }
         self.prev = Some(self.at + last? as u64);

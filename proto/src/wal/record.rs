@@ -28,11 +28,18 @@ pub struct Rmgr(pub u8);
 impl Rmgr {
     pub const XLOG: Rmgr = Rmgr(0);
     pub const XACT: Rmgr = Rmgr(1);
+    pub const STORAGE: Rmgr = Rmgr(2);
     pub const RELMAP: Rmgr = Rmgr(7);
     pub const STANDBY: Rmgr = Rmgr(8);
     pub const HEAP2: Rmgr = Rmgr(9);
     pub const HEAP: Rmgr = Rmgr(10);
     pub const LOGICAL_MESSAGE: Rmgr = Rmgr(21);
+
+    /// Whether an extension registered it, and so only that extension can read its records.
+    #[inline]
+    pub fn is_custom(self) -> bool {
+        self.0 >= 128
+    }
 }
 
 /// A record whose checksum and back link are right.

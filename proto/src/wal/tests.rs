@@ -84,7 +84,7 @@ fn skim(wal: &[u8], chunk: usize, trusting: bool, ignored: Oid) -> Vec<Lsn> {
     let mut ends = Vec::new();
     for mut input in wal.chunks(chunk) {
         loop {
-            parser.skim(&mut input, |database| database == ignored);
+            parser.skim(&mut input, |database, _| database == ignored);
             match parser.next(&mut input).unwrap() {
                 Some(record) => ends.push(record.end),
                 None => break,

@@ -15,6 +15,7 @@ pub fn publishes(actions: Actions, action: Action) -> bool {
         Action::Update => actions.update,
         Action::Delete => actions.delete,
         Action::Truncate => actions.truncate,
+        Action::Unknown => actions != Actions::default(),
     }
 }
 
@@ -49,7 +50,7 @@ impl Filters {
             Action::Insert => insert,
             Action::Update => update,
             Action::Delete => delete,
-            Action::Truncate => return Ok(&[]),
+            Action::Truncate | Action::Unknown => return Ok(&[]),
         };
         filters.as_deref().map_err(Clone::clone)
     }

@@ -6,18 +6,45 @@ use walrelay_proto::heap::{Datum, Tuple};
 use walrelay_proto::relation::{
     Actions, Column, Generated, Missing, Published, Relation, RelationKind, ReplicaIdentity,
 };
-use walrelay_proto::values::{self, Format, Put, Type};
+use walrelay_proto::values::{self, Format, Put, SendFunction, Type};
 use walrelay_proto::{Oid, PgError, PgResult, PgVersion, SqlState};
 
 use super::PgOutput;
 use super::filters::{Filters, publishes};
 use crate::changelog::{Action, Use};
-use crate::output::out::Announcement;
-use crate::output::plugin::{RowChange, Value, check_column};
+use crate::output::announce::{Absent, Announcement, Description};
+use crate::output::out::Out;
+use crate::output::plugin::{RowChange, Value, check_column, check_use};
 
 /// Every server knows the types below this, so no Type message describes them.
 const FIRST_DESCRIBED_TYPE: Oid = Oid(10_000);
-const ACLITEM: Oid = Oid(1033);
+/// Each table's definition keeps this list, so it is cut off.
+const MAX_ABSENT: usize = 100;
+
+/// A table, and the reader's publications as they stood at its changes.
+pub struct Seen {
+    /// `None` if it is in none of them.
+    pub published: Option<Table>,
+    absent: Option<Absent>,
+}
+
+impl Seen {
+    pub fn new(plugin: &PgOutput, relation: Relation) -> PgResult<Seen> {
+        Ok(Seen {
+            absent: absent_publications(plugin, &relation)?,
+            published: Table::new(plugin, relation)?,
+        })
+    }
+
+    /// The table, for a change to it. Warns of publications that might have carried the change.
+    #[inline]
+    pub fn meet(&self, out: &mut Out) -> Option<&Table> {
+        if let Some(absent) = &self.absent {
+            out.warn_absent(absent);
+        }
+        self.published.as_ref()
+    }
+}
 
 /// A table that at least one of the publications covers.
 pub struct Table {
@@ -34,15 +61,14 @@ pub struct Table {
     /// For each of the target's columns, its place in `relation`. `None` for a table's own rows.
     sources: Option<Vec<Option<usize>>>,
     pub filters: Filters,
-    pub announcements: Vec<Arc<Announcement>>,
+    pub announcement: Arc<Announcement>,
     /// Whether whole rows, and the old rows of deletes, can be printed.
     rows_printable: PgResult<()>,
     keys_printable: PgResult<()>,
 }
 
 impl Table {
-    pub fn new(plugin: &PgOutput, relation: Relation) -> PgResult<Option<Table>> {
-        check_publications(plugin, &relation)?;
+    fn new(plugin: &PgOutput, relation: Relation) -> PgResult<Option<Table>> {
         let Some(published) = relation.publish(&plugin.publications)? else {
             return Ok(None);
         };
@@ -62,8 +88,8 @@ impl Table {
                 || source(column).is_some_and(|index| relation.columns[index].identity_key)
         };
         // A type that has no binary form is sent as text even to a reader of binary.
-        let format = |column: &Column| match column.ty.as_deref().map(Type::base_type) {
-            Some(ty) if ty.oid == ACLITEM => Format::Text,
+        let format = |column: &Column| match &column.ty {
+            Some(ty) if ty.send == SendFunction::Absent => Format::Text,
             _ => plugin.format,
         };
         let check = |column| check_column(target, column, format(column), &plugin.settings);
@@ -72,9 +98,9 @@ impl Table {
             types[index] = column.ty.clone().map(|ty| (ty, format(column)));
         }
         let is_own = target.oid == relation.oid;
-        let mut announcements = vec![announce(plugin, target, sent().collect())?];
+        let mut descriptions = vec![describe(plugin, target, sent().collect())?];
         if !is_own {
-            announcements.push(announce(
+            descriptions.push(describe(
                 plugin,
                 &relation,
                 partition_columns(&relation, &published),
@@ -92,7 +118,10 @@ impl Table {
             sent_count: published.columns.len() as u16,
             sources: (!is_own).then(|| target.columns.iter().map(source).collect()),
             filters: Filters::new(&published, plugin.settings.server_encoding()),
-            announcements,
+            announcement: Arc::new(Announcement {
+                table: relation.oid,
+                descriptions,
+            }),
             rows_printable: sent().try_for_each(check),
             keys_printable: sent().filter(is_logged).try_for_each(check),
             relation,
@@ -109,15 +138,12 @@ impl Table {
         self.sources.is_some()
     }
 
-    pub fn check(&self, Use { action, short, .. }: Use) -> PgResult<()> {
+    pub fn check(&self, used @ Use { action, .. }: Use) -> PgResult<()> {
         if action == Action::Truncate || !self.publishes(action) {
             return Ok(());
         }
         self.filters.of(action)?;
-        if let Some(fields) = short {
-            self.relation
-                .check_defaults(fields, |index| !self.can_do_without(index))?;
-        }
+        check_use(&self.relation, used, |index| !self.can_do_without(index))?;
         match action {
             Action::Delete => self.keys_printable.clone(),
             _ => self.rows_printable.clone(),
@@ -198,23 +224,20 @@ impl Table {
 }
 
 /// A publication that did not exist when a table changed is an error before version 18.
-fn check_publications(plugin: &PgOutput, relation: &Relation) -> PgResult<()> {
+fn absent_publications(plugin: &PgOutput, relation: &Relation) -> PgResult<Option<Absent>> {
     if relation.kind == RelationKind::MaterializedView {
-        return Ok(());
+        return Ok(None);
     }
-    for name in relation.unknown_publications(&plugin.publications) {
-        if plugin.settings.version < PgVersion::V18 {
+    let unknown = relation.unknown_publications(&plugin.publications);
+    let absent: Absent = unknown.into_iter().take(MAX_ABSENT).cloned().collect();
+    match absent.first() {
+        Some(name) if plugin.settings.version < PgVersion::V18 => {
             let message = format!("publication \"{name}\" does not exist");
-            return Err(PgError::new(SqlState::UNDEFINED_OBJECT, message));
+            Err(PgError::new(SqlState::UNDEFINED_OBJECT, message))
         }
-        let (publication, table) = (name, &relation.name);
-        tracing::warn!(
-            ?publication,
-            ?table,
-            "skipped a publication that did not exist at a change"
-        );
+        Some(_) => Ok(Some(absent)),
+        None => Ok(None),
     }
-    Ok(())
 }
 
 /// PostgreSQL also describes the partition itself, though no change refers to it. It applies the
@@ -236,11 +259,11 @@ fn partition_columns<'a>(partition: &'a Relation, published: &Published<'_>) -> 
 }
 
 /// A Type message for each column that needs one, and the Relation message.
-fn announce(
+fn describe(
     plugin: &PgOutput,
     relation: &Relation,
     columns: Vec<&Column>,
-) -> PgResult<Arc<Announcement>> {
+) -> PgResult<Arc<Description>> {
     let header = |tag: u8, oid: Oid, schema: &[u8], name: &[u8]| {
         let mut message = vec![tag];
         message.put(oid.0.to_be_bytes());
@@ -269,7 +292,7 @@ fn announce(
         description.put(column.typmod.to_be_bytes());
     }
     messages.push(description);
-    Ok(Arc::new(Announcement {
+    Ok(Arc::new(Description {
         table: relation.oid,
         messages,
     }))

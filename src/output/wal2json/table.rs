@@ -5,12 +5,12 @@ use std::sync::Arc;
 use walrelay_proto::heap::Tuple;
 use walrelay_proto::relation::{Column, Relation, ReplicaIdentity};
 use walrelay_proto::values::{self, Format, Kind, Put, Type, json_string};
-use walrelay_proto::{Oid, PgResult};
+use walrelay_proto::{Oid, PgError, PgResult, Severity, SqlState};
 
 use super::Wal2Json;
 use super::options::Options;
 use crate::changelog::{Action, Use};
-use crate::output::plugin::{RowChange, Value, check_column, is_number};
+use crate::output::plugin::{RowChange, Value, check_column, check_use, is_number};
 
 pub struct Table {
     relation: Relation,
@@ -24,6 +24,8 @@ pub struct Table {
     /// Whether whole rows, and the old rows of deletes, can be printed.
     rows_printable: PgResult<()>,
     keys_printable: PgResult<()>,
+    /// The warnings for an update and for a delete that are left out.
+    unidentified: [Arc<PgError>; 2],
 }
 
 pub struct Field {
@@ -47,7 +49,16 @@ impl Table {
             .iter()
             .filter(|column| is_full || column.identity_key);
         let columns = relation.columns.iter().zip(1..);
+        let (schema, name) = (&relation.namespace, &relation.name);
+        let unidentified = ["UPDATE", "DELETE"].map(|verb| {
+            let message = match plugin.options.format {
+                1 => format!("table \"{name}\" without primary key or replica identity is nothing"),
+                _ => format!("no tuple identifier for {verb} in table \"{schema}\".\"{name}\""),
+            };
+            Arc::new(PgError::new(SqlState::WARNING, message).with_severity(Severity::Warning))
+        });
         let table = Table {
+            unidentified,
             schema: json(&relation.namespace),
             name: json(&relation.name),
             fields: columns
@@ -74,10 +85,13 @@ impl Table {
         action == Action::Insert || self.has_key || self.relation.identity == ReplicaIdentity::Full
     }
 
-    pub fn check(&self, Use { action, short, .. }: Use) -> PgResult<()> {
-        if let Some(fields) = short {
-            self.relation.check_defaults(fields, |_| true)?;
-        }
+    /// The warning for a change that it cannot identify.
+    pub fn unidentified(&self, action: Action) -> &Arc<PgError> {
+        &self.unidentified[usize::from(action == Action::Delete)]
+    }
+
+    pub fn check(&self, used @ Use { action, .. }: Use) -> PgResult<()> {
+        check_use(&self.relation, used, |_| true)?;
         match action {
             Action::Delete => self.keys_printable.clone(),
             Action::Insert | Action::Update if self.can_identify(action) => {

@@ -6,7 +6,7 @@ use walrelay_proto::{Lsn, PgError, PgResult, SqlState, Xid};
 
 use super::{Consumer, Delivered, Logical, Reading, require_database};
 use crate::backend::Backend;
-use crate::output::Framing;
+use crate::output::{Framing, Part};
 use crate::settings::SessionSettings;
 
 pub struct ChangesRequest {
@@ -30,6 +30,8 @@ pub struct Changes {
     end: Option<Lsn>,
     /// How many more rows are wanted.
     wanted: u64,
+    /// The plugin's warnings so far, for the caller to take.
+    pub warnings: Vec<PgError>,
 }
 
 impl Logical {
@@ -73,6 +75,7 @@ impl Logical {
             binary: request.binary,
             before,
             end: None,
+            warnings: Vec::new(),
             wanted: request
                 .upto_nchanges
                 .filter(|&rows| rows > 0)
@@ -89,8 +92,18 @@ impl Changes {
         }
         self.consumer.stream.limit_messages(self.wanted);
         let mut rows = Vec::new();
-        let collect = |mut part| rows.extend(std::iter::from_fn(|| Framing::split_row(&mut part)));
-        let delivered = self.consumer.deliver(collect).await?;
+        let delivered = loop {
+            let delivered = self.consumer.deliver(|part| match part {
+                Part::Messages(mut framed) => {
+                    rows.extend(std::iter::from_fn(|| Framing::split_row(&mut framed)));
+                }
+                Part::Warning(warning) => self.warnings.push(warning.clone()),
+            });
+            match delivered.await? {
+                Delivered::Waiting => self.consumer.changed(false).await,
+                delivered => break delivered,
+            }
+        };
         if let Delivered::Messages(count) = delivered {
             self.wanted = self.wanted.saturating_sub(count);
             if !self.binary {

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use tokio::sync::watch;
 use walrelay_proto::replication::PluginOption;
 use walrelay_proto::values::{Encoding, OutputSettings};
@@ -12,7 +11,7 @@ use super::Logical;
 use crate::backend::Backend;
 use crate::changelog::{ReadError, Reads};
 use crate::decode::{Captured, Decoder, View};
-use crate::output::{Announced, Chunk, Format, Framing, Limits, Next, Request, Stream};
+use crate::output::{Announced, Chunk, Format, Framing, Limits, Next, Part, Request, Stream};
 use crate::settings::SessionSettings;
 use crate::slots::{HeldSlot, refusal};
 use crate::stats::SlotStats;
@@ -35,6 +34,8 @@ pub enum Delivered {
     CaughtUp,
     /// What comes next was not asked for.
     AtLimit,
+    /// What comes next is large, and has to wait for memory. [`Consumer::changed`] does so.
+    Waiting,
 }
 
 pub struct Consumer {
@@ -45,6 +46,8 @@ pub struct Consumer {
     pub(super) binary: bool,
     pub(super) settings: OutputSettings,
     announced: Announced,
+    /// Unless `client_min_messages` hides them.
+    wants_warnings: bool,
     stats: Arc<SlotStats>,
     view: watch::Receiver<View>,
     /// Of the view that `stream` was opened in.
@@ -131,6 +134,7 @@ impl Logical {
             binary,
             settings,
             announced: Announced::default(),
+            wants_warnings: session.explicit("client_min_messages") != Some("error"),
             stats: self.0.slots.0.stats.slot(reading.slot),
             view,
             epoch,
@@ -205,8 +209,19 @@ impl Consumer {
         self.stream.take_reads()
     }
 
-    /// Gives `send` a bounded amount of output, as whole messages. Cancel-safe.
-    pub async fn deliver(&mut self, send: impl FnMut(Bytes)) -> PgResult<Delivered> {
+    /// Whether the output that was last delivered is large.
+    pub fn holds_memory(&self) -> bool {
+        self.stream.holds_memory()
+    }
+
+    /// Whether other streams wait for the memory that large output takes.
+    pub fn is_memory_wanted(&self) -> bool {
+        self.stream.is_memory_wanted()
+    }
+
+    /// Gives `send` a bounded amount of output. Large output counts against
+    /// `max_logical_output_memory` until the next call. Cancel-safe.
+    pub async fn deliver(&mut self, send: impl FnMut(Part<'_>)) -> PgResult<Delivered> {
         if let Some(error) = &self.error {
             return Err(error.clone());
         }
@@ -220,6 +235,7 @@ impl Consumer {
             return match self.stream.next().await {
                 Ok(Next::Chunk(chunk)) => self.pass_on(&chunk, send),
                 Ok(Next::AtLimit) => Ok(Delivered::AtLimit),
+                Ok(Next::Waiting) => Ok(Delivered::Waiting),
                 Ok(Next::CaughtUp) => {
                     if decoded > self.position {
                         self.slot.give(self.timeline, decoded)?;
@@ -236,7 +252,7 @@ impl Consumer {
         }
     }
 
-    fn pass_on(&mut self, chunk: &Chunk, send: impl FnMut(Bytes)) -> PgResult<Delivered> {
+    fn pass_on(&mut self, chunk: &Chunk, mut send: impl FnMut(Part<'_>)) -> PgResult<Delivered> {
         self.slot.give(self.timeline, self.stream.reached())?;
         self.position = self.position.max(self.stream.finished());
         self.error = chunk.error.clone().map(|error| self.stop(error));
@@ -248,9 +264,12 @@ impl Consumer {
             stats.spill_count.add(counts.spilled_transactions);
             stats.spill_bytes.add(counts.spilled_bytes);
         }
-        Ok(Delivered::Messages(
-            chunk.output.deliver(&mut self.announced, send),
-        ))
+        let messages = chunk.output.deliver(&mut self.announced, |part| {
+            if self.wants_warnings || matches!(part, Part::Messages(_)) {
+                send(part);
+            }
+        });
+        Ok(Delivered::Messages(messages))
     }
 
     /// Notes an error that a new start would only meet again.

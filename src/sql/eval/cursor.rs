@@ -161,7 +161,7 @@ impl Input {
             (Input::Rows(rows), _) => rows.next().map(|found| row.extend(found)).is_some(),
             (Input::Batches(rows, batches), _) => {
                 while rows.is_empty() {
-                    let Some(batch) = machine
+                    let Some((batch, warnings)) = machine
                         .context
                         .backend
                         .interruptible(batches.try_next())
@@ -170,6 +170,7 @@ impl Input {
                         *self = Input::Exhausted;
                         return Ok(false);
                     };
+                    (warnings.into_iter()).for_each(|warning| machine.context.notify(warning));
                     *rows = batch.into();
                 }
                 row.extend(rows.next().into_iter().flatten());

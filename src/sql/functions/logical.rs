@@ -157,9 +157,12 @@ async fn changes(
         context.readings.push(changes.clone());
     }
     let batches = stream::try_unfold(changes, |changes| async move {
-        let batch = changes.lock().await.next().await?;
+        let (batch, warnings) = {
+            let mut changes = changes.lock().await;
+            (changes.next().await?, std::mem::take(&mut changes.warnings))
+        };
         let to_row = |(lsn, xid, data)| row![lsn, xid, Value::Bytes(data)];
-        Ok(batch.map(|batch| (batch.into_iter().map(to_row).collect(), changes)))
+        Ok(batch.map(|batch| ((batch.into_iter().map(to_row).collect(), warnings), changes)))
     });
     Ok(batches.boxed())
 }
@@ -170,6 +173,7 @@ pub async fn consume(readings: Vec<Reading>, backend: &Backend) -> PgResult<()> 
     for reading in &readings {
         let mut changes = reading.lock().await;
         while backend.interruptible(changes.next()).await?.is_some() {
+            changes.warnings.clear();
             tokio::task::yield_now().await;
             backend.check_interrupts()?;
         }

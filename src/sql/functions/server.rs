@@ -176,5 +176,5 @@ fn reset_shared(context: &mut Context, args: &[Value]) -> PgResult<Value> {
 async fn backend_io(context: &mut Context, args: &[Value]) -> PgResult<Batches> {
     let sender = context.node.stats.sender(pid(&args[0]));
     let rows = sender.map(|sender| io::sender_row(sender.io.reads()));
-    Ok(stream::iter([Ok(rows.into_iter().collect())]).boxed())
+    Ok(stream::iter([Ok((rows.into_iter().collect(), Vec::new()))]).boxed())
 }

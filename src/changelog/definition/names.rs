@@ -1,0 +1,66 @@
+//! The words under which stored definitions hold the variants of enums.
+//!
+//! They are part of every version of the format, so a word never changes, whatever its variant is
+//! called. A new variant gets a new word.
+
+use walrelay_proto::heap::Align;
+use walrelay_proto::relation::{Generated, RelationKind, ReplicaIdentity};
+use walrelay_proto::values::{Base, Naming, SendFunction};
+
+pub trait Named: Sized {
+    fn word(self) -> &'static str;
+    fn from_word(word: &[u8]) -> Option<Self>;
+}
+
+macro_rules! words {
+    ($ty:ident: $($variant:ident $word:literal,)*) => {
+        impl Named for $ty {
+            fn word(self) -> &'static str {
+                match self {
+                    $($ty::$variant => $word,)*
+                }
+            }
+
+            fn from_word(word: &[u8]) -> Option<$ty> {
+                match str::from_utf8(word).ok()? {
+                    $($word => Some($ty::$variant),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+words! { Align:
+    Char "Char", Short "Short", Int "Int", Double "Double",
+}
+words! { Generated:
+    No "No", Stored "Stored", Virtual "Virtual",
+}
+words! { RelationKind:
+    Table "Table", Partitioned "Partitioned", MaterializedView "MaterializedView",
+}
+words! { ReplicaIdentity:
+    Default "Default", Nothing "Nothing", Full "Full", Index "Index",
+}
+words! { SendFunction:
+    Usual "Usual", Absent "Absent", Unknown "Unknown",
+}
+words! { Naming:
+    Relation "Relation", Type "Type", Function "Function",
+    FunctionWithArguments "FunctionWithArguments", Operator "Operator",
+    OperatorWithArguments "OperatorWithArguments", SearchConfiguration "SearchConfiguration",
+    SearchDictionary "SearchDictionary", Collation "Collation", Schema "Schema", Role "Role",
+    Grant "Grant",
+}
+words! { Base:
+    Bool "Bool", Bytea "Bytea", Char "Char", Name "Name", Int2 "Int2", Int4 "Int4", Int8 "Int8",
+    Uint4 "Uint4", Uint8 "Uint8", Int2Vector "Int2Vector", OidVector "OidVector", Text "Text",
+    Tid "Tid", Xml "Xml", Point "Point", Lseg "Lseg", Path "Path", Box "Box", Polygon "Polygon",
+    Line "Line", Circle "Circle", Float4 "Float4", Float8 "Float8", Money "Money",
+    Macaddr "Macaddr", Macaddr8 "Macaddr8", Inet "Inet", Cidr "Cidr", Date "Date", Time "Time",
+    TimeTz "TimeTz", Timestamp "Timestamp", TimestampTz "TimestampTz", Interval "Interval",
+    Bit "Bit", Numeric "Numeric", Uuid "Uuid", Snapshot "Snapshot", Lsn "Lsn", TsVector "TsVector",
+    TsQuery "TsQuery", Jsonb "Jsonb", JsonPath "JsonPath", Hstore "Hstore", Ltree "Ltree",
+    Vector "Vector",
+}

@@ -1,0 +1,89 @@
+use std::sync::Arc;
+
+use walrelay_proto::Oid;
+use walrelay_proto::relation::{Column, Missing, Relation, ReplicaIdentity};
+use walrelay_proto::values::{Base, Field, Kind, SendFunction, Type};
+
+use super::Definition;
+
+/// A partition with a column of each kind of type, as version 1 stored it.
+const VERSION_1: &str = include_str!("version-1.json");
+
+fn old() -> Relation {
+    Definition::relation(VERSION_1.as_bytes()).unwrap()
+}
+
+fn table_of(ty: Arc<Type>) -> Relation {
+    Relation {
+        columns: vec![Column::new("c", ty)],
+        ..Relation::default()
+    }
+}
+
+fn composite(inner: &Arc<Type>, width: usize, missing: Missing) -> Arc<Type> {
+    let field = Field {
+        missing,
+        ..Field::new(inner.clone())
+    };
+    Arc::new(Type {
+        kind: Kind::Composite(vec![field; width]),
+        ..Type::clone(inner)
+    })
+}
+
+fn int4() -> Arc<Type> {
+    Type::builtin(Oid(23)).unwrap().into()
+}
+
+#[test]
+fn version_1_is_read_whole() {
+    let table = old();
+    assert_eq!(table.name.as_ref(), "l\u{e9}af".as_bytes());
+    assert_eq!(table.identity, ReplicaIdentity::Default);
+    assert_eq!(table.ancestors[0].name, "root");
+    assert_eq!(table.other_publications, ["other"]);
+    assert_eq!(table.publications[0].level, 1);
+    assert_eq!(table.publications[0].columns, Some(vec![1]));
+    assert!(table.publications[0].filter.is_some());
+    let column = |name: &str| table.columns.iter().find(|c| c.name == name).unwrap();
+    let ty = |name| column(name).ty.as_deref().unwrap();
+    assert!(column("id").identity_key && column("id").not_null);
+    assert_eq!(column("late").missing, Missing::Value(vec![7, 0, 0, 0]));
+    assert_eq!(ty("amount").base_type().kind, Kind::Base(Base::Numeric));
+    assert_eq!(ty("right").send, SendFunction::Absent);
+    assert_eq!(ty("id").send, SendFunction::Usual);
+    assert!(matches!(&ty("mood").kind, Kind::Enum(labels) if labels[1].1 == "glad"));
+    assert!(matches!(&ty("pair").kind, Kind::Composite(fields) if fields[1].ty.is_none()));
+    assert!(matches!(&ty("named").kind, Kind::Named(objects) if objects.named[0].name == "root"));
+    assert!(matches!(ty("spans").kind, Kind::Multirange(_)));
+    assert_eq!(ty("odd").kind, Kind::Unknown);
+}
+
+#[test]
+fn version_2_gives_back_what_it_was_given_and_notices_a_cut() {
+    let late = table_of(composite(&int4(), 2, Missing::Value(vec![1; 200])));
+    for table in [old(), late] {
+        let content = Definition::of(&table).content;
+        assert_eq!(Definition::relation(&content), Some(table));
+        assert!((0..content.len()).all(|len| Definition::relation(&content[..len]).is_none()));
+    }
+}
+
+#[test]
+fn version_2_has_these_bytes() {
+    assert_eq!(
+        Definition::of(&table_of(int4())).content,
+        b"\x02\x01\x17\x0apg_catalog\x04int4\x05\x03Int,\0\x05Usualb\x04Int4\
+          \0\0\0\x05Table\x07Default\0\x01\0\x01c\x01\0\x05\x03Int\x02Non\0\0\0"
+    );
+}
+
+#[test]
+fn a_type_that_would_take_too_long_to_walk_is_damage() {
+    for (width, depth, is_read) in [(1, 64, true), (1, 65, false), (2, 18, true), (2, 40, false)] {
+        let nested = (0..depth).fold(int4(), |inner, _| composite(&inner, width, Missing::Null));
+        let content = Definition::of(&table_of(nested)).content;
+        assert!(content.len() < 100 * depth);
+        assert_eq!(Definition::relation(&content).is_some(), is_read);
+    }
+}
