@@ -33,6 +33,13 @@ const BOTH: &[Mode] = &[Mode::Primary, Mode::Relay];
 /// In the order in which they are created, since a later one can imply an earlier one.
 static STATE_FILES: [StateFile; 6] = [
     StateFile {
+        name: receiver::UPSTREAM_FILE,
+        modes: &[Mode::Relay],
+        ensure: |dir, _| receiver::ensure_stored(dir),
+        implied: |dir, _| dir.has(slots::SLOTS_FILE),
+        cost: "clients are told defaults for the upstream's settings until it has been reached",
+    },
+    StateFile {
         name: slots::SLOTS_FILE,
         modes: BOTH,
         ensure: |dir, _| slots::ensure_stored(dir),
@@ -59,13 +66,6 @@ static STATE_FILES: [StateFile; 6] = [
         ensure: |dir, slots| Databases::ensure_stored(dir, databases(slots)),
         implied: |_, slots| Ok(databases(slots).any(|(_, oid)| oid >= Oid::FIRST_USER)),
         cost: "databases without a logical slot have to be created again",
-    },
-    StateFile {
-        name: receiver::UPSTREAM_FILE,
-        modes: &[Mode::Relay],
-        ensure: |dir, _| receiver::ensure_stored(dir),
-        implied: |dir, _| Ok(Log::identify(dir)?.is_some_and(|(mode, _)| mode == Mode::Relay)),
-        cost: "clients are told defaults for the upstream's settings until it has been reached",
     },
     StateFile {
         name: slots::RELEASED_FILE,
@@ -114,9 +114,12 @@ enum Lost {
 /// Finds what is lost, and changes nothing. Blocks.
 fn losses(dir: &Dir) -> DiskResult<Vec<Loss>> {
     let (named, slots) = (wal::state_files(dir)?, slots::stored_slots(dir)?);
+    let mode = Log::identify(dir)?.map(|(mode, _)| mode);
     let mut losses = Vec::new();
     for file in &STATE_FILES {
-        if !dir.has(file.name)? && (named.contains(file.name) || (file.implied)(dir, &slots)?) {
+        let belongs = mode.is_some_and(|mode| file.modes.contains(&mode));
+        let is_expected = named.contains(file.name) || (belongs && (file.implied)(dir, &slots)?);
+        if is_expected && !dir.has(file.name)? {
             let stopped = readers(&slots).filter(|_| file.name == decode::STATE_FILE);
             losses.push(Loss {
                 path: dir.join(file.name),
