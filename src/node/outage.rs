@@ -111,9 +111,11 @@ impl<'a> Wait<'a> {
             match self.bounded(probe()).await? {
                 Err(Failure::Away(cause)) => {
                     let back = self.outlast(cause, probe).await;
-                    back.map_err(|error| match self.backend.check_interrupts() {
+                    back.map_err(|last| match self.backend.check_interrupts() {
                         Err(interrupt) => interrupt,
-                        Ok(()) => error.with_severity(Severity::Error),
+                        // The first error says what the upstream was needed for.
+                        Ok(()) => (last.with_severity(Severity::Error))
+                            .with_detail(format!("The first attempt ended with: {error}")),
                     })?;
                 }
                 // It may have come back just now. What an administrator ended there stays ended.
