@@ -11,9 +11,10 @@ pub mod provider;
 mod rights;
 pub mod scram;
 pub mod signature;
+pub mod standing;
 pub mod users;
 
-pub use access::{Access, Mode};
+pub use access::{Access, Account, Mode};
 pub use rights::{Databases, Identity, Rights, ScramKeys};
 
 /// What an Authentication message asks for.

@@ -11,6 +11,7 @@ pub mod inventory;
 mod listener;
 mod login;
 mod metrics;
+pub mod roles;
 mod space;
 
 use std::io;
@@ -27,6 +28,7 @@ use walrelay_proto::PgVersion;
 use walrelay_proto::wal::Layout;
 
 use self::listener::Connections;
+use self::roles::Roles;
 use crate::auth::{self, Access};
 use crate::backend::Backends;
 use crate::catalog::Databases;
@@ -110,6 +112,7 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
         },
     }
     let node = open(dir, options.settings, access, upstream.clone()).await?;
+    let roles = Roles::start(&node)?;
     let following = upstream.map(|upstream| Following::start(node.clone(), upstream));
     opened.get_or_init(|| node.clone());
 
@@ -119,7 +122,7 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
         layout: node.log.layout(),
         relay: node.upstream().is_some(),
     };
-    let connections = Connections::accept(clients, node.clone());
+    let connections = Connections::accept(clients, node.clone(), roles);
     let upkeep = [
         tokio::spawn(keep_up(node.clone())),
         tokio::spawn(space::keep_room(node.clone())),
@@ -142,6 +145,7 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
             }
         }
     }
+    node.phase.send_replace(Phase::Closing);
     tracing::info!("shutting down");
     if let Some(following) = following {
         following.stop().await;
@@ -242,7 +246,6 @@ async fn keep_up(node: Arc<Node>) {
 /// Ends the writers, then gives the consumers a bounded time to take the whole log.
 async fn drain(node: &Node, connections: &Connections) {
     let deadline = Instant::now() + node.settings.get().shutdown_timeout;
-    node.phase.send_replace(Phase::Closing);
     let delivered = timeout_at(deadline, async {
         connections
             .end_writers(deadline.min(Instant::now() + GOODBYE_TIMEOUT))

@@ -8,17 +8,19 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
 use rustls::ServerConfig;
+use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 use walrelay_proto::wire::reply;
 use walrelay_proto::{PgError, PgResult, SqlState};
 
-use super::accounts::Accounts;
+use super::accounts::{Accounts, OwnAccount, PasswordSource};
 use super::certificate::{self, Certificate};
 use super::private_key::load_key;
 use super::provider::{ALPN, provider};
-use super::scram::{Salt, Verifier};
+use super::scram::Verifier;
 use super::users::{User, UsersFile};
-use super::{Identity, Rights, request};
+use super::{Databases, Identity, request};
+use crate::disk::blocking;
 use crate::net::Connection;
 use crate::settings::{Settings, SharedSettings};
 
@@ -28,8 +30,41 @@ pub enum Mode {
     /// The role and password of the upstream connection.
     Relay {
         role: String,
-        password: Option<Vec<u8>>,
+        password: PasswordSource,
     },
+}
+
+/// Somebody who can log in with a password.
+#[derive(Clone)]
+pub struct Account {
+    pub name: String,
+    /// From the users file. `None` where the password is that of the upstream connection.
+    pub verifier: Option<Verifier>,
+    /// One of the databases that the users file names for it.
+    pub database: Option<String>,
+}
+
+impl From<&User> for Account {
+    fn from(user: &User) -> Account {
+        Account {
+            name: user.name.clone(),
+            verifier: Some(user.verifier.clone()),
+            database: match &user.rights.databases {
+                Databases::All => None,
+                Databases::Named(names) => names.first().cloned(),
+            },
+        }
+    }
+}
+
+impl From<&OwnAccount> for Account {
+    fn from(own: &OwnAccount) -> Account {
+        Account {
+            name: own.role.clone(),
+            verifier: None,
+            database: None,
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -41,6 +76,7 @@ struct Shared {
     default_gate: Option<Gate>,
     rules: RwLock<Arc<Rules>>,
     reloading: Mutex<()>,
+    reloaded: watch::Sender<()>,
 }
 
 #[derive(Clone)]
@@ -55,6 +91,7 @@ enum Gate {
     Open,
     Loopback,
     Password(Arc<Accounts>),
+    Own(Arc<OwnAccount>),
 }
 
 #[derive(Clone)]
@@ -77,15 +114,9 @@ impl Access {
         let default_gate = match mode {
             _ if trust => Some(Gate::Open),
             Mode::Primary => Some(Gate::Loopback),
-            Mode::Relay { password: None, .. } => None,
-            Mode::Relay {
-                role,
-                password: Some(password),
-            } => Some(Gate::for_users(vec![User {
-                name: role,
-                verifier: Verifier::new(&password, Salt::random()?),
-                rights: Rights::ALL,
-            }])?),
+            Mode::Relay { role, password } => {
+                password().map(|_| Gate::Own(Arc::new(OwnAccount::new(role, password))))
+            }
         };
         let current = settings.get();
         if trust && current.users_file.is_some() {
@@ -98,6 +129,7 @@ impl Access {
             default_gate,
             rules: RwLock::new(Arc::new(rules)),
             reloading: Mutex::default(),
+            reloaded: watch::Sender::default(),
         })))
     }
 
@@ -111,6 +143,7 @@ impl Access {
             default_gate,
             rules,
             reloading,
+            ..
         } = &*self.0;
         let _turn = reloading.lock();
         let reloaded = settings.reload(|new| {
@@ -123,7 +156,29 @@ impl Access {
             let old = Rules::clone(&rules.read());
             *rules.write() = Arc::new(Rules { gate, ..old });
         }
+        self.0.reloaded.send_replace(());
         reloaded
+    }
+
+    /// Changes after each reload.
+    pub fn reloads(&self) -> watch::Receiver<()> {
+        self.0.reloaded.subscribe()
+    }
+
+    pub fn accounts(&self) -> Vec<Account> {
+        match &self.0.rules.read().gate {
+            Gate::Open | Gate::Loopback => Vec::new(),
+            Gate::Password(accounts) => accounts.users.values().map(Account::from).collect(),
+            Gate::Own(own) => vec![Account::from(&**own)],
+        }
+    }
+
+    pub fn account(&self, name: &str) -> Option<Account> {
+        match &self.0.rules.read().gate {
+            Gate::Open | Gate::Loopback => None,
+            Gate::Password(accounts) => accounts.users.get(name).map(Account::from),
+            Gate::Own(own) => (own.role == name).then(|| Account::from(&**own)),
+        }
     }
 
     /// Refuses an address at which strangers would be trusted.
@@ -150,6 +205,8 @@ impl Access {
             return Err(refused("this server accepts only SSL connections".into())
                 .with_hint("Connect with sslmode=require or stricter."));
         }
+        let tls = rules.tls.as_ref().filter(|_| client.is_tls());
+        let hash = tls.and_then(|tls| tls.certificate_hash.as_deref());
         let identity = match &rules.gate {
             // A reload can take the users file away from a server that listens everywhere.
             Gate::Loopback if !is_loopback(client.peer()) => {
@@ -159,9 +216,10 @@ impl Access {
                 )));
             }
             Gate::Open | Gate::Loopback => Identity::trusted(user),
-            Gate::Password(accounts) => {
-                let tls = rules.tls.as_ref().filter(|_| client.is_tls());
-                let hash = tls.and_then(|tls| tls.certificate_hash.as_deref());
+            Gate::Password(accounts) => accounts.challenge(client, user, hash).await?,
+            Gate::Own(own) => {
+                let own = own.clone();
+                let accounts = blocking(move || own.current()).await?;
                 accounts.challenge(client, user, hash).await?
             }
         };
@@ -262,7 +320,7 @@ mod tests {
         for other in ["0.0.0.0:1", "[::]:1", "192.0.2.1:1"] {
             let relay = Mode::Relay {
                 role: "r".into(),
-                password: Some(b"p".into()),
+                password: Box::new(|| Some(b"p".into())),
             };
             assert!(!admits(false, Mode::Primary, other));
             assert!(admits(true, Mode::Primary, other) && admits(false, relay, other));

@@ -4,19 +4,21 @@
 //! wrong password; only the server's log tells them apart.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use walrelay_proto::wire::reply;
 use walrelay_proto::{PgError, PgResult, Reader, SqlState};
 
-use super::Identity;
 use super::request::{SASL, SASL_CONTINUE, SASL_FINAL};
 use super::scram::{self, Salt, Verifier};
 use super::users::User;
+use super::{Identity, Rights};
 use crate::net::Connection;
 
 pub struct Accounts {
-    users: HashMap<String, User>,
+    pub users: HashMap<String, User>,
     /// Decoys derive from the first user, so that they outlast restarts as real salts do.
     model: Verifier,
 }
@@ -64,8 +66,7 @@ impl Accounts {
         let (Some((keys, signature)), Some(user)) = (server.finish(&answer)?, user) else {
             let cause = user.map_or("there is no such user", |_| "the password is wrong");
             tracing::warn!(user = ?name, client = %client.peer(), "login refused: {cause}");
-            let message = format!("password authentication failed for user \"{name}\"");
-            return Err(PgError::fatal(SqlState::INVALID_PASSWORD, message));
+            return Err(wrong_password(name));
         };
         reply::authentication(client.out(), SASL_FINAL, signature.as_bytes());
         Ok(Identity {
@@ -73,6 +74,51 @@ impl Accounts {
             rights: user.rights.clone(),
             proof: Some(keys),
         })
+    }
+}
+
+pub fn wrong_password(name: &str) -> PgError {
+    let message = format!("password authentication failed for user \"{name}\"");
+    PgError::fatal(SqlState::INVALID_PASSWORD, message)
+}
+
+/// Reads a password as it is now. Can wait on the disk.
+pub type PasswordSource = Box<dyn Fn() -> Option<Vec<u8>> + Send + Sync>;
+
+/// The one account of a relay without a users file: the role of its upstream connection.
+///
+/// The relay reads its password file for each connection upstream. If clients were checked against
+/// an earlier password, that one would unlock the new.
+pub struct OwnAccount {
+    pub role: String,
+    source: PasswordSource,
+    /// The last password that was read, since making a verifier is slow.
+    last: Mutex<Option<(Vec<u8>, Arc<Accounts>)>>,
+}
+
+impl OwnAccount {
+    pub fn new(role: String, source: PasswordSource) -> OwnAccount {
+        let last = Mutex::default();
+        OwnAccount { role, source, last }
+    }
+
+    /// Can wait on the disk. While there is no password, none is right.
+    pub fn current(&self) -> PgResult<Arc<Accounts>> {
+        let password = match (self.source)() {
+            Some(password) => password,
+            None => scram::nonce()?.into(),
+        };
+        let mut last = self.last.lock();
+        if let Some((_, accounts)) = last.as_ref().filter(|(known, _)| *known == password) {
+            return Ok(accounts.clone());
+        }
+        let accounts = Arc::new(Accounts::new(vec![User {
+            name: self.role.clone(),
+            verifier: Verifier::new(&password, Salt::random()?),
+            rights: Rights::ALL,
+        }])?);
+        *last = Some((password, accounts.clone()));
+        Ok(accounts)
     }
 }
 

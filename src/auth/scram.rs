@@ -88,6 +88,10 @@ impl Salt {
         })
     }
 
+    pub fn encode(&self) -> String {
+        BASE64.encode(&self.bytes)
+    }
+
     fn parse(bytes: &str, iterations: &str) -> Option<Salt> {
         let allowed = |count: &u32| (1..=MAX_ITERATIONS).contains(count);
         Some(Salt {
@@ -140,6 +144,15 @@ impl Verifier {
             stored_key: Sha256::digest(keys.client_key).into(),
             server_key: keys.server_key,
         }
+    }
+
+    pub fn salt(&self) -> &Salt {
+        &self.salt
+    }
+
+    /// As slow as [`Salt::keys`].
+    pub fn matches(&self, password: &[u8]) -> bool {
+        *self == Verifier::new(password, self.salt.clone())
     }
 
     /// A verifier for a `user` who does not exist. It looks like this one from outside, stays the

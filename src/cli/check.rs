@@ -10,7 +10,6 @@ use walrelay_proto::values::{Encoding, OutputSettings};
 use walrelay_proto::{PgError, PgResult, PgVersion, Severity, SqlState};
 
 use super::printable;
-use crate::auth::Mode;
 use crate::backend::ConnectionKind;
 use crate::node::CONCURRENT_SNAPSHOTS;
 use crate::pgclient::{Client, Conninfo, Upstream, field, quote_ident, quote_literal};
@@ -119,7 +118,7 @@ fn refused(mut error: PgError, role: &str, database: &str) -> PgError {
 
 /// Whether the relay's own clients would have a way to log in.
 fn login(upstream: &Upstream) -> (String, Vec<PgError>) {
-    let lacks_password = matches!(upstream.access_mode(), Mode::Relay { password: None, .. });
+    let lacks_password = upstream.conninfo().own_password().is_none();
     let fault = lacks_password.then(|| {
         let message = "without a password for the upstream, a relay has no account for its clients";
         unmet(

@@ -15,7 +15,7 @@ use super::report::size;
 use crate::catalog::{Databases, Defaults};
 use crate::disk::{Dir, DirLock};
 use crate::receiver::stored_parameters;
-use crate::server::inventory;
+use crate::server::{inventory, roles};
 use crate::settings::{SharedSettings, Sources};
 use crate::slots::{SlotState, stored_release, stored_slots};
 use crate::wal::{self, Log, Mode};
@@ -133,6 +133,7 @@ fn count(count: u64, one: &str, many: &str) -> String {
 fn check_other_state(dir: &Dir, _: &ProgressBar) -> anyhow::Result<String> {
     stored_parameters(dir)?;
     stored_release(dir)?;
+    roles::load(dir)?;
     Databases::open(dir)?;
     SharedSettings::load(Sources {
         data_dir: Some(dir.clone()),

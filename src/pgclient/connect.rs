@@ -8,7 +8,7 @@ use walrelay_proto::{PgError, PgResult, SqlState};
 
 use super::client::Client;
 use super::conninfo::{Conninfo, Host, Password, SslMode, Target};
-use super::login::{Credentials, Secret};
+use super::login::{Credentials, Learned, Secret};
 use super::socket::{self, Encryption, Endpoint, Failure, unreachable};
 use super::wire::Wire;
 use crate::auth::ScramKeys;
@@ -32,6 +32,8 @@ pub enum Login {
     Conninfo,
     /// Another role, with what its client proved. Fails unless the server checks that proof.
     Proven { role: String, keys: ScramKeys },
+    /// Another role, as far as the server's challenge. The connection is good for nothing after.
+    ChallengeOnly { role: String },
 }
 
 impl ConnectOptions {
@@ -117,7 +119,7 @@ pub async fn learn_verifier(
     for host in &conninfo.hosts {
         let attempt = |endpoint| async move { log_in(conninfo, host, &endpoint, options).await };
         error = match socket::reach(conninfo, host, attempt).await {
-            Ok((_, Some(verifier))) => return Ok(verifier),
+            Ok((_, Learned::Verifier(verifier))) => return Ok(verifier),
             Ok(_) => unreachable(format!("it does not ask \"{role}\" for a SCRAM password")),
             Err(error) => error,
         };
@@ -129,16 +131,16 @@ pub async fn learn_verifier(
     Err(error)
 }
 
-/// Logs in with or without TLS, as `sslmode` has it. After SCRAM, also gives the server's verifier.
-async fn log_in(
+/// Logs in with or without TLS, as `sslmode` has it.
+pub(super) async fn log_in(
     conninfo: &Conninfo,
     host: &Host,
     endpoint: &Endpoint,
     options: &ConnectOptions,
-) -> PgResult<(Wire, Option<Verifier>)> {
+) -> PgResult<(Wire, Learned)> {
     let tls = match options.login {
         Login::Conninfo => Encryption::WithCertificate,
-        Login::Proven { .. } => Encryption::Anonymous,
+        Login::Proven { .. } | Login::ChallengeOnly { .. } => Encryption::Anonymous,
     };
     let (first, second) = match conninfo.sslmode {
         SslMode::Disable => (Encryption::Off, None),
@@ -179,11 +181,11 @@ async fn log_in_with(
     endpoint: &Endpoint,
     options: &ConnectOptions,
     encryption: Encryption,
-) -> Result<(Wire, Option<Verifier>), Failure> {
+) -> Result<(Wire, Learned), Failure> {
     let (mut wire, certificate_hash) = socket::open(conninfo, host, endpoint, encryption).await?;
     let user = match &options.login {
         Login::Conninfo => &conninfo.user,
-        Login::Proven { role, .. } => role,
+        Login::Proven { role, .. } | Login::ChallengeOnly { role } => role,
     };
     let named = options.database.as_ref().or(conninfo.dbname.as_ref());
     let named = named.unwrap_or(user).as_str();
@@ -194,6 +196,7 @@ async fn log_in_with(
     };
     let secret = match &options.login {
         Login::Proven { keys, .. } => Secret::Keys(keys.clone()),
+        Login::ChallengeOnly { .. } => Secret::Withheld,
         Login::Conninfo => {
             let (conninfo, host, database) = (conninfo.clone(), host.clone(), database.to_owned());
             Secret::Password(blocking(move || conninfo.password_for(&host, &database)).await)
@@ -225,7 +228,7 @@ async fn log_in_with(
         certificate_hash,
     };
     match credentials.log_in(&mut wire).await {
-        Ok(verifier) => Ok((wire, verifier)),
+        Ok(learned) => Ok((wire, learned)),
         // pg_hba.conf may admit only the other kind of connection.
         Err(error) if error.code == SqlState::INVALID_AUTHORIZATION_SPECIFICATION => {
             Err(Failure::Rejected(error))

@@ -10,7 +10,7 @@ use super::conninfo::{ChannelBinding, Password};
 use super::wire::Wire;
 use crate::auth::ScramKeys;
 use crate::auth::request::{CLEARTEXT, MD5, OK, SASL, SASL_CONTINUE, SASL_FINAL};
-use crate::auth::scram::{self, Binding, Verifier};
+use crate::auth::scram::{self, Binding, Salt, Verifier};
 use crate::disk::blocking;
 
 #[derive(Clone)]
@@ -18,6 +18,17 @@ pub enum Secret {
     Password(Option<Password>),
     /// Good for SCRAM only. A server that does not check them is left.
     Keys(ScramKeys),
+    /// The login stops at the server's challenge, which the server does not count as a failure.
+    Withheld,
+}
+
+/// What a login showed of the password that the server holds.
+pub enum Learned {
+    Nothing,
+    Verifier(Verifier),
+    /// These two come only from [`Secret::Withheld`].
+    Salt(Salt),
+    Md5,
 }
 
 pub struct Credentials<'a> {
@@ -49,13 +60,16 @@ async fn expect(wire: &mut Wire, wanted: u32) -> PgResult<Bytes> {
 }
 
 impl Credentials<'_> {
-    /// Runs up to AuthenticationOk. After SCRAM, returns the verifier that the server holds.
-    pub async fn log_in(self, wire: &mut Wire) -> PgResult<Option<Verifier>> {
+    /// Runs up to AuthenticationOk, unless the secret is withheld.
+    pub async fn log_in(self, wire: &mut Wire) -> PgResult<Learned> {
         let (code, data) = request(wire).await?;
         if code == SASL {
-            let verifier = self.scram(wire, &data).await?;
-            expect(wire, OK).await?;
-            return Ok(Some(verifier));
+            return self.scram(wire, &data).await;
+        }
+        match (&self.secret, code) {
+            (Secret::Withheld, MD5) => return Ok(Learned::Md5),
+            (Secret::Withheld, _) => return Ok(Learned::Nothing),
+            _ => {}
         }
         self.check_unbound()?;
         if let Secret::Keys(_) = self.secret {
@@ -67,13 +81,13 @@ impl Credentials<'_> {
             .with_hint("Use scram-sha-256 for that role and the relay's address in pg_hba.conf."));
         }
         let answer = match (code, <[u8; 4]>::try_from(&data[..])) {
-            (OK, _) => return Ok(None),
+            (OK, _) => return Ok(Learned::Nothing),
             (CLEARTEXT, _) => self.password()?.0,
             (MD5, Ok(salt)) => md5_hash(self.user.as_bytes(), &self.password()?.0, salt).into(),
             _ => return Err(unsupported()),
         };
         wire.send(b'p', &[&answer[..], b"\0"].concat());
-        expect(wire, OK).await.map(|_| None)
+        expect(wire, OK).await.map(|_| Learned::Nothing)
     }
 
     fn password(&self) -> PgResult<Password> {
@@ -95,7 +109,7 @@ impl Credentials<'_> {
         Ok(())
     }
 
-    async fn scram(&self, wire: &mut Wire, offer: &[u8]) -> PgResult<Verifier> {
+    async fn scram(&self, wire: &mut Wire, offer: &[u8]) -> PgResult<Learned> {
         let offered = |name: &str| offer.split(|&b| b == 0).any(|m| m == name.as_bytes());
         let binding = match self.certificate_hash.clone() {
             _ if self.channel_binding == ChannelBinding::Disable => Binding::Unused,
@@ -116,6 +130,7 @@ impl Credentials<'_> {
         });
         let challenge = client.challenge(&expect(wire, SASL_CONTINUE).await?)?;
         let keys = match &self.secret {
+            Secret::Withheld => return Ok(Learned::Salt(challenge.salt)),
             Secret::Keys(keys) => keys.clone(),
             Secret::Password(_) => {
                 let (salt, password) = (challenge.salt.clone(), self.password()?);
@@ -128,7 +143,11 @@ impl Credentials<'_> {
                 "the server could not prove that it knows the password",
             ));
         }
-        Ok(Verifier::from_keys(&keys, challenge.salt))
+        expect(wire, OK).await?;
+        Ok(Learned::Verifier(Verifier::from_keys(
+            &keys,
+            challenge.salt,
+        )))
     }
 }
 

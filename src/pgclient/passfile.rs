@@ -5,6 +5,12 @@ use std::os::unix::fs::PermissionsExt;
 use super::conninfo::{Conninfo, Host, Password};
 
 impl Conninfo {
+    /// The password with which a relay follows its upstream. Can wait on the disk.
+    pub fn own_password(&self) -> Option<Password> {
+        let mut hosts = self.hosts.iter();
+        hosts.find_map(|host| self.password_for(host, "replication"))
+    }
+
     /// The password for `database`, which is `replication` for a physical connection. The file is
     /// read each time, so a changed password needs no restart.
     pub fn password_for(&self, host: &Host, database: &str) -> Option<Password> {

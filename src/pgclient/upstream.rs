@@ -106,6 +106,7 @@ struct Shared {
     conninfo: Conninfo,
     has_receiver: bool,
     link: watch::Sender<Link>,
+    state: watch::Sender<LinkState>,
     parameters: RwLock<BTreeMap<String, String>>,
 }
 
@@ -124,6 +125,7 @@ impl Upstream {
             conninfo,
             has_receiver,
             link: watch::Sender::default(),
+            state: watch::Sender::default(),
             parameters: RwLock::default(),
         }))
     }
@@ -143,14 +145,12 @@ impl Upstream {
         self.conninfo().target.unwrap_or(default)
     }
 
-    /// The account that a relay without a users file accepts. Can wait on the disk.
+    /// The account that a relay without a users file accepts.
     pub fn access_mode(&self) -> Mode {
-        let conninfo = self.conninfo();
-        let mut hosts = conninfo.hosts.iter();
-        let password = hosts.find_map(|host| conninfo.password_for(host, "replication"));
+        let conninfo = self.conninfo().clone();
         Mode::Relay {
             role: conninfo.user.clone(),
-            password: password.map(|password| password.0),
+            password: Box::new(move || conninfo.own_password().map(|password| password.0)),
         }
     }
 
@@ -163,8 +163,19 @@ impl Upstream {
         self.0.link.subscribe()
     }
 
+    /// Changes only with the link's state.
+    pub fn states(&self) -> watch::Receiver<LinkState> {
+        self.0.state.subscribe()
+    }
+
     pub fn update(&self, change: impl FnOnce(&mut Link)) {
-        self.0.link.send_modify(change);
+        self.0.link.send_modify(|link| {
+            let before = link.state;
+            change(link);
+            if link.state != before {
+                self.0.state.send_replace(link.state);
+            }
+        });
     }
 
     /// What the upstream last reported on the relay's physical connection, such as

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::timeout;
-use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 use walrelay_proto::replication::{Command, CreateSlot, SlotRequest, SnapshotAction};
 use walrelay_proto::wire::Frame;
 use walrelay_proto::wire::reply::{self, TransactionStatus};
 use walrelay_proto::{PgError, PgResult, SqlState};
 
+use super::listener::Connections;
 use super::login::{Login, log_in};
 use crate::backend::{Backend, ConnectionKind};
 use crate::net::{self, Connection};
@@ -23,17 +23,23 @@ use crate::stats::{SenderKind, SenderStats};
 /// How long a client gets to take its last message.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// `writers` gets a token for as long as an ordinary connection is logged in.
-pub(super) async fn run(node: Arc<Node>, mut client: Connection, writers: TaskTracker) {
+pub(super) async fn run(connections: Connections, mut client: Connection) {
+    let Connections {
+        node,
+        roles,
+        logged_in,
+        writers,
+        ..
+    } = connections;
     let limit = node.settings.get().authentication_timeout;
     // Boxed, so that the task does not keep room for a login for all its life.
-    let login = tokio::select! {
-        biased;
-        login = timeout(limit, Box::pin(log_in(&node, &mut client))) => login.unwrap_or_else(|_| {
-            Err(PgError::fatal(SqlState::QUERY_CANCELED, "canceling authentication due to timeout"))
-        }),
-        () = node.reached(Phase::Draining), if *node.phase.borrow() < Phase::Draining => Ok(None),
-    };
+    let login = Box::pin(log_in(&node, roles.as_ref(), &mut client));
+    let login = timeout(limit, login).await.unwrap_or_else(|_| {
+        let message = "canceling authentication due to timeout";
+        Err(PgError::fatal(SqlState::QUERY_CANCELED, message))
+    });
+    // Kept until the client has its last message.
+    let _logged_in = matches!(login, Ok(Some(_))).then(|| logged_in.token());
     let result = match login {
         Ok(Some(login)) => {
             let (pid, who) = (login.backend.pid, &login.backend.client);

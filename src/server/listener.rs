@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::task::TaskTracker;
 
 use super::connection;
+use super::roles::Roles;
 use crate::backend::ConnectionKind;
 use crate::net::Connection;
 use crate::node::Node;
@@ -49,21 +50,32 @@ fn configure(stream: &TcpStream) -> io::Result<()> {
 
 #[derive(Clone)]
 pub(super) struct Connections {
-    node: Arc<Node>,
+    pub node: Arc<Node>,
+    /// Only a relay has them.
+    pub roles: Option<Arc<Roles>>,
     all: TaskTracker,
-    /// Has a token for each ordinary connection that is logged in.
-    writers: TaskTracker,
+    /// Has a token for each connection that is logged in.
+    pub logged_in: TaskTracker,
+    /// Has a token for each of those that is an ordinary connection.
+    pub writers: TaskTracker,
 }
 
 impl Connections {
-    pub fn accept(listener: TcpListener, node: Arc<Node>) -> Connections {
+    pub fn accept(
+        listener: TcpListener,
+        node: Arc<Node>,
+        roles: Option<Arc<Roles>>,
+    ) -> Connections {
         let connections = Connections {
             node,
+            roles,
             all: TaskTracker::new(),
+            logged_in: TaskTracker::new(),
             writers: TaskTracker::new(),
         };
         // A closed tracker still takes tasks. Closing only lets a wait end when there are none.
         connections.all.close();
+        connections.logged_in.close();
         connections.writers.close();
         tokio::spawn(connections.clone().run(listener));
         connections
@@ -95,11 +107,7 @@ impl Connections {
             return stats.refused.increment();
         }
         let client = Connection::new(stream, peer);
-        self.all.spawn(connection::run(
-            self.node.clone(),
-            client,
-            self.writers.clone(),
-        ));
+        self.all.spawn(connection::run(self.clone(), client));
     }
 
     /// Ends the ordinary connections, and waits for them until `deadline`.
@@ -112,9 +120,9 @@ impl Connections {
         let _ = timeout_at(deadline, self.writers.wait()).await;
     }
 
-    /// Waits until there are no connections.
+    /// Waits until nobody is logged in. One who is still logging in holds up no shutdown.
     pub async fn ended(&self) {
-        self.all.wait().await;
+        self.logged_in.wait().await;
     }
 
     /// Ends every connection, and waits for them until `deadline`.
@@ -124,6 +132,6 @@ impl Connections {
             .list()
             .iter()
             .for_each(|backend| backend.terminate());
-        let _ = timeout_at(deadline, self.ended()).await;
+        let _ = timeout_at(deadline, self.all.wait()).await;
     }
 }

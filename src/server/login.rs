@@ -6,6 +6,7 @@ use bytes::BufMut;
 use walrelay_proto::wire::{ProtocolVersion, Startup, reply};
 use walrelay_proto::{MAX_NAME_BYTES, PgError, PgResult, Severity, SqlState};
 
+use super::roles::Roles;
 use crate::auth::Identity;
 use crate::backend::{Client, ConnectionKind, Limits, Pid, Registered};
 use crate::catalog::ADMIN_DATABASE;
@@ -26,9 +27,13 @@ pub(super) struct Login {
 type Parameters = Vec<(String, String)>;
 
 /// `None` for a cancel request, which has been acted on. Every error is fatal.
-pub(super) async fn log_in(node: &Arc<Node>, client: &mut Connection) -> PgResult<Option<Login>> {
+pub(super) async fn log_in(
+    node: &Arc<Node>,
+    roles: Option<&Arc<Roles>>,
+    client: &mut Connection,
+) -> PgResult<Option<Login>> {
     let login = match read_startup(node, client).await? {
-        Some((version, parameters)) => admit(node, client, version, parameters).await,
+        Some((version, parameters)) => admit(node, roles, client, version, parameters).await,
         None => return Ok(None),
     };
     login
@@ -77,6 +82,7 @@ async fn read_startup(
 
 async fn admit(
     node: &Arc<Node>,
+    roles: Option<&Arc<Roles>>,
     client: &mut Connection,
     asked: ProtocolVersion,
     mut parameters: Parameters,
@@ -96,6 +102,11 @@ async fn admit(
                 who.database_oid = Some(databases.oid(database)?);
             }
         }
+    }
+    if let Some(roles) = roles {
+        let database = who.database.as_deref();
+        let database = database.filter(|&name| name != ADMIN_DATABASE);
+        roles.admit(&identity, database).await?;
     }
     let facts = server_facts(node, &who, &identity);
     let settings = SessionSettings::new(node.settings.clone(), facts, &parameters)?;

@@ -3,6 +3,7 @@
 mod algorithms;
 mod certificates;
 mod logins;
+mod roles;
 mod tls;
 mod upstream;
 mod user_command;

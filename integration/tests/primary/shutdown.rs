@@ -40,9 +40,8 @@ fn a_signal_delivers_even_unflushed_commits_and_ends_streams_as_postgresql_does(
             "terminating connection due to administrator command",
         );
         assert_eq!(farewell.severity, "FATAL");
-        // One that is logging in just as the last flush ends is closed without a word.
-        let refusal = || Some(Conn::open(&server, &[]).unwrap_err()).filter(|e| e.code != "08006");
-        wait_for("a refusal", refusal).is("57P03", "the database system is shutting down");
+        let refusal = Conn::open(&server, &[]).unwrap_err();
+        refusal.is("57P03", "the database system is shutting down");
         for mut conn in streams {
             let (data, ending) = follow_to_the_end(&mut conn);
             assert!(contains(&data, "last words"));
