@@ -2,7 +2,7 @@
 //!
 //! A relay decodes a table's rows with the definition that the table had where they were logged.
 //! For each database with a logical slot, [`bootstrap`] reads the catalogs once over SQL, and a
-//! [`Catalog`] then follows them in the WAL alone. It never asks the upstream about the past, and
+//! [`Catalog`] then follows them in the WAL alone. It never asks SQL about the past, and
 //! what it cannot follow is an error, never a guess. `docs/decoding.md` explains the method.
 
 mod bootstrap;

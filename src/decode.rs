@@ -38,6 +38,7 @@ pub use seeded::Seeded;
 pub use state::{Coverage, DIRECTORY, STATE_FILE};
 
 use crate::disk::Dir;
+use crate::pgclient::Upstream;
 use crate::settings::SharedSettings;
 use crate::stats::Stats;
 use crate::wal::{Hurry, Log};
@@ -102,10 +103,14 @@ impl Decoder {
         settings: SharedSettings,
         stats: Stats,
         limit: Option<Lsn>,
+        upstream: Option<Upstream>,
     ) -> PgResult<Decoder> {
         let open = {
             let (dir, log) = (dir.clone(), log.clone());
-            move || Engine::open(&dir, log.clone(), settings.clone(), stats.clone())
+            move || {
+                Engine::open(&dir, log.clone(), settings.clone(), stats.clone())
+                    .map(|engine| engine.with_upstream(upstream.as_ref()))
+            }
         };
         let engine = open()?;
         let published = Arc::<Published>::default();

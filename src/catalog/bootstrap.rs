@@ -49,6 +49,7 @@ pub struct Seed {
     /// Keeps the WAL from `redo` on.
     pub pin: Pin,
     pub(super) base: Base,
+    pub(super) upstream: Upstream,
 }
 
 /// Waits as long as the upstream's oldest writing transaction lasts. Drop it to cancel.
@@ -151,6 +152,7 @@ async fn attempt(
         lsn,
         pin,
         base,
+        upstream: upstream.clone(),
     })))
 }
 

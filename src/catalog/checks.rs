@@ -38,7 +38,8 @@ pub fn images_at_risk() -> PgError {
 pub fn missed_image(table: Table, at: Lsn) -> PgError {
     let name = table.name();
     full_page_writes().with_detail(format!(
-        "The change to catalog \"{name}\" at {at} came without an image of its page."
+        "The change to catalog \"{name}\" at {at} came without an image of its page, and no \
+         WAL that remains has one. A promoted standby can leave one out even with the setting on."
     ))
 }
 

@@ -24,6 +24,7 @@ use super::rows::{Class, Database, Origin, Table, TupleLayout};
 use super::store::{Facts, Restored, Store};
 use super::{Seed, checks};
 use crate::disk::{Dir, DiskResult};
+use crate::pgclient::Upstream;
 use crate::wal::Log;
 
 /// One database's catalogs, as of the last record observed.
@@ -31,6 +32,7 @@ pub struct Catalog {
     log: Log,
     /// The log's timeline when this was made. A fork needs a new load.
     timeline: TimelineId,
+    upstream: Option<Upstream>,
     version: PgVersion,
     facts: Facts,
     layouts: Vec<TupleLayout>,
@@ -61,7 +63,9 @@ impl Catalog {
     /// Starts a history in `dir`, replacing any that is there.
     pub fn create(dir: Dir, log: &Log, seed: &Seed) -> PgResult<Catalog> {
         let store = Store::create(dir, &seed.base)?;
-        Catalog::new(log, store, seed.base.clone().into())
+        let mut catalog = Catalog::new(log, store, seed.base.clone().into())?;
+        catalog.set_upstream(seed.upstream.clone());
+        Ok(catalog)
     }
 
     /// The catalogs as of `at`, after a restart or a fork. Later history is discarded.
@@ -86,6 +90,7 @@ impl Catalog {
         let mut catalog = Catalog {
             log: log.clone(),
             timeline: log.history().timeline(),
+            upstream: None,
             version: log.layout().version,
             layouts: Table::ALL.iter().map(layout).collect(),
             applied_until: restored.until.max(restored.history.redo()),

@@ -309,7 +309,15 @@ async fn a_wait_for_the_decoder_ends_where_it_can_get_no_further() {
     let (log, settings) = (world.primary.log().clone(), world.settings.clone());
     log.flush_now().unwrap();
     let (first, last) = (ends[0], log.end());
-    let decoder = Decoder::start(&world.dir, log, settings, Stats::default(), Some(first)).unwrap();
+    let decoder = Decoder::start(
+        &world.dir,
+        log,
+        settings,
+        Stats::default(),
+        Some(first),
+        None,
+    )
+    .unwrap();
     decoder.catch_up(last).await.unwrap();
     assert_eq!(decoder.position(), first);
     for limit in ends {

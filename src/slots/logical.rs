@@ -82,8 +82,19 @@ impl Logical {
             ..
         } = &*slots.0;
         let limit = slots.limit_at_start()?;
+        let upstream = match &source {
+            Source::Primary { .. } => None,
+            Source::Relay(upstream) => Some(upstream.clone()),
+        };
         let logical = Logical(Arc::new(Shared {
-            decoder: Decoder::start(dir, log.clone(), settings.clone(), stats.clone(), limit)?,
+            decoder: Decoder::start(
+                dir,
+                log.clone(),
+                settings.clone(),
+                stats.clone(),
+                limit,
+                upstream,
+            )?,
             defaults: match &source {
                 Source::Primary { .. } => None,
                 Source::Relay(upstream) => Some(Defaults::new(dir.clone(), upstream.clone())),

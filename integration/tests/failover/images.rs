@@ -67,17 +67,25 @@ fn pages_outlast_their_wal_and_restarts_of_the_relay() {
 }
 
 #[test]
-fn a_page_from_before_the_first_slot_is_found_in_older_wal() {
-    for pg in [Pg::V15, Pg::V18] {
+fn a_page_from_before_the_first_slot_is_found_in_the_relays_wal_or_the_upstreams() {
+    for (pg, relay_has_it) in [(Pg::V16, true), (Pg::V15, false), (Pg::V18, false)] {
         let mut pair = Pair::start(pg);
         let checkpointer = Paused::new(&pair.new, "checkpointer");
-        let mut relay = pair.relay("relay");
+        let early = relay_has_it.then(|| pair.relay("relay"));
         change_catalogs(&pair.old);
-        for _ in 0..3 {
+        let segment = pair
+            .old
+            .value("SELECT pg_walfile_name(pg_current_wal_lsn())");
+        for _ in 0..5 {
             pair.old.exec("SELECT pg_switch_wal()");
             pair.old.exec("CHECKPOINT");
         }
+        let mut relay = early.unwrap_or_else(|| pair.relay("relay"));
         create_slot(&relay, "s");
+        assert_eq!(
+            relay.data_dir().join("wal").join(segment).exists(),
+            relay_has_it
+        );
         pair.isolate_standby();
         pair.fail_over(&relay);
 

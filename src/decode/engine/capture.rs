@@ -11,8 +11,19 @@ use crate::changelog::Writer;
 use crate::decode::database::Database;
 use crate::decode::seeded::Seeded;
 use crate::decode::state::{self, Coverage};
+use crate::pgclient::Upstream;
 
 impl Engine {
+    /// Tells the catalogs that were loaded where to get WAL that the relay lacks.
+    pub fn with_upstream(mut self, upstream: Option<&Upstream>) -> Engine {
+        for database in self.reassembly.databases.values_mut() {
+            if let (Some(catalog), Some(upstream)) = (&mut database.catalog, upstream) {
+                catalog.set_upstream(upstream.clone());
+            }
+        }
+        self
+    }
+
     /// Starts decoding a primary's database. Slots can start in it after [`Engine::complete`].
     pub fn capture(&mut self, database: Oid) -> PgResult<()> {
         self.finish_replay()?;
