@@ -123,6 +123,28 @@ fn initial_snapshot(both: &mut Both, primary: &Postgres, writer: Pgbench) -> [us
     end
 }
 
+/// None of this changes the Relation message, and Debezium reads the catalogs only when one comes.
+fn schema_changes(both: &mut Both, primary: &Endpoint) {
+    let mut alter_and_insert = |change: &str, row: &str| {
+        primary.exec(&format!("ALTER TABLE altered {change}"));
+        primary.exec(&format!("INSERT INTO altered VALUES ({row})"));
+        // Debezium reads the catalogs as they are then, so the next change has to wait.
+        both.catch_up(primary);
+        let mut changes = both.connectors[1].changes.iter();
+        changes.rfind(|c| c.table == "altered").unwrap().clone()
+    };
+    alter_and_insert("ALTER n SET NOT NULL", "1, 1, 'a'");
+    let nullable = alter_and_insert("ALTER note DROP NOT NULL", "2, 2, NULL");
+    assert_eq!(*nullable.after(), json!({"id": 2, "n": 2, "note": null}));
+    let defaulted = alter_and_insert("ALTER n SET DEFAULT 7", "3, DEFAULT, 'c'");
+    let column = &defaulted.value["schema"]["fields"][1]["fields"][1];
+    assert_eq!(column["default"], 7, "{column}");
+    let key = "DROP CONSTRAINT altered_pkey, ADD PRIMARY KEY (id, n)";
+    let rekeyed = alter_and_insert(key, "3, 8, 'd'");
+    assert_eq!(rekeyed.key["payload"], json!({"id": 3, "n": 8}));
+    primary.exec("DELETE FROM altered WHERE id = 3");
+}
+
 /// What comes after the signal is enough to rebuild the table.
 fn incremental_snapshot(both: &mut Both, primary: &Postgres) {
     let writer = write_to(primary);
@@ -215,6 +237,7 @@ fn debezium_emits_the_same_events_from_a_relay_as_from_postgresql() {
         marks: 0,
     };
     let start = initial_snapshot(&mut both, &old, writer);
+    schema_changes(&mut both, &old);
     incremental_snapshot(&mut both, &old);
     heartbeats(&mut both, &old, &relay);
 
