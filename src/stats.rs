@@ -99,6 +99,11 @@ pub struct UpstreamStats {
     /// Clients whose command waits for the upstream to return, and waits that ran out of time.
     pub waiting_clients: Gauge,
     pub wait_timeouts: Counter,
+    /// Logins that were refused for the role's state upstream, that were judged without the
+    /// upstream's answer, and that `upstream_required_for_login` refused.
+    pub barred_logins: Counter,
+    pub unchecked_logins: Counter,
+    pub deferred_logins: Counter,
 }
 
 #[derive(Default)]

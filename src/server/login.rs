@@ -12,7 +12,7 @@ use crate::backend::{Client, ConnectionKind, Limits, Pid, Registered};
 use crate::catalog::ADMIN_DATABASE;
 use crate::net::{self, Connection};
 use crate::node::{Node, Phase, Source};
-use crate::pgclient::Upstream;
+use crate::pgclient::{LinkState, Upstream};
 use crate::settings::{ServerFacts, SessionSettings, parse_bool};
 
 /// Beyond `max_connections`, so that an operator can still get in to lift a jam.
@@ -90,6 +90,13 @@ async fn admit(
     let version = negotiate(client, asked, &mut parameters);
     let mut who = identify(client, &parameters)?;
     refuse_if_closing(node)?;
+    if who
+        .database
+        .as_ref()
+        .is_some_and(|name| name != ADMIN_DATABASE)
+    {
+        refuse_if_upstream_is_required(node)?;
+    }
 
     let identity = node.access.authenticate(client, &who.user).await?;
     match (&who.database, &node.source) {
@@ -182,6 +189,26 @@ fn refuse_if_closing(node: &Node) -> PgResult<()> {
             "the database system is shutting down",
         )),
     }
+}
+
+/// A relay that has left its upstream for lack of room lets consumers in, since they make room.
+fn refuse_if_upstream_is_required(node: &Node) -> PgResult<()> {
+    let is_away = |upstream: &Upstream| {
+        matches!(
+            upstream.link().state,
+            LinkState::Connecting | LinkState::Refused
+        )
+    };
+    if !(node.settings.get().upstream_required_for_login && node.upstream().is_some_and(is_away)) {
+        return Ok(());
+    }
+    node.stats.upstream.deferred_logins.increment();
+    let message = "the database system is not accepting connections";
+    Err(PgError::new(SqlState::CANNOT_CONNECT_NOW, message)
+        .with_detail(
+            "The relay is not following its upstream, and upstream_required_for_login is on.",
+        )
+        .with_hint("Try again later. The database \"walrelay\" stays open."))
 }
 
 fn identify(client: &Connection, parameters: &Parameters) -> PgResult<Client> {

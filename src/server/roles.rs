@@ -72,11 +72,18 @@ impl Roles {
         let inquiry = self
             .clone()
             .inquire_for_login(account.clone(), keys, database);
-        let _ = timeout(LOGIN_PATIENCE, tokio::spawn(inquiry)).await;
+        let counts = &self.node.stats.upstream;
+        if !matches!(
+            timeout(LOGIN_PATIENCE, tokio::spawn(inquiry)).await,
+            Ok(Ok(true))
+        ) {
+            counts.unchecked_logins.increment();
+        }
         let now = jiff::Timestamp::now().as_second();
         match self.standing(&account).refusal(&account.name, now) {
             None => Ok(()),
             Some((error, cause)) => {
+                counts.barred_logins.increment();
                 tracing::warn!(user = ?account.name, "login refused: {cause}");
                 Err(error)
             }

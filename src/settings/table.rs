@@ -112,6 +112,8 @@ settings! {
     wal_retrieve_retry_interval: Duration = "5s", Reload, Time(MS, 1, MAX);
     /// How long a command that needs the upstream waits while that is away. 0 fails at once.
     upstream_wait_timeout: Duration = "1min", Reload, Time(MS, 0, MAX);
+    /// Refuse logins to the upstream's databases while the upstream is away.
+    upstream_required_for_login: bool = "off", Reload, Boolean;
     /// Pass the oldest xmin of a relay's standbys on to its upstream.
     hot_standby_feedback: bool = "on", Reload, Boolean;
 

@@ -73,6 +73,8 @@ fn a_rotated_password_replaces_the_old_one() {
     store_password(&passfile, "new");
     assert_eq!([entry(&old), entry(&new)], ["28P01", "ok"]);
     assert_eq!(new.value("SELECT count(*) > 0 FROM pg_class"), "t");
+    let barred = relay.metrics().sum("walrelay_upstream_barred_logins_total");
+    assert_eq!(barred, 4.0);
 }
 
 #[test]
@@ -161,6 +163,10 @@ fn what_the_upstream_said_last_holds_through_an_outage_and_a_restart() {
     relay.start();
     assert_eq!([entry(&own), entry(&ann)], ["ok", "28000"]);
     assert_eq!(own.value("SELECT count(*) FROM pg_replication_slots"), "0");
+    let unchecked = relay
+        .metrics()
+        .sum("walrelay_upstream_unchecked_logins_total");
+    assert_eq!(unchecked, 9.0);
 
     // No client tries this bar before the outage. The relay meets it when it reconnects.
     server.start();
@@ -184,6 +190,35 @@ fn a_silent_upstream_only_delays_a_login() {
     network.freeze();
     let slots = "SELECT count(*) FROM pg_replication_slots";
     assert_eq!(as_user(&relay, "relay").value(slots), "0");
+}
+
+#[test]
+fn logins_to_databases_can_be_refused_while_the_upstream_is_away() {
+    let mut server = Pg::V15.start();
+    let relay = Walrelay::relay(&server).start();
+    let console = relay.db("walrelay");
+    let state = "SELECT status FROM pg_stat_wal_receiver";
+    server.stop();
+    console.wait_value(state, "connecting");
+    let mut earlier = relay.connect();
+    console.exec("ALTER SYSTEM SET upstream_required_for_login = on");
+    console.exec("SELECT pg_reload_conf()");
+    wait_eq("on", || console.value("SHOW upstream_required_for_login"));
+
+    for replication in ["false", "database"] {
+        let refusal = Conn::open(&relay, &[("replication", replication)]).unwrap_err();
+        refusal.is("57P03", "not accepting connections");
+    }
+    assert_eq!(earlier.value(state), "connecting");
+    relay.flush_lsn();
+    let deferred = relay
+        .metrics()
+        .sum("walrelay_upstream_deferred_logins_total");
+    assert_eq!(deferred, 2.0);
+
+    server.start();
+    console.wait_value(state, "streaming");
+    assert_eq!(relay.value("SELECT count(*) > 0 FROM pg_class"), "t");
 }
 
 #[test]
