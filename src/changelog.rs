@@ -61,6 +61,9 @@ struct State {
     /// The end of the last segment, as whole entries by offset. It includes all that is not in
     /// the file yet.
     tail: VecDeque<(u64, Bytes)>,
+    /// The end of the segment that was removed last. A reader that had caught up when that one was
+    /// closed can still stand there.
+    removed_end: Option<Place>,
     /// The writer has gone, and the files may now belong to another.
     closed: bool,
 }

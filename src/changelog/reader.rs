@@ -239,6 +239,11 @@ impl Reader {
             return Ok(true);
         }
         let state = self.log.0.state.lock();
+        if state.removed_end == Some(*place)
+            && let Some(&first) = state.segments.keys().next()
+        {
+            (place.segment, place.offset) = (first, FILE_HEADER_LEN);
+        }
         loop {
             let segment = state.segment(place.segment)?;
             if place.offset < segment.end() {

@@ -14,7 +14,7 @@ use super::definition::DefinitionId;
 use super::entry::{Entry, Extent};
 use super::frame::{self, FILE_HEADER_LEN};
 use super::segment::{self, FileName, Segment};
-use super::{Body, ChangeLog, Shared, State};
+use super::{Body, ChangeLog, Place, Shared, State};
 use crate::disk::{Dir, DiskError, DiskResult, Open, OpenFile};
 
 /// Space is given back a segment at a time.
@@ -348,6 +348,10 @@ impl Writer {
         let keep = first.map_or(Lsn::INVALID, |(start, _)| *start);
         let kept = state.segments.split_off(&keep);
         let old = std::mem::replace(&mut state.segments, kept);
+        if let Some((&segment, last)) = old.last_key_value() {
+            let offset = last.end();
+            state.removed_end = Some(Place { segment, offset });
+        }
         drop(state);
         if old.is_empty() {
             return Ok(());

@@ -266,6 +266,18 @@ fn what_precedes_a_record_that_does_not_fit_is_delivered() {
 }
 
 #[test]
+fn confirmed_changes_in_the_open_segment_are_removed_when_room_is_short() {
+    let server = Cramped::start(Walrelay::primary(), 80);
+    server.exec(CREATE);
+    write(&server, 25);
+    get_messages(&server, 25);
+    let stored = || server.metrics().sum("walrelay_changelog_retained_bytes");
+    assert!(stored() > 5e6);
+    server.fill(0);
+    wait_eq(0.0, stored);
+}
+
+#[test]
 fn a_transaction_that_does_not_fit_says_so_and_goes_on_with_more_room() {
     let (server, mut relay) = decoding(64);
     relay.fill(20 << 20);

@@ -40,7 +40,10 @@ impl Engine {
         if !self.find_room()? && !self.dir.space()?.admits_checkpoint() {
             return Ok(());
         }
-        let changed = self.unsaved_bytes() > 0;
+        let mut changed = self.unsaved_bytes() > 0;
+        for database in self.reassembly.databases.values_mut() {
+            changed |= database.writer.close_segment()?;
+        }
         if changed { self.checkpoint() } else { Ok(()) }
     }
 }
