@@ -33,7 +33,10 @@ use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
 
 pub use database::Captured;
 pub use engine::{Engine, Step};
-pub use inventory::{decoded, ensure_log_directory, ensure_stored, has_change_logs, holes, verify};
+pub use inventory::{
+    decoded, ensure_log_directory, ensure_stored, give_up_catalog, has_change_logs, holes,
+    lost_catalog_files, verify,
+};
 pub use seeded::Seeded;
 pub use state::{Coverage, DIRECTORY, STATE_FILE};
 

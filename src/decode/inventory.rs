@@ -2,13 +2,15 @@
 //!
 //! Each function takes the data directory, and blocks.
 
+use std::path::PathBuf;
+
 use walrelay_proto::{Lsn, Oid, PgResult};
 
 use super::state::{self, Coverage, DIRECTORY, State, catalog_name, log_name};
 use super::stored::STATE;
 use crate::catalog::Catalog;
 use crate::changelog::{self, Bounds, Hole, Mark};
-use crate::disk::{Dir, DiskResult};
+use crate::disk::{Dir, DiskError, DiskResult};
 use crate::wal::{Log, Mode};
 
 /// Makes the state file exist durably.
@@ -49,11 +51,45 @@ pub fn holes(data: &Dir, needed: impl Fn(Oid) -> Option<Lsn>) -> DiskResult<Vec<
     Ok(holes)
 }
 
+/// For each database whose catalog history has lost files, the first of them.
+pub fn lost_catalog_files(data: &Dir) -> DiskResult<Vec<(Oid, PathBuf)>> {
+    let (dir, is_relay) = (data.sub(DIRECTORY), is_relay(data)?);
+    let mut lost = Vec::new();
+    for (coverage, _) in State::load(&dir)?.databases {
+        if is_relay && !coverage.is_lost() {
+            let path = lost_catalog_file(dir.sub(&catalog_name(coverage.database)))?;
+            lost.extend(path.map(|path| (coverage.database, path)));
+        }
+    }
+    Ok(lost)
+}
+
+fn lost_catalog_file(history: Dir) -> DiskResult<Option<PathBuf>> {
+    match Catalog::check_files(history) {
+        Err(DiskError::Missing { path, .. }) => Ok(Some(path)),
+        checked => checked.map(|()| None),
+    }
+}
+
+/// Puts an empty file in the place of each that a catalog history has lost. The decoder finds it
+/// damaged, which stops only that database's slots.
+pub fn give_up_catalog(data: &Dir, database: Oid) -> DiskResult<()> {
+    let history = data.sub(DIRECTORY).ensure_sub(&catalog_name(database))?;
+    while let Some(path) = lost_catalog_file(history.clone())? {
+        history.replace(&path.file_name().unwrap_or_default().to_string_lossy(), &[])?;
+    }
+    Ok(())
+}
+
+fn is_relay(data: &Dir) -> DiskResult<bool> {
+    Ok(matches!(Log::identify(data)?, Some((Mode::Relay, _))))
+}
+
 /// Reads all the files, and changes nothing. For each database it gives the number of entries in
 /// its change log, or what is wrong with that or with its catalog history.
 pub fn verify(data: &Dir) -> PgResult<Vec<(Oid, PgResult<u64>)>> {
     let dir = data.sub(DIRECTORY);
-    let has_catalogs = matches!(Log::identify(data)?, Some((Mode::Relay, _)));
+    let has_catalogs = is_relay(data)?;
     let check = |(coverage, mark): (Coverage, Mark)| {
         let database = coverage.database;
         let mut checked = changelog::verify(&dir.sub(&log_name(database)), mark);

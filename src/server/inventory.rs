@@ -107,6 +107,7 @@ pub struct Loss {
 enum Lost {
     State(&'static StateFile),
     Changes(Oid),
+    Catalog(Oid),
     /// The WAL segment that starts here.
     Segment(Lsn),
 }
@@ -163,6 +164,14 @@ fn losses(dir: &Dir) -> DiskResult<Vec<Loss>> {
             },
             slots: stopped,
             what: Lost::Changes(database),
+        });
+    }
+    for (database, path) in decode::lost_catalog_files(dir)? {
+        losses.push(Loss {
+            path,
+            cost: format!("the slots of database {database} stop after what has been decoded"),
+            slots: Vec::new(),
+            what: Lost::Catalog(database),
         });
     }
     Ok(losses)
@@ -233,6 +242,7 @@ pub fn accept_losses(dir: &Dir) -> PgResult<Vec<Loss>> {
             Lost::State(file) if file.modes.is_empty() => wal::give_up_file(dir, file.name)?,
             Lost::State(file) => (file.ensure)(dir, &slots)?,
             Lost::Changes(database) => decode::ensure_log_directory(dir, database)?,
+            Lost::Catalog(database) => decode::give_up_catalog(dir, database)?,
             Lost::Segment(start) => wal::give_up_segment(dir, start)?,
         }
     }
