@@ -123,7 +123,7 @@ impl Catalog {
                     if let Streamed::Data { data, .. } = Streamed::parse(&frame.body)? {
                         let wanted = range.end.since(at).min(data.len() as u64);
                         self.feed(reading, &data[..wanted as usize])?;
-                        at = at + wanted;
+                        at += wanted;
                     }
                 }
                 _ => return Err(unexpected(&frame)),
