@@ -11,6 +11,7 @@ use crate::auth::Identity;
 use crate::backend::{Client, ConnectionKind, Limits, Pid, Registered};
 use crate::catalog::ADMIN_DATABASE;
 use crate::net::{self, Connection};
+use crate::node::outage::Failure;
 use crate::node::{Node, Phase, Source};
 use crate::pgclient::{LinkState, Upstream};
 use crate::settings::{ServerFacts, SessionSettings, parse_bool};
@@ -104,6 +105,7 @@ async fn admit(
         (Some(database), source) => {
             if database != ADMIN_DATABASE {
                 identity.require_database(database)?;
+                refuse_if_upstream_would(node, database).await?;
             }
             if let Source::Primary { databases, .. } = source {
                 who.database_oid = Some(databases.oid(database)?);
@@ -202,13 +204,29 @@ fn refuse_if_upstream_is_required(node: &Node) -> PgResult<()> {
     if !(node.settings.get().upstream_required_for_login && node.upstream().is_some_and(is_away)) {
         return Ok(());
     }
+    Err(defer_login(node, "The relay is not following its upstream"))
+}
+
+/// An upstream that shuts down refuses logins long before it ends the relay's stream, and that is
+/// just when its clients reconnect. Asking costs it a connection, so only a known client may.
+async fn refuse_if_upstream_would(node: &Node, database: &str) -> PgResult<()> {
+    if node.settings.get().upstream_required_for_login
+        && let Some(upstream) = node.upstream()
+        && upstream.link().state.is_connected()
+        && let Err(error) = upstream.connect(database, ConnectionKind::Sql).await
+        && let Failure::Away(_) = Failure::of(error, upstream)
+    {
+        return Err(defer_login(node, "The upstream takes no logins now"));
+    }
+    Ok(())
+}
+
+fn defer_login(node: &Node, cause: &str) -> PgError {
     node.stats.upstream.deferred_logins.increment();
     let message = "the database system is not accepting connections";
-    Err(PgError::new(SqlState::CANNOT_CONNECT_NOW, message)
-        .with_detail(
-            "The relay is not following its upstream, and upstream_required_for_login is on.",
-        )
-        .with_hint("Try again later. The database \"walrelay\" stays open."))
+    PgError::new(SqlState::CANNOT_CONNECT_NOW, message)
+        .with_detail(format!("{cause}, and upstream_required_for_login is on."))
+        .with_hint("Try again later. The database \"walrelay\" stays open.")
 }
 
 fn identify(client: &Connection, parameters: &Parameters) -> PgResult<Client> {

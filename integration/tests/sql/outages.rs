@@ -229,3 +229,20 @@ fn a_refusal_that_time_does_not_cure_comes_at_once() {
         }
     }
 }
+
+#[test]
+fn a_required_upstream_keeps_clients_out_from_the_start_of_its_shutdown() {
+    let mut postgres = Pg::V15.start();
+    let relay = patient(Walrelay::relay(&postgres).set("upstream_required_for_login", "on"));
+    let console = relay.db("walrelay");
+    let state = "SELECT status FROM pg_stat_wal_receiver";
+    console.wait_value(state, "streaming");
+    // A smart shutdown lasts for as long as this connection does.
+    let mut holder = relay.connect();
+    holder.exec("SELECT 1");
+    postgres.process().signal(Signal::TERM);
+    postgres.process().wait_for_output("smart shutdown request");
+    let refusal = Conn::open(&relay, &[]).unwrap_err();
+    refusal.is("57P03", "not accepting connections");
+    assert_eq!(console.value(state), "streaming");
+}
