@@ -9,6 +9,7 @@ use std::path::PathBuf;
 
 use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState};
 
+use super::roles;
 use crate::catalog::Databases;
 use crate::disk::{Dir, DiskResult};
 use crate::slots::{self, Invalidation, InvalidationReason, SlotState};
@@ -31,7 +32,7 @@ struct StateFile {
 const BOTH: &[Mode] = &[Mode::Primary, Mode::Relay];
 
 /// In the order in which they are created, since a later one can imply an earlier one.
-static STATE_FILES: [StateFile; 6] = [
+static STATE_FILES: [StateFile; 7] = [
     StateFile {
         name: receiver::UPSTREAM_FILE,
         modes: &[Mode::Relay],
@@ -66,6 +67,14 @@ static STATE_FILES: [StateFile; 6] = [
         ensure: |dir, slots| Databases::ensure_stored(dir, databases(slots)),
         implied: |_, slots| Ok(databases(slots).any(|(_, oid)| oid >= Oid::FIRST_USER)),
         cost: "databases without a logical slot have to be created again",
+    },
+    StateFile {
+        name: roles::FILE,
+        modes: &[Mode::Relay],
+        ensure: |dir, _| roles::ensure_stored(dir),
+        implied: |_, _| Ok(false),
+        cost: "users whose role the upstream has dropped, or whose password it has changed, can \
+               log in again until they are removed from the users file",
     },
     StateFile {
         name: slots::RELEASED_FILE,
