@@ -33,10 +33,6 @@ const LIST: Format<Vec<Lsn>> = Format {
     write: to_json::<v2::List, _>,
 };
 
-/// An empty file is a damaged one, which stops only this database's slots.
-const IF_MISSING: &str = "put it back, or restore the whole data directory from a backup; to give \
-    up this database's logical slots instead, create it as an empty file";
-
 /// A journal file takes more steps until it has this many.
 const FILE_STEPS: usize = 1000;
 /// The base is rewritten only to be rid of at least this many files.
@@ -150,10 +146,7 @@ impl Store {
             Err(error) if error.is_not_found() => Vec::new(),
             names => names?,
         };
-        let missing = |name: &str| DiskError::Missing {
-            path: dir.join(name),
-            remedy: IF_MISSING,
-        };
+        let missing = |name: &str| DiskError::missing(&dir.join(name));
         if !names.iter().any(|name| name == BASE_FILE) {
             return Err(missing(BASE_FILE));
         }

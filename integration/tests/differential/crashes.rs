@@ -132,7 +132,7 @@ fn a_lost_file_of_the_catalog_history_is_named_and_the_remedies_work() {
             let said = output.stdout + &output.stderr;
             assert!(!output.status.success(), "{said}");
             assert!(said.contains(lost.to_str().unwrap()), "{said}");
-            assert!(said.contains("is missing: put it back"), "{said}");
+            assert!(said.contains("accept-loss"), "{said}");
         }
         std::fs::rename(&aside, lost).unwrap();
     }
@@ -141,7 +141,9 @@ fn a_lost_file_of_the_catalog_history_is_named_and_the_remedies_work() {
     pair.compare("").shows(&["k[integer]:1", "k[integer]:2"]);
 
     rig.relay.stop();
-    std::fs::write(history.join("journals"), "").unwrap();
+    std::fs::remove_file(history.join("journals")).unwrap();
+    let mut accept = Walrelay::command();
+    accept.arg("accept-loss").arg(rig.relay.data_dir()).ok();
     rig.relay.start();
     let anew = rig.pair("test_decoding");
     rig.upstream.exec("INSERT INTO t VALUES (3)");
