@@ -157,8 +157,8 @@ fn each_lost_file_is_named_and_nothing_is_removed() {
 }
 
 /// Steps of every kind and rows of every catalog, as the release of version 1 wrote them.
-const BASE_1: &str = include_str!("base-1.json");
-const JOURNAL_1: &str = include_str!("journal-1.json");
+const BASE_1: &str = include_str!("samples/base-1.json");
+const JOURNAL_1: &str = include_str!("samples/journal-1.json");
 
 #[test]
 fn a_history_of_version_1_gets_a_list_at_its_first_load() {
