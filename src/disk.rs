@@ -151,6 +151,16 @@ impl From<DiskError> for PgError {
     }
 }
 
+/// Whether a start has `stored` a state file again. A full disk must not stop the start, because
+/// only a running server frees space. The copy that was read then has to do: its bytes were synced
+/// before it got its name, and the decoder's start syncs the data directory's names.
+pub fn unless_full(stored: DiskResult<()>) -> DiskResult<bool> {
+    match stored {
+        Err(error) if error.is_full() => Ok(false),
+        stored => stored.map(|()| true),
+    }
+}
+
 /// Runs `work` on a thread that may wait. It runs to its end even if this future is dropped.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     joined(&mut tokio::task::spawn_blocking(work)).await

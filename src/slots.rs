@@ -29,7 +29,7 @@ use tokio::sync::{Notify, watch};
 use walrelay_proto::{Lsn, PgError, PgResult, SqlState, Timestamp};
 
 use crate::backend::{Backends, Pid};
-use crate::disk::{Dir, DiskResult};
+use crate::disk::{Dir, DiskResult, unless_full};
 use crate::settings::SharedSettings;
 use crate::stats::Stats;
 use crate::wal::{Log, Pin};
@@ -141,7 +141,7 @@ impl Slots {
             let name = slot.lock().state.name.clone();
             slots.0.slots.lock().insert(name, slot);
         }
-        dir.stored_or_synced(slots.save_now())?;
+        unless_full(slots.save_now())?;
         if slots.0.settings.get().synchronized_standby_slots.is_empty() {
             slots.set_released(None)?;
         }

@@ -113,17 +113,6 @@ impl Dir {
         named("sync directory", &self.path, self.disk.sync_dir(&self.path))
     }
 
-    /// For a start that `stored` a state file again, in case the copy that it read was not durable
-    /// yet. On a full disk, syncing that copy's name has to do, because only a running server frees
-    /// space. Returns whether the file was stored.
-    #[track_caller]
-    pub fn stored_or_synced(&self, stored: DiskResult<()>) -> DiskResult<bool> {
-        match stored {
-            Err(error) if error.is_full() => self.sync().map(|()| false),
-            stored => stored.map(|()| true),
-        }
-    }
-
     pub fn space(&self) -> DiskResult<Space> {
         named("measure space at", &self.path, self.disk.space(&self.path))
     }

@@ -12,7 +12,7 @@ use walrelay_proto::wal::{History, Parser, Record};
 
 use super::control::{Control, Mode, Tip};
 use super::segments::{BLOCK_BYTES, Fault, Segments};
-use crate::disk::{Dir, DiskError, DiskResult, Open};
+use crate::disk::{Dir, DiskError, DiskResult, Open, unless_full};
 
 pub(super) struct Recovered {
     pub control: Control,
@@ -63,7 +63,7 @@ pub(super) fn recover(dir: &Dir) -> DiskResult<Recovered> {
 
     // Stored even if unchanged, as the copy just read may not have reached the disk either.
     control.end_segments_at_mark();
-    if dir.stored_or_synced(control.store(dir))? {
+    if unless_full(control.store(dir))? {
         // A crash may undo these removals. Such a segment continues no record of the log, and is
         // emptied before it is used.
         for (name, _) in &needless {
