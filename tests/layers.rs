@@ -21,7 +21,7 @@ fn source(module: &Path) -> String {
     let mut text = fs::read_to_string(module.with_extension("rs")).unwrap();
     for child in fs::read_dir(module).into_iter().flatten() {
         let child = child.unwrap().path();
-        if child.is_file() {
+        if child.extension().is_some_and(|extension| extension == "rs") {
             text += &source(&child.with_extension(""));
         }
     }
