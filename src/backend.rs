@@ -14,7 +14,7 @@ use std::time::{Duration, Instant, SystemTime};
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 use tokio::sync::Notify;
-use walrelay_proto::{FullXid, Oid, PgError, PgResult, SqlState, Timestamp};
+use walrelay_wire::{FullXid, Oid, PgError, PgResult, SqlState, Timestamp};
 
 /// Linux gives no process a higher number, so ours never name one of the upstream's.
 const LAST_SYSTEM_PID: i32 = 1 << 22;

@@ -27,7 +27,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use walrelay_proto::Lsn;
+use walrelay_wire::Lsn;
 
 pub use body::Body;
 pub use definition::{Definition, DefinitionId};

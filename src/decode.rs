@@ -29,7 +29,7 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 use tokio::sync::{mpsc, oneshot, watch};
-use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
 
 pub use database::Captured;
 pub use engine::{Engine, Step};

@@ -22,7 +22,7 @@ pub use budget::{Budget, STATE_FILE_RESERVE};
 pub use dir::{Dir, OpenFile};
 pub use os::{DirLock, OsDisk};
 pub use stored::{Format, from_json, to_json};
-use walrelay_proto::{PgError, SqlState};
+use walrelay_wire::{PgError, SqlState};
 
 pub trait Disk: Send + Sync {
     fn open(&self, path: &Path, mode: Open) -> io::Result<Arc<dyn File>>;

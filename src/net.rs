@@ -18,8 +18,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 use tokio_util::io::poll_read_buf;
-use walrelay_proto::wire::Frame;
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_wire::{Frame, PgError, PgResult, SqlState};
 
 /// The size of both buffers at rest.
 const BUFFER_BYTES: usize = 4096;

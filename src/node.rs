@@ -6,7 +6,7 @@ mod status;
 use std::sync::Arc;
 
 use tokio::sync::{Semaphore, watch};
-use walrelay_proto::{Lsn, PgError, PgResult, Timestamp};
+use walrelay_wire::{Lsn, PgError, PgResult, Timestamp};
 
 pub use self::status::{
     DiskWait, Position, SenderStatus, SlotCondition, SlotStatus, Status, UpstreamStatus,

@@ -19,9 +19,9 @@ mod wal2json;
 
 use std::sync::Arc;
 
-use walrelay_proto::replication::PluginOption;
-use walrelay_proto::values::OutputSettings;
-use walrelay_proto::{PgError, PgResult, PgVersion, SqlState};
+use walrelay_values::OutputSettings;
+use walrelay_wire::replication::PluginOption;
+use walrelay_wire::{PgError, PgResult, PgVersion, SqlState};
 
 pub use announce::Announced;
 pub use chunk::Chunk;

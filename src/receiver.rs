@@ -23,7 +23,7 @@ use std::time::{Duration, Instant, SystemTime};
 pub use bootstrap::{UPSTREAM_FILE, create, ensure_stored, probe, stored_parameters};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
-use walrelay_proto::{Lsn, PgResult, SqlState, TimelineId};
+use walrelay_wire::{Lsn, PgResult, SqlState, TimelineId};
 
 use self::attempt::{Complaints, in_time, while_writable};
 use self::continuity::{compare, local};

@@ -16,9 +16,8 @@ use std::sync::Arc;
 
 pub use backup::Manifest;
 pub use snapshot::{Exported, check_transaction};
-use walrelay_proto::replication::Command;
-use walrelay_proto::wire::reply;
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_wire::replication::Command;
+use walrelay_wire::{PgError, PgResult, SqlState, reply};
 
 use crate::auth::Identity;
 use crate::backend::Backend;

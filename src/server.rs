@@ -24,8 +24,8 @@ use anyhow::Context;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout_at};
-use walrelay_proto::PgVersion;
-use walrelay_proto::wal::Layout;
+use walrelay_wal::Layout;
+use walrelay_wire::PgVersion;
 
 use self::listener::Connections;
 use self::roles::Roles;

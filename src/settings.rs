@@ -21,7 +21,7 @@ pub use session::{Savepoint, ServerFacts, SessionSettings};
 pub use shared::{ALTERED_FILE, SharedSettings, Sources, ensure_stored};
 pub use standby_names::{Method, StandbyNames};
 pub use table::{SETTINGS, Settings};
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_wire::{PgError, PgResult, SqlState};
 
 /// When a new value takes effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -26,7 +26,7 @@ pub use retention::{Retention, WalStatus};
 pub use state::{Invalidation, InvalidationReason, LogicalSlot, PhysicalSlot, SlotKind, SlotState};
 pub use store::{SLOTS_FILE, ensure_stored, store_slots, stored_slots};
 use tokio::sync::{Notify, watch};
-use walrelay_proto::{Lsn, PgError, PgResult, SqlState, Timestamp};
+use walrelay_wire::{Lsn, PgError, PgResult, SqlState, Timestamp};
 
 use crate::backend::{Backends, Pid};
 use crate::disk::{Dir, DiskResult, unless_full};

@@ -28,7 +28,7 @@ mod value;
 mod views;
 
 pub use session::Session;
-use walrelay_proto::{PgError, SqlState};
+use walrelay_wire::{PgError, SqlState};
 
 /// The error for SQL that PostgreSQL has and walrelay has not.
 fn unsupported(what: &str) -> PgError {

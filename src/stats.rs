@@ -19,7 +19,7 @@ pub use senders::{
     FLUSH_INTERVAL, Positions, ReadSource, Reads, SenderIo, SenderKind, SenderSnapshot,
     SenderState, SenderStats,
 };
-use walrelay_proto::Timestamp;
+use walrelay_wire::Timestamp;
 
 #[derive(Clone, Default)]
 pub struct Stats(Arc<Counts>);

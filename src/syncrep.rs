@@ -20,7 +20,7 @@ use queue::Queue;
 use quorum::Candidate;
 use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
-use walrelay_proto::{Lsn, PgError, Severity, SqlState};
+use walrelay_wire::{Lsn, PgError, Severity, SqlState};
 
 use crate::backend::Pid;
 use crate::settings::{Method, SharedSettings, StandbyNames, SynchronousCommit};

@@ -44,8 +44,8 @@ pub use reader::{Chunk, LogReader};
 pub use retention::{Holder, Pin};
 use tokio::sync::{Notify, watch};
 pub use verify::{Verified, verify, verify_older_histories};
-use walrelay_proto::wal::{History, Layout, Parser};
-use walrelay_proto::{Lsn, TimelineId};
+use walrelay_wal::{History, Layout, Parser};
+use walrelay_wire::{Lsn, TimelineId};
 pub use writer::{FULL_DISK_PATIENCE, FlushError};
 
 use self::buffer::Buffer;

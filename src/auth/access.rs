@@ -10,8 +10,7 @@ use parking_lot::{Mutex, RwLock};
 use rustls::ServerConfig;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
-use walrelay_proto::wire::reply;
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_wire::{PgError, PgResult, SqlState, reply};
 
 use super::accounts::{Accounts, OwnAccount, PasswordSource};
 use super::certificate::{self, Certificate};

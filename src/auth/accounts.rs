@@ -8,8 +8,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use walrelay_proto::wire::reply;
-use walrelay_proto::{PgError, PgResult, Reader, SqlState};
+use walrelay_wire::{PgError, PgResult, Reader, SqlState, reply};
 
 use super::request::{SASL, SASL_CONTINUE, SASL_FINAL};
 use super::scram::{self, Salt, Verifier};

@@ -11,7 +11,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, Signer, SigningKey, SingleCertAndKey};
 use rustls::{Error, SignatureAlgorithm, SignatureScheme};
-use walrelay_proto::PgResult;
+use walrelay_wire::PgResult;
 use x509_cert::der::{AnyRef, Decode};
 
 use super::certificate::{Certificate, unusable};

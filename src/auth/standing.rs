@@ -4,7 +4,7 @@
 //! upstream's. So a missing role bars an account only if it once existed, and a different password
 //! only if it was once the same. A bar stays until the upstream itself lifts it.
 
-use walrelay_proto::{PgError, SqlState};
+use walrelay_wire::{PgError, SqlState};
 
 /// Why the upstream does not let a role in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

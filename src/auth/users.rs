@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use walrelay_proto::{MAX_NAME_BYTES, PgError, PgResult, SqlState};
+use walrelay_wire::{MAX_NAME_BYTES, PgError, PgResult, SqlState};
 
 use super::scram::Verifier;
 use super::{Databases, Rights};

@@ -10,9 +10,9 @@ mod images;
 use std::borrow::Cow;
 use std::time::Duration;
 
-use walrelay_proto::relation::{Missing, Relation};
-use walrelay_proto::wal::PAGE_SIZE;
-use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId, Xid};
+use walrelay_values::relation::{Missing, Relation};
+use walrelay_wal::PAGE_SIZE;
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId, Xid};
 
 use super::checks;
 use super::history::{CatalogFile, History, Step};

@@ -1,9 +1,9 @@
 //! What keeps a database, or one of its columns, from being decoded, and the remedy.
 
-use walrelay_proto::filter::Filter;
-use walrelay_proto::relation::{Missing, Relation};
-use walrelay_proto::values::{self, Encoding, Format, OutputSettings};
-use walrelay_proto::{Lsn, Oid, PgError, PgResult, PgVersion, Severity, SqlState};
+use walrelay_values::filter::Filter;
+use walrelay_values::relation::{Missing, Relation};
+use walrelay_values::{self as values, Encoding, Format, OutputSettings};
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, PgVersion, Severity, SqlState};
 
 use super::define::describe_published;
 use super::history::View;

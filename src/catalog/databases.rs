@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
-use walrelay_proto::{Oid, PgError, PgResult, SqlState};
+use walrelay_wire::{Oid, PgError, PgResult, SqlState};
 
 use self::stored::DATABASES;
 use crate::disk::{Dir, DiskResult};

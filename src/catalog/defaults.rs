@@ -11,8 +11,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use walrelay_proto::values::OutputSettings;
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_values::OutputSettings;
+use walrelay_wire::{PgError, PgResult, SqlState};
 
 use self::stored::DEFAULTS;
 use crate::backend::ConnectionKind;

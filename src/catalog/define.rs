@@ -4,12 +4,12 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use walrelay_proto::heap::Datum;
-use walrelay_proto::relation::{
+use walrelay_values::relation::{
     Column, Generated, Missing, Relation, RelationKind, ReplicaIdentity,
 };
-use walrelay_proto::wal::RelFile;
-use walrelay_proto::{Oid, PgError, PgResult, PgVersion, SqlState};
+use walrelay_wal::RelFile;
+use walrelay_wal::heap::Datum;
+use walrelay_wire::{Oid, PgError, PgResult, PgVersion, SqlState};
 
 use super::history::View;
 use super::objects::schema_name;

@@ -1,8 +1,8 @@
 //! The types of catalog columns, read from a stored tuple or from the text that SQL returns.
 
-use walrelay_proto::relation::Missing;
-use walrelay_proto::values::Name;
-use walrelay_proto::{Oid, Reader};
+use walrelay_values::Name;
+use walrelay_values::relation::Missing;
+use walrelay_wire::{Oid, Reader};
 
 /// What comes before the elements in a one-dimensional array without nulls.
 const ARRAY_HEADER: usize = 20;

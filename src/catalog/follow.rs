@@ -6,14 +6,14 @@ mod reread;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use walrelay_proto::heap::{HeapRecord, Packed};
-use walrelay_proto::relation::Relation;
-use walrelay_proto::values::{Encoding, Name};
-use walrelay_proto::wal::body::{
+use walrelay_values::relation::Relation;
+use walrelay_values::{Encoding, Name};
+use walrelay_wal::body::{
     Checkpoint, ParameterChange, RunningXacts, XactKind, XactRecord, standby, xlog,
 };
-use walrelay_proto::wal::{Contents, Record, RelFile, Rmgr};
-use walrelay_proto::{
+use walrelay_wal::heap::{HeapRecord, Packed};
+use walrelay_wal::{Contents, Record, RelFile, Rmgr};
+use walrelay_wire::{
     Lsn, Oid, PgError, PgResult, PgVersion, Reader, SqlState, TimelineId, Truncated, Xid,
 };
 

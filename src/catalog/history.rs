@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use foldhash::HashMap;
-use walrelay_proto::heap::Packed;
-use walrelay_proto::wal::RelFile;
-use walrelay_proto::{Lsn, Oid, Xid};
+use walrelay_wal::RelFile;
+use walrelay_wal::heap::Packed;
+use walrelay_wire::{Lsn, Oid, Xid};
 
 use super::rows::{Key, Row, Space, Stored, Table};
 use super::shelf::{PageId, Shelf};

@@ -6,8 +6,8 @@
 
 use bytes::BufMut;
 use foldhash::HashMap;
-use walrelay_proto::values::{Base, Kind, Type};
-use walrelay_proto::{Oid, PgResult};
+use walrelay_values::{Base, Kind, Type};
+use walrelay_wire::{Oid, PgResult};
 
 use super::history::View;
 use super::rows::Attribute;

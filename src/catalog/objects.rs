@@ -1,7 +1,7 @@
 //! Names catalog objects, and lists those that the `reg*` types and `aclitem` can name.
 
-use walrelay_proto::Oid;
-use walrelay_proto::values::{Base, Name, Naming, Object, Objects};
+use walrelay_values::{Base, Name, Naming, Object, Objects};
+use walrelay_wire::Oid;
 
 use super::history::View;
 use super::rows::{self, Stored};

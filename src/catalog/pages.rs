@@ -6,9 +6,9 @@
 //! failover came between. For that case older pages wait on the [`Shelf`].
 
 use foldhash::HashMap;
-use walrelay_proto::heap::{HeapRecord, Page, Place, Tuple, Tuples};
-use walrelay_proto::wal::{Block, Contents};
-use walrelay_proto::{Lsn, PgResult};
+use walrelay_wal::heap::{HeapRecord, Page, Place, Tuple, Tuples};
+use walrelay_wal::{Block, Contents};
+use walrelay_wire::{Lsn, PgResult};
 
 use super::history::CatalogFile;
 use super::shelf::{PageId, Shelf};

@@ -1,8 +1,8 @@
 //! Which publications cover a table, and on what terms.
 
-use walrelay_proto::Oid;
-use walrelay_proto::relation::{Actions, Coverage};
-use walrelay_proto::values::Name;
+use walrelay_values::Name;
+use walrelay_values::relation::{Actions, Coverage};
+use walrelay_wire::Oid;
 
 use super::history::View;
 use super::rows::{Class, Publication, PublishedRel, PublishedSchema};

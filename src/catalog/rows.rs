@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
-use walrelay_proto::heap::{Align, Datum, ToastPointer, Tuple};
-use walrelay_proto::relation::Missing;
-use walrelay_proto::values::Name;
-use walrelay_proto::{Oid, PgError, PgResult, SqlState};
+use walrelay_values::Name;
+use walrelay_values::relation::Missing;
+use walrelay_wal::heap::{Align, Datum, ToastPointer, Tuple};
+use walrelay_wire::{Oid, PgError, PgResult, SqlState};
 
 use super::field::Field;
 

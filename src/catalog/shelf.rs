@@ -8,7 +8,7 @@
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
-use walrelay_proto::heap::{Packed, Tuples};
+use walrelay_wal::heap::{Packed, Tuples};
 
 use super::history::CatalogFile;
 
@@ -79,7 +79,7 @@ impl Shelf {
 
 #[cfg(test)]
 mod tests {
-    use walrelay_proto::Oid;
+    use walrelay_wire::Oid;
 
     use super::*;
 

@@ -8,7 +8,7 @@
 mod v1;
 mod v2;
 
-use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, Xid};
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, Xid};
 
 use super::history::{CatalogFile, History, Step};
 use super::rows::{Class, Table};

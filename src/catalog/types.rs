@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use walrelay_proto::Oid;
-use walrelay_proto::heap::Align;
-use walrelay_proto::values::{Base, Field, Kind, Name, Naming, SendFunction, Type};
+use walrelay_values::{Base, Field, Kind, Name, Naming, SendFunction, Type};
+use walrelay_wal::heap::Align;
+use walrelay_wire::Oid;
 
 use super::define::missing_value;
 use super::history::View;
@@ -180,8 +180,8 @@ fn absent(oid: Oid) -> Type {
 
 #[cfg(test)]
 mod tests {
-    use walrelay_proto::values::{self, Encoding, Format, OutputSettings};
-    use walrelay_proto::{PgVersion, Xid};
+    use walrelay_values::{self as values, Encoding, Format, OutputSettings};
+    use walrelay_wire::{PgVersion, Xid};
 
     use super::*;
     use crate::catalog::history::History;

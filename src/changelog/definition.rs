@@ -11,8 +11,8 @@ mod v2;
 
 use bytes::BufMut;
 use sha2::{Digest, Sha256};
-use walrelay_proto::Reader;
-use walrelay_proto::relation::Relation;
+use walrelay_values::relation::Relation;
+use walrelay_wire::Reader;
 
 use super::frame::{self, Frame, Malformed, tag};
 

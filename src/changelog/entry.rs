@@ -1,8 +1,8 @@
 //! What a change log holds, and how each thing is laid out in a frame.
 
 use bytes::BufMut;
-use walrelay_proto::heap::{Compressed, Datum};
-use walrelay_proto::{Lsn, Oid, PgError, Reader, SqlState, Timestamp, Xid};
+use walrelay_wal::heap::{Compressed, Datum};
+use walrelay_wire::{Lsn, Oid, PgError, Reader, SqlState, Timestamp, Xid};
 
 use super::definition::DefinitionId;
 use super::frame::{self, Frame, Malformed, counted, put_counted, tag};

@@ -6,7 +6,7 @@
 use std::path::Path;
 
 use bytes::BufMut;
-use walrelay_proto::{Reader, Truncated};
+use walrelay_wire::{Reader, Truncated};
 
 use crate::disk::{DiskError, DiskResult};
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use walrelay_proto::Lsn;
+use walrelay_wire::Lsn;
 
 use super::Mark;
 use super::segment::{FileName, Segment};

@@ -6,8 +6,8 @@
 use std::collections::BTreeSet;
 
 use bytes::BufMut;
-use walrelay_proto::Oid;
-use walrelay_proto::wal::Stale;
+use walrelay_wal::Stale;
+use walrelay_wire::Oid;
 
 /// A transaction that changes more tables than this counts as having changed all.
 const MAX_TABLES: usize = 16 << 10;

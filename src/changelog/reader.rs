@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use walrelay_proto::{Lsn, PgError, SqlState};
+use walrelay_wire::{Lsn, PgError, SqlState};
 
 use super::definition::{Definition, DefinitionId};
 use super::entry::{Change, Entry, Extent, Use};

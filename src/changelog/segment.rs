@@ -6,7 +6,7 @@
 
 use bytes::BufMut;
 use foldhash::HashMap;
-use walrelay_proto::{Lsn, Reader};
+use walrelay_wire::{Lsn, Reader};
 
 use super::definition::{Definition, DefinitionId};
 use super::entry::{Entry, Extent};

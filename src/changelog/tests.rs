@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use tempfile::TempDir;
-use walrelay_proto::{Lsn, PgError, Xid};
+use walrelay_wire::{Lsn, PgError, Xid};
 
 use super::*;
 use crate::disk::{Dir, Open};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use walrelay_proto::{Lsn, PgError, PgResult};
+use walrelay_wire::{Lsn, PgError, PgResult};
 
 use super::segment::{FileName, Segment};
 use super::{ChangeLog, Io, Mark, ReadResult, Shared, State};

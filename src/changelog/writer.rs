@@ -7,8 +7,8 @@ use bytes::Bytes;
 use foldhash::HashSet;
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use walrelay_proto::Lsn;
-use walrelay_proto::wal::SegmentSize;
+use walrelay_wal::SegmentSize;
+use walrelay_wire::Lsn;
 
 use super::definition::DefinitionId;
 use super::entry::{Entry, Extent};

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressFinish};
 use serde::Deserialize;
-use walrelay_proto::{Lsn, PgError, SqlState};
+use walrelay_wire::{Lsn, PgError, SqlState};
 
 use super::connect::{Server, fetch_status};
 use super::report::size;

@@ -6,8 +6,8 @@ use std::io::{self, Write};
 
 use anyhow::ensure;
 use clap::Args;
-use walrelay_proto::values::{Encoding, OutputSettings};
-use walrelay_proto::{PgError, PgResult, PgVersion, Severity, SqlState};
+use walrelay_values::{Encoding, OutputSettings};
+use walrelay_wire::{PgError, PgResult, PgVersion, Severity, SqlState};
 
 use super::printable;
 use crate::backend::ConnectionKind;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, anyhow};
 use clap::Args;
-use walrelay_proto::SqlState;
+use walrelay_wire::SqlState;
 
 use crate::backend::ConnectionKind;
 use crate::catalog::ADMIN_DATABASE;

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::{Args, ValueEnum};
 use rustix::process::{Resource, getrlimit, setrlimit};
-use walrelay_proto::PgVersion;
+use walrelay_wire::PgVersion;
 
 use super::{banner, logging};
 use crate::disk::Dir;

@@ -1,7 +1,7 @@
 //! One database that has logical slots: its change log, and in a relay its catalogs.
 
-use walrelay_proto::wal::{Contents, Record};
-use walrelay_proto::{Lsn, PgError, PgResult, SqlState, Xid};
+use walrelay_wal::{Contents, Record};
+use walrelay_wire::{Lsn, PgError, PgResult, SqlState, Xid};
 
 use super::definitions::Definitions;
 use super::state::{Coverage, Gap};

@@ -8,9 +8,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use walrelay_proto::heap::Tuple;
-use walrelay_proto::relation::{Missing, Relation};
-use walrelay_proto::{Oid, PgResult};
+use walrelay_values::relation::{Missing, Relation};
+use walrelay_wal::heap::Tuple;
+use walrelay_wire::{Oid, PgResult};
 
 use crate::changelog::{Definition, Toasted};
 

@@ -11,8 +11,8 @@ use std::sync::Arc;
 
 pub use checkpoint::Synced;
 use foldhash::HashMap;
-use walrelay_proto::wal::{History, Parser};
-use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
+use walrelay_wal::{History, Parser};
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
 
 use super::READ_BYTES;
 use super::database::{Captured, Database};

@@ -4,7 +4,7 @@
 
 use std::path::PathBuf;
 
-use walrelay_proto::{Lsn, Oid, PgResult};
+use walrelay_wire::{Lsn, Oid, PgResult};
 
 use super::state::{self, Coverage, DIRECTORY, State, catalog_name, log_name};
 use super::stored::STATE;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use walrelay_proto::Lsn;
+use walrelay_wire::Lsn;
 
 /// How far a quiet slot's position can be behind while the decoder dozes.
 pub const DOZE: Duration = Duration::from_millis(50);

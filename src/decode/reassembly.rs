@@ -4,11 +4,9 @@
 //! transaction holds a lock that keeps others from changing its table's definition.
 
 use foldhash::HashMap;
-use walrelay_proto::wal::body::{
-    LogicalMessage, RunningXacts, XactKind, XactRecord, standby, xact,
-};
-use walrelay_proto::wal::{Contents, Invalidations, Record, Rmgr, Stale};
-use walrelay_proto::{Lsn, Oid, PgResult, PgVersion, Timestamp, Xid};
+use walrelay_wal::body::{LogicalMessage, RunningXacts, XactKind, XactRecord, standby, xact};
+use walrelay_wal::{Contents, Invalidations, Record, Rmgr, Stale};
+use walrelay_wire::{Lsn, Oid, PgResult, PgVersion, Timestamp, Xid};
 
 use super::database::Database;
 use super::tables::{self, SHARED};

@@ -4,8 +4,8 @@
 //! that the change logs had then, opening them cuts off the rest, and the WAL between the point and
 //! the fork is decoded again into the same entries.
 
-use walrelay_proto::wal::History;
-use walrelay_proto::{Lsn, PgResult, SqlState};
+use walrelay_wal::History;
+use walrelay_wire::{Lsn, PgResult, SqlState};
 
 use super::state::{Coverage, State, log_name, survives};
 use crate::changelog::{Io, Mark, Writer};

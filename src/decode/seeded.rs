@@ -1,7 +1,7 @@
 //! A new database's catalogs, on their way from the seed's redo pointer to the decoder.
 
-use walrelay_proto::wal::Parser;
-use walrelay_proto::{Lsn, Oid, PgResult};
+use walrelay_wal::Parser;
+use walrelay_wire::{Lsn, Oid, PgResult};
 
 use super::{READ_BYTES, state, tables};
 use crate::catalog::{Catalog, Seed};

@@ -6,8 +6,8 @@
 
 use std::sync::Arc;
 
-use walrelay_proto::wal::RelFile;
-use walrelay_proto::{Lsn, Xid};
+use walrelay_wal::RelFile;
+use walrelay_wire::{Lsn, Xid};
 
 use crate::changelog::{Action, Body, Change, ChangeKind, Definition, Row, Toasted};
 

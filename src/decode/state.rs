@@ -5,9 +5,9 @@
 
 use std::collections::BTreeMap;
 
-use walrelay_proto::values::Encoding;
-use walrelay_proto::wal::History;
-use walrelay_proto::{Lsn, Oid, TimelineId};
+use walrelay_values::Encoding;
+use walrelay_wal::History;
+use walrelay_wire::{Lsn, Oid, TimelineId};
 
 use super::stored::STATE;
 use crate::changelog::{Mark, Stop};

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use walrelay_proto::values::Encoding;
-use walrelay_proto::{Lsn, Oid, TimelineId};
+use walrelay_values::Encoding;
+use walrelay_wire::{Lsn, Oid, TimelineId};
 
 use super::state::{Coverage, Gap, Point, State};
 use crate::changelog::{Mark, Stop};

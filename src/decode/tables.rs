@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use walrelay_proto::heap::{HeapRecord, Truncate, Tuple};
-use walrelay_proto::relation::{PAST_A_STOP, Relation};
-use walrelay_proto::wal::body::named_database;
-use walrelay_proto::wal::{Contents, Record, RelFile, Rmgr};
-use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, Xid};
+use walrelay_values::relation::{PAST_A_STOP, Relation};
+use walrelay_wal::body::named_database;
+use walrelay_wal::heap::{HeapRecord, Truncate, Tuple};
+use walrelay_wal::{Contents, Record, RelFile, Rmgr};
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, Xid};
 
 use super::database::Database;
 use super::definitions::Definitions;

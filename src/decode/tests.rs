@@ -6,8 +6,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tempfile::TempDir;
 use tokio::time::timeout;
-use walrelay_proto::wal::{Batch, Layout, Message, Outcome, SegmentSize};
-use walrelay_proto::{Lsn, Oid, PgVersion, Timestamp, Xid};
+use walrelay_wal::{Batch, Layout, Message, Outcome, SegmentSize};
+use walrelay_wire::{Lsn, Oid, PgVersion, Timestamp, Xid};
 
 use super::{Decoder, Engine, Step, verify};
 use crate::changelog::{ChangeKind, Io};

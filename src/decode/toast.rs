@@ -1,9 +1,9 @@
 //! Joins the TOAST chunks that a transaction logs ahead of a row.
 
 use foldhash::HashMap;
-use walrelay_proto::heap::{Chunk, Datum, Tuple};
-use walrelay_proto::relation::Relation;
-use walrelay_proto::{Oid, PgError, PgResult, SqlState};
+use walrelay_values::relation::Relation;
+use walrelay_wal::heap::{Chunk, Datum, Tuple};
+use walrelay_wire::{Oid, PgError, PgResult, SqlState};
 
 use crate::changelog::Toasted;
 

@@ -4,7 +4,7 @@
 //! open nothing else adds to that, so rolling it back is a truncation.
 
 use foldhash::HashMap;
-use walrelay_proto::{Lsn, Oid, Xid};
+use walrelay_wire::{Lsn, Oid, Xid};
 
 use super::speculative::Speculative;
 use super::toast::Toast;

@@ -9,7 +9,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
-use walrelay_proto::{Lsn, PgError, PgResult, SqlState};
+use walrelay_wire::{Lsn, PgError, PgResult, SqlState};
 
 use super::engine::{Engine, Step, Synced};
 use super::pace::{DOZE, Pace};

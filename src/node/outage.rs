@@ -8,8 +8,7 @@
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
-use walrelay_proto::wire::reply;
-use walrelay_proto::{PgError, PgResult, Severity, SqlState};
+use walrelay_wire::{PgError, PgResult, Severity, SqlState, reply};
 
 use super::{Node, Phase};
 use crate::backend::{Backend, ConnectionKind};

@@ -9,7 +9,7 @@ mod gather;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use walrelay_proto::{Lsn, PgError};
+use walrelay_wire::{Lsn, PgError};
 
 pub use self::disk_wait::DiskWait;
 use crate::stats::SenderIo;

@@ -6,9 +6,9 @@
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use walrelay_proto::values::Name;
-use walrelay_proto::wal::Stale;
-use walrelay_proto::{Oid, PgError, Severity, SqlState};
+use walrelay_values::Name;
+use walrelay_wal::Stale;
+use walrelay_wire::{Oid, PgError, Severity, SqlState};
 
 /// Nothing says when a table is dropped, so past this a reader's list starts over. That only has
 /// tables described again, which the protocol allows at any time.

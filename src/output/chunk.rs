@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use walrelay_proto::{Lsn, PgError};
+use walrelay_wire::{Lsn, PgError};
 
 use super::budget::{Budget, LARGE_BYTES, Lease};
 use super::out::Output;

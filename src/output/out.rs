@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::{Buf, BufMut, Bytes};
-use walrelay_proto::replication::{XLOG_DATA_HEADER_LEN, xlog_data_header};
-use walrelay_proto::wal::Stale;
-use walrelay_proto::{Lsn, PgError, PgResult, SqlState, Timestamp, Xid};
+use walrelay_wal::Stale;
+use walrelay_wire::replication::{XLOG_DATA_HEADER_LEN, xlog_data_header};
+use walrelay_wire::{Lsn, PgError, PgResult, SqlState, Timestamp, Xid};
 
 use super::announce::{Absent, Announced, Announcement, skipped_publication};
 
@@ -294,7 +294,7 @@ impl Output {
 
 #[cfg(test)]
 mod tests {
-    use walrelay_proto::Oid;
+    use walrelay_wire::Oid;
 
     use super::*;
     use crate::output::announce::{Description, MAX_ANNOUNCED};

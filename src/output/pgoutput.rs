@@ -5,10 +5,10 @@ mod options;
 mod table;
 
 use bytes::BufMut;
-use walrelay_proto::relation::Relation;
-use walrelay_proto::values::{Format, Name, OutputSettings};
-use walrelay_proto::wal::Stale;
-use walrelay_proto::{PgResult, Xid};
+use walrelay_values::relation::Relation;
+use walrelay_values::{Format, Name, OutputSettings};
+use walrelay_wal::Stale;
+use walrelay_wire::{PgResult, Xid};
 
 use super::Request;
 use super::out::Out;

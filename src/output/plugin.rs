@@ -7,11 +7,11 @@ use std::borrow::Cow;
 use std::cell::Cell;
 use std::sync::Arc;
 
-use walrelay_proto::heap::{Datum, Tuple};
-use walrelay_proto::relation::{Column, PAST_A_STOP, Relation};
-use walrelay_proto::values::{self, OutputSettings};
-use walrelay_proto::wal::Stale;
-use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, Xid};
+use walrelay_values::relation::{Column, PAST_A_STOP, Relation};
+use walrelay_values::{self as values, OutputSettings};
+use walrelay_wal::Stale;
+use walrelay_wal::heap::{Datum, Tuple};
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, Xid};
 
 use super::Request;
 use super::out::Out;

@@ -9,8 +9,8 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use walrelay_proto::heap::Tuple;
-use walrelay_proto::{Lsn, PgError, PgResult, SqlState};
+use walrelay_wal::heap::Tuple;
+use walrelay_wire::{Lsn, PgError, PgResult, SqlState};
 
 use super::budget::LARGE_BYTES;
 use super::chunk::{Chunk, Counts, Cursor};

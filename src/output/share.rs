@@ -205,7 +205,7 @@ mod tests {
         let key = Key(
             1,
             Place {
-                segment: walrelay_proto::Lsn(8),
+                segment: walrelay_wire::Lsn(8),
                 offset: 0,
             },
             None,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::{OwnedMutexGuard, watch};
 use tokio::task::JoinHandle;
-use walrelay_proto::Lsn;
+use walrelay_wire::Lsn;
 
 use super::budget::{LARGE_BYTES, Lease, Permit, Waiting};
 use super::chunk::{Chunk, Cursor};

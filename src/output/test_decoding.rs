@@ -1,9 +1,9 @@
 //! The text that PostgreSQL's `test_decoding` prints.
 
-use walrelay_proto::heap::Tuple;
-use walrelay_proto::relation::Relation;
-use walrelay_proto::values::{self, OutputSettings, Put, quote_identifier, quote_tail};
-use walrelay_proto::{Oid, PgError, PgResult, PgVersion, SqlState, Timestamp, Xid};
+use walrelay_values::relation::Relation;
+use walrelay_values::{self as values, OutputSettings, Put, quote_identifier, quote_tail};
+use walrelay_wal::heap::Tuple;
+use walrelay_wire::{Oid, PgError, PgResult, PgVersion, SqlState, Timestamp, Xid};
 
 use super::Request;
 use super::out::Out;

@@ -7,9 +7,9 @@ mod objects;
 mod options;
 mod table;
 
-use walrelay_proto::relation::Relation;
-use walrelay_proto::values::{self, OutputSettings, json_string};
-use walrelay_proto::{PgResult, Timestamp};
+use walrelay_values::relation::Relation;
+use walrelay_values::{self as values, OutputSettings, json_string};
+use walrelay_wire::{PgResult, Timestamp};
 
 use super::Request;
 use super::out::Out;

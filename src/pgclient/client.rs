@@ -8,8 +8,7 @@ use std::sync::Arc;
 use bytes::{BufMut, Bytes};
 use futures::FutureExt;
 use postgres_protocol::message::frontend;
-use walrelay_proto::wire::Frame;
-use walrelay_proto::{PgError, PgResult, Reader, Severity, SqlState, Truncated};
+use walrelay_wire::{Frame, PgError, PgResult, Reader, Severity, SqlState, Truncated};
 
 use super::conninfo::{Conninfo, Host, SslMode};
 use super::socket::{self, Encryption, Endpoint};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use parking_lot::Mutex;
 use postgres_protocol::message::frontend;
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::client::Client;
 use super::conninfo::{Conninfo, Host, Password, SslMode, Target};

@@ -2,8 +2,7 @@
 
 use bytes::{BufMut, Bytes};
 use postgres_protocol::authentication::md5_hash;
-use walrelay_proto::wire::reply;
-use walrelay_proto::{PgError, PgResult, Reader, SqlState};
+use walrelay_wire::{PgError, PgResult, Reader, SqlState, reply};
 
 use super::client::{parse_error, unexpected};
 use super::conninfo::{ChannelBinding, Password};

@@ -3,7 +3,7 @@
 //! No question sends a password that the upstream may not have, so an account that exists only
 //! in the relay causes no failed login there. A question that gets no clear answer finds nothing.
 
-use walrelay_proto::{PgError, SqlState};
+use walrelay_wire::{PgError, SqlState};
 
 use super::client::{Client, field, quote_literal};
 use super::connect::{ConnectOptions, Login, log_in};

@@ -10,7 +10,7 @@ use rustix::net::sockopt;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream, lookup_host};
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::conninfo::{Conninfo, Host, Keepalives, SslMode};
 use super::tls;

@@ -13,7 +13,7 @@ use rustls::{
     PeerIncompatible, SignatureScheme,
 };
 use tokio_rustls::TlsConnector;
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::conninfo::{Conninfo, SslMode};
 use crate::auth::certificate::{Certificate, load_chain};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 use tokio::sync::watch;
-use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId, Timestamp};
+use walrelay_wire::{Lsn, PgError, PgResult, SqlState, TimelineId, Timestamp};
 
 use super::client::{Client, field};
 use super::connect::{ConnectOptions, Login};

@@ -8,8 +8,7 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, BufMut, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::io::poll_read_buf;
-use walrelay_proto::wire::{Frame, reply};
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_wire::{Frame, PgError, PgResult, SqlState, reply};
 
 /// Reads start small, for the many idle connections, and grow while they come back full.
 const MIN_READ_BYTES: usize = 8 * 1024;

@@ -1,6 +1,6 @@
 //! What cuts an attempt to follow the upstream short, and how its failure is logged.
 
-use walrelay_proto::{PgError, SqlState};
+use walrelay_wire::{PgError, SqlState};
 
 use super::plan::Obstacle;
 use crate::settings::Settings;

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use walrelay_proto::{PgResult, TimelineId};
+use walrelay_wire::{PgResult, TimelineId};
 
 use super::attempt::{Complaints, in_time};
 use super::pace::Backoff;

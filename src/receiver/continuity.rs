@@ -1,7 +1,7 @@
 //! Whether a server's WAL is the relay's, by comparing bytes that both have.
 
-use walrelay_proto::SqlState;
-use walrelay_proto::replication::Streamed;
+use walrelay_wire::SqlState;
+use walrelay_wire::replication::Streamed;
 
 use super::plan::{Local, Obstacle, START_OVER, Span};
 use super::source::Source;

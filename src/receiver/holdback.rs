@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tokio::sync::{Mutex, Notify};
 use tokio::time::{sleep, timeout};
-use walrelay_proto::{Lsn, PgResult};
+use walrelay_wire::{Lsn, PgResult};
 
 use crate::backend::ConnectionKind;
 use crate::decode;

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use futures::future::join_all;
-use walrelay_proto::Lsn;
-use walrelay_proto::replication::{HotStandbyFeedback, StatusUpdate};
+use walrelay_wire::Lsn;
+use walrelay_wire::replication::{HotStandbyFeedback, StatusUpdate};
 
 use super::attempt::in_time;
 use super::continuity::{compare, local};

@@ -3,8 +3,8 @@
 
 use std::time::{Duration, Instant};
 
-use walrelay_proto::replication::Keepalive;
-use walrelay_proto::{Lsn, Timestamp};
+use walrelay_wire::replication::Keepalive;
+use walrelay_wire::{Lsn, Timestamp};
 
 use crate::stats::Positions;
 use crate::syncrep::Quorum;

@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::fmt::Display;
 
-use walrelay_proto::wal::{History, Layout};
-use walrelay_proto::{Lsn, PgError, SqlState, TimelineId};
+use walrelay_wal::{History, Layout};
+use walrelay_wire::{Lsn, PgError, SqlState, TimelineId};
 
 /// How much of the stored WAL is fetched again and compared on connecting.
 const OVERLAP_BYTES: u64 = 64 * 1024;
@@ -202,8 +202,8 @@ pub fn preference(remote: &Remote, prefer_standby: bool, index: usize) -> impl O
 
 #[cfg(test)]
 mod tests {
-    use walrelay_proto::PgVersion;
-    use walrelay_proto::wal::SegmentSize;
+    use walrelay_wal::SegmentSize;
+    use walrelay_wire::PgVersion;
 
     use super::*;
 

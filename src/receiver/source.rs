@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use walrelay_proto::wal::{History, Layout, PAGE_SIZE, SegmentSize};
-use walrelay_proto::wire::reply;
-use walrelay_proto::{Lsn, PgError, PgResult, PgVersion, SqlState, TimelineId};
+use walrelay_wal::{History, Layout, PAGE_SIZE, SegmentSize};
+use walrelay_wire::{Lsn, PgError, PgResult, PgVersion, SqlState, TimelineId, reply};
 
 use super::plan::{self, Obstacle, Remote};
 use crate::backend::ConnectionKind;

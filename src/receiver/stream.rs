@@ -4,9 +4,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use futures::FutureExt;
 use tokio::time::MissedTickBehavior;
-use walrelay_proto::replication::{HotStandbyFeedback, Keepalive, StatusUpdate, Streamed};
-use walrelay_proto::wire::Frame;
-use walrelay_proto::{Lsn, PgError, SqlState, Timestamp};
+use walrelay_wire::replication::{HotStandbyFeedback, Keepalive, StatusUpdate, Streamed};
+use walrelay_wire::{Frame, Lsn, PgError, SqlState, Timestamp};
 
 use super::Receiver;
 use super::pace::{Due, Intervals, Pace, acknowledgement};

@@ -4,8 +4,7 @@
 //! asks, and lets the client learn the start position only once it can serve from there.
 
 use bytes::BufMut;
-use walrelay_proto::wire::Frame;
-use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId};
+use walrelay_wire::{Frame, Lsn, PgError, PgResult, SqlState, TimelineId};
 
 use super::{Sender, unsupported};
 use crate::backend::ConnectionKind;

@@ -1,9 +1,9 @@
 //! The replication commands that answer at once: identification, histories and slots.
 
-use walrelay_proto::replication::{CreateSlot, SlotRequest};
-use walrelay_proto::wal::History;
-use walrelay_proto::wire::reply::{self, Column};
-use walrelay_proto::{Lsn, PgError, PgResult, PgVersion, SqlState, TimelineId};
+use walrelay_wal::History;
+use walrelay_wire::replication::{CreateSlot, SlotRequest};
+use walrelay_wire::reply::{self, Column};
+use walrelay_wire::{Lsn, PgError, PgResult, PgVersion, SqlState, TimelineId};
 
 use super::Sender;
 use crate::disk;

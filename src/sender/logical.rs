@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use walrelay_proto::replication::{PluginOption, SnapshotAction};
-use walrelay_proto::wire::reply;
-use walrelay_proto::{Lsn, PgResult};
+use walrelay_wire::replication::{PluginOption, SnapshotAction};
+use walrelay_wire::{Lsn, PgResult, reply};
 
 use super::stream::{Ending, Feed, Filled};
 use super::{Next, Sender, snapshot};

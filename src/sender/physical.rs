@@ -5,10 +5,10 @@
 use std::time::SystemTime;
 
 use tokio::sync::{Semaphore, watch};
-use walrelay_proto::replication::{HotStandbyFeedback, XLOG_DATA_HEADER_LEN, xlog_data_header};
-use walrelay_proto::wal::Fork;
-use walrelay_proto::wire::reply::{self, Column};
-use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId};
+use walrelay_wal::Fork;
+use walrelay_wire::replication::{HotStandbyFeedback, XLOG_DATA_HEADER_LEN, xlog_data_header};
+use walrelay_wire::reply::{self, Column};
+use walrelay_wire::{Lsn, PgError, PgResult, SqlState, TimelineId};
 
 use super::sendfile::{self, MESSAGE_BYTES};
 use super::stream::{Ending, Feed, Filled};

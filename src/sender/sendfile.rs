@@ -8,8 +8,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use rustix::net::SendFlags;
-use walrelay_proto::replication::xlog_data_header;
-use walrelay_proto::{Lsn, PgResult};
+use walrelay_wire::replication::xlog_data_header;
+use walrelay_wire::{Lsn, PgResult};
 
 use crate::disk::OpenFile;
 use crate::net;

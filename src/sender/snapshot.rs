@@ -8,8 +8,8 @@
 use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
-use walrelay_proto::replication::SnapshotAction;
-use walrelay_proto::{Lsn, PgError, PgResult, Severity, SqlState, TimelineId};
+use walrelay_wire::replication::SnapshotAction;
+use walrelay_wire::{Lsn, PgError, PgResult, Severity, SqlState, TimelineId};
 
 use crate::backend::{Backend, ConnectionKind};
 use crate::node::Node;

@@ -10,9 +10,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use tokio::sync::watch;
 use tokio::time::{Sleep, sleep_until};
-use walrelay_proto::replication::{Feedback, HotStandbyFeedback, Keepalive, StatusUpdate};
-use walrelay_proto::wire::{Frame, reply};
-use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId};
+use walrelay_wire::replication::{Feedback, HotStandbyFeedback, Keepalive, StatusUpdate};
+use walrelay_wire::{Frame, Lsn, PgError, PgResult, SqlState, TimelineId, reply};
 
 use super::Sender;
 use super::liveness::{Liveness, Verdict};

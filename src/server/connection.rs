@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 use tracing::Instrument;
-use walrelay_proto::replication::{Command, CreateSlot, SlotRequest, SnapshotAction};
-use walrelay_proto::wire::Frame;
-use walrelay_proto::wire::reply::{self, TransactionStatus};
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_wire::replication::{Command, CreateSlot, SlotRequest, SnapshotAction};
+use walrelay_wire::reply::{self, TransactionStatus};
+use walrelay_wire::{Frame, PgError, PgResult, SqlState};
 
 use super::listener::Connections;
 use super::login::{Login, log_in};

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Context, bail, ensure};
-use walrelay_proto::PgVersion;
-use walrelay_proto::wal::Layout;
+use walrelay_wal::Layout;
+use walrelay_wire::PgVersion;
 
 use crate::disk::{Dir, DirLock, Disk, OsDisk};
 use crate::pgclient::Upstream;

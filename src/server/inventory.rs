@@ -7,7 +7,7 @@
 
 use std::path::PathBuf;
 
-use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState};
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState};
 
 use super::roles;
 use crate::catalog::Databases;

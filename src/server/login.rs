@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use bytes::BufMut;
-use walrelay_proto::wire::{ProtocolVersion, Startup, reply};
-use walrelay_proto::{MAX_NAME_BYTES, PgError, PgResult, Severity, SqlState};
+use walrelay_wire::{
+    MAX_NAME_BYTES, PgError, PgResult, ProtocolVersion, Severity, SqlState, Startup, reply,
+};
 
 use super::roles::Roles;
 use crate::auth::Identity;

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
-use walrelay_proto::PgResult;
+use walrelay_wire::PgResult;
 
 use self::stored::Standings;
 pub use self::stored::{FILE, ensure_stored, load};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
-use walrelay_proto::PgResult;
+use walrelay_wire::PgResult;
 
 use crate::disk::blocking;
 use crate::node::Node;

@@ -1,7 +1,7 @@
 //! PostgreSQL's parameters that exist only within a connection: those that clients set, and the
 //! facts that they ask for.
 
-use walrelay_proto::SqlState;
+use walrelay_wire::SqlState;
 
 use super::invalid::Invalid;
 use super::kinds::{Boolean, Choice, Kind, Time};

@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 
 use toml::de::{DeTable, DeValue};
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::{Setting, Settings};
 

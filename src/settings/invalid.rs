@@ -1,6 +1,6 @@
 //! Why a value is refused, and PostgreSQL's error for it.
 
-use walrelay_proto::{PgError, SqlState};
+use walrelay_wire::{PgError, SqlState};
 
 /// What is wrong with a value.
 #[derive(Debug, PartialEq)]

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::time::Duration;
-use walrelay_proto::MAX_NAME_BYTES;
+use walrelay_wire::MAX_NAME_BYTES;
 
 use super::invalid::Invalid;
 use super::standby_names::StandbyNames;

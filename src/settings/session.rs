@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use walrelay_proto::{PgError, PgResult, PgVersion, Severity, SqlState};
+use walrelay_wire::{PgError, PgResult, PgVersion, Severity, SqlState};
 
 use super::client::{self, PARAMETERS, REPORTED, REPORTED_SINCE, Rule};
 use super::kinds::{Kind, SegmentBytes, Time};

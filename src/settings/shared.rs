@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use walrelay_proto::{PgError, PgResult, Severity, SqlState};
+use walrelay_wire::{PgError, PgResult, Severity, SqlState};
 
 use super::stored::ALTERED;
 use super::{SETTINGS, Scope, Setting, Settings, file};

@@ -6,7 +6,7 @@
 
 use std::fmt;
 
-use walrelay_proto::SqlState;
+use walrelay_wire::SqlState;
 
 use super::invalid::Invalid;
 

@@ -8,7 +8,7 @@
 use std::cell::LazyCell;
 use std::sync::atomic::Ordering;
 
-use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId};
+use walrelay_wire::{Lsn, PgError, PgResult, SqlState, TimelineId};
 
 use super::stored::RELEASED;
 use super::{HeldSlot, Invalidation, InvalidationReason, SlotKind, SlotState, Slots, refusal};
@@ -210,8 +210,8 @@ impl Slots {
 #[cfg(test)]
 mod tests {
     use tempfile::TempDir;
-    use walrelay_proto::wal::{Batch, Message};
-    use walrelay_proto::{Oid, Xid};
+    use walrelay_wal::{Batch, Message};
+    use walrelay_wire::{Oid, Xid};
 
     use super::super::tests::{ONE, open, write_segments};
     use super::*;

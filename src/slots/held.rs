@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use walrelay_proto::{Lsn, PgResult, PgVersion};
+use walrelay_wire::{Lsn, PgResult, PgVersion};
 
 use super::{Slot, SlotState, Slots, Stage, now, refusal};
 use crate::disk::{self, DiskResult};

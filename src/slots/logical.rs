@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
-use walrelay_proto::{Lsn, Oid, PgResult, TimelineId};
+use walrelay_wire::{Lsn, Oid, PgResult, TimelineId};
 
 pub use changes::{Changes, ChangesRequest};
 pub use consumer::{Consumer, Delivered, Reading};

@@ -1,6 +1,6 @@
 //! What is stored of a slot.
 
-use walrelay_proto::{FullXid, Lsn, MAX_NAME_BYTES, Oid, PgError, PgResult, SqlState};
+use walrelay_wire::{FullXid, Lsn, MAX_NAME_BYTES, Oid, PgError, PgResult, SqlState};
 
 use crate::auth::Identity;
 

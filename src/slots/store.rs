@@ -106,7 +106,7 @@ impl Slots {
 mod tests {
     use futures::future::try_join_all;
     use tempfile::TempDir;
-    use walrelay_proto::FullXid;
+    use walrelay_wire::FullXid;
 
     use super::super::tests::{ONE, open};
     use super::*;

@@ -1,7 +1,7 @@
 //! The stored forms of the slots and of the limit on output. A released version is frozen.
 
 use serde::{Deserialize, Serialize};
-use walrelay_proto::{FullXid, Lsn, Oid};
+use walrelay_wire::{FullXid, Lsn, Oid};
 
 use super::{Invalidation, InvalidationReason, LogicalSlot, PhysicalSlot, SlotKind, SlotState};
 use crate::disk::{Format, from_json, to_json};

@@ -1,6 +1,6 @@
 use tempfile::TempDir;
-use walrelay_proto::PgVersion;
-use walrelay_proto::wal::{Layout, SegmentSize};
+use walrelay_wal::{Layout, SegmentSize};
+use walrelay_wire::PgVersion;
 
 use super::*;
 use crate::wal::{Holder, Origin, Primary};

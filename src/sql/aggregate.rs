@@ -1,6 +1,6 @@
 //! Aggregate functions: the types that they take, and how they fold rows.
 
-use walrelay_proto::PgResult;
+use walrelay_wire::PgResult;
 
 use super::operators::arithmetic;
 use super::types::Type;

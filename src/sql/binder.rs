@@ -9,7 +9,7 @@ mod from;
 
 use std::ops::Range;
 
-use walrelay_proto::{PgError, PgResult, PgVersion, SqlState};
+use walrelay_wire::{PgError, PgResult, PgVersion, SqlState};
 
 use super::ast::{Expr, Item, Node, Select};
 use super::lexer::error_at;

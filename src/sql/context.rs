@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use tokio::sync::Mutex;
-use walrelay_proto::values::OutputSettings;
-use walrelay_proto::wire::reply::TransactionStatus;
-use walrelay_proto::{Lsn, PgError, PgResult, PgVersion, Severity, SqlState, Timestamp};
+use walrelay_values::OutputSettings;
+use walrelay_wire::reply::TransactionStatus;
+use walrelay_wire::{Lsn, PgError, PgResult, PgVersion, Severity, SqlState, Timestamp};
 
 use super::output::{Printer, STYLE_SETTINGS};
 use super::transaction::Transaction;

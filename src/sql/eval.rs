@@ -6,7 +6,7 @@ mod cursor;
 mod sort;
 
 use bytes::BytesMut;
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_wire::{PgError, PgResult, SqlState};
 
 pub use self::cursor::Cursor;
 use super::context::Context;

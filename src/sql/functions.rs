@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use foldhash::HashMap;
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
-use walrelay_proto::PgResult;
+use walrelay_wire::PgResult;
 
 use super::context::Context;
 use super::types::Type;
@@ -42,7 +42,7 @@ pub mod wal;
 /// The rows of a function, a bounded number at a time.
 pub type Batches = BoxStream<'static, PgResult<(Vec<Row>, Warnings)>>;
 /// Those that arose while a batch was made.
-pub type Warnings = Vec<walrelay_proto::PgError>;
+pub type Warnings = Vec<walrelay_wire::PgError>;
 
 type Waiting<T> = for<'a> fn(&'a mut Context, &'a [Value]) -> BoxFuture<'a, PgResult<T>>;
 

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::num::IntErrorKind;
 
 use bytes::Bytes;
-use walrelay_proto::{Lsn, PgError, PgResult, Reader, SqlState};
+use walrelay_wire::{Lsn, PgError, PgResult, Reader, SqlState};
 
 use super::lexer::clip_name;
 use super::numeric::Numeric;

@@ -5,7 +5,7 @@
 
 use std::borrow::Cow;
 
-use walrelay_proto::{MAX_NAME_BYTES, PgError, PgResult, SqlState};
+use walrelay_wire::{MAX_NAME_BYTES, PgError, PgResult, SqlState};
 
 const OPERATOR_BYTES: &[u8] = b"+-*/<>=~!@#%^&|`?";
 

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::fmt;
 
 use bytes::{BufMut, BytesMut};
-use walrelay_proto::{PgError, PgResult, Reader, SqlState};
+use walrelay_wire::{PgError, PgResult, Reader, SqlState};
 
 const MAX_SCALE: u32 = 38;
 /// A quotient has at least this many significant digits.

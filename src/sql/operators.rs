@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 
 use bytes::BytesMut;
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::input::{self, fits};
 use super::numeric::{Numeric, division_by_zero};

@@ -3,9 +3,8 @@
 use std::net::IpAddr;
 
 use bytes::{BufMut, BytesMut};
-use walrelay_proto::values::{self, Encoding, OutputSettings};
-use walrelay_proto::wire::{Format, reply};
-use walrelay_proto::{Lsn, PgError, PgResult, PgVersion, SqlState};
+use walrelay_values::{self as values, Encoding, OutputSettings};
+use walrelay_wire::{Format, Lsn, PgError, PgResult, PgVersion, SqlState, reply};
 
 use super::types::Type;
 use super::value::Value;

@@ -6,7 +6,7 @@
 mod expression;
 mod query;
 
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::ast::{Control, Modes, Statement, Utility};
 use super::lexer::{Kind, Lexer, Token, error_at};

@@ -3,8 +3,8 @@
 //! A relay goes by tokens, since most statements are beyond the parser. This is no guard: SQL that
 //! reaches the upstream's slots by another way runs with the client's own rights there.
 
-use walrelay_proto::replication::Command;
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_wire::replication::Command;
+use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::ast::{Expr, Node, Select, Statement, Utility};
 use super::lexer::{Kind, Lexer, Token};

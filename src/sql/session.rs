@@ -12,10 +12,9 @@ mod repeated;
 use std::sync::Arc;
 
 use bytes::BytesMut;
-use walrelay_proto::replication::Command;
-use walrelay_proto::wire::reply::{self, TransactionStatus};
-use walrelay_proto::wire::{Frame, Request};
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_wire::replication::Command;
+use walrelay_wire::reply::{self, TransactionStatus};
+use walrelay_wire::{Frame, PgError, PgResult, Request, SqlState};
 
 use self::extended::Statements;
 use self::portal::{Outcome, Portal};

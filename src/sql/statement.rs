@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use bytes::BytesMut;
-use walrelay_proto::PgResult;
-use walrelay_proto::wire::{Format, reply};
+use walrelay_wire::{Format, PgResult, reply};
 
 use super::ast::{self, Control, Utility};
 use super::context::Context;

@@ -2,7 +2,7 @@
 
 use jiff::fmt::temporal::{Pieces, PiecesOffset};
 use jiff::tz::TimeZone;
-use walrelay_proto::{PgError, PgResult, SqlState, Timestamp};
+use walrelay_wire::{PgError, PgResult, SqlState, Timestamp};
 
 pub const SECOND: i64 = 1_000_000;
 const DAY: i64 = 86_400 * SECOND;

@@ -5,9 +5,9 @@
 
 use std::time::SystemTime;
 
-use walrelay_proto::wal::{Batch, Message, Outcome};
-use walrelay_proto::wire::reply::TransactionStatus;
-use walrelay_proto::{FullXid, Lsn, Oid, PgError, PgResult, SqlState, Timestamp, Xid};
+use walrelay_wal::{Batch, Message, Outcome};
+use walrelay_wire::reply::TransactionStatus;
+use walrelay_wire::{FullXid, Lsn, Oid, PgError, PgResult, SqlState, Timestamp, Xid};
 
 use crate::settings::{self, SessionSettings};
 use crate::wal::{Primary, Running};

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use walrelay_proto::Oid;
+use walrelay_wire::Oid;
 
 /// The named fields of a record or the columns of a function's result.
 pub type Fields = &'static [(&'static str, Type)];

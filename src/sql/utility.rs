@@ -2,9 +2,9 @@
 
 mod database;
 
-use walrelay_proto::values::quote_identifier;
-use walrelay_proto::wire::reply::TransactionStatus;
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_values::quote_identifier;
+use walrelay_wire::reply::TransactionStatus;
+use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::ast::{Control, Modes, Utility};
 use super::context::Context;

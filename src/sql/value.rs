@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, Timestamp, Xid};
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, Timestamp, Xid};
 
 use super::numeric::Numeric;
 use super::time::Interval;

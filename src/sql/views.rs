@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use walrelay_proto::{PgResult, PgVersion};
+use walrelay_wire::{PgResult, PgVersion};
 
 use super::context::Context;
 use super::types::Type;

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use walrelay_proto::Lsn;
+use walrelay_wire::Lsn;
 
 /// A consumer that stalls loses every other sample at this many, so memory stays bounded.
 const MAX_SAMPLES: usize = 64;

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use walrelay_proto::replication::StatusUpdate;
-use walrelay_proto::{FullXid, Lsn, Timestamp};
+use walrelay_wire::replication::StatusUpdate;
+use walrelay_wire::{FullXid, Lsn, Timestamp};
 
 use super::Stats;
 use super::lag::LagTracker;

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll, Waker};
 
 use parking_lot::Mutex;
-use walrelay_proto::Lsn;
+use walrelay_wire::Lsn;
 
 /// Both atomics change only under the lock.
 #[derive(Default)]

@@ -1,6 +1,6 @@
 //! The rule that turns the standbys' positions into the quorum's.
 
-use walrelay_proto::Lsn;
+use walrelay_wire::Lsn;
 
 use crate::settings::Method;
 

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Instant;
 
-use walrelay_proto::Lsn;
+use walrelay_wire::Lsn;
 
 use super::Log;
 use super::blocks::Blocks;

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use walrelay_proto::wal::Layout;
-use walrelay_proto::{FullXid, Lsn, TimelineId, Xid};
+use walrelay_wal::Layout;
+use walrelay_wire::{FullXid, Lsn, TimelineId, Xid};
 
 use super::stored::CONTROL;
 use crate::disk::{Dir, DiskResult};

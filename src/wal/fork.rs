@@ -4,8 +4,8 @@
 //! then the old timeline's files are set aside. After a crash, recovery clears away whichever
 //! files the control file does not claim.
 
-use walrelay_proto::wal::History;
-use walrelay_proto::{Lsn, PgError, PgResult, SqlState, TimelineId};
+use walrelay_wal::History;
+use walrelay_wire::{Lsn, PgError, PgResult, SqlState, TimelineId};
 
 use super::control::Tip;
 use super::segments::BLOCK_BYTES;

@@ -3,8 +3,8 @@
 //! A record that has come in part is stored too, because an upstream that crashes there goes on
 //! from that byte.
 
-use walrelay_proto::wal::{PAGE_SIZE, Parser, Record, WalError};
-use walrelay_proto::{Lsn, PgResult, TimelineId};
+use walrelay_wal::{PAGE_SIZE, Parser, Record, WalError};
+use walrelay_wire::{Lsn, PgResult, TimelineId};
 
 use super::Log;
 use super::control::Tip;

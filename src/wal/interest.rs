@@ -7,8 +7,8 @@
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use tokio::sync::Notify;
-use walrelay_proto::wal::database_bit;
-use walrelay_proto::{Lsn, Oid};
+use walrelay_wal::database_bit;
+use walrelay_wire::{Lsn, Oid};
 
 #[derive(Default)]
 pub struct Interest {

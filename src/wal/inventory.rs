@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use walrelay_proto::Lsn;
-use walrelay_proto::wal::Parser;
+use walrelay_wal::Parser;
+use walrelay_wire::Lsn;
 
 use super::Log;
 use super::control::Control;

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use walrelay_proto::{FullXid, Lsn};
+use walrelay_wire::{FullXid, Lsn};
 
 use super::Log;
 use super::control::Control;

@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering;
 use bytes::BytesMut;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use walrelay_proto::wal::{Batch, Encoder};
-use walrelay_proto::{FullXid, Lsn, TimelineId};
+use walrelay_wal::{Batch, Encoder};
+use walrelay_wire::{FullXid, Lsn, TimelineId};
 
 use super::Log;
 use super::control::Tip;

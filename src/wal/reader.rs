@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use walrelay_proto::wal::PAGE_SIZE;
-use walrelay_proto::{Lsn, PgError, PgResult, SqlState};
+use walrelay_wal::PAGE_SIZE;
+use walrelay_wire::{Lsn, PgError, PgResult, SqlState};
 
 use super::Log;
 use crate::disk::{self, Open, OpenFile};

@@ -7,8 +7,8 @@
 
 use std::collections::HashSet;
 
-use walrelay_proto::Lsn;
-use walrelay_proto::wal::{History, Parser, Record};
+use walrelay_wal::{History, Parser, Record};
+use walrelay_wire::Lsn;
 
 use super::control::{Control, Mode, Tip};
 use super::segments::{BLOCK_BYTES, Fault, Segments};

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use walrelay_proto::{Lsn, PgError, PgResult, SqlState};
+use walrelay_wire::{Lsn, PgError, PgResult, SqlState};
 
 use super::Log;
 use crate::disk::DiskResult;

@@ -4,8 +4,8 @@
 //! timeline, and serves both. No segment is ever reused, so pages that `sendfile` left in a
 //! socket's queue stay right.
 
-use walrelay_proto::wal::{History, Layout, PAGE_SIZE, Parser, Record, SegmentSize, WalError};
-use walrelay_proto::{Lsn, TimelineId};
+use walrelay_wal::{History, Layout, PAGE_SIZE, Parser, Record, SegmentSize, WalError};
+use walrelay_wire::{Lsn, TimelineId};
 
 use super::stored::HISTORY;
 use crate::disk::{Dir, DiskError, DiskResult, Open, OpenFile};

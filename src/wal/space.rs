@@ -4,7 +4,7 @@ use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use tokio::sync::Notify;
-use walrelay_proto::Lsn;
+use walrelay_wire::Lsn;
 
 use super::{Holder, Log};
 use crate::disk::{Budget, DiskError, DiskResult, STATE_FILE_RESERVE};

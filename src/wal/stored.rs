@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
-use walrelay_proto::wal::Layout;
-use walrelay_proto::{FullXid, Lsn, PgVersion, TimelineId};
+use walrelay_wal::Layout;
+use walrelay_wire::{FullXid, Lsn, PgVersion, TimelineId};
 
 use super::control::{Control, Mode, Tip};
 use crate::disk::{Format, from_json, to_json};
@@ -171,7 +171,7 @@ impl From<&Vec<u8>> for HistoryV1 {
 
 #[cfg(test)]
 mod tests {
-    use walrelay_proto::wal::SegmentSize;
+    use walrelay_wal::SegmentSize;
 
     use super::*;
 

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
-use walrelay_proto::Lsn;
-use walrelay_proto::wal::History;
+use walrelay_wal::History;
+use walrelay_wire::Lsn;
 
 use super::control::Tip;
 

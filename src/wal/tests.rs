@@ -3,8 +3,8 @@
 use std::os::unix::fs::FileExt;
 
 use tempfile::TempDir;
-use walrelay_proto::wal::{Batch, Message, SegmentSize};
-use walrelay_proto::{Oid, PgVersion, SqlState, Xid};
+use walrelay_wal::{Batch, Message, SegmentSize};
+use walrelay_wire::{Oid, PgVersion, SqlState, Xid};
 
 use super::*;
 use crate::settings::Settings;

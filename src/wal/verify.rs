@@ -1,7 +1,7 @@
 //! Checks a whole stored log, without changing it.
 
-use walrelay_proto::wal::{History, Layout, Parser};
-use walrelay_proto::{Lsn, TimelineId};
+use walrelay_wal::{History, Layout, Parser};
+use walrelay_wire::{Lsn, TimelineId};
 
 use super::control::{Control, Mode};
 use super::recovery::check_presence;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Poll, Waker};
 
 use parking_lot::Mutex;
-use walrelay_proto::Lsn;
+use walrelay_wire::Lsn;
 
 use super::Log;
 

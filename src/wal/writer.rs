@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use walrelay_proto::Lsn;
+use walrelay_wire::Lsn;
 
 use super::blocks::pieces;
 use super::control::Tip;

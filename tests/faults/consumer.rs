@@ -3,7 +3,7 @@
 use crc32c::crc32c_append;
 use walrelay::changelog::{ChangeKind, EntryKind, Io};
 use walrelay::decode::{Engine, Step};
-use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, Xid};
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, Xid};
 
 /// `postgres`, in a primary and in PostgreSQL.
 pub const DATABASE: Oid = Oid(5);

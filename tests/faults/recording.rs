@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use walrelay::wal::Ingest;
 use walrelay_integration::{self as real, Endpoint, Pg, Proxy, RecvLogical, Walrelay};
-use walrelay_proto::{Lsn, TimelineId};
+use walrelay_wire::{Lsn, TimelineId};
 
 use crate::consumer::{self, SLOT};
 use crate::disk::FaultyDisk;

@@ -11,7 +11,7 @@ use walrelay::settings::{Settings, SharedSettings};
 use walrelay::slots::{SlotKind, SlotState, Slots};
 use walrelay::stats::Stats;
 use walrelay::wal::{Holder, Log, Pin};
-use walrelay_proto::{Lsn, PgResult};
+use walrelay_wire::{Lsn, PgResult};
 
 use crate::consumer::{DATABASE, SLOT};
 

@@ -7,9 +7,9 @@ use anyhow::{Result, ensure};
 use bytes::BytesMut;
 use fastrand::Rng;
 use walrelay::wal::{Ingest, Log, Mode, Primary, Running};
-use walrelay_proto::wal::body::{LogicalMessage, XactKind, XactRecord};
-use walrelay_proto::wal::{Batch, Encoder, Layout, Message, Outcome, Parser, Rmgr, SegmentSize};
-use walrelay_proto::{Lsn, PgResult, PgVersion, TimelineId, Timestamp, Xid};
+use walrelay_wal::body::{LogicalMessage, XactKind, XactRecord};
+use walrelay_wal::{Batch, Encoder, Layout, Message, Outcome, Parser, Rmgr, SegmentSize};
+use walrelay_wire::{Lsn, PgResult, PgVersion, TimelineId, Timestamp, Xid};
 
 use crate::consumer::{DATABASE, Delivery};
 

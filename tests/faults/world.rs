@@ -8,7 +8,7 @@ use walrelay::catalog::Databases;
 use walrelay::decode::{self, Engine};
 use walrelay::slots::{LogicalSlot, PhysicalSlot, SlotKind};
 use walrelay::wal::{self, Health, Log, Mode, Origin};
-use walrelay_proto::{Lsn, PgResult};
+use walrelay_wire::{Lsn, PgResult};
 
 use crate::consumer::{self, DATABASE, SLOT};
 use crate::disk::{Fault, FaultyDisk, Operation};

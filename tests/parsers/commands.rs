@@ -1,9 +1,9 @@
 //! Text that is typed: replication commands, settings and timeline histories.
 
 use walrelay::settings::{Setting, Settings};
-use walrelay_proto::TimelineId;
-use walrelay_proto::replication::Command;
-use walrelay_proto::wal::History;
+use walrelay_wal::History;
+use walrelay_wire::TimelineId;
+use walrelay_wire::replication::Command;
 
 pub fn run(input: &[u8]) {
     let _ = History::parse(TimelineId(9), input);

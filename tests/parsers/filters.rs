@@ -1,8 +1,8 @@
 //! A row filter's node tree on one line, then a row with a column on each line.
 
-use walrelay_proto::filter::Filter;
-use walrelay_proto::heap::Datum;
-use walrelay_proto::values::Encoding;
+use walrelay_values::Encoding;
+use walrelay_values::filter::Filter;
+use walrelay_wal::heap::Datum;
 
 pub fn run(input: &[u8]) {
     let mut lines = input.split(|&byte| byte == b'\n');

@@ -1,11 +1,9 @@
 //! A WAL record whose checksum is right: its blocks, its body, and the heap tuples in it.
 
-use walrelay_proto::heap::{Align, Chunk, HeapRecord, Page, Tuple};
-use walrelay_proto::wal::body::{
-    Checkpoint, LogicalMessage, ParameterChange, RunningXacts, XactRecord,
-};
-use walrelay_proto::wal::{Record, Rmgr};
-use walrelay_proto::{Lsn, PgVersion, Xid};
+use walrelay_wal::body::{Checkpoint, LogicalMessage, ParameterChange, RunningXacts, XactRecord};
+use walrelay_wal::heap::{Align, Chunk, HeapRecord, Page, Tuple};
+use walrelay_wal::{Record, Rmgr};
+use walrelay_wire::{Lsn, PgVersion, Xid};
 
 fn deform(tuple: Tuple<'_>) {
     let _ = Chunk::parse(tuple);

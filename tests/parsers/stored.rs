@@ -4,7 +4,7 @@ use walrelay::catalog::Databases;
 use walrelay::changelog::{self, Definition, Mark};
 use walrelay::disk::Dir;
 use walrelay::{slots, wal};
-use walrelay_proto::Lsn;
+use walrelay_wire::Lsn;
 
 fn state_file(kind: &str, json: &[u8]) -> Vec<u8> {
     let title = format!("walrelay {kind} 1");

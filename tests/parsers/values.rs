@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, LazyLock};
 
-use walrelay_proto::values::{self, Base, Encoding, Field, Kind, OutputSettings, Type};
-use walrelay_proto::{Oid, PgVersion};
+use walrelay_values::{self as values, Base, Encoding, Field, Kind, OutputSettings, Type};
+use walrelay_wire::{Oid, PgVersion};
 
 fn variable_length(kind: Kind) -> Type {
     Type {

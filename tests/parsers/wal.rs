@@ -1,8 +1,8 @@
 //! A stream of WAL. The input says how to write it, where to damage it and how to cut it up.
 
 use bytes::BytesMut;
-use walrelay_proto::wal::{Batch, Encoder, Layout, Message, Parser, SegmentSize};
-use walrelay_proto::{Lsn, Oid, PgVersion, TimelineId, Xid};
+use walrelay_wal::{Batch, Encoder, Layout, Message, Parser, SegmentSize};
+use walrelay_wire::{Lsn, Oid, PgVersion, TimelineId, Xid};
 
 const LAYOUT: Layout = Layout {
     version: PgVersion::V18,

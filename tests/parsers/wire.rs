@@ -2,8 +2,8 @@
 
 use bytes::BytesMut;
 use walrelay::pgclient;
-use walrelay_proto::replication::{Feedback, Streamed};
-use walrelay_proto::wire::{Frame, Request, Startup};
+use walrelay_wire::replication::{Feedback, Streamed};
+use walrelay_wire::{Frame, Request, Startup};
 
 pub fn run(input: &[u8]) {
     if let Ok(Some(body)) = Frame::split_startup(&mut input.into()) {

@@ -7,8 +7,8 @@
 use std::ops::Range;
 
 use foldhash::HashSet;
-use walrelay_proto::wal::{Parser, Record, Rmgr};
-use walrelay_proto::{Lsn, Oid, PgResult};
+use walrelay_wal::{Parser, Record, Rmgr};
+use walrelay_wire::{Lsn, Oid, PgResult};
 
 use crate::catalog::history::CatalogFile;
 use crate::wal::Log;

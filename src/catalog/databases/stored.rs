@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use walrelay_proto::Oid;
+use walrelay_wire::Oid;
 
 use super::List;
 use crate::disk::{Format, from_json, to_json};

@@ -1,8 +1,8 @@
 //! Turns heap records on catalog pages into writes of rows.
 
-use walrelay_proto::heap::{Compressed, HeapRecord, Place, ToastPointer};
-use walrelay_proto::wal::{Contents, Record};
-use walrelay_proto::{PgResult, Xid};
+use walrelay_wal::heap::{Compressed, HeapRecord, Place, ToastPointer};
+use walrelay_wal::{Contents, Record};
+use walrelay_wire::{PgResult, Xid};
 
 use super::Catalog;
 use crate::catalog::checks;

@@ -9,10 +9,10 @@ use std::ops::Range;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
-use walrelay_proto::heap::{HeapRecord, Place};
-use walrelay_proto::replication::Streamed;
-use walrelay_proto::wal::{Parser, Record, Rmgr};
-use walrelay_proto::{Lsn, PgError, PgResult, SqlState};
+use walrelay_wal::heap::{HeapRecord, Place};
+use walrelay_wal::{Parser, Record, Rmgr};
+use walrelay_wire::replication::Streamed;
+use walrelay_wire::{Lsn, PgError, PgResult, SqlState};
 
 use super::Catalog;
 use crate::backend::ConnectionKind;

@@ -7,7 +7,7 @@ use std::{fs, io};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use walrelay_proto::heap::Tuples;
+use walrelay_wal::heap::Tuples;
 
 use super::*;
 use crate::catalog::history::tests::{name, rename};

@@ -3,8 +3,9 @@
 //! Version 2 has more catalogs and columns in the same steps, so the steps are generic over both.
 
 use serde::{Deserialize, Serialize};
-use walrelay_proto::values::Name;
-use walrelay_proto::{Lsn, Oid, Xid, relation};
+use walrelay_values::Name;
+use walrelay_values::relation;
+use walrelay_wire::{Lsn, Oid, Xid};
 
 use crate::catalog::{history, rows, store};
 

@@ -3,9 +3,9 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde::{Deserialize, Serialize};
-use walrelay_proto::heap::Packed;
-use walrelay_proto::values::Name;
-use walrelay_proto::{Lsn, Oid};
+use walrelay_values::Name;
+use walrelay_wal::heap::Packed;
+use walrelay_wire::{Lsn, Oid};
 
 use super::v1::{
     self, Attribute, Collation, Database, Enum, Facts, File, FilterChunk, Function, Index,

@@ -3,9 +3,9 @@
 //! They are part of every version of the format, so a word never changes, whatever its variant is
 //! called. A new variant gets a new word.
 
-use walrelay_proto::heap::Align;
-use walrelay_proto::relation::{Generated, RelationKind, ReplicaIdentity};
-use walrelay_proto::values::{Base, Naming, SendFunction};
+use walrelay_values::relation::{Generated, RelationKind, ReplicaIdentity};
+use walrelay_values::{Base, Naming, SendFunction};
+use walrelay_wal::heap::Align;
 
 pub trait Named: Sized {
     fn word(self) -> &'static str;

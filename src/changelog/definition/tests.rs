@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
-use walrelay_proto::Oid;
-use walrelay_proto::relation::{Column, Missing, Relation, ReplicaIdentity};
-use walrelay_proto::values::{Base, Field, Kind, SendFunction, Type};
+use walrelay_values::relation::{Column, Missing, Relation, ReplicaIdentity};
+use walrelay_values::{Base, Field, Kind, SendFunction, Type};
+use walrelay_wire::Oid;
 
 use super::Definition;
 

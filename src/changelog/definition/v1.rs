@@ -4,14 +4,12 @@ use std::sync::Arc;
 
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
-use walrelay_proto::Oid;
-use walrelay_proto::heap::Align;
-use walrelay_proto::relation::{
+use walrelay_values::relation::{
     Actions, Column, Coverage, Generated, Missing, Relation, RelationKind, ReplicaIdentity,
 };
-use walrelay_proto::values::{
-    Base, Field, Kind, Name, Naming, Object, Objects, SendFunction, Type,
-};
+use walrelay_values::{Base, Field, Kind, Name, Naming, Object, Objects, SendFunction, Type};
+use walrelay_wal::heap::Align;
+use walrelay_wire::Oid;
 
 use super::names::Named;
 

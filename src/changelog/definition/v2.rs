@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use bytes::BufMut;
 use foldhash::HashMap;
-use walrelay_proto::relation::{Actions, Column, Coverage, Missing, Relation};
-use walrelay_proto::values::{Field, Kind, Name, Object, Objects, Type};
-use walrelay_proto::{Oid, Reader};
+use walrelay_values::relation::{Actions, Column, Coverage, Missing, Relation};
+use walrelay_values::{Field, Kind, Name, Object, Objects, Type};
+use walrelay_wire::{Oid, Reader};
 
 use super::names::Named;
 

@@ -3,8 +3,8 @@
 //! Each change is durable before its call returns, so no slot outlives its database's change log.
 
 use foldhash::{HashMap, HashSet};
-use walrelay_proto::values::Encoding;
-use walrelay_proto::{Lsn, Oid, PgResult, Xid};
+use walrelay_values::Encoding;
+use walrelay_wire::{Lsn, Oid, PgResult, Xid};
 
 use super::Engine;
 use crate::changelog::Writer;

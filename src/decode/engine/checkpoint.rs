@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 mod room;
 
-use walrelay_proto::{Lsn, Oid, PgResult};
+use walrelay_wire::{Lsn, Oid, PgResult};
 
 use super::Engine;
 use crate::changelog::Unsynced;

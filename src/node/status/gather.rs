@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use walrelay_proto::{Lsn, Timestamp};
+use walrelay_wire::{Lsn, Timestamp};
 
 use super::disk_wait::Holdings;
 use super::{

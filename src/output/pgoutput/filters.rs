@@ -1,10 +1,10 @@
 //! A table's row filters, and what they make of a change.
 
-use walrelay_proto::PgResult;
-use walrelay_proto::filter::Filter;
-use walrelay_proto::heap::Datum;
-use walrelay_proto::relation::{Actions, Published};
-use walrelay_proto::values::Encoding;
+use walrelay_values::Encoding;
+use walrelay_values::filter::Filter;
+use walrelay_values::relation::{Actions, Published};
+use walrelay_wal::heap::Datum;
+use walrelay_wire::PgResult;
 
 use crate::changelog::Action;
 

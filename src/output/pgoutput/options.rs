@@ -1,9 +1,9 @@
 //! pgoutput's options. Those of version 18 are accepted whatever the WAL's version.
 
 use foldhash::HashSet;
-use walrelay_proto::replication::PluginOption;
-use walrelay_proto::values::Name;
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_values::Name;
+use walrelay_wire::replication::PluginOption;
+use walrelay_wire::{PgError, PgResult, SqlState};
 
 use crate::output::plugin::invalid_option;
 

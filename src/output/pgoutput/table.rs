@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use walrelay_proto::heap::{Datum, Tuple};
-use walrelay_proto::relation::{
+use walrelay_values::relation::{
     Actions, Column, Generated, Missing, Published, Relation, RelationKind, ReplicaIdentity,
 };
-use walrelay_proto::values::{self, Format, Put, SendFunction, Type};
-use walrelay_proto::{Oid, PgError, PgResult, PgVersion, SqlState};
+use walrelay_values::{self as values, Format, Put, SendFunction, Type};
+use walrelay_wal::heap::{Datum, Tuple};
+use walrelay_wire::{Oid, PgError, PgResult, PgVersion, SqlState};
 
 use super::PgOutput;
 use super::filters::{Filters, publishes};

@@ -1,8 +1,8 @@
 //! Format 1: a document for each transaction, as one message or, with `write-in-chunks`, as one
 //! for each change.
 
-use walrelay_proto::PgResult;
-use walrelay_proto::values::{Put, json_string};
+use walrelay_values::{Put, json_string};
+use walrelay_wire::PgResult;
 
 use super::table::{Field, Table};
 use super::{Wal2Json, put_content};

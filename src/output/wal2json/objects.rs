@@ -2,8 +2,8 @@
 
 use std::io::Write;
 
-use walrelay_proto::values::{Put, json_string};
-use walrelay_proto::{Lsn, PgResult};
+use walrelay_values::{Put, json_string};
+use walrelay_wire::{Lsn, PgResult};
 
 use super::table::{Field, Table};
 use super::{Wal2Json, put_content};

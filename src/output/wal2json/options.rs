@@ -1,10 +1,10 @@
 //! wal2json's options.
 
 use foldhash::HashSet;
-use walrelay_proto::relation::Relation;
-use walrelay_proto::replication::PluginOption;
-use walrelay_proto::values::{Name, OutputSettings};
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_values::relation::Relation;
+use walrelay_values::{Name, OutputSettings};
+use walrelay_wire::replication::PluginOption;
+use walrelay_wire::{PgError, PgResult, SqlState};
 
 use crate::changelog::Action;
 use crate::output::plugin::{flag, unknown_option};

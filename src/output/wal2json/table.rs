@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use walrelay_proto::heap::Tuple;
-use walrelay_proto::relation::{Column, Relation, ReplicaIdentity};
-use walrelay_proto::values::{self, Format, Kind, Put, Type, json_string};
-use walrelay_proto::{Oid, PgError, PgResult, Severity, SqlState};
+use walrelay_values::relation::{Column, Relation, ReplicaIdentity};
+use walrelay_values::{self as values, Format, Kind, Put, Type, json_string};
+use walrelay_wal::heap::Tuple;
+use walrelay_wire::{Oid, PgError, PgResult, Severity, SqlState};
 
 use super::Wal2Json;
 use super::options::Options;

@@ -3,7 +3,7 @@
 use std::fs;
 
 use rustix::process::{Resource, getrlimit};
-use walrelay_proto::Timestamp;
+use walrelay_wire::Timestamp;
 
 use super::page::Page;
 

@@ -124,7 +124,7 @@ fn refusals_have_postgresql_codes() {
 
 #[test]
 fn every_setting_that_shapes_output_can_be_set() {
-    for name in walrelay_proto::values::OutputSettings::NAMES {
+    for name in walrelay_values::OutputSettings::NAMES {
         assert!(SessionSettings::is_per_connection(name), "{name}");
     }
 }

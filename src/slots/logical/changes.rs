@@ -1,8 +1,8 @@
 //! `pg_logical_slot_get_changes` and its kin.
 
 use bytes::Bytes;
-use walrelay_proto::replication::{PluginOption, check_options};
-use walrelay_proto::{Lsn, PgError, PgResult, SqlState, Xid};
+use walrelay_wire::replication::{PluginOption, check_options};
+use walrelay_wire::{Lsn, PgError, PgResult, SqlState, Xid};
 
 use super::{Consumer, Delivered, Logical, Reading, require_database};
 use crate::backend::Backend;

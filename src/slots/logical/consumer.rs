@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use tokio::sync::watch;
-use walrelay_proto::replication::PluginOption;
-use walrelay_proto::values::{Encoding, OutputSettings};
-use walrelay_proto::{Lsn, Oid, PgError, PgResult, TimelineId};
+use walrelay_values::{Encoding, OutputSettings};
+use walrelay_wire::replication::PluginOption;
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, TimelineId};
 
 use super::Logical;
 use crate::backend::Backend;

@@ -4,7 +4,7 @@
 //! running, whose beginnings the decoder has not seen. A later slot waits only for the commits
 //! before its position that are not visible yet: see [`super::visibility`].
 
-use walrelay_proto::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
 
 use super::{Logical, Source};
 use crate::backend::Pid;

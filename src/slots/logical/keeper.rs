@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use foldhash::HashMap;
-use walrelay_proto::{Lsn, Oid};
+use walrelay_wire::{Lsn, Oid};
 
 use super::Logical;
 use crate::slots::{

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use foldhash::HashSet;
 use tokio::time::{sleep, timeout};
-use walrelay_proto::{Lsn, Oid, PgError, PgResult, Severity, SqlState, Xid};
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, Severity, SqlState, Xid};
 
 use super::Logical;
 use crate::backend::ConnectionKind;

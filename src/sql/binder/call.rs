@@ -1,6 +1,6 @@
 //! Finds the function or aggregate that a call means, and fits its arguments to it.
 
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::expression::{no_operator, with_exits};
 use super::{Binder, Origin, Typed};

@@ -1,6 +1,6 @@
 //! Gives expressions their types, and compiles them.
 
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::{Binder, Typed};
 use crate::sql::ast::{Expr, Node, Select};

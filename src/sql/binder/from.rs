@@ -1,6 +1,6 @@
 //! The items of FROM, which bring columns into scope.
 
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::{Binder, InScope, Typed};
 use crate::sql::ast::{self, Alias, Expr, Node, Select, Table};

@@ -8,7 +8,7 @@ mod group;
 
 use futures::TryStreamExt;
 use futures::future::BoxFuture;
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::Machine;
 use super::sort::arranged;

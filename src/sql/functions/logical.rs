@@ -1,8 +1,8 @@
 //! Functions that create logical slots and read their changes.
 
 use futures::{StreamExt, stream};
-use walrelay_proto::replication::PluginOption;
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_wire::replication::PluginOption;
+use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::Batches;
 use super::slots::{CREATED, usable};

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use walrelay_proto::{PgError, PgResult, SqlState, Timestamp};
+use walrelay_wire::{PgError, PgResult, SqlState, Timestamp};
 
 use crate::sql::context::Context;
 use crate::sql::numeric::Numeric;

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use walrelay_proto::values::Encoding;
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_values::Encoding;
+use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::Batches;
 use crate::backend::{Backend, Pid};

@@ -2,7 +2,7 @@
 //!
 //! A physical slot takes the right to stream WAL, and a logical one the right to its database.
 
-use walrelay_proto::{Lsn, PgError, PgResult, SqlState};
+use walrelay_wire::{Lsn, PgError, PgResult, SqlState};
 
 use crate::slots::{self, PhysicalSlot, SlotInfo, SlotKind, SlotState};
 use crate::sql::context::Context;

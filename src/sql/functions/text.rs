@@ -2,8 +2,8 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use walrelay_proto::values::quote_identifier;
-use walrelay_proto::{PgError, PgResult, SqlState};
+use walrelay_values::quote_identifier;
+use walrelay_wire::{PgError, PgResult, SqlState};
 
 use crate::sql::context::Context;
 use crate::sql::types::Type;

@@ -3,8 +3,8 @@
 use std::time::SystemTime;
 
 use futures::FutureExt;
-use walrelay_proto::wal::Batch;
-use walrelay_proto::{Lsn, PgError, PgResult, PgVersion, SqlState};
+use walrelay_wal::Batch;
+use walrelay_wire::{Lsn, PgError, PgResult, PgVersion, SqlState};
 
 use crate::sql::context::Context;
 use crate::sql::numeric::Numeric;
@@ -14,7 +14,7 @@ use crate::sql::value::{Value, row};
 pub const EMIT: &str = "pg_logical_emit_message";
 const MAX_RESTORE_POINT_BYTES: usize = 63;
 /// Leaves room for the headers within the longest record.
-const MAX_MESSAGE_BYTES: usize = walrelay_proto::wal::MAX_RECORD_BYTES - 1024;
+const MAX_MESSAGE_BYTES: usize = walrelay_wal::MAX_RECORD_BYTES - 1024;
 const FILE_OFFSET: Type =
     Type::Record(&(&[("file_name", Type::Text), ("file_offset", Type::Int4)] as _));
 

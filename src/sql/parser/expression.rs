@@ -1,6 +1,6 @@
 //! Expressions, by precedence climbing.
 
-use walrelay_proto::{PgResult, SqlState};
+use walrelay_wire::{PgResult, SqlState};
 
 use super::{MAX_DEPTH, Parser, is_among, too_deep};
 use crate::sql::ast::{Call, Expr, Node};

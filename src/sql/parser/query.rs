@@ -1,6 +1,6 @@
 //! SELECT and its clauses.
 
-use walrelay_proto::PgResult;
+use walrelay_wire::PgResult;
 
 use super::{MAX_RELATIONS, Parser, too_complex};
 use crate::sql::ast::{Alias, Direction, Expr, Item, Join, Node, Select, Table};

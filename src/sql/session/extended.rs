@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 use foldhash::HashMap;
-use walrelay_proto::wire::{Bind, Format, Target, reply};
-use walrelay_proto::{Oid, PgError, PgResult, SqlState};
+use walrelay_wire::{Bind, Format, Oid, PgError, PgResult, SqlState, Target, reply};
 
 use super::Session;
 use crate::net::Connection;

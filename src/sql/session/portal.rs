@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use walrelay_proto::PgResult;
-use walrelay_proto::wire::Format;
+use walrelay_wire::{Format, PgResult};
 
 use super::{Session, flush, repeated, send_notices, while_connected};
 use crate::net::Connection;

@@ -11,9 +11,8 @@ mod link;
 
 use std::sync::Arc;
 
-use walrelay_proto::wire::reply::{self, TransactionStatus};
-use walrelay_proto::wire::{Frame, Request, Target};
-use walrelay_proto::{PgError, PgResult, Severity, SqlState};
+use walrelay_wire::reply::{self, TransactionStatus};
+use walrelay_wire::{Frame, PgError, PgResult, Request, Severity, SqlState, Target};
 
 use self::link::{FAILURE, Link};
 use super::Session;

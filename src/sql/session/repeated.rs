@@ -2,8 +2,7 @@
 //!
 //! Its arguments are computed once, and many records share one turn at the log's lock.
 
-use walrelay_proto::wire::Format;
-use walrelay_proto::{Lsn, PgResult};
+use walrelay_wire::{Format, Lsn, PgResult};
 
 use super::flush;
 use crate::net::Connection;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use walrelay_proto::{Oid, PgError, PgResult, Severity, SqlState};
+use walrelay_wire::{Oid, PgError, PgResult, Severity, SqlState};
 
 use crate::catalog::{ADMIN_DATABASE, Databases};
 use crate::disk;

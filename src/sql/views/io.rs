@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use walrelay_proto::{PgResult, Timestamp};
+use walrelay_wire::{PgResult, Timestamp};
 
 use super::View;
 use crate::sql::context::Context;

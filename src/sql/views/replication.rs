@@ -1,6 +1,6 @@
 //! Senders, slots and a relay's link to its upstream.
 
-use walrelay_proto::{FullXid, PgResult};
+use walrelay_wire::{FullXid, PgResult};
 
 use super::View;
 use super::server::client_address;

@@ -1,6 +1,6 @@
 //! Connections, settings and databases.
 
-use walrelay_proto::FullXid;
+use walrelay_wire::FullXid;
 
 use super::View;
 use crate::backend::Backend;

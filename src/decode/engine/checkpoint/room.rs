@@ -1,6 +1,6 @@
 //! What the decoder does on a disk that runs short, so that it is never what keeps the disk full.
 
-use walrelay_proto::{Lsn, PgResult};
+use walrelay_wire::{Lsn, PgResult};
 
 use crate::decode::Engine;
 

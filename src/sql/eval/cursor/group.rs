@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use walrelay_proto::PgResult;
+use walrelay_wire::PgResult;
 
 use super::{Cursor, evaluate};
 use crate::sql::aggregate::Accumulator;

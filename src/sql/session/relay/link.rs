@@ -8,9 +8,8 @@ use std::future::poll_fn;
 use std::task::Poll;
 
 use bytes::BufMut;
-use walrelay_proto::wire::Frame;
-use walrelay_proto::wire::reply::{self, TransactionStatus};
-use walrelay_proto::{PgError, PgResult, Reader};
+use walrelay_wire::reply::{self, TransactionStatus};
+use walrelay_wire::{Frame, PgError, PgResult, Reader};
 
 use crate::net::Connection;
 use crate::pgclient::{Client, parse_error};

@@ -1,0 +1,261 @@
+//! The settings that shape a reader's output. Readers with equal ones get equal bytes.
+
+use crate::zone::Zone;
+use crate::{Encoding, Name, Put, Type, Written};
+use walrelay_wire::{PgError, PgResult, PgVersion, SqlState};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct OutputSettings {
+    pub version: PgVersion,
+    pub(crate) server_encoding: Encoding,
+    pub(crate) client_encoding: Encoding,
+    pub(crate) zone: Zone,
+    pub(crate) date_style: DateStyle,
+    /// Whether DateStyle has the order DMY. The other two print alike.
+    pub(crate) day_first: bool,
+    pub(crate) interval_style: IntervalStyle,
+    /// Capped at 1, since all positive values mean the shortest exact form.
+    pub(crate) extra_float_digits: i8,
+    pub(crate) bytea_hex: bool,
+    /// Whether lc_monetary prints amounts as `-$1,234.56`.
+    pub(crate) dollars: bool,
+    /// With the implicit `pg_catalog`.
+    pub(crate) search_path: Vec<Name>,
+    /// The schemas that the reader may not use, which a search path skips.
+    unusable_schemas: Vec<Name>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum DateStyle {
+    Iso,
+    Sql,
+    German,
+    Postgres,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum IntervalStyle {
+    Postgres,
+    Verbose,
+    SqlStandard,
+    Iso8601,
+}
+
+impl OutputSettings {
+    /// The settings that [`set`](Self::set) takes.
+    pub const NAMES: [&str; 8] = [
+        "client_encoding",
+        "TimeZone",
+        "DateStyle",
+        "IntervalStyle",
+        "extra_float_digits",
+        "bytea_output",
+        "lc_monetary",
+        "search_path",
+    ];
+
+    /// PostgreSQL's built-in defaults, in UTC.
+    pub fn new(version: PgVersion, server_encoding: Encoding) -> OutputSettings {
+        OutputSettings {
+            version,
+            server_encoding,
+            client_encoding: server_encoding,
+            zone: Zone::utc(),
+            date_style: DateStyle::Iso,
+            day_first: false,
+            interval_style: IntervalStyle::Postgres,
+            extra_float_digits: 1,
+            bytea_hex: true,
+            dollars: true,
+            search_path: vec!["pg_catalog".into(), "public".into()],
+            unusable_schemas: Vec::new(),
+        }
+    }
+
+    /// Applies one of [`NAMES`](Self::NAMES), as SET would for the role `user`. The first use of
+    /// a named time zone reads it from the system's database.
+    pub fn set(&mut self, name: &str, value: &str, user: &str) -> PgResult<()> {
+        let invalid = || {
+            let message = format!("invalid value for parameter \"{name}\": \"{value}\"");
+            PgError::new(SqlState::INVALID_PARAMETER_VALUE, message)
+        };
+        let word = value.to_ascii_lowercase();
+        match name.to_ascii_lowercase().as_str() {
+            "client_encoding" => {
+                let encoding = Encoding::from_name(value)?;
+                self.server_encoding.check_conversion(encoding)?;
+                self.client_encoding = encoding;
+            }
+            "timezone" => {
+                self.zone = Zone::parse(value).ok_or_else(|| {
+                    invalid().with_hint("Named zones come from the tzdata of walrelay's host.")
+                })?;
+            }
+            "datestyle" => self.set_date_style(&word).ok_or_else(invalid)?,
+            "intervalstyle" => {
+                self.interval_style = match word.as_str() {
+                    "postgres" => IntervalStyle::Postgres,
+                    "postgres_verbose" => IntervalStyle::Verbose,
+                    "sql_standard" => IntervalStyle::SqlStandard,
+                    "iso_8601" => IntervalStyle::Iso8601,
+                    _ => return Err(invalid()),
+                }
+            }
+            "extra_float_digits" => match value.trim().parse::<i8>() {
+                Ok(digits @ -15..=3) => self.extra_float_digits = digits.min(1),
+                _ => return Err(invalid()),
+            },
+            "bytea_output" => match word.as_str() {
+                "hex" | "escape" => self.bytea_hex = word == "hex",
+                _ => return Err(invalid()),
+            },
+            "lc_monetary" => {
+                self.dollars = matches!(word.split('.').next(), Some("c" | "posix" | "en_us"));
+            }
+            "search_path" => self.set_search_path(value, user).ok_or_else(invalid)?,
+            // Not a setting of PostgreSQL's, but it comes from the upstream along with them.
+            "unusable_schemas" => {
+                let schemas = Name::parse_list(value).ok_or_else(invalid)?;
+                // A name that cannot be converted cannot be in the search path either.
+                let converted = schemas.iter().filter_map(|name| self.to_server(name).ok());
+                self.unusable_schemas = converted.collect();
+            }
+            _ => {
+                let message = format!("unrecognized configuration parameter \"{name}\"");
+                return Err(PgError::new(SqlState::UNDEFINED_OBJECT, message));
+            }
+        }
+        self.search_path
+            .retain(|schema| !self.unusable_schemas.contains(schema));
+        Ok(())
+    }
+
+    fn set_date_style(&mut self, words: &str) -> Option<()> {
+        let (mut style, mut day_first) = (None, None);
+        for word in Name::parse_list(words)? {
+            match &*word {
+                b"iso" => style = Some(DateStyle::Iso),
+                b"sql" => style = Some(DateStyle::Sql),
+                b"german" => style = Some(DateStyle::German),
+                word if word.starts_with(b"postgres") => style = Some(DateStyle::Postgres),
+                word if word == b"dmy" || word.starts_with(b"euro") => day_first = Some(true),
+                b"ymd" | b"mdy" | b"us" => day_first = Some(false),
+                word if word.starts_with(b"noneuro") => day_first = Some(false),
+                b"default" => {}
+                _ => return None,
+            }
+        }
+        self.date_style = style.unwrap_or(self.date_style);
+        self.day_first = day_first.unwrap_or(self.day_first || style == Some(DateStyle::German));
+        Some(())
+    }
+
+    fn set_search_path(&mut self, list: &str, user: &str) -> Option<()> {
+        let mut path = Vec::new();
+        for schema in Name::parse_list(list)? {
+            let schema = if schema == "$user" {
+                user.into()
+            } else {
+                schema
+            };
+            if !schema.is_empty() {
+                path.push(self.to_server(&schema).ok()?);
+            }
+        }
+        if !path.iter().any(|schema| *schema == "pg_catalog") {
+            path.insert(0, "pg_catalog".into());
+        }
+        self.search_path = path;
+        Some(())
+    }
+
+    /// Whether the search path finds this type by its bare name.
+    pub(crate) fn is_visible(&self, ty: &Type) -> bool {
+        let has_name = |schema: &&Name| **schema == ty.namespace || ty.homonyms.contains(schema);
+        self.search_path.iter().find(has_name) == Some(&ty.namespace)
+    }
+
+    pub fn server_encoding(&self) -> Encoding {
+        self.server_encoding
+    }
+
+    /// Converts `out[start..]` from the server's encoding to the client's.
+    #[inline]
+    pub fn to_client(&self, out: &mut Vec<u8>, start: usize) -> PgResult<()> {
+        if self.client_encoding == self.server_encoding {
+            return Ok(());
+        }
+        self.server_encoding
+            .convert(self.client_encoding, out, start)
+    }
+
+    /// A name that a reader gave in UTF-8, as the catalogs would hold it.
+    pub fn to_server(&self, name: &[u8]) -> PgResult<Name> {
+        let mut name = name.to_vec();
+        Encoding::UTF8.convert(self.server_encoding, &mut name, 0)?;
+        Ok(name.as_slice().into())
+    }
+
+    /// Appends text in the client's encoding.
+    #[inline]
+    pub(crate) fn send(&self, text: &[u8], out: &mut Vec<u8>) -> Written {
+        self.send_with(out, |out| {
+            out.put(text);
+            Ok(())
+        })
+    }
+
+    /// Appends what `write` does, in the client's encoding.
+    #[inline]
+    pub(crate) fn send_with(
+        &self,
+        out: &mut Vec<u8>,
+        write: impl FnOnce(&mut Vec<u8>) -> Written,
+    ) -> Written {
+        let start = out.len();
+        write(out)?;
+        Ok(self.to_client(out, start)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(name: &str, value: &str) -> PgResult<OutputSettings> {
+        let mut settings = OutputSettings::new(PgVersion::V15, Encoding::UTF8);
+        settings.set(name, value, "ann").map(|()| settings)
+    }
+
+    #[test]
+    fn settings_that_print_alike_are_equal() {
+        assert_eq!(
+            with("extra_float_digits", "3"),
+            with("DateStyle", "iso, YMD")
+        );
+        assert_eq!(with("TimeZone", "Etc/UTC"), with("timezone", "utc"));
+        assert_eq!(
+            with("search_path", "\"$user\""),
+            with("search_path", "pg_catalog,ANN")
+        );
+        assert_ne!(with("TimeZone", "Europe/Rome"), with("TimeZone", "UTC"));
+    }
+
+    #[test]
+    fn bad_values_are_named() {
+        for name in [
+            "TimeZone",
+            "DateStyle",
+            "IntervalStyle",
+            "bytea_output",
+            "client_encoding",
+        ] {
+            assert!(
+                with(name, "nonsense")
+                    .unwrap_err()
+                    .message
+                    .contains("nonsense")
+            );
+        }
+    }
+}
