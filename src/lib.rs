@@ -6,21 +6,20 @@
 
 pub mod auth;
 pub mod backend;
-pub mod catalog;
-pub mod changelog;
+pub mod blocking;
+pub mod capture;
 pub mod cli;
-pub mod decode;
-pub mod disk;
+pub mod logical;
 pub mod net;
 pub mod node;
 pub mod output;
 pub mod pgclient;
-pub mod receiver;
 pub mod sender;
 pub mod server;
 pub mod settings;
 pub mod slots;
+pub mod source;
 pub mod sql;
 pub mod stats;
+pub mod storage;
 pub mod syncrep;
-pub mod wal;

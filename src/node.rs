@@ -13,15 +13,16 @@ pub use self::status::{
 };
 use crate::auth::Access;
 use crate::backend::{Backend, Backends};
-use crate::disk::{self, Dir};
+use crate::blocking::blocking;
+use crate::logical::Logical;
+pub use crate::logical::Source;
 use crate::pgclient::Upstream;
 use crate::settings::{SharedSettings, SynchronousCommit};
 use crate::slots::Slots;
-use crate::slots::logical::Logical;
-pub use crate::slots::logical::Source;
 use crate::stats::Stats;
+use crate::storage::disk::Dir;
+use crate::storage::wal::{Log, Primary};
 use crate::syncrep::{self, SyncRep};
-use crate::wal::{Log, Primary};
 
 /// How many [`Node::snapshot_turns`] there are.
 pub const CONCURRENT_SNAPSHOTS: usize = 2;
@@ -102,7 +103,7 @@ impl Node {
     /// Applies the limits on slots, saves them, and removes the WAL that nobody needs.
     pub async fn tidy(&self) -> PgResult<()> {
         let (slots, log) = (self.slots.clone(), self.log.clone());
-        let tidied = disk::blocking(move || {
+        let tidied = blocking(move || {
             slots.enforce_limits();
             // A full disk can fail the first, and only the second makes room.
             slots.save_now().and(log.trim())
@@ -120,7 +121,7 @@ impl Node {
     /// it also ends on a full disk.
     pub async fn save_state(&self) -> PgResult<()> {
         let log = self.log.clone();
-        disk::blocking(move || log.record_mark()).await?;
+        blocking(move || log.record_mark()).await?;
         self.logical.decoder().checkpoint().await?;
         self.stats.wal.checkpoints.increment();
         self.tidy().await
@@ -129,7 +130,7 @@ impl Node {
     /// Reads the settings, the users file and the certificate again. A fault is logged.
     pub async fn reload(&self) {
         let access = self.access.clone();
-        match disk::blocking(move || access.reload()).await {
+        match blocking(move || access.reload()).await {
             Ok(()) => tracing::info!("reloaded the settings"),
             Err(error) => tracing::error!("could not reload, so the old values stay: {error}"),
         }

@@ -31,17 +31,18 @@ use self::listener::Connections;
 use self::roles::Roles;
 use crate::auth::{self, Access};
 use crate::backend::Backends;
-use crate::catalog::Databases;
-use crate::disk::{self, Dir, DiskError};
+use crate::blocking::blocking;
+use crate::capture::catalog::Databases;
+use crate::logical::Logical;
 use crate::node::{CONCURRENT_SNAPSHOTS, Node, Phase, Source};
 use crate::pgclient::{Conninfo, Upstream};
-use crate::receiver::Following;
 use crate::settings::SharedSettings;
 use crate::slots::Slots;
-use crate::slots::logical::Logical;
+use crate::source::receiver::Following;
 use crate::stats::Stats;
+use crate::storage::disk::{Dir, DiskError};
+use crate::storage::wal::{Health, Log, Primary};
 use crate::syncrep::SyncRep;
-use crate::wal::{Health, Log, Primary};
 
 /// How often slots are saved and old WAL is removed.
 const TIDY_INTERVAL: Duration = Duration::from_secs(1);
@@ -172,7 +173,7 @@ async fn open(
     let log = Log::open(&dir, settings.clone(), stats.clone())?;
     match inventory::complete(&dir, &log) {
         // An earlier release's directory can do without until a start that has room.
-        Err(error) if error.is_full() && dir.has(crate::decode::STATE_FILE)? => {}
+        Err(error) if error.is_full() && dir.has(crate::capture::decode::STATE_FILE)? => {}
         completed => completed?,
     }
     let slots = Slots::open(
@@ -190,7 +191,7 @@ async fn open(
         },
     };
     // A full disk must not keep consumers from reading, which is what makes room.
-    if let Err(crate::wal::FlushError::Failed(error)) = log.flush_now() {
+    if let Err(crate::storage::wal::FlushError::Failed(error)) = log.flush_now() {
         return Err(error.into());
     }
     log.start().context("could not start the WAL writer")?;
@@ -266,7 +267,7 @@ async fn drain(node: &Node, connections: &Connections) {
 async fn close(node: &Node) -> anyhow::Result<()> {
     node.logical.decoder().stop().await;
     let (log, slots) = (node.log.clone(), node.slots.clone());
-    let closed = disk::blocking(move || match log.stop() {
+    let closed = blocking(move || match log.stop() {
         // What could not be written was never acknowledged as durable.
         Err(error) if error.is_full() => {
             tracing::warn!("the last WAL could not be flushed: {error}");

@@ -11,14 +11,13 @@ mod kinds;
 mod session;
 mod shared;
 mod standby_names;
-mod stored;
 mod table;
 mod units;
 
 pub use file::read_text;
 pub use kinds::{LogFormat, LogLevel, SynchronousCommit, parse_bool};
 pub use session::{Savepoint, ServerFacts, SessionSettings};
-pub use shared::{ALTERED_FILE, SharedSettings, Sources, ensure_stored};
+pub use shared::{Altered, AlteredStore, SharedSettings, Sources};
 pub use standby_names::{Method, StandbyNames};
 pub use table::{SETTINGS, Settings};
 use walrelay_wire::{PgError, PgResult, SqlState};

@@ -4,9 +4,8 @@
 //! slot before the move is saved, so a crash can repeat data but never loses any. All slots share
 //! one file, so that a thousand consumers' feedback costs one sync.
 
+mod acquired;
 mod given;
-mod held;
-pub mod logical;
 mod retention;
 mod state;
 mod store;
@@ -19,8 +18,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
+pub use acquired::AcquiredSlot;
 pub use given::{RELEASED_FILE, stored_release};
-pub use held::HeldSlot;
 use parking_lot::{Mutex, RwLock};
 pub use retention::{Retention, WalStatus};
 pub use state::{Invalidation, InvalidationReason, LogicalSlot, PhysicalSlot, SlotKind, SlotState};
@@ -29,10 +28,10 @@ use tokio::sync::{Notify, watch};
 use walrelay_wire::{Lsn, PgError, PgResult, SqlState, Timestamp};
 
 use crate::backend::{Backends, Pid};
-use crate::disk::{Dir, DiskResult, unless_full};
 use crate::settings::SharedSettings;
 use crate::stats::Stats;
-use crate::wal::{Log, Pin};
+use crate::storage::disk::{Dir, DiskResult, unless_full};
+use crate::storage::wal::{Log, Pin};
 
 #[derive(Clone)]
 pub struct Slots(Arc<Shared>);
@@ -62,7 +61,7 @@ struct Slot {
     saved: Option<Lsn>,
     /// An idle connection stays the owner of its temporary slots.
     owner: Option<Pid>,
-    /// Whether there is a [`HeldSlot`] for it. There is never more than one.
+    /// Whether there is an [`AcquiredSlot`] for it. There is never more than one.
     held: bool,
     inactive_since: Option<Timestamp>,
     /// A physical slot's hold on the WAL.
@@ -111,6 +110,22 @@ pub fn missing(name: &str) -> PgError {
 }
 
 impl Slots {
+    pub fn dir(&self) -> &Dir {
+        &self.0.dir
+    }
+
+    pub fn log(&self) -> &Log {
+        &self.0.log
+    }
+
+    pub fn settings(&self) -> &SharedSettings {
+        &self.0.settings
+    }
+
+    pub fn stats(&self) -> &Stats {
+        &self.0.stats
+    }
+
     /// Loads the stored slots, and pins the WAL that they need. Blocks.
     pub fn open(
         dir: &Dir,
@@ -164,8 +179,8 @@ impl Slots {
         Arc::new(Mutex::new(slot))
     }
 
-    /// Lists a new slot as active. It lasts only if [`HeldSlot::persist`] is called.
-    pub fn create(&self, state: SlotState, owner: Pid) -> PgResult<HeldSlot> {
+    /// Lists a new slot as active. It lasts only if [`AcquiredSlot::persist`] is called.
+    pub fn create(&self, state: SlotState, owner: Pid) -> PgResult<AcquiredSlot> {
         state::check_name(&state.name)?;
         let mut slots = self.0.slots.lock();
         let name = state.name.clone();
@@ -183,7 +198,7 @@ impl Slots {
         let slot = self.new_slot(state, Stage::Transient, Some(owner));
         slots.insert(name, slot.clone());
         self.0.changed.send_replace(());
-        Ok(HeldSlot::new(self.clone(), slot))
+        Ok(AcquiredSlot::new(self.clone(), slot))
     }
 
     /// Creates a physical slot, which with `reserve` holds the WAL from now on.
@@ -205,13 +220,13 @@ impl Slots {
     }
 
     /// Takes a slot for use. One that is active or invalidated is refused.
-    pub fn acquire(&self, name: &str, owner: Pid) -> PgResult<HeldSlot> {
+    pub fn acquire(&self, name: &str, owner: Pid) -> PgResult<AcquiredSlot> {
         let held = self.acquire_any(name, owner)?;
         held.check_valid()?;
         Ok(held)
     }
 
-    fn acquire_any(&self, name: &str, owner: Pid) -> PgResult<HeldSlot> {
+    fn acquire_any(&self, name: &str, owner: Pid) -> PgResult<AcquiredSlot> {
         let slots = self.0.slots.lock();
         let shared = slots.get(name).ok_or_else(|| missing(name))?;
         let mut slot = shared.lock();
@@ -220,7 +235,7 @@ impl Slots {
             return Err(PgError::new(SqlState::OBJECT_IN_USE, message));
         }
         (slot.owner, slot.held, slot.inactive_since) = (Some(owner), true, None);
-        Ok(HeldSlot::new(self.clone(), shared.clone()))
+        Ok(AcquiredSlot::new(self.clone(), shared.clone()))
     }
 
     /// Drops a slot durably. With `wait` it waits for an active one, and may be cancelled meanwhile.
@@ -281,7 +296,7 @@ impl Slots {
     }
 
     /// Ticks when a slot is created or dropped, and after each save.
-    fn subscribe(&self) -> watch::Receiver<()> {
+    pub fn subscribe(&self) -> watch::Receiver<()> {
         self.0.changed.subscribe()
     }
 
@@ -295,6 +310,16 @@ impl Slots {
         self.hold_wal(slot);
         self.0.dirty.store(true, Ordering::Release);
         result
+    }
+
+    /// Invalidates a slot unless it has moved, or been replaced, since it was `seen`.
+    pub fn invalidate_at(&self, seen: &SlotState, invalidation: Invalidation) {
+        if let Some(slot) = self.find(&seen.name) {
+            let mut slot = slot.lock();
+            if slot.state.position() == seen.position() {
+                self.invalidate_slot(&mut slot, invalidation);
+            }
+        }
     }
 
     /// Takes a slot out of use for good, and ends the connection that holds it. What it kept is

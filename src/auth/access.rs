@@ -19,7 +19,7 @@ use super::provider::{ALPN, provider};
 use super::scram::Verifier;
 use super::users::{User, UsersFile};
 use super::{Databases, Identity, request};
-use crate::disk::blocking;
+use crate::blocking::blocking;
 use crate::net::Connection;
 use crate::settings::{Settings, SharedSettings};
 

@@ -11,10 +11,11 @@ use walrelay_wire::{PgError, PgResult, PgVersion, Severity, SqlState};
 
 use super::printable;
 use crate::backend::ConnectionKind;
+use crate::capture::catalog;
 use crate::node::CONCURRENT_SNAPSHOTS;
 use crate::pgclient::{Client, Conninfo, Upstream, field, quote_ident, quote_literal};
 use crate::settings::Settings;
-use crate::{catalog, receiver};
+use crate::source::receiver;
 
 #[derive(Args)]
 pub struct Check {

@@ -5,7 +5,7 @@ use clap::Args;
 use walrelay_wire::SqlState;
 
 use crate::backend::ConnectionKind;
-use crate::catalog::ADMIN_DATABASE;
+use crate::capture::catalog::ADMIN_DATABASE;
 use crate::node::Status;
 use crate::pgclient::{Client, ConnectOptions, Conninfo, Host, field};
 

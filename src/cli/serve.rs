@@ -11,10 +11,10 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use walrelay_wire::PgVersion;
 
 use super::{banner, logging};
-use crate::disk::Dir;
 use crate::pgclient::Conninfo;
 use crate::server::{self, ServeOptions};
 use crate::settings::{LogFormat, SETTINGS, Setting, Settings, SharedSettings, Sources};
+use crate::storage::disk::Dir;
 
 #[derive(Args)]
 pub struct Serve {
@@ -116,7 +116,7 @@ impl Serve {
         Ok(SharedSettings::load(Sources {
             base,
             file: self.config.clone(),
-            data_dir: Some(Dir::os(&self.data_dir)),
+            store: Some(std::sync::Arc::new(Dir::os(&self.data_dir))),
             command_line: self.settings.clone(),
         })?)
     }

@@ -12,13 +12,13 @@ use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::report::size;
-use crate::catalog::{Databases, Defaults};
-use crate::disk::{Dir, DirLock};
-use crate::receiver::stored_parameters;
+use crate::capture::catalog::{Databases, Defaults};
 use crate::server::{inventory, roles};
 use crate::settings::{SharedSettings, Sources};
 use crate::slots::{SlotState, stored_release, stored_slots};
-use crate::wal::{self, Log, Mode};
+use crate::source::receiver::stored_parameters;
+use crate::storage::disk::{Dir, DirLock};
+use crate::storage::wal::{self, Log, Mode};
 
 #[derive(Args)]
 pub struct Verify {
@@ -120,7 +120,7 @@ fn check_slots(dir: &Dir, _: &ProgressBar) -> anyhow::Result<String> {
 
 fn check_change_logs(dir: &Dir, _: &ProgressBar) -> anyhow::Result<String> {
     let mut entries = 0;
-    for (database, checked) in crate::decode::verify(dir)? {
+    for (database, checked) in crate::capture::decode::verify(dir)? {
         entries += checked.with_context(|| format!("database {database}"))?;
     }
     Ok(count(entries, "entry", "entries"))
@@ -136,7 +136,7 @@ fn check_other_state(dir: &Dir, _: &ProgressBar) -> anyhow::Result<String> {
     roles::load(dir)?;
     Databases::open(dir)?;
     SharedSettings::load(Sources {
-        data_dir: Some(dir.clone()),
+        store: Some(std::sync::Arc::new(dir.clone())),
         ..Sources::default()
     })?;
     Ok(String::new())

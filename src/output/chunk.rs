@@ -8,7 +8,7 @@ use walrelay_wire::{Lsn, PgError};
 use super::budget::{Budget, LARGE_BYTES, Lease};
 use super::out::Output;
 use super::plugin::Progress;
-use crate::changelog::Place;
+use crate::storage::changelog::Place;
 
 /// How far a reader has come.
 #[derive(Clone, Copy, Debug)]

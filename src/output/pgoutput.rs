@@ -13,7 +13,7 @@ use walrelay_wire::{PgResult, Xid};
 use super::Request;
 use super::out::Out;
 use super::plugin::{Message, Outcome, Plugin, RowChange, Transaction, Truncate, TwoPhase};
-use crate::changelog::{Action, Stamp, Use};
+use crate::storage::changelog::{Action, Stamp, Use};
 use options::Options;
 use table::{Seen, Table};
 

@@ -15,7 +15,7 @@ use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, Xid};
 
 use super::Request;
 use super::out::Out;
-use crate::changelog::{Action, Prepared, Stamp, Toasted, Use};
+use crate::storage::changelog::{Action, Prepared, Stamp, Toasted, Use};
 
 /// Whether a plugin sends prepared transactions at their prepare.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -17,7 +17,7 @@ use super::chunk::{Chunk, Counts, Cursor};
 use super::out::{Framing, Out, Source};
 use super::plugin::{Message, Outcome, Plugin, RowChange, Transaction, Truncate, origin_of};
 use super::tables::Tables;
-use crate::changelog::{
+use crate::storage::changelog::{
     Change, ChangeKind, Definition, DefinitionId, EntryKind, Found, Invalidated, Io, READ_BYTES,
     ReadError, ReadResult, Reader, Stamp,
 };

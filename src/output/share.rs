@@ -14,9 +14,9 @@ use tokio::sync::Semaphore;
 use super::budget::Budget;
 use super::chunk::{Chunk, Cursor};
 use super::{Format, Request};
-use crate::changelog::{ChangeLog, Place};
 use crate::settings::SharedSettings;
 use crate::stats::Stats;
+use crate::storage::changelog::{ChangeLog, Place};
 
 /// For all groups together.
 const MAX_BYTES: usize = 64 << 20;

@@ -11,7 +11,7 @@ use super::chunk::{Chunk, Cursor};
 use super::render::{Limits, Render};
 use super::share::{Group, Key, Renderings};
 use super::{Format, Framing};
-use crate::changelog::{ChangeLog, Io, ReadError, ReadResult, Reader, Reads};
+use crate::storage::changelog::{ChangeLog, Io, ReadError, ReadResult, Reader, Reads};
 
 pub enum Next {
     Chunk(Arc<Chunk>),
@@ -208,7 +208,7 @@ impl Stream {
         let Some(job) = &mut self.job else {
             return Ok(Next::CaughtUp);
         };
-        let (mut reader, chunk) = crate::disk::joined(job).await;
+        let (mut reader, chunk) = crate::blocking::joined(job).await;
         self.reads.add(reader.take_reads());
         (self.job, self.reader) = (None, Some(reader));
         Ok(self.pass(chunk?))

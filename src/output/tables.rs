@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
-use crate::changelog::DefinitionId;
+use crate::storage::changelog::DefinitionId;
 
 /// A definition goes once it has not been used for one whole such period.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(30);

@@ -11,7 +11,7 @@ use super::plugin::{
     Message, Outcome, Plugin, RowChange, Transaction, Truncate, TwoPhase, Value, check_column,
     check_use, commit_time_settings, flag, is_number, unknown_option,
 };
-use crate::changelog::{Action, Use};
+use crate::storage::changelog::{Action, Use};
 
 pub struct TestDecoding {
     version: PgVersion,

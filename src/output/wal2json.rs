@@ -16,7 +16,7 @@ use super::out::Out;
 use super::plugin::{
     Message, Outcome, Plugin, RowChange, Transaction, Truncate, TwoPhase, commit_time_settings,
 };
-use crate::changelog::{Action, Use};
+use crate::storage::changelog::{Action, Use};
 use options::Options;
 use table::Table;
 

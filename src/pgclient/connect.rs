@@ -14,7 +14,7 @@ use super::wire::Wire;
 use crate::auth::ScramKeys;
 use crate::auth::scram::Verifier;
 use crate::backend::ConnectionKind;
-use crate::disk::blocking;
+use crate::blocking::blocking;
 
 #[derive(Clone, Debug)]
 pub struct ConnectOptions {

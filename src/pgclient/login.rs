@@ -10,7 +10,7 @@ use super::wire::Wire;
 use crate::auth::ScramKeys;
 use crate::auth::request::{CLEARTEXT, MD5, OK, SASL, SASL_CONTINUE, SASL_FINAL};
 use crate::auth::scram::{self, Binding, Salt, Verifier};
-use crate::disk::blocking;
+use crate::blocking::blocking;
 
 #[derive(Clone)]
 pub enum Secret {

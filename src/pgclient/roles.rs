@@ -15,7 +15,7 @@ use crate::auth::scram::Verifier;
 use crate::auth::standing::{Bar, Finding};
 use crate::auth::{Account, ScramKeys};
 use crate::backend::ConnectionKind;
-use crate::disk::blocking;
+use crate::blocking::blocking;
 
 /// Reports each finding as it comes. `keys` and `database` are those of a client that is logging in.
 pub async fn inquire(

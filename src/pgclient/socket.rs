@@ -16,7 +16,7 @@ use super::conninfo::{Conninfo, Host, Keepalives, SslMode};
 use super::tls;
 use super::wire::{Wire, lost};
 use crate::auth::certificate::Certificate;
-use crate::disk::blocking;
+use crate::blocking::blocking;
 
 /// Where a connection leads, once its host's name is looked up.
 #[derive(Clone, Debug)]

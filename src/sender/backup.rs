@@ -13,7 +13,7 @@ use crate::node::Node;
 use crate::node::outage::{Failure, Wait, attend};
 use crate::pgclient::{Client, LinkState, Row, field, parse_error, unexpected};
 use crate::slots::refusal;
-use crate::wal::Holder;
+use crate::storage::wal::Holder;
 
 /// The upstream connection that took a manifest, on which the incremental backup must follow.
 #[derive(Default)]

@@ -6,9 +6,9 @@ use walrelay_wire::reply::{self, Column};
 use walrelay_wire::{Lsn, PgError, PgResult, PgVersion, SqlState, TimelineId};
 
 use super::Sender;
-use crate::disk;
+use crate::blocking::blocking;
+use crate::logical::{NewSlot, require_database};
 use crate::slots::SlotState;
-use crate::slots::logical::{NewSlot, require_database};
 
 const SLOT_COLUMNS: [Column<'_>; 4] = [
     Column::text("slot_name"),
@@ -59,7 +59,7 @@ impl Sender<'_> {
             &[Column::text("filename"), Column::text("content")],
         );
         let (name, log) = (History::file_name(timeline), self.node.log.clone());
-        let Some(content) = disk::blocking(move || log.history_file(timeline)).await? else {
+        let Some(content) = blocking(move || log.history_file(timeline)).await? else {
             let message =
                 format!("could not open file \"pg_wal/{name}\": No such file or directory");
             return Err(PgError::new(SqlState::UNDEFINED_FILE, message));

@@ -7,10 +7,10 @@ use walrelay_wire::{Lsn, PgResult, reply};
 
 use super::stream::{Ending, Feed, Filled};
 use super::{Next, Sender, snapshot};
+use crate::logical::{Consumer, Delivered, NewSlot, Reading};
 use crate::net::Connection;
 use crate::node::outage::{Wait, attend};
 use crate::output::{Framing, Part};
-use crate::slots::logical::{Consumer, Delivered, NewSlot, Reading};
 use crate::stats::{ReadSource, SenderKind, SenderStats};
 
 /// Chunks are put together up to this size, so that small ones share a write.

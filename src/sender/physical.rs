@@ -13,11 +13,11 @@ use walrelay_wire::{Lsn, PgError, PgResult, SqlState, TimelineId};
 use super::sendfile::{self, MESSAGE_BYTES};
 use super::stream::{Ending, Feed, Filled};
 use super::{Next, Sender};
-use crate::disk;
+use crate::blocking::blocking;
 use crate::net::Connection;
-use crate::slots::{HeldSlot, refusal};
+use crate::slots::{AcquiredSlot, refusal};
 use crate::stats::{ReadSource, SenderKind, SenderStats};
-use crate::wal::{Chunk, Flushed, Holder, Log, LogReader, Pin};
+use crate::storage::wal::{Chunk, Flushed, Holder, Log, LogReader, Pin};
 
 /// The most shared WAL that one fill queues.
 const FILL_BYTES: u64 = 512 * 1024;
@@ -30,7 +30,7 @@ struct PhysicalFeed {
     log: Log,
     flushed: watch::Receiver<Flushed>,
     reader: LogReader,
-    slot: Option<HeldSlot>,
+    slot: Option<AcquiredSlot>,
     pin: Pin,
     timeline: TimelineId,
     cursor: Lsn,
@@ -109,7 +109,7 @@ impl Sender<'_> {
 impl PhysicalFeed {
     fn new(
         log: Log,
-        slot: Option<HeldSlot>,
+        slot: Option<AcquiredSlot>,
         timeline: TimelineId,
         start: Lsn,
     ) -> PgResult<PhysicalFeed> {
@@ -172,8 +172,7 @@ impl PhysicalFeed {
             return Ok(());
         };
         let (mut reader, from, limit) = (self.reader.clone(), self.cursor, self.limit);
-        let sent =
-            disk::blocking(move || sendfile::send(&socket, &mut reader, from, limit)).await?;
+        let sent = blocking(move || sendfile::send(&socket, &mut reader, from, limit)).await?;
         client.send(sent.unsent);
         stats.read(ReadSource::Disk, sent.bytes, sent.time);
         stats.sent(

@@ -11,9 +11,9 @@ use rustix::net::SendFlags;
 use walrelay_wire::replication::xlog_data_header;
 use walrelay_wire::{Lsn, PgResult};
 
-use crate::disk::OpenFile;
 use crate::net;
-use crate::wal::LogReader;
+use crate::storage::disk::OpenFile;
+use crate::storage::wal::LogReader;
 
 /// The most WAL in one message, as in PostgreSQL.
 pub(super) const MESSAGE_BYTES: usize = 128 * 1024;

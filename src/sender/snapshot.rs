@@ -12,10 +12,10 @@ use walrelay_wire::replication::SnapshotAction;
 use walrelay_wire::{Lsn, PgError, PgResult, Severity, SqlState, TimelineId};
 
 use crate::backend::{Backend, ConnectionKind};
+use crate::logical::{Created, NewSlot, Pending};
 use crate::node::Node;
 use crate::pgclient::{Client, Upstream, field, quote_literal};
 use crate::settings::SessionSettings;
-use crate::slots::logical::{Created, NewSlot, Pending};
 use crate::slots::refusal;
 use crate::syncrep::Quorum;
 

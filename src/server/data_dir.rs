@@ -8,11 +8,11 @@ use anyhow::{Context, bail, ensure};
 use walrelay_wal::Layout;
 use walrelay_wire::PgVersion;
 
-use crate::disk::{Dir, DirLock, Disk, OsDisk};
 use crate::pgclient::Upstream;
-use crate::receiver;
 use crate::settings::{Settings, SharedSettings};
-use crate::wal::{Log, Mode, Origin};
+use crate::source::receiver;
+use crate::storage::disk::{Dir, DirLock, Disk, OsDisk};
+use crate::storage::wal::{Log, Mode, Origin};
 
 /// What a directory may hold although it has no log yet: what a file system or an interrupted
 /// first start puts there.
@@ -149,7 +149,7 @@ mod tests {
     use parking_lot::Mutex;
 
     use super::*;
-    use crate::disk::{File, Open, Space};
+    use crate::storage::disk::{File, Open, Space};
 
     /// Knows only directories, and for each whether its name is durable.
     struct Directories(Mutex<Vec<(PathBuf, bool)>>);

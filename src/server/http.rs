@@ -17,7 +17,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
 use super::metrics;
-use crate::disk;
+use crate::blocking::blocking;
 use crate::node::Node;
 
 const MAX_CONNECTIONS: usize = 64;
@@ -75,7 +75,7 @@ async fn respond(request: Request<()>, node: Option<Arc<Node>>) -> Response<Full
             None => response(StatusCode::OK, TEXT, "ready\n"),
         },
         ("/metrics", Some(node)) => {
-            let text = disk::blocking(move || metrics::render(&node)).await;
+            let text = blocking(move || metrics::render(&node)).await;
             response(StatusCode::OK, EXPOSITION, text)
         }
         _ => response(StatusCode::NOT_FOUND, TEXT, INDEX),

@@ -10,11 +10,13 @@ use std::path::PathBuf;
 use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState};
 
 use super::roles;
-use crate::catalog::Databases;
-use crate::disk::{Dir, DiskResult};
+use crate::capture::catalog::Databases;
+use crate::capture::decode;
 use crate::slots::{self, Invalidation, InvalidationReason, SlotState};
-use crate::wal::{self, Log, Mode};
-use crate::{decode, receiver, settings};
+use crate::source::receiver;
+use crate::storage;
+use crate::storage::disk::{Dir, DiskResult};
+use crate::storage::wal::{self, Log, Mode};
 
 /// A file that the control file names while it exists.
 struct StateFile {
@@ -55,9 +57,9 @@ static STATE_FILES: [StateFile; 7] = [
         cost: "every logical slot is invalidated, and the change logs are removed",
     },
     StateFile {
-        name: settings::ALTERED_FILE,
+        name: storage::settings::ALTERED_FILE,
         modes: BOTH,
-        ensure: |dir, _| settings::ensure_stored(dir),
+        ensure: |dir, _| storage::settings::ensure_stored(dir),
         implied: |_, _| Ok(false),
         cost: "all that ALTER SYSTEM has set is reset",
     },

@@ -10,7 +10,7 @@ use walrelay_wire::{
 use super::roles::Roles;
 use crate::auth::Identity;
 use crate::backend::{Client, ConnectionKind, Limits, Pid, Registered};
-use crate::catalog::ADMIN_DATABASE;
+use crate::capture::catalog::ADMIN_DATABASE;
 use crate::net::{self, Connection};
 use crate::node::outage::Failure;
 use crate::node::{Node, Phase, Source};

@@ -18,9 +18,10 @@ use self::stored::Standings;
 pub use self::stored::{FILE, ensure_stored, load};
 use crate::auth::standing::{Finding, Standing};
 use crate::auth::{Account, Identity, ScramKeys};
-use crate::disk::{DiskResult, blocking};
+use crate::blocking::blocking;
 use crate::node::Node;
 use crate::pgclient::{LinkState, Upstream, inquire};
+use crate::storage::disk::DiskResult;
 
 /// How long a login waits for the upstream's answer. A later one serves the next login.
 const LOGIN_PATIENCE: Duration = Duration::from_secs(3);

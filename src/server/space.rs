@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 use walrelay_wire::PgResult;
 
-use crate::disk::blocking;
+use crate::blocking::blocking;
 use crate::node::Node;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);

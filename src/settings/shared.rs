@@ -11,16 +11,18 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use walrelay_wire::{PgError, PgResult, Severity, SqlState};
 
-use super::stored::ALTERED;
 use super::{SETTINGS, Scope, Setting, Settings, file};
-use crate::disk::{Dir, DiskError, DiskResult};
 
-/// The file in the data directory that `ALTER SYSTEM` writes.
-pub const ALTERED_FILE: &str = "settings";
+/// What `ALTER SYSTEM` has set: values by the settings' names.
+pub type Altered = BTreeMap<String, String>;
 
-/// Makes the file of `ALTER SYSTEM` exist durably. Blocks.
-pub fn ensure_stored(dir: &Dir) -> DiskResult<()> {
-    dir.ensure(ALTERED_FILE, ALTERED, &BTreeMap::new())
+/// Where those values are kept, which is a file in the data directory. Every call does blocking I/O.
+pub trait AlteredStore: Send + Sync {
+    /// Takes a missing file for an empty one, because the directory may be new. If it is not, the
+    /// start goes on to refuse it.
+    fn read_at_start(&self) -> PgResult<Altered>;
+    fn read(&self) -> PgResult<Altered>;
+    fn write(&self, altered: &Altered) -> PgResult<()>;
 }
 
 /// Where values come from. As in PostgreSQL, each source overrides those before it.
@@ -29,22 +31,14 @@ pub struct Sources {
     /// The defaults, with the environment applied.
     pub base: Settings,
     pub file: Option<PathBuf>,
-    /// The data directory, which holds what `ALTER SYSTEM` set. It need not exist yet.
-    pub data_dir: Option<Dir>,
+    pub store: Option<Arc<dyn AlteredStore>>,
     pub command_line: Vec<(String, String)>,
 }
 
 impl Sources {
     /// What `ALTER SYSTEM` has set, for a running server, whose start has made sure of the file.
-    fn altered(&self) -> DiskResult<BTreeMap<String, String>> {
-        let Some(dir) = &self.data_dir else {
-            return Ok(BTreeMap::new());
-        };
-        dir.load(ALTERED_FILE, ALTERED)?
-            .ok_or_else(|| DiskError::Missing {
-                path: dir.join(ALTERED_FILE),
-                remedy: "put it back, or run ALTER SYSTEM RESET ALL",
-            })
+    fn altered(&self) -> PgResult<Altered> {
+        (self.store.as_ref()).map_or(Ok(Altered::new()), |store| store.read())
     }
 
     fn read(&self, altered: BTreeMap<String, String>) -> PgResult<Settings> {
@@ -87,11 +81,8 @@ impl SharedSettings {
 
     /// Reads every source. Waits on the disk.
     pub fn load(sources: Sources) -> PgResult<SharedSettings> {
-        let altered = match sources.altered() {
-            // The directory may be new. If it is not, the start goes on to refuse it.
-            Err(DiskError::Missing { .. }) => BTreeMap::new(),
-            altered => altered?,
-        };
+        let altered = sources.store.as_ref().map(|store| store.read_at_start());
+        let altered = altered.transpose()?.unwrap_or_default();
         Ok(SharedSettings::with(sources.read(altered)?, sources))
     }
 
@@ -189,16 +180,31 @@ impl SharedSettings {
 }
 
 fn store(sources: &Sources, altered: &BTreeMap<String, String>) -> PgResult<()> {
-    let dir = sources.data_dir.as_ref().ok_or_else(|| {
+    let store = sources.store.as_ref().ok_or_else(|| {
         let message = "ALTER SYSTEM needs a data directory";
         PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
     })?;
-    Ok(dir.store(ALTERED_FILE, ALTERED, altered)?)
+    store.write(altered)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    impl AlteredStore for Mutex<Altered> {
+        fn read_at_start(&self) -> PgResult<Altered> {
+            self.read()
+        }
+
+        fn read(&self) -> PgResult<Altered> {
+            Ok(self.lock().clone())
+        }
+
+        fn write(&self, altered: &Altered) -> PgResult<()> {
+            self.lock().clone_from(altered);
+            Ok(())
+        }
+    }
 
     #[test]
     fn sources_override_in_order_and_a_bad_reload_changes_nothing() {
@@ -206,10 +212,9 @@ mod tests {
         let file = dir.path().join("walrelay.toml");
         let write = |text: &str| std::fs::write(&file, text).unwrap();
         write("max_connections = 1\nmax_wal_senders = 1\nmax_replication_slots = 1");
-        ensure_stored(&Dir::os(dir.path())).unwrap();
         let sources = Sources {
             file: Some(file.clone()),
-            data_dir: Some(Dir::os(dir.path())),
+            store: Some(Arc::new(Mutex::new(Altered::new()))),
             command_line: vec![("max_connections".into(), "3".into())],
             ..Sources::default()
         };

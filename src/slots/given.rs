@@ -11,9 +11,9 @@ use std::sync::atomic::Ordering;
 use walrelay_wire::{Lsn, PgError, PgResult, SqlState, TimelineId};
 
 use super::stored::RELEASED;
-use super::{HeldSlot, Invalidation, InvalidationReason, SlotKind, SlotState, Slots, refusal};
-use crate::disk::{Dir, DiskResult};
-use crate::wal::Mode;
+use super::{AcquiredSlot, Invalidation, InvalidationReason, SlotKind, SlotState, Slots, refusal};
+use crate::storage::disk::{Dir, DiskResult};
+use crate::storage::wal::Mode;
 
 pub const RELEASED_FILE: &str = "released";
 
@@ -29,7 +29,7 @@ pub(super) struct Fence {
     at: Lsn,
 }
 
-impl HeldSlot {
+impl AcquiredSlot {
     /// Refuses a start that the consumer has from elsewhere, if a fork lies between the slot and
     /// it. Such a position may be of the old timeline, where it stands for other transactions.
     pub fn check_start(&self, from: Lsn) -> PgResult<()> {
@@ -117,7 +117,7 @@ impl Slots {
 
     /// How far logical output may go at a start: as far as it had been released, or nowhere if it
     /// is to be held and never has been. Blocks.
-    pub(super) fn limit_at_start(&self) -> DiskResult<Option<Lsn>> {
+    pub fn limit_at_start(&self) -> DiskResult<Option<Lsn>> {
         if self.0.log.mode() == Mode::Primary
             || self.0.settings.get().synchronized_standby_slots.is_empty()
         {
@@ -186,14 +186,14 @@ impl Slots {
     }
 
     /// Where the log has left `timeline`, or is about to.
-    pub(super) fn fence(&self, timeline: TimelineId) -> Option<Lsn> {
+    pub fn fence(&self, timeline: TimelineId) -> Option<Lsn> {
         let fences = self.0.fences.read();
         let since = fences.iter().filter(|fence| timeline <= fence.timeline);
         since.map(|fence| fence.at).min()
     }
 
     /// Whether `lsn` of `timeline` is in WAL that the log has given up, or is about to.
-    pub(super) fn passes_fence(&self, timeline: TimelineId, lsn: Lsn) -> bool {
+    pub fn passes_fence(&self, timeline: TimelineId, lsn: Lsn) -> bool {
         self.fence(timeline).is_some_and(|at| lsn > at)
     }
 
@@ -216,12 +216,12 @@ mod tests {
     use super::super::tests::{ONE, open, write_segments};
     use super::*;
     use crate::slots::{LogicalSlot, PhysicalSlot};
-    use crate::wal::Primary;
+    use crate::storage::wal::Primary;
 
     const FIRST: TimelineId = TimelineId(1);
     const FORK: Lsn = Lsn(0x200000);
 
-    fn create(slots: &Slots, name: &str, slot: LogicalSlot) -> HeldSlot {
+    fn create(slots: &Slots, name: &str, slot: LogicalSlot) -> AcquiredSlot {
         let state = SlotState::new(name, false, SlotKind::Logical(slot));
         let held = slots.create(state, ONE).unwrap();
         held.persist_now().unwrap();
@@ -307,7 +307,7 @@ mod tests {
 
     /// Writes a record that ends at the fork and a long one after it. Returns both ends, and a slot
     /// that is being read.
-    fn two_records(slots: &Slots) -> (Lsn, Lsn, HeldSlot) {
+    fn two_records(slots: &Slots) -> (Lsn, Lsn, AcquiredSlot) {
         let primary = Primary::new(slots.0.log.clone());
         let [fork, end] = [10, 100_000].map(|len| write_record(&primary, len));
         write_segments(slots, 1);

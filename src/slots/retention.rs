@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Invalidation, InvalidationReason, Slot, Slots, now};
-use crate::wal::Holder;
+use crate::storage::wal::Holder;
 
 /// The `wal_status` of `pg_replication_slots`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +39,7 @@ pub struct Retention {
 
 impl Slots {
     /// Reports what a logical slot holds, which only its change log knows.
-    pub(super) fn set_retention(&self, name: &str, retention: Retention) {
+    pub fn set_retention(&self, name: &str, retention: Retention) {
         if let Some(slot) = self.find(name) {
             slot.lock().retention = retention;
         }

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::stored::SLOTS;
 use super::{SlotState, Slots, Stage};
-use crate::disk::{self, Dir, DiskResult};
+use crate::blocking::blocking;
+use crate::storage::disk::{Dir, DiskResult};
 
 pub const SLOTS_FILE: &str = "slots";
 
@@ -55,7 +56,7 @@ impl Slots {
             return Ok(());
         }
         let slots = self.clone();
-        disk::blocking(move || slots.save_now()).await
+        blocking(move || slots.save_now()).await
     }
 
     /// [`Slots::save`], blocking.

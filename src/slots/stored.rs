@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use walrelay_wire::{FullXid, Lsn, Oid};
 
 use super::{Invalidation, InvalidationReason, LogicalSlot, PhysicalSlot, SlotKind, SlotState};
-use crate::disk::{Format, from_json, to_json};
+use crate::storage::disk::{Format, from_json, to_json};
 
 pub(super) const SLOTS: Format<Vec<SlotState>> = Format {
     kind: "slots",

@@ -3,7 +3,7 @@ use walrelay_wal::{Layout, SegmentSize};
 use walrelay_wire::PgVersion;
 
 use super::*;
-use crate::wal::{Holder, Origin, Primary};
+use crate::storage::wal::{Holder, Origin, Primary};
 
 pub(super) const ONE: Pid = Pid(1);
 const TWO: Pid = Pid(2);

@@ -12,13 +12,13 @@ use super::output::{Printer, STYLE_SETTINGS};
 use super::transaction::Transaction;
 use crate::auth::Identity;
 use crate::backend::Backend;
-use crate::catalog::ADMIN_DATABASE;
+use crate::capture::catalog::ADMIN_DATABASE;
+use crate::logical::Changes;
 use crate::node::Node;
 use crate::node::outage::Wait;
 use crate::pgclient::Upstream;
 use crate::settings::{SessionSettings, SynchronousCommit};
-use crate::slots::logical::Changes;
-use crate::wal::Primary;
+use crate::storage::wal::Primary;
 
 /// The least that `max_message_size` can be, so shorter values need no look at it.
 const ALWAYS_FITS_BYTES: usize = 64 << 10;

@@ -10,7 +10,7 @@ use walrelay_wire::reply::TransactionStatus;
 use walrelay_wire::{FullXid, Lsn, Oid, PgError, PgResult, SqlState, Timestamp, Xid};
 
 use crate::settings::{self, SessionSettings};
-use crate::wal::{Primary, Running};
+use crate::storage::wal::{Primary, Running};
 
 const MAX_SAVEPOINTS: usize = 10_000;
 /// A `SET` between two savepoints has each keep its own copy of the connection's parameters.

@@ -8,7 +8,7 @@ use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::ast::{Control, Modes, Utility};
 use super::context::Context;
-use crate::disk;
+use crate::blocking::blocking;
 
 const MODE_SETTINGS: [&str; 2] = ["transaction_isolation", "transaction_read_only"];
 
@@ -203,7 +203,7 @@ async fn alter_system(
     context.identity.require_admin("perform ALTER SYSTEM")?;
     let settings = context.node.settings.clone();
     let value = joined(context, name.as_deref().unwrap_or_default(), values)?;
-    let warning = disk::blocking(move || match name {
+    let warning = blocking(move || match name {
         Some(name) => settings.alter_system(&name, value.as_deref()),
         None => settings.alter_system_reset_all().map(|()| None),
     });

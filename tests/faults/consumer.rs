@@ -1,8 +1,8 @@
 //! What a logical slot's consumer would get from the decoder's change log.
 
 use crc32c::crc32c_append;
-use walrelay::changelog::{ChangeKind, EntryKind, Io};
-use walrelay::decode::{Engine, Step};
+use walrelay::capture::decode::{Engine, Step};
+use walrelay::storage::changelog::{ChangeKind, EntryKind, Io};
 use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, Xid};
 
 /// `postgres`, in a primary and in PostgreSQL.

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use parking_lot::{Mutex, MutexGuard};
-use walrelay::disk::{Dir, Disk, File, Open, Space};
+use walrelay::storage::disk::{Dir, Disk, File, Open, Space};
 
 const ROOT: &str = "/data";
 const SECTOR: usize = 512;

@@ -18,7 +18,7 @@ use anyhow::Result;
 use disk::{FaultyDisk, Site};
 use recording::Recording;
 use source::Source;
-use walrelay::wal::Mode;
+use walrelay::storage::wal::Mode;
 use walrelay_integration::env_or;
 use world::World;
 

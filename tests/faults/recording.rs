@@ -5,7 +5,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use walrelay::wal::Ingest;
+use walrelay::storage::wal::Ingest;
 use walrelay_integration::{self as real, Endpoint, Pg, Proxy, RecvLogical, Walrelay};
 use walrelay_wire::{Lsn, TimelineId};
 

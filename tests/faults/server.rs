@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use walrelay::backend::{Backends, Pid};
-use walrelay::catalog::Databases;
-use walrelay::decode::Engine;
-use walrelay::disk::Dir;
+use walrelay::capture::catalog::Databases;
+use walrelay::capture::decode::Engine;
 use walrelay::server::inventory;
 use walrelay::settings::{Settings, SharedSettings};
 use walrelay::slots::{SlotKind, SlotState, Slots};
 use walrelay::stats::Stats;
-use walrelay::wal::{Holder, Log, Pin};
+use walrelay::storage::disk::Dir;
+use walrelay::storage::wal::{Holder, Log, Pin};
 use walrelay_wire::{Lsn, PgResult};
 
 use crate::consumer::{DATABASE, SLOT};

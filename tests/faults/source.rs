@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use bytes::BytesMut;
 use fastrand::Rng;
-use walrelay::wal::{Ingest, Log, Mode, Primary, Running};
+use walrelay::storage::wal::{Ingest, Log, Mode, Primary, Running};
 use walrelay_wal::body::{LogicalMessage, XactKind, XactRecord};
 use walrelay_wal::{Batch, Encoder, Layout, Message, Outcome, Parser, Rmgr, SegmentSize};
 use walrelay_wire::{Lsn, PgResult, PgVersion, TimelineId, Timestamp, Xid};

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use walrelay::catalog::Databases;
-use walrelay::decode::{self, Engine};
+use walrelay::capture::catalog::Databases;
+use walrelay::capture::decode::{self, Engine};
 use walrelay::slots::{LogicalSlot, PhysicalSlot, SlotKind};
-use walrelay::wal::{self, Health, Log, Mode, Origin};
+use walrelay::storage::wal::{self, Health, Log, Mode, Origin};
 use walrelay_wire::{Lsn, PgResult};
 
 use crate::consumer::{self, DATABASE, SLOT};

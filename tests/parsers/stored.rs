@@ -1,9 +1,10 @@
 //! Stored files with any content under a right checksum, so that the parsers behind it are reached.
 
-use walrelay::catalog::Databases;
-use walrelay::changelog::{self, Definition, Mark};
-use walrelay::disk::Dir;
-use walrelay::{slots, wal};
+use walrelay::capture::catalog::Databases;
+use walrelay::slots;
+use walrelay::storage::changelog::{self, Definition, Mark};
+use walrelay::storage::disk::Dir;
+use walrelay::storage::wal;
 use walrelay_wire::Lsn;
 
 fn state_file(kind: &str, json: &[u8]) -> Vec<u8> {

@@ -10,13 +10,13 @@ use super::{
     ChangeLogStatus, DiskWait, Position, SenderStatus, SlotCondition, SlotStatus, Stage, Status,
     SynchronousStatus, UpstreamStatus,
 };
-use crate::decode::Decoder;
+use crate::capture::decode::Decoder;
 use crate::node::{Node, Phase};
 use crate::pgclient::Link;
 use crate::slots::SlotInfo;
 use crate::stats::SenderSnapshot;
+use crate::storage::wal::{Health, Holder};
 use crate::syncrep::{Quorum, SyncState};
-use crate::wal::{Health, Holder};
 
 impl Node {
     /// Why the server should not be given new work. A relay without its upstream still serves.

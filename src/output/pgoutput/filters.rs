@@ -6,7 +6,7 @@ use walrelay_values::relation::{Actions, Published};
 use walrelay_wal::heap::Datum;
 use walrelay_wire::PgResult;
 
-use crate::changelog::Action;
+use crate::storage::changelog::Action;
 
 #[inline]
 pub fn publishes(actions: Actions, action: Action) -> bool {

@@ -11,10 +11,10 @@ use walrelay_wire::{Oid, PgError, PgResult, PgVersion, SqlState};
 
 use super::PgOutput;
 use super::filters::{Filters, publishes};
-use crate::changelog::{Action, Use};
 use crate::output::announce::{Absent, Announcement, Description};
 use crate::output::out::Out;
 use crate::output::plugin::{RowChange, Value, check_column, check_use};
+use crate::storage::changelog::{Action, Use};
 
 /// Every server knows the types below this, so no Type message describes them.
 const FIRST_DESCRIBED_TYPE: Oid = Oid(10_000);

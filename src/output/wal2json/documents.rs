@@ -6,9 +6,9 @@ use walrelay_wire::PgResult;
 
 use super::table::{Field, Table};
 use super::{Wal2Json, put_content};
-use crate::changelog::Action;
 use crate::output::out::Out;
 use crate::output::plugin::{Message, RowChange, Transaction, Value, origin_of};
+use crate::storage::changelog::Action;
 
 /// Writes into the unfinished message.
 struct Writer<'a> {

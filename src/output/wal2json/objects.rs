@@ -7,9 +7,9 @@ use walrelay_wire::{Lsn, PgResult};
 
 use super::table::{Field, Table};
 use super::{Wal2Json, put_content};
-use crate::changelog::Action;
 use crate::output::out::Out;
 use crate::output::plugin::{Message, RowChange, Transaction, Value, origin_of};
+use crate::storage::changelog::Action;
 
 /// Opens an object with the members that all have.
 fn open<'a>(

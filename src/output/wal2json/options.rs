@@ -6,8 +6,8 @@ use walrelay_values::{Name, OutputSettings};
 use walrelay_wire::replication::PluginOption;
 use walrelay_wire::{PgError, PgResult, SqlState};
 
-use crate::changelog::Action;
 use crate::output::plugin::{flag, unknown_option};
+use crate::storage::changelog::Action;
 
 const NEWEST_FORMAT: i32 = 2;
 

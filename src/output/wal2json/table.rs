@@ -9,8 +9,8 @@ use walrelay_wire::{Oid, PgError, PgResult, Severity, SqlState};
 
 use super::Wal2Json;
 use super::options::Options;
-use crate::changelog::{Action, Use};
 use crate::output::plugin::{RowChange, Value, check_column, check_use, is_number};
+use crate::storage::changelog::{Action, Use};
 
 pub struct Table {
     relation: Relation,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::auth::standing::{Bar, Standing};
-use crate::disk::{Dir, DiskResult, Format, from_json, to_json};
+use crate::storage::disk::{Dir, DiskResult, Format, from_json, to_json};
 
 pub type Standings = BTreeMap<String, Standing>;
 

@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
 
-use crate::disk;
+use crate::blocking::blocking;
 use crate::sql::ast::Direction;
 use crate::sql::value::{Row, Value};
 
@@ -21,7 +21,7 @@ pub async fn arranged(
         return rows;
     }
     let order = order.to_vec();
-    disk::blocking(move || {
+    blocking(move || {
         arrange(&mut rows, distinct, &order);
         rows
     })

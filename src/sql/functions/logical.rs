@@ -7,7 +7,7 @@ use walrelay_wire::{PgError, PgResult, SqlState};
 use super::Batches;
 use super::slots::{CREATED, usable};
 use crate::backend::Backend;
-use crate::slots::logical::{ChangesRequest, Created, NewSlot};
+use crate::logical::{ChangesRequest, Created, NewSlot};
 use crate::sql::context::{Context, Reading};
 use crate::sql::types::Type;
 use crate::sql::value::{Value, row};

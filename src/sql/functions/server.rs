@@ -56,7 +56,7 @@ fn version(context: &mut Context, _: &[Value]) -> PgResult<Value> {
 
 async fn status(context: &mut Context) -> PgResult<Value> {
     let node = context.node.clone();
-    let json = crate::disk::blocking(move || serde_json::to_string(&node.status())).await;
+    let json = crate::blocking::blocking(move || serde_json::to_string(&node.status())).await;
     let json = json.map_err(|error| PgError::new(SqlState::INTERNAL_ERROR, error.to_string()))?;
     Ok(json.into())
 }

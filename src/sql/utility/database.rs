@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use walrelay_wire::{Oid, PgError, PgResult, Severity, SqlState};
 
-use crate::catalog::{ADMIN_DATABASE, Databases};
-use crate::disk;
+use crate::blocking::blocking;
+use crate::capture::catalog::{ADMIN_DATABASE, Databases};
 use crate::node::Source;
 use crate::sql::context::Context;
 
@@ -32,7 +32,7 @@ fn in_use(message: String, count: usize, one: &str, many: &str) -> PgError {
 
 pub async fn create(context: &Context, name: &str) -> PgResult<()> {
     let (databases, name) = (databases(context, "create database")?, name.to_owned());
-    disk::blocking(move || databases.create(&name)).await?;
+    blocking(move || databases.create(&name)).await?;
     Ok(())
 }
 
@@ -65,7 +65,7 @@ pub async fn remove(
         vacate(context, name, oid, force).await?;
     }
     let name = name.to_owned();
-    disk::blocking(move || databases.remove(&name)).await?;
+    blocking(move || databases.remove(&name)).await?;
     // Whoever got in meanwhile would commit messages that no slot can ever get.
     users_of(context, oid, true);
     Ok(())

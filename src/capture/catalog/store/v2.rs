@@ -1,0 +1,206 @@
+//! Version 2 of the files `catalog` and `catalog-journal`, and the list of journal files that
+//! came with it. Nothing here may change once it is released.
+
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use serde::{Deserialize, Serialize};
+use walrelay_values::Name;
+use walrelay_wal::heap::Packed;
+use walrelay_wire::{Lsn, Oid};
+
+use super::v1::{
+    self, Attribute, Collation, Database, Enum, Facts, File, FilterChunk, Function, Index,
+    Inherits, Key, Namespace, Operator, Origin, Publication, PublishedRel, PublishedSchema, Range,
+    Role, SearchConfiguration, SearchDictionary, Space, Write, frozen_catalogs, frozen_rows,
+};
+use crate::capture::catalog::shelf::PageId;
+use crate::capture::catalog::{history, rows, store};
+
+frozen_rows! {
+    Class {
+        oid: Oid, relname: Name, relnamespace: Oid, relfilenode: Oid, reltablespace: Oid,
+        relpersistence: u8, relkind: u8, relreplident: u8, relispartition: bool, relrewrite: Oid,
+        access_method: Option<Oid>,
+    }
+    Type {
+        oid: Oid, typname: Name, typnamespace: Oid, typlen: i16, typtype: u8,
+        typdelim: u8, typrelid: Oid, typelem: Oid, typarray: Oid, typoutput: Oid, typalign: u8,
+        typbasetype: Oid, typtypmod: i32, send: Option<Oid>,
+    }
+    OriginChunk { chunk_id: Oid, chunk_seq: u32, chunk_data: Box<[u8]> }
+}
+
+/// [`frozen_catalogs`], with the conversions from the live types that writing needs.
+macro_rules! written_catalogs {
+    ($($row:ident)*) => {
+        frozen_catalogs!($($row)*);
+
+        impl From<rows::Table> for Table {
+            fn from(table: rows::Table) -> Self {
+                match table {
+                    $(rows::Table::$row => Self::$row,)*
+                }
+            }
+        }
+
+        impl From<rows::Row> for Row {
+            fn from(row: rows::Row) -> Self {
+                match row {
+                    $(rows::Row::$row(row) => Self::$row(row.into()),)*
+                    rows::Row::Link => Self::Link,
+                }
+            }
+        }
+    };
+}
+
+written_catalogs! {
+    Class Attribute Type Namespace Enum Range Function Index Inherits Publication PublishedRel
+    FilterChunk PublishedSchema Operator Collation SearchConfiguration SearchDictionary Role
+    Database Origin OriginChunk
+}
+
+impl From<rows::Key> for Key<Table> {
+    fn from(rows::Key(space, first, second): rows::Key) -> Self {
+        let space = match space {
+            rows::Space::Rows(table) => Space::Rows(table.into()),
+            rows::Space::ClassByFile => Space::ClassByFile,
+            rows::Space::TypeByName => Space::TypeByName,
+            rows::Space::RangeByMultirange => Space::RangeByMultirange,
+        };
+        Self(space, first, second)
+    }
+}
+
+impl From<history::CatalogFile> for File {
+    fn from(history::CatalogFile { shared, number }: history::CatalogFile) -> Self {
+        Self { shared, number }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+enum Step {
+    Catalog(v1::Step<Table, Row>),
+    /// A file, a block, and its packed tuples in Base64.
+    Shelve(File, u32, String),
+    Unshelve(File, u32),
+}
+
+impl TryFrom<Step> for history::Step {
+    type Error = base64::DecodeError;
+
+    fn try_from(step: Step) -> Result<Self, Self::Error> {
+        let page = |file: File, block| PageId {
+            file: file.into(),
+            block,
+        };
+        Ok(match step {
+            Step::Catalog(step) => step.into(),
+            Step::Shelve(file, block, tuples) => {
+                let tuples = Packed(BASE64_STANDARD.decode(tuples)?.into());
+                Self::Shelve(page(file, block), tuples)
+            }
+            Step::Unshelve(file, block) => Self::Unshelve(page(file, block)),
+        })
+    }
+}
+
+impl From<&history::Step> for Step {
+    fn from(step: &history::Step) -> Self {
+        use history::Step as Live;
+        Self::Catalog(match step.clone() {
+            Live::Seed(key, row) => v1::Step::Seed(key.into(), row.into()),
+            Live::Write { top, write } => {
+                let write = Write {
+                    lsn: write.lsn,
+                    xid: write.xid,
+                    key: write.key.into(),
+                    row: write.row.map(Row::from),
+                };
+                v1::Step::Write { top, write }
+            }
+            Live::Commit(xids) => v1::Step::Commit(xids),
+            Live::Abort(xids) => v1::Step::Abort(xids),
+            Live::Track(file, table) => v1::Step::Track(file.into(), table.into()),
+            Live::Untrack(file) => v1::Step::Untrack(file.into()),
+            Live::Redo(redo) => v1::Step::Redo(redo),
+            Live::Shelve(page, Packed(tuples)) => {
+                return Self::Shelve(page.file.into(), page.block, BASE64_STANDARD.encode(tuples));
+            }
+            Live::Unshelve(page) => return Self::Unshelve(page.file.into(), page.block),
+        })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Base {
+    facts: Facts,
+    until: Lsn,
+    steps: Vec<Step>,
+}
+
+impl TryFrom<Base> for store::Base {
+    type Error = base64::DecodeError;
+
+    fn try_from(base: Base) -> Result<Self, Self::Error> {
+        let steps = base.steps.into_iter().map(Step::try_into);
+        Ok(Self {
+            facts: base.facts.into(),
+            until: base.until,
+            steps: steps.collect::<Result<_, _>>()?,
+            has_list: true,
+        })
+    }
+}
+
+impl From<&store::Base> for Base {
+    fn from(base: &store::Base) -> Self {
+        let facts = Facts {
+            database: base.facts.database,
+            files_from: base.facts.files_from,
+            exact_from: base.facts.exact_from,
+        };
+        Self {
+            facts,
+            until: base.until,
+            steps: base.steps.iter().map(Step::from).collect(),
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Journal(Vec<(Lsn, Step)>);
+
+impl TryFrom<Journal> for store::Journal {
+    type Error = base64::DecodeError;
+
+    fn try_from(Journal(steps): Journal) -> Result<Self, Self::Error> {
+        let steps = steps.into_iter();
+        steps
+            .map(|(lsn, step)| Ok((lsn, step.try_into()?)))
+            .collect()
+    }
+}
+
+impl From<&store::Journal> for Journal {
+    fn from(steps: &store::Journal) -> Self {
+        Self(Vec::from_iter(
+            steps.iter().map(|(lsn, step)| (*lsn, step.into())),
+        ))
+    }
+}
+
+/// Where each journal file starts.
+#[derive(Serialize, Deserialize)]
+pub struct List(Vec<Lsn>);
+
+impl From<List> for Vec<Lsn> {
+    fn from(List(starts): List) -> Self {
+        starts
+    }
+}
+
+impl From<&Vec<Lsn>> for List {
+    fn from(starts: &Vec<Lsn>) -> Self {
+        Self(starts.clone())
+    }
+}

@@ -1,0 +1,296 @@
+//! Builds self-contained type descriptions from catalog rows.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use walrelay_values::{Base, Field, Kind, Name, Naming, SendFunction, Type};
+use walrelay_wal::heap::Align;
+use walrelay_wire::Oid;
+
+use super::define::missing_value;
+use super::history::View;
+use super::objects::{self, is_array, schema_name};
+use super::rows::{self, Attribute, Enum, Function, Range, Space};
+
+/// Types nested deeper count as unknown, which bounds the recursion of all that reads them.
+const MAX_DEPTH: usize = 20;
+/// So do types made of more than this many others. A definition stores each use of a type on its
+/// own, so composites of composites grow exponentially.
+const MAX_PARTS: usize = 100_000;
+/// The same for all the columns of one definition together, which is then about 30 MB.
+const MAX_DEFINITION_PARTS: usize = 200_000;
+/// So many of the things that a type lists, such as labels or objects, count as one part.
+const LISTED_PER_PART: usize = 8;
+
+/// How many more parts the columns of one definition may have.
+pub struct Allowance(usize);
+
+impl Default for Allowance {
+    fn default() -> Allowance {
+        Allowance(MAX_DEFINITION_PARTS)
+    }
+}
+
+/// The types built from one view of the catalogs, by OID and depth, each with its number of parts.
+#[derive(Default)]
+pub struct Types {
+    built: HashMap<(Oid, usize), (Arc<Type>, usize)>,
+}
+
+impl Types {
+    /// `None` for a dropped column. A type that is past the `allowance` counts as unknown.
+    pub fn of_attribute(
+        &mut self,
+        view: View<'_>,
+        attribute: &Attribute,
+        allowance: &mut Allowance,
+    ) -> Option<Arc<Type>> {
+        if attribute.attisdropped {
+            return None;
+        }
+        let (mut ty, parts) = self.build(view, attribute.atttypid, 0);
+        match allowance.0.checked_sub(parts) {
+            Some(rest) => allowance.0 = rest,
+            None => Arc::make_mut(&mut ty).kind = Kind::Unknown,
+        }
+        Some(ty)
+    }
+
+    fn build(&mut self, view: View<'_>, oid: Oid, depth: usize) -> (Arc<Type>, usize) {
+        if let Some(built) = self.built.get(&(oid, depth)) {
+            return built.clone();
+        }
+        let Some(row) = view.get::<rows::Type>(oid) else {
+            return (Arc::new(absent(oid)), 0);
+        };
+        let alike = view.linked::<rows::Type>(Space::TypeByName, rows::name_hash(&row.typname));
+        let homonyms: Vec<_> = alike
+            .filter(|other| other.oid != oid && other.typname == row.typname)
+            .map(|other| schema_name(view, other.typnamespace))
+            .collect();
+        let (kind, below) = (depth < MAX_DEPTH)
+            .then(|| self.kind(view, row, depth))
+            .filter(|(_, parts)| *parts <= MAX_PARTS)
+            .unwrap_or((Kind::Unknown, 0));
+        let parts = below + homonyms.len() / LISTED_PER_PART;
+        let ty = Arc::new(Type {
+            oid,
+            namespace: schema_name(view, row.typnamespace),
+            name: row.typname.clone(),
+            len: row.typlen,
+            align: rows::align(row.typalign),
+            delimiter: row.typdelim,
+            homonyms,
+            send: send_function(view, row, &kind),
+            kind,
+        });
+        self.built.insert((oid, depth), (ty.clone(), parts));
+        (ty, parts)
+    }
+
+    fn kind(&mut self, view: View<'_>, row: &rows::Type, depth: usize) -> (Kind, usize) {
+        let mut parts = 0;
+        let mut inner = |oid| {
+            let (ty, below) = self.build(view, oid, depth + 1);
+            parts += below + 1;
+            ty
+        };
+        let kind = match row.typtype {
+            b'b' if let Some(naming) = Naming::of_type(row.oid) => {
+                Some(Kind::Named(objects::list(view, naming)))
+            }
+            b'b' => match Base::builtin(row.oid) {
+                Some(base) => Some(Kind::Base(base)),
+                None if is_array(view, row) => Some(Kind::Array(inner(row.typelem))),
+                None => view
+                    .get::<Function>(row.typoutput)
+                    .and_then(|output| Base::extension(&output.probin, &output.prosrc))
+                    .map(Kind::Base),
+            },
+            b'e' => {
+                let labels = view.under::<Enum>(row.oid);
+                Some(Kind::Enum(
+                    labels
+                        .map(|label| (label.oid, label.enumlabel.clone()))
+                        .collect(),
+                ))
+            }
+            b'd' => Some(Kind::Domain {
+                base: inner(row.typbasetype),
+                typmod: row.typtypmod,
+            }),
+            b'r' => view
+                .get::<Range>(row.oid)
+                .map(|range| Kind::Range(inner(range.rngsubtype))),
+            b'm' => view
+                .linked::<Range>(Space::RangeByMultirange, row.oid.0)
+                .next()
+                .map(|range| Kind::Multirange(inner(range.rngtypid))),
+            b'c' => {
+                let fields = view
+                    .under::<Attribute>(row.typrelid)
+                    .map(|attribute| Field {
+                        ty: (!attribute.attisdropped).then(|| inner(attribute.atttypid)),
+                        len: attribute.attlen,
+                        align: rows::align(attribute.attalign),
+                        missing: missing_value(attribute),
+                    });
+                Some(Kind::Composite(fields.collect()))
+            }
+            _ => None,
+        };
+        let kind = kind.unwrap_or(Kind::Unknown);
+        let listed = match &kind {
+            Kind::Enum(labels) => labels.len(),
+            Kind::Named(objects) => objects.count(),
+            Kind::Composite(fields) => fields.iter().filter(|field| field.ty.is_none()).count(),
+            _ => 0,
+        };
+        (kind, parts + listed / LISTED_PER_PART)
+    }
+}
+
+fn send_function(view: View<'_>, row: &rows::Type, kind: &Kind) -> SendFunction {
+    match (row.send, kind) {
+        (None, _) => SendFunction::presumed(kind),
+        (Some(Oid(0)), _) => SendFunction::Absent,
+        (Some(send), Kind::Base(base)) if Base::builtin(row.oid).is_none() => {
+            match view.get::<Function>(send) {
+                Some(send) if base.is_sent_by(&send.probin, &send.prosrc) => SendFunction::Usual,
+                _ => SendFunction::Unknown,
+            }
+        }
+        (Some(_), _) => SendFunction::Usual,
+    }
+}
+
+fn absent(oid: Oid) -> Type {
+    Type {
+        oid,
+        namespace: Name::default(),
+        name: oid.to_string().as_str().into(),
+        len: -1,
+        align: Align::Int,
+        delimiter: b',',
+        homonyms: Vec::new(),
+        send: SendFunction::Unknown,
+        kind: Kind::Unknown,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use walrelay_values::{self as values, Encoding, Format, OutputSettings};
+    use walrelay_wire::{PgVersion, Xid};
+
+    use super::*;
+    use crate::capture::catalog::history::History;
+    use crate::capture::catalog::rows::Row;
+
+    /// Composites of `width` fields each, nested `depth` deep around an integer.
+    fn nested(width: i16, depth: u32) -> Arc<Type> {
+        let mut history = History::default();
+        let mut inner = Oid(23);
+        history.seed(Row::Type(rows::Type {
+            oid: inner,
+            typtype: b'b',
+            ..Default::default()
+        }));
+        for oid in (20_000..20_000 + depth).map(Oid) {
+            history.seed(Row::Type(rows::Type {
+                oid,
+                typtype: b'c',
+                typrelid: oid,
+                ..Default::default()
+            }));
+            for attnum in 1..=width {
+                history.seed(Row::Attribute(Attribute {
+                    attrelid: oid,
+                    attnum,
+                    atttypid: inner,
+                    ..Default::default()
+                }));
+            }
+            inner = oid;
+        }
+        let view = history.view(Xid::INVALID);
+        Types::default().build(view, inner, 0).0
+    }
+
+    #[test]
+    fn types_that_are_too_deep_or_too_large_are_unsupported() {
+        let settings = OutputSettings::new(PgVersion::V18, Encoding::UTF8);
+        for (width, depth, is_supported) in [
+            (1, 19, true),
+            (1, 20, false),
+            (300, 2, true),
+            (400, 2, false),
+            (4, 19, false),
+            (4, 30, false),
+        ] {
+            let ty = nested(width, depth);
+            let support = values::supported(&ty, Format::Text, &settings);
+            assert_eq!(support.is_ok(), is_supported, "{width} by {depth}");
+        }
+    }
+
+    #[test]
+    fn the_columns_of_a_definition_share_an_allowance_that_all_lists_count_towards() {
+        const OWN: Oid = Oid(20_000);
+        const REGPROC: Oid = Oid(24);
+        let label = |oid| {
+            Row::Enum(Enum {
+                oid,
+                enumtypid: OWN,
+                ..Default::default()
+            })
+        };
+        let function = |oid| {
+            Row::Function(Function {
+                oid,
+                ..Default::default()
+            })
+        };
+        let dropped_field = |oid: Oid| {
+            Row::Attribute(Attribute {
+                attrelid: OWN,
+                attnum: (oid.0 - OWN.0) as i16,
+                attisdropped: true,
+                ..Default::default()
+            })
+        };
+        let homonym = |oid| {
+            Row::Type(rows::Type {
+                oid,
+                ..Default::default()
+            })
+        };
+        let cases = [
+            (OWN, b'e', label as fn(Oid) -> Row),
+            (REGPROC, b'b', function),
+            (OWN, b'c', dropped_field),
+            (OWN, b'e', homonym),
+        ];
+        for (oid, typtype, listed) in cases {
+            let mut history = History::default();
+            history.seed(Row::Type(rows::Type {
+                oid,
+                typtype,
+                typrelid: oid,
+                ..Default::default()
+            }));
+            (1..=8000).for_each(|n| history.seed(listed(Oid(OWN.0 + n))));
+            let column = Attribute {
+                atttypid: oid,
+                ..Default::default()
+            };
+            let (mut types, view) = (Types::default(), history.view(Xid::INVALID));
+            for _definition in 0..2 {
+                let mut allowance = Allowance::default();
+                let columns =
+                    (0..300).flat_map(|_| types.of_attribute(view, &column, &mut allowance));
+                assert_eq!(columns.filter(|ty| ty.kind != Kind::Unknown).count(), 200);
+            }
+        }
+    }
+}

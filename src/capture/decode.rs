@@ -1,0 +1,297 @@
+//! The one decoder: it reads the WAL once, for all databases, into their change logs.
+//!
+//! Only databases that have a logical slot are decoded, and while none has, the WAL is not read
+//! at all. Entries are published as soon as they are decoded. Checkpoints make them durable later,
+//! and until then the WAL that they came from is pinned, so that a crash only repeats work.
+//!
+//! [`Engine`] holds the logic, a thread steps it, and [`Decoder`] is the handle of that thread.
+
+mod database;
+mod definitions;
+mod engine;
+mod inventory;
+mod pace;
+mod reassembly;
+mod rewind;
+mod seeded;
+mod speculative;
+mod state;
+mod stored;
+mod tables;
+#[cfg(test)]
+mod tests;
+mod toast;
+mod transactions;
+mod worker;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use foldhash::HashMap;
+use tokio::sync::{mpsc, oneshot, watch};
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
+
+pub use database::Captured;
+pub use engine::{Engine, Step};
+pub use inventory::{
+    decoded, ensure_log_directory, ensure_stored, give_up_catalog, has_change_logs, holes,
+    lost_catalog_files, verify,
+};
+pub use seeded::Seeded;
+pub use state::{Coverage, DIRECTORY, STATE_FILE};
+
+use crate::pgclient::Upstream;
+use crate::settings::SharedSettings;
+use crate::stats::Stats;
+use crate::storage::disk::Dir;
+use crate::storage::wal::{Hurry, Log};
+
+const MAX_QUEUED_COMMANDS: usize = 16;
+/// The most WAL that one step reads.
+const READ_BYTES: usize = 256 << 10;
+
+/// The databases that are decoded.
+#[derive(Default)]
+pub struct View {
+    /// Rises whenever the decoder recovers, which closes every change log and opens it anew.
+    pub epoch: u64,
+    pub timeline: TimelineId,
+    pub databases: HashMap<Oid, Captured>,
+    /// Why the decoder last failed, until it has caught up since.
+    pub failure: Option<PgError>,
+    /// Recovery has failed too, so the change logs stay closed for now.
+    pub unopened: bool,
+}
+
+#[derive(Default)]
+struct Published {
+    view: watch::Sender<View>,
+    position: watch::Sender<Lsn>,
+    /// The limit of [`Decoder::hold_at`] at which the decoder stands, if it does.
+    held: watch::Sender<Option<Lsn>>,
+    /// Since when the decoder has had no room to go on, if it has none.
+    stalled: watch::Sender<Option<Instant>>,
+    /// [`Engine::oldest_open`], as of the last [`Decoder::make_room`].
+    oldest_open: parking_lot::Mutex<Option<Lsn>>,
+}
+
+type Work = Box<dyn FnOnce(&mut Engine, &Published) -> PgResult<()> + Send>;
+
+enum Command {
+    /// An error has the decoder recover.
+    Run(Work),
+    /// The sender is dropped when that is done.
+    Stop(oneshot::Sender<()>),
+}
+
+#[derive(Clone)]
+pub struct Decoder {
+    log: Log,
+    published: Arc<Published>,
+    commands: mpsc::Sender<Command>,
+    limit: watch::Sender<Option<Lsn>>,
+}
+
+/// The error for work that the decoder's recovery has cut short.
+pub fn interrupted() -> PgError {
+    let message = "logical decoding had to start over, after an error or a change of timeline";
+    PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).with_hint("Try again.")
+}
+
+impl Decoder {
+    /// Recovers, pins the WAL that is needed, and starts the thread, held at `limit`. Blocks.
+    pub fn start(
+        dir: &Dir,
+        log: Log,
+        settings: SharedSettings,
+        stats: Stats,
+        limit: Option<Lsn>,
+        upstream: Option<Upstream>,
+    ) -> PgResult<Decoder> {
+        let open = {
+            let (dir, log) = (dir.clone(), log.clone());
+            move || {
+                Engine::open(&dir, log.clone(), settings.clone(), stats.clone())
+                    .map(|engine| engine.with_upstream(upstream.as_ref()))
+            }
+        };
+        let engine = open()?;
+        let published = Arc::<Published>::default();
+        published.open(&engine);
+        log.note_decoded(engine.read_upto());
+        let (commands, received) = mpsc::channel(MAX_QUEUED_COMMANDS);
+        let limit = watch::Sender::new(limit);
+        let worker = worker::Worker {
+            open: Box::new(open),
+            log: log.clone(),
+            published: published.clone(),
+            commands: received,
+            limit: limit.subscribe(),
+            runtime: tokio::runtime::Handle::current(),
+        };
+        let thread = std::thread::Builder::new().name("decoder".to_owned());
+        thread.spawn(move || worker.run(engine)).map_err(|error| {
+            PgError::new(
+                SqlState::INTERNAL_ERROR,
+                format!("could not start the decoder: {error}"),
+            )
+        })?;
+        Ok(Decoder {
+            log,
+            published,
+            commands,
+            limit,
+        })
+    }
+
+    /// Every entry of a record before this is in its change log. It stands still while no
+    /// database is decoded.
+    #[inline]
+    pub fn position(&self) -> Lsn {
+        *self.published.position.borrow()
+    }
+
+    /// Has the position follow every flush, also of WAL that is for no slot.
+    pub fn hurry(&self) -> Hurry<'_> {
+        self.log.interest().hurry()
+    }
+
+    /// Changes with up to every flush, so only those who must know each one wait on it.
+    pub fn subscribe_position(&self) -> watch::Receiver<Lsn> {
+        self.published.position.subscribe()
+    }
+
+    pub fn view(&self) -> watch::Receiver<View> {
+        self.published.view.subscribe()
+    }
+
+    pub fn database(&self, database: Oid) -> Option<Captured> {
+        self.published
+            .view
+            .borrow()
+            .databases
+            .get(&database)
+            .cloned()
+    }
+
+    /// Why the decoder last failed, unless it has got over that.
+    pub fn failure(&self) -> Option<PgError> {
+        self.published.view.borrow().failure.clone()
+    }
+
+    /// Since when it has waited for room on the disk, if it does.
+    pub fn stalled_since(&self) -> Option<Instant> {
+        *self.published.stalled.borrow()
+    }
+
+    /// Where the oldest open transaction began, as of the last [`Decoder::make_room`].
+    pub fn oldest_open(&self) -> Option<Lsn> {
+        *self.published.oldest_open.lock()
+    }
+
+    /// See [`Engine::make_room`].
+    pub async fn make_room(&self) -> PgResult<()> {
+        let made = self.call(|engine| engine.make_room().map(|()| engine.oldest_open()));
+        let oldest_open = made.await?;
+        *self.published.oldest_open.lock() = oldest_open;
+        Ok(())
+    }
+
+    /// Decodes nothing past `limit`, which holds back all logical output and its keepalives.
+    pub fn hold_at(&self, limit: Option<Lsn>) {
+        self.limit
+            .send_if_modified(|known| std::mem::replace(known, limit) != limit);
+    }
+
+    /// What [`Decoder::hold_at`] or the start last set.
+    pub fn limit(&self) -> Option<Lsn> {
+        *self.limit.borrow()
+    }
+
+    /// Waits until `lsn`, which is not past the last flushed record, is decoded.
+    pub async fn reach(&self, lsn: Lsn) -> PgResult<()> {
+        let (mut position, mut view) = (self.subscribe_position(), self.view());
+        let _hurry = self.hurry();
+        loop {
+            if *position.borrow_and_update() >= lsn {
+                return Ok(());
+            }
+            // A fork can take the last database away, and the position then stands still.
+            if view.borrow().databases.is_empty() {
+                return Err(interrupted());
+            }
+            tokio::select! {
+                _ = position.changed() => {}
+                _ = view.changed() => self.failure().map_or(Ok(()), Err)?,
+            }
+        }
+    }
+
+    /// Like [`Decoder::reach`], but it also ends where output is held back, and at the end of a
+    /// log that a fork has cut short. So it does where the decoder has no room to go on, because
+    /// the caller may be the consumer that would make some.
+    pub async fn catch_up(&self, mut lsn: Lsn) -> PgResult<()> {
+        let (mut flushed, mut stalled) = (self.log.subscribe(), self.published.stalled.subscribe());
+        loop {
+            lsn = lsn.min(flushed.borrow_and_update().record_end);
+            tokio::select! {
+                biased;
+                () = async { drop(stalled.wait_for(Option::is_some).await) } => return Ok(()),
+                reached = self.reach(lsn) => return reached,
+                () = self.reach_limit() => return Ok(()),
+                () = async { drop(flushed.wait_for(|now| now.record_end < lsn).await) } => {}
+            }
+        }
+    }
+
+    /// Waits until the decoder stands at the present limit. Standing at an earlier one is not enough.
+    async fn reach_limit(&self) {
+        let (mut held, mut limit) = (self.published.held.subscribe(), self.limit.subscribe());
+        loop {
+            let held_at = *held.borrow_and_update();
+            if (limit.borrow_and_update()).is_some_and(|limit| held_at >= Some(limit)) {
+                return;
+            }
+            // `self` holds both sending sides, so neither wait can fail.
+            tokio::select! {
+                _ = held.changed() => {}
+                _ = limit.changed() => {}
+            }
+        }
+    }
+
+    /// Runs `work` on the decoder's thread, between two steps. If it fails, the decoder recovers.
+    pub async fn call<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Engine) -> PgResult<T> + Send + 'static,
+    ) -> PgResult<T> {
+        let (reply, answer) = oneshot::channel();
+        let work: Work = Box::new(move |engine, published| {
+            let result = work(engine);
+            let outcome = result.as_ref().map(drop).map_err(PgError::clone);
+            if outcome.is_ok() {
+                published.follow(engine);
+            }
+            // The caller may have been cancelled.
+            let _ = reply.send(result);
+            outcome
+        });
+        // Either way, a command that is not run drops `reply`.
+        let _ = self.commands.send(Command::Run(work)).await;
+        answer
+            .await
+            .unwrap_or_else(|_| Err(self.failure().unwrap_or_else(interrupted)))
+    }
+
+    pub async fn checkpoint(&self) -> PgResult<()> {
+        self.call(Engine::checkpoint).await
+    }
+
+    /// Makes a last checkpoint and ends the thread.
+    pub async fn stop(&self) {
+        let (done, stopped) = oneshot::channel();
+        // Both fail once the thread has ended, which is what this waits for.
+        let _ = self.commands.send(Command::Stop(done)).await;
+        let _ = stopped.await;
+    }
+}

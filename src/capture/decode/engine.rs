@@ -1,0 +1,269 @@
+//! The decoder's steps: recovery and reading WAL here, [`checkpoint`]s, and the [`capture`] of
+//! databases.
+//!
+//! Everything here blocks and nothing waits, so a test can take the place of the thread. After any
+//! error the engine is dropped and opened again, which is the same as recovery from a crash.
+
+mod capture;
+mod checkpoint;
+
+use std::sync::Arc;
+
+pub use checkpoint::Synced;
+use foldhash::HashMap;
+use walrelay_wal::{History, Parser};
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
+
+use super::READ_BYTES;
+use super::database::{Captured, Database};
+use super::reassembly::Reassembly;
+use super::rewind::rewind;
+use super::state::{self, Coverage, Point, State};
+use super::transactions::Transactions;
+use crate::capture::catalog::Catalog;
+use crate::settings::SharedSettings;
+use crate::stats::{ReadSource, Stats};
+use crate::storage::changelog::Writer;
+use crate::storage::disk::Dir;
+use crate::storage::wal::{Chunk, Holder, Log, LogReader, Mode, Pin};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    Decoded,
+    /// All that is flushed, and not held back, has been read.
+    Idle,
+    /// The log has a new timeline, which the engine must be opened again to follow.
+    Forked,
+}
+
+pub struct Engine {
+    dir: Dir,
+    log: Log,
+    settings: SharedSettings,
+    stats: Stats,
+    history: Arc<History>,
+    /// As it is on disk.
+    state: State,
+    reassembly: Reassembly,
+    parser: Parser,
+    reader: LogReader,
+    /// The end of the last record read.
+    read: Lsn,
+    /// The databases that are decoded need the WAL from here on, should the process end now.
+    pin: Option<Pin>,
+}
+
+impl Engine {
+    /// Recovers from the last checkpoint, or from an earlier one if a fork has undone that.
+    pub fn open(data: &Dir, log: Log, settings: SharedSettings, stats: Stats) -> PgResult<Engine> {
+        let dir = data.ensure_sub(state::DIRECTORY)?;
+        let (history, layout) = (log.history(), log.layout());
+        // Keeps all WAL until it is known how much is needed.
+        let pin = log.pin_at_least(Lsn::INVALID, Holder::Decoder);
+        let mut state = State::load(&dir)?;
+        for (coverage, _) in &state.databases {
+            if log.mode() == Mode::Relay && !coverage.is_lost() {
+                Catalog::check_files(dir.sub(&state::catalog_name(coverage.database)))?;
+            }
+        }
+        if state.timeline != history.timeline() {
+            rewind(&dir, &mut state, &history, pin.lsn())?;
+            state.store(&dir)?;
+        }
+        state.remove_strays(&dir)?;
+        let transactions = Transactions::new(dir.ensure_sub(state::SPILLS)?);
+        let has_tables = log.mode() == Mode::Relay;
+        let mut engine = Engine {
+            reassembly: Reassembly::new(layout.version, has_tables, transactions, stats.clone()),
+            parser: Parser::new(layout, Lsn::INVALID),
+            reader: log.reader(),
+            read: Lsn::INVALID,
+            pin: Some(pin),
+            dir,
+            log,
+            settings,
+            stats,
+            history,
+            state,
+        };
+        if let Some(&point) = engine.state.points.last() {
+            engine.recover(point)?;
+        }
+        engine.pin_wal()?;
+        engine.watch_databases();
+        Ok(engine)
+    }
+
+    fn recover(&mut self, point: Point) -> PgResult<()> {
+        let mut from = point.restart;
+        for (coverage, mark) in self.state.databases.clone() {
+            let oid = coverage.database;
+            let writer = Writer::open(self.dir.sub(&state::log_name(oid)), mark, point.decoded)?;
+            let mut database =
+                Database::new(coverage, writer.beside(self.log.layout().segment_size));
+            if self.log.mode() == Mode::Relay && !database.coverage.is_lost() {
+                match self.load_catalog(oid, point.restart.max(database.coverage.from)) {
+                    Ok(catalog) => {
+                        database.catalog_from = catalog.restart_lsn();
+                        database.catalog = Some(catalog);
+                        from = from.min(database.catalog_from);
+                    }
+                    Err(error)
+                        if matches!(error.code, SqlState::IO_ERROR | SqlState::DISK_FULL) =>
+                    {
+                        return Err(error);
+                    }
+                    Err(error) => database.lose(point.decoded, error)?,
+                }
+            }
+            self.reassembly.databases.insert(oid, database);
+        }
+        (self.reassembly.restart, self.reassembly.decoded) = (point.restart, point.decoded);
+        self.read_from(from);
+        Ok(())
+    }
+
+    fn load_catalog(&self, database: Oid, at: Lsn) -> PgResult<Catalog> {
+        let dir = self.dir.sub(&state::catalog_name(database));
+        let catalog = Catalog::load(dir, &self.log, at)?;
+        self.log.pin(catalog.restart_lsn(), Holder::Decoder)?;
+        Ok(catalog)
+    }
+
+    fn read_from(&mut self, lsn: Lsn) {
+        self.parser = Parser::new(self.log.layout(), lsn);
+        self.read = lsn;
+    }
+
+    /// Keeps the WAL that recovery from the durable state would read.
+    fn pin_wal(&mut self) -> PgResult<()> {
+        let restart = self.state.points.last().map(|point| point.restart);
+        let needs = self.reassembly.databases.values().filter_map(|database| {
+            let at = restart?.max(database.coverage.from);
+            Some(database.catalog.as_ref()?.redo_for(at))
+        });
+        let oldest = needs.chain(restart).min();
+        self.pin = oldest
+            .map(|lsn| self.log.pin(lsn, Holder::Decoder))
+            .transpose()?;
+        Ok(())
+    }
+
+    /// The timeline that it follows for as long as it is open.
+    pub fn timeline(&self) -> TimelineId {
+        self.history.timeline()
+    }
+
+    /// The entries of all records before this have been published.
+    pub fn position(&self) -> Lsn {
+        self.read.max(self.reassembly.decoded)
+    }
+
+    /// Whether no database has a slot, so that the WAL is not even read.
+    pub fn is_idle(&self) -> bool {
+        self.reassembly.databases.is_empty()
+    }
+
+    /// Whether recovery is still reading WAL that had been decoded.
+    fn is_replaying(&self) -> bool {
+        !self.is_idle() && self.read < self.reassembly.decoded
+    }
+
+    /// How much WAL has been decoded since the last checkpoint.
+    pub fn unsaved_bytes(&self) -> u64 {
+        let point = self.state.points.last();
+        point.map_or(0, |point| self.position().since(point.decoded))
+    }
+
+    pub fn databases(&self) -> HashMap<Oid, Captured> {
+        let databases = self.reassembly.databases.iter();
+        databases
+            .map(|(oid, database)| (*oid, database.captured()))
+            .collect()
+    }
+
+    pub fn coverage(&self, database: Oid) -> Option<Coverage> {
+        Some(self.reassembly.databases.get(&database)?.coverage.clone())
+    }
+
+    /// What a new slot's owner should know about columns that cannot be decoded.
+    pub fn warnings(&self, database: Oid) -> Vec<PgError> {
+        let database = self.reassembly.databases.get(&database);
+        let catalog = database.and_then(|database| database.catalog.as_ref());
+        catalog.map(Catalog::warnings).unwrap_or_default()
+    }
+
+    /// Whether [`Engine::databases`] has changed since the last call.
+    pub fn take_changed(&mut self) -> bool {
+        let changed = std::mem::take(&mut self.reassembly.coverage_changed);
+        if changed {
+            self.watch_databases();
+        }
+        changed
+    }
+
+    fn watch_databases(&self) {
+        self.log
+            .interest()
+            .watch(self.reassembly.databases.keys().copied());
+    }
+
+    /// Decodes some of the WAL before `limit`, and publishes its entries.
+    pub fn step(&mut self, limit: Lsn) -> PgResult<Step> {
+        let flushed = self.log.flushed();
+        if flushed.timeline > self.timeline() {
+            return Ok(Step::Forked);
+        }
+        if self.reader.generation() != flushed.generation {
+            self.reader = self.log.reader();
+        }
+        let (at, upto) = (
+            self.parser.position(),
+            flushed.record_end.min(limit.max(self.reassembly.decoded)),
+        );
+        // While the log changes timeline, its history can be ahead of what it has published.
+        let settled =
+            flushed.timeline == self.timeline() && self.reader.generation() == flushed.generation;
+        if self.is_idle() || at >= upto || !settled {
+            return Ok(Step::Idle);
+        }
+        let chunk = match self.reader.read_blocking(at, upto, READ_BYTES) {
+            Err(_) if self.log.history().timeline() != self.timeline() => return Ok(Step::Forked),
+            chunk => chunk?,
+        };
+        self.reassembly.transactions.max_buffered =
+            self.settings.get().logical_decoding_work_mem as usize;
+        let read = self.decode(&chunk)?;
+        self.reassembly.publish()?;
+        self.read = read;
+        self.pin.iter().for_each(|pin| pin.has_read(read));
+        (self.stats.decoder.decoded_wal_bytes).add(chunk.bytes.len() as u64);
+        Ok(Step::Decoded)
+    }
+
+    /// Returns the end of the last record read.
+    fn decode(&mut self, chunk: &Chunk) -> PgResult<Lsn> {
+        let (parser, reassembly) = (&mut self.parser, &mut self.reassembly);
+        // What is still in memory was checked on its way into the log, or was made here.
+        parser.trust(chunk.source == ReadSource::Memory);
+        let (mut input, mut read) = (&chunk.bytes[..], self.read);
+        loop {
+            let ignored = |database, xid| reassembly.ignores(database, xid);
+            read = parser.skim(&mut input, ignored).unwrap_or(read);
+            let Some(record) = parser.next(&mut input)? else {
+                return Ok(read);
+            };
+            reassembly.apply(&record)?;
+            read = record.end;
+        }
+    }
+
+    fn finish_replay(&mut self) -> PgResult<()> {
+        while self.is_replaying() {
+            if self.step(Lsn::INVALID)? != Step::Decoded {
+                return Err(super::interrupted());
+            }
+        }
+        Ok(())
+    }
+}

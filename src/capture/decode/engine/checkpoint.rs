@@ -1,0 +1,117 @@
+//! Makes what has been decoded durable, and then lets go of the WAL that it came from.
+//!
+//! The state file is stored only after every file that it speaks of has been synced.
+
+use std::collections::BTreeMap;
+
+mod room;
+
+use walrelay_wire::{Lsn, Oid, PgResult};
+
+use super::Engine;
+use crate::capture::decode::state::{Point, State};
+use crate::storage::changelog::Unsynced;
+use crate::storage::disk::{Dir, DiskResult};
+
+/// A checkpoint whose files are written, and have yet to be synced.
+pub struct Checkpoint {
+    dir: Dir,
+    state: State,
+    unsynced: Vec<Unsynced>,
+}
+
+/// A checkpoint that is durable.
+pub struct Synced(State);
+
+impl Checkpoint {
+    /// Can run beside [`Engine::step`], but beside nothing else of the engine.
+    pub fn sync(self) -> DiskResult<Synced> {
+        self.unsynced.into_iter().try_for_each(Unsynced::sync)?;
+        self.state.store(&self.dir)?;
+        Ok(Synced(self.state))
+    }
+}
+
+impl Engine {
+    /// Writes out all that has been decoded. `None` if the durable state is as good.
+    pub fn begin_checkpoint(&mut self) -> PgResult<Option<Checkpoint>> {
+        if self.is_idle() || self.is_replaying() {
+            return Ok(None);
+        }
+        let decoded = self.position();
+        let restart = self.reassembly.transactions.oldest().unwrap_or(decoded);
+        let point = Point {
+            timeline: self.history.timeline_at(decoded.saturating_sub(1)),
+            decoded,
+            restart,
+        };
+        let oldest = self.log.oldest();
+        let mut state = self.state.clone();
+        state.add_point(point, oldest);
+        state.databases.clear();
+        state.oldest = self.oldest_segments();
+        let mut unsynced = Vec::new();
+        for database in self.reassembly.databases.values_mut() {
+            if let Some(catalog) = &mut database.catalog {
+                catalog.save()?;
+                // Pruning writes a copy of the catalogs before it frees anything.
+                if !self.log.is_short_of_space() {
+                    catalog.prune(oldest)?;
+                }
+            }
+            database.definitions.prune();
+            let (mark, files) = database.writer.flush()?;
+            state.databases.push((database.coverage.clone(), mark));
+            unsynced.push(files);
+        }
+        state
+            .databases
+            .sort_by_key(|(coverage, _)| coverage.database);
+        let dir = self.dir.clone();
+        Ok(Some(Checkpoint {
+            dir,
+            state,
+            unsynced,
+        }))
+    }
+
+    /// Lets go of the WAL and the change log that the checkpoint has made needless.
+    pub fn finish_checkpoint(&mut self, Synced(state): Synced) -> PgResult<()> {
+        self.state = state;
+        self.pin_wal()?;
+        self.trim()
+    }
+
+    pub fn checkpoint(&mut self) -> PgResult<()> {
+        match self.begin_checkpoint()? {
+            Some(checkpoint) => self.finish_checkpoint(checkpoint.sync()?),
+            None => Ok(()),
+        }
+    }
+
+    fn oldest_segments(&self) -> BTreeMap<Oid, Lsn> {
+        let databases = self.reassembly.databases.iter();
+        databases
+            .map(|(oid, database)| (*oid, database.writer.log().start()))
+            .collect()
+    }
+
+    pub(super) fn trim(&mut self) -> PgResult<()> {
+        let before = self.oldest_segments();
+        for (coverage, mark) in &self.state.databases {
+            if let Some(database) = self.reassembly.databases.get_mut(&coverage.database) {
+                database.writer.trim(database.needed, *mark)?;
+            }
+        }
+        let after = self.oldest_segments();
+        if after != before {
+            self.state.oldest = after;
+            match self.state.store(&self.dir) {
+                // The next checkpoint stores it, and only the name in an error depends on it.
+                Err(error) if error.is_full() => {}
+                stored => stored?,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,241 @@
+//! Logical slots: positions in the change logs that the decoder writes.
+//!
+//! A slot is listed before its database is decoded, and a database is decoded for as long as a
+//! slot of it is listed. Futures here are cancelled by being dropped.
+
+mod changes;
+mod consumer;
+mod create;
+mod keeper;
+mod visibility;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Semaphore, watch};
+use tokio::time::timeout;
+use walrelay_wire::{Lsn, Oid, PgResult, TimelineId};
+
+pub use changes::{Changes, ChangesRequest};
+pub use consumer::{Consumer, Delivered, Reading};
+pub use create::{Created, NewSlot, Pending};
+
+use crate::backend::{ConnectionKind, Pid};
+use crate::capture::catalog::{Databases, Defaults};
+use crate::capture::decode::Decoder;
+use crate::output::Renderings;
+use crate::pgclient::{Upstream, field};
+use crate::slots::{AcquiredSlot, LogicalSlot, Slots, refusal};
+use crate::storage::wal::{FULL_DISK_PATIENCE, Health, Primary};
+use crate::syncrep::Quorum;
+
+/// How long a command on a relay waits to see all that the upstream had when it began.
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(3);
+/// How many such commands ask at once, since each takes one of the upstream's connections.
+const MAX_QUESTIONS: usize = 4;
+/// How long a command waits for the decoder to follow a timeline switch.
+const SWITCH_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Where the WAL comes from.
+#[derive(Clone)]
+pub enum Source {
+    Primary {
+        primary: Primary,
+        databases: Databases,
+    },
+    Relay(Upstream),
+}
+
+#[derive(Clone)]
+pub struct Logical(Arc<Shared>);
+
+struct Shared {
+    slots: Slots,
+    decoder: Decoder,
+    source: Source,
+    /// What a relay's readers get for the settings that they leave alone.
+    defaults: Option<Defaults>,
+    renderings: Renderings,
+    /// Databases get their first slots in turn. Each waits for the same transactions anyway.
+    capturing: Arc<tokio::sync::Mutex<()>>,
+    asking: Semaphore,
+    /// Turns for new slots that wait for commits upstream. They can take long, unlike `asking`.
+    checking: Semaphore,
+    /// Of the relay's own synchronous standbys.
+    quorum: watch::Receiver<Quorum>,
+    /// Changes at most once a second, while the decoder's position moves.
+    tick: watch::Sender<()>,
+}
+
+impl Logical {
+    /// Starts the decoder, and the task that tells it what the slots need. Blocks.
+    pub fn start(
+        slots: Slots,
+        source: Source,
+        quorum: watch::Receiver<Quorum>,
+    ) -> PgResult<Logical> {
+        let (dir, log) = (slots.dir(), slots.log());
+        let (settings, stats) = (slots.settings(), slots.stats());
+        let limit = slots.limit_at_start()?;
+        let upstream = match &source {
+            Source::Primary { .. } => None,
+            Source::Relay(upstream) => Some(upstream.clone()),
+        };
+        let logical = Logical(Arc::new(Shared {
+            decoder: Decoder::start(
+                dir,
+                log.clone(),
+                settings.clone(),
+                stats.clone(),
+                limit,
+                upstream,
+            )?,
+            defaults: match &source {
+                Source::Primary { .. } => None,
+                Source::Relay(upstream) => Some(Defaults::new(dir.clone(), upstream.clone())),
+            },
+            renderings: Renderings::new(settings.clone(), stats.clone()),
+            capturing: Arc::default(),
+            asking: Semaphore::new(MAX_QUESTIONS),
+            checking: Semaphore::new(MAX_QUESTIONS),
+            quorum,
+            tick: watch::Sender::new(()),
+            slots,
+            source,
+        }));
+        tokio::spawn(logical.clone().keep());
+        Ok(logical)
+    }
+
+    pub fn decoder(&self) -> &Decoder {
+        &self.0.decoder
+    }
+
+    /// Whether the log or the decoder has waited some seconds for room on the disk.
+    pub fn waits_for_disk(&self) -> bool {
+        let stalled = self.0.decoder.stalled_since();
+        stalled.is_some_and(|since| since.elapsed() >= FULL_DISK_PATIENCE)
+            || matches!(*self.0.slots.log().health().borrow(), Health::Full(_))
+    }
+
+    /// Waits out a timeline switch that is under way, which would only fail what begins during it.
+    /// Returns the timeline that is being decoded.
+    async fn await_switch(&self) -> TimelineId {
+        let mut view = self.0.decoder.view();
+        let switched = view.wait_for(|view| self.0.slots.fence(view.timeline).is_none());
+        drop(timeout(SWITCH_TIMEOUT, switched).await);
+        view.borrow().timeline
+    }
+
+    /// Takes a logical slot for a connection to `database`.
+    fn acquire(
+        &self,
+        name: &str,
+        database: Option<&str>,
+        owner: Pid,
+    ) -> PgResult<(AcquiredSlot, LogicalSlot)> {
+        let database = require_database(database)?;
+        let held = self.0.slots.acquire(name, owner)?;
+        let Some(slot) = held.state().logical().cloned() else {
+            return Err(refusal(
+                "cannot use physical replication slot for logical decoding",
+            ));
+        };
+        if !self.belongs_to(&slot, database) {
+            return Err(refusal(format!(
+                "replication slot \"{name}\" was not created in this database"
+            )));
+        }
+        Ok((held, slot))
+    }
+
+    /// A relay's database can have been renamed since the slot was made.
+    fn belongs_to(&self, slot: &LogicalSlot, database: &str) -> bool {
+        let name = self
+            .0
+            .decoder
+            .database(slot.database)
+            .and_then(|captured| captured.name);
+        name.as_deref().unwrap_or(&slot.database_name) == database
+    }
+
+    /// The database's identifier, and the end of the WAL that is flushed as of now. A relay asks
+    /// its upstream for both, so that a client sees what it has just committed there, and makes do
+    /// with what it has while that is away.
+    async fn present(&self, database: &str) -> PgResult<(Oid, Lsn)> {
+        let log = self.0.slots.log();
+        let upstream = match &self.0.source {
+            Source::Primary { databases, .. } => {
+                return Ok((databases.oid(database)?, log.flushed().record_end));
+            }
+            Source::Relay(upstream) => upstream,
+        };
+        let view = self.0.decoder.view();
+        let known = view.borrow().databases.iter().find_map(|(oid, captured)| {
+            (captured.name.as_deref() == Some(database)).then_some(*oid)
+        });
+        let mut oid = known;
+        let ask = async {
+            let row = {
+                let _turn = self.0.asking.acquire().await;
+                let mut client = upstream.connect(database, ConnectionKind::Sql).await?;
+                client.query_one(PRESENT).await?
+            };
+            oid = Some(Oid(field(&row, 0)?));
+            self.flushed(field(&row, 1)?).await;
+            PgResult::Ok(())
+        };
+        let failure = match known {
+            Some(_) if !upstream.link().state.is_connected() => {
+                drop(ask);
+                None
+            }
+            Some(_) => timeout(CATCH_UP_TIMEOUT, ask)
+                .await
+                .ok()
+                .and_then(Result::err),
+            None => ask.await.err(),
+        };
+        let oid = oid.ok_or_else(|| failure.unwrap_or_else(crate::capture::decode::interrupted))?;
+        Ok((oid, log.flushed().record_end))
+    }
+
+    /// Waits until the log is durable up to `lsn`.
+    async fn flushed(&self, lsn: Lsn) {
+        let mut flushed = self.0.slots.log().subscribe();
+        // The log holds the sending side, so the wait cannot fail.
+        let _ = flushed.wait_for(|flushed| flushed.lsn >= lsn).await;
+    }
+
+    /// `pg_replication_slot_advance`: returns where the slot now is.
+    pub async fn advance(&self, name: &str, database: &str, owner: Pid, to: Lsn) -> PgResult<Lsn> {
+        let (held, slot) = self.acquire(name, Some(database), owner)?;
+        let confirmed = slot.confirmed.unwrap_or_default();
+        if to < confirmed {
+            return Err(refusal(format!(
+                "cannot advance replication slot to {to}, minimum is {confirmed}"
+            )));
+        }
+        // Taken before the wait: after a fork in it, `to` would stand for other transactions.
+        let timeline = self.await_switch().await;
+        if to > self.0.decoder.position() {
+            let (_, end) = self.present(database).await?;
+            self.0.decoder.catch_up(end.min(to)).await?;
+        }
+        let position = to.min(self.0.decoder.position()).max(confirmed);
+        held.give(timeline, position)?;
+        held.confirm(timeline, position);
+        held.set_stopped(None);
+        Ok(position)
+    }
+}
+
+const PRESENT: &str = "\
+    SELECT oid, CASE WHEN pg_catalog.pg_is_in_recovery() THEN pg_catalog.pg_last_wal_replay_lsn()
+                     ELSE pg_catalog.pg_current_wal_flush_lsn() END
+    FROM pg_catalog.pg_database WHERE datname = pg_catalog.current_database()";
+
+/// The database of a connection that is to use a logical slot.
+pub fn require_database(database: Option<&str>) -> PgResult<&str> {
+    database.ok_or_else(|| refusal("logical decoding requires a database connection"))
+}

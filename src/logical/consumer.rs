@@ -1,0 +1,324 @@
+//! A logical slot that is being read, by a stream or by an SQL function.
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+use walrelay_values::{Encoding, OutputSettings};
+use walrelay_wire::replication::PluginOption;
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, TimelineId};
+
+use super::Logical;
+use crate::backend::Backend;
+use crate::capture::decode::{Captured, Decoder, View};
+use crate::output::{Announced, Chunk, Format, Framing, Limits, Next, Part, Request, Stream};
+use crate::settings::SessionSettings;
+use crate::slots::{AcquiredSlot, refusal};
+use crate::stats::SlotStats;
+use crate::storage::changelog::{ReadError, Reads};
+
+/// What a reader asks of a slot.
+pub struct Reading<'a> {
+    pub slot: &'a str,
+    pub options: Vec<PluginOption>,
+    pub framing: Framing,
+    /// Transactions that commit before this, or before the slot's position, are left out.
+    pub from: Lsn,
+    /// So are those that commit from this on.
+    pub before: Lsn,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivered {
+    /// So many messages, perhaps none, and there may be more at once.
+    Messages(u64),
+    CaughtUp,
+    /// What comes next was not asked for.
+    AtLimit,
+    /// What comes next is large, and has to wait for memory. [`Consumer::changed`] does so.
+    Waiting,
+}
+
+pub struct Consumer {
+    slot: AcquiredSlot,
+    database: Oid,
+    pub(super) stream: Stream,
+    pub(super) plugin: String,
+    pub(super) binary: bool,
+    pub(super) settings: OutputSettings,
+    announced: Announced,
+    /// Unless `client_min_messages` hides them.
+    wants_warnings: bool,
+    stats: Arc<SlotStats>,
+    view: watch::Receiver<View>,
+    /// Of the view that `stream` was opened in.
+    epoch: u64,
+    timeline: TimelineId,
+    tick: watch::Receiver<()>,
+    decoder: Decoder,
+    decoded: watch::Receiver<Lsn>,
+    /// Where `stream` began.
+    from: Lsn,
+    /// Every entry before this has been delivered.
+    position: Lsn,
+    /// What follows the output that was last delivered.
+    error: Option<PgError>,
+}
+
+/// The database's change log, unless a reader that starts at `from` would miss a stop marker.
+fn readable(view: &View, database: Oid, from: Lsn) -> PgResult<&Captured> {
+    let captured = view.databases.get(&database);
+    let captured =
+        captured.ok_or_else(|| refusal("the changes of the slot's database are no longer kept"))?;
+    match captured.coverage.stop_at(from) {
+        Some(stop) => Err(stop.to_error()),
+        None => Ok(captured),
+    }
+}
+
+impl Logical {
+    pub async fn read(
+        &self,
+        reading: Reading<'_>,
+        backend: &Backend,
+        session: &SessionSettings,
+    ) -> PgResult<Consumer> {
+        self.await_switch().await;
+        let mut view = self.0.decoder.view();
+        let (held, slot) = self.acquire(
+            reading.slot,
+            backend.client.database.as_deref(),
+            backend.pid,
+        )?;
+        let confirmed = slot.confirmed.unwrap_or_default();
+        let from = reading.from.max(confirmed);
+        held.check_start(from)?;
+        let encoding = readable(&view.borrow(), slot.database, from)?
+            .coverage
+            .encoding;
+        let settings = self.output_settings(encoding, backend, session).await?;
+        let format = Format::new(Request {
+            plugin: slot.plugin.clone(),
+            options: reading.options,
+            version: self.0.slots.log().layout().version,
+            settings: settings.clone(),
+            framing: reading.framing,
+            two_phase: slot.two_phase,
+        })?;
+        let two_phase_at = slot.two_phase_at.unwrap_or(from);
+        if format.is_two_phase() && !slot.two_phase {
+            held.update(|state| {
+                let slot = state.logical_mut();
+                slot.map(|slot| (slot.two_phase, slot.two_phase_at) = (true, Some(two_phase_at)))
+            });
+            held.save().await?;
+        }
+        held.begin_giving().await?;
+        held.set_stopped(None);
+        let limits = Limits {
+            before: reading.before,
+            ..Limits::from(from, two_phase_at)
+        };
+        let binary = format.is_binary();
+        let current = view.borrow_and_update();
+        let log = &readable(&current, slot.database, from)?.log;
+        let stream = Stream::new(&self.0.renderings, log, format, limits)?;
+        let (epoch, timeline) = (current.epoch, current.timeline);
+        drop(current);
+        // A fork can have come during the waits above.
+        held.check_start(from)?;
+        Ok(Consumer {
+            slot: held,
+            database: slot.database,
+            stream,
+            plugin: slot.plugin,
+            binary,
+            settings,
+            announced: Announced::default(),
+            wants_warnings: session.explicit("client_min_messages") != Some("error"),
+            stats: self.0.slots.stats().slot(reading.slot),
+            view,
+            epoch,
+            timeline,
+            tick: self.0.tick.subscribe(),
+            decoder: self.0.decoder.clone(),
+            decoded: self.0.decoder.subscribe_position(),
+            from,
+            position: confirmed,
+            error: None,
+        })
+    }
+
+    /// What the reader has set, over its database's and role's defaults.
+    async fn output_settings(
+        &self,
+        encoding: Encoding,
+        backend: &Backend,
+        session: &SessionSettings,
+    ) -> PgResult<OutputSettings> {
+        let (user, database) = (
+            backend.client.user.clone(),
+            backend.client.database.as_deref(),
+        );
+        let mut values = match (&self.0.defaults, database) {
+            (Some(defaults), Some(database)) => defaults.get(database, &user).await?,
+            _ => vec![session.show("TimeZone")?],
+        };
+        for name in OutputSettings::NAMES {
+            values.extend(
+                session
+                    .explicit(name)
+                    .map(|value| (name.to_owned(), value.to_owned())),
+            );
+        }
+        let mut settings = OutputSettings::new(self.0.slots.log().layout().version, encoding);
+        // A time zone is read from a file.
+        crate::blocking::blocking(move || {
+            values
+                .iter()
+                .try_for_each(|(name, value)| settings.set(name, value, &user))?;
+            Ok(settings)
+        })
+        .await
+    }
+}
+
+impl Consumer {
+    /// A position that a keepalive may carry.
+    pub fn position(&self) -> Lsn {
+        self.position
+    }
+
+    /// Takes over the decoder's position if nothing lies between. What keeps it from doing so is
+    /// left for [`Consumer::deliver`] to find.
+    pub fn refresh(&mut self) {
+        let decoded = *self.decoded.borrow();
+        if self.error.is_none()
+            && self.view.has_changed().is_ok_and(|changed| !changed)
+            && self.stream.is_caught_up()
+            && self.slot.give(self.timeline, decoded).is_ok()
+        {
+            self.position = self.position.max(decoded);
+        }
+    }
+
+    pub fn confirm(&self, lsn: Lsn) {
+        self.slot.confirm(self.timeline, lsn);
+    }
+
+    pub fn take_reads(&mut self) -> Reads {
+        self.stream.take_reads()
+    }
+
+    /// Whether the output that was last delivered is large.
+    pub fn holds_memory(&self) -> bool {
+        self.stream.holds_memory()
+    }
+
+    /// Whether other streams wait for the memory that large output takes.
+    pub fn is_memory_wanted(&self) -> bool {
+        self.stream.is_memory_wanted()
+    }
+
+    /// Gives `send` a bounded amount of output. Large output counts against
+    /// `max_logical_output_memory` until the next call. Cancel-safe.
+    pub async fn deliver(&mut self, send: impl FnMut(Part<'_>)) -> PgResult<Delivered> {
+        if let Some(error) = &self.error {
+            return Err(error.clone());
+        }
+        loop {
+            // In this order: whatever lies before this position is then in the view and the log.
+            let decoded = *self.decoded.borrow_and_update();
+            self.tick.mark_unchanged();
+            if self.view.has_changed().unwrap_or(false) {
+                self.follow_view()?;
+            }
+            return match self.stream.next().await {
+                Ok(Next::Chunk(chunk)) => self.pass_on(&chunk, send),
+                Ok(Next::AtLimit) => Ok(Delivered::AtLimit),
+                Ok(Next::Waiting) => Ok(Delivered::Waiting),
+                Ok(Next::CaughtUp) => {
+                    if decoded > self.position {
+                        self.slot.give(self.timeline, decoded)?;
+                        self.position = decoded;
+                    }
+                    Ok(Delivered::CaughtUp)
+                }
+                Err(ReadError::Closed) => {
+                    self.await_recovery().await?;
+                    continue;
+                }
+                Err(error) => Err(self.stop(error.into())),
+            };
+        }
+    }
+
+    fn pass_on(&mut self, chunk: &Chunk, mut send: impl FnMut(Part<'_>)) -> PgResult<Delivered> {
+        self.slot.give(self.timeline, self.stream.reached())?;
+        self.position = self.position.max(self.stream.finished());
+        self.error = chunk.error.clone().map(|error| self.stop(error));
+        let (stats, counts) = (&self.stats, chunk.counts);
+        stats.total_txns.add(counts.transactions);
+        stats.total_bytes.add(counts.bytes);
+        if counts.spilled_transactions > 0 {
+            stats.spill_txns.add(counts.spilled_transactions);
+            stats.spill_count.add(counts.spilled_transactions);
+            stats.spill_bytes.add(counts.spilled_bytes);
+        }
+        let messages = chunk.output.deliver(&mut self.announced, |part| {
+            if self.wants_warnings || matches!(part, Part::Messages(_)) {
+                send(part);
+            }
+        });
+        Ok(Delivered::Messages(messages))
+    }
+
+    /// Notes an error that a new start would only meet again.
+    fn stop(&self, error: PgError) -> PgError {
+        self.slot.set_stopped(Some(error.to_string()));
+        error
+    }
+
+    /// Waits until the decoder has opened the logs again, or has failed to.
+    async fn await_recovery(&mut self) -> PgResult<()> {
+        let epoch = self.epoch;
+        let settled = self.view.wait_for(|view| {
+            view.epoch != epoch || view.unopened || !view.databases.contains_key(&self.database)
+        });
+        let failure = settled.await.ok().and_then(|view| view.failure.clone());
+        self.follow_view()?;
+        match failure {
+            Some(failure) if self.epoch == epoch => Err(failure),
+            _ => Ok(()),
+        }
+    }
+
+    fn follow_view(&mut self) -> PgResult<()> {
+        self.slot.check_valid()?;
+        let view = self.view.borrow_and_update();
+        if view.epoch != self.epoch {
+            // Recovery can put a stop marker behind a reader.
+            self.from = self.from.max(self.position);
+        }
+        let captured = readable(&view, self.database, self.from)?;
+        if view.epoch != self.epoch {
+            self.stream = self.stream.reopen(&captured.log)?;
+            (self.epoch, self.timeline) = (view.epoch, view.timeline);
+        }
+        drop(view);
+        // The fork can also come after the start.
+        self.slot.check_start(self.from)
+    }
+
+    /// Waits for more output, or for the position to move: each time if `eager`, and otherwise
+    /// about once a second. Cancel-safe.
+    pub async fn changed(&mut self, eager: bool) {
+        let _hurry = eager.then(|| self.decoder.hurry());
+        // The sending sides last as long as the process, so these waits cannot fail.
+        tokio::select! {
+            biased;
+            () = self.stream.changed() => {}
+            _ = self.decoded.changed(), if eager => {}
+            _ = self.tick.changed() => {}
+        }
+    }
+}

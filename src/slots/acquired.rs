@@ -1,0 +1,157 @@
+//! A slot in use by one connection.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use walrelay_wire::{Lsn, PgResult, PgVersion};
+
+use super::{Slot, SlotState, Slots, Stage, now, refusal};
+use crate::blocking::blocking;
+use crate::storage::disk::DiskResult;
+
+/// Makes the slot active, until it is dropped.
+pub struct AcquiredSlot {
+    pub(super) slots: Slots,
+    pub(super) slot: Arc<Mutex<Slot>>,
+}
+
+impl AcquiredSlot {
+    pub(super) fn new(slots: Slots, slot: Arc<Mutex<Slot>>) -> AcquiredSlot {
+        AcquiredSlot { slots, slot }
+    }
+
+    pub fn state(&self) -> SlotState {
+        self.slot.lock().state.clone()
+    }
+
+    /// Changes the slot in memory. It is saved within about a second.
+    pub fn update<T>(&self, change: impl FnOnce(&mut SlotState) -> T) -> T {
+        self.slots.change(&mut self.slot.lock(), change)
+    }
+
+    /// Makes the changes so far durable.
+    pub async fn save(&self) -> DiskResult<()> {
+        self.slots.save().await
+    }
+
+    /// Finishes a creation, durably unless the slot is temporary.
+    pub async fn persist(&self) -> DiskResult<()> {
+        let (slots, slot) = (self.slots.clone(), self.slot.clone());
+        blocking(move || persist(&slots, &slot)).await
+    }
+
+    /// [`AcquiredSlot::persist`], blocking.
+    pub fn persist_now(&self) -> DiskResult<()> {
+        persist(&self.slots, &self.slot)
+    }
+
+    pub async fn remove(self) -> DiskResult<()> {
+        blocking(move || self.remove_now()).await
+    }
+
+    /// Drops the slot, blocking. It keeps its data until the file no longer lists it.
+    pub fn remove_now(self) -> DiskResult<()> {
+        restage(&self.slots, &self.slot, Stage::Transient)
+    }
+
+    /// Fails if the slot has been invalidated.
+    pub fn check_valid(&self) -> PgResult<()> {
+        let state = &self.slot.lock().state;
+        let Some(invalidation) = &state.invalidated else {
+            return Ok(());
+        };
+        let action = match self.slots.0.log.layout().version {
+            version if version >= PgVersion::V18 || state.physical().is_some() => {
+                "can no longer access"
+            }
+            PgVersion::V15 => "cannot read from logical",
+            _ => "can no longer get changes from",
+        };
+        let message = format!("{action} replication slot \"{}\"", state.name);
+        Err(refusal(message)
+            .with_detail(&invalidation.detail)
+            .with_hint("Drop the slot, and start its consumer afresh."))
+    }
+
+    pub fn set_stopped(&self, reason: Option<String>) {
+        self.slot.lock().stopped = reason;
+    }
+
+    /// `pg_replication_slot_advance` for a physical slot: returns where it now is.
+    pub fn advance_physical(&self, target: Lsn) -> PgResult<Lsn> {
+        let target = target.min(self.slots.0.log.flushed().lsn);
+        self.update(|state| {
+            let name = state.name.clone();
+            match state.physical_mut().and_then(|slot| slot.restart.as_mut()) {
+                None => Err(
+                    refusal(format!("replication slot \"{name}\" cannot be advanced")).with_detail(
+                        "This slot has never previously reserved WAL, or it has been invalidated.",
+                    ),
+                ),
+                Some(restart) if target < *restart => Err(refusal(format!(
+                    "cannot advance replication slot to {target}, minimum is {restart}"
+                ))),
+                Some(restart) => {
+                    *restart = target;
+                    Ok(target)
+                }
+            }
+        })
+    }
+}
+
+fn persist(slots: &Slots, slot: &Mutex<Slot>) -> DiskResult<()> {
+    let temporary = slot.lock().state.temporary;
+    restage(
+        slots,
+        slot,
+        if temporary {
+            Stage::Temporary
+        } else {
+            Stage::Persistent
+        },
+    )
+}
+
+/// Moves a slot to `stage`, and back if that cannot be saved.
+fn restage(slots: &Slots, slot: &Mutex<Slot>, stage: Stage) -> DiskResult<()> {
+    let set = |stage| {
+        let mut slot = slot.lock();
+        let before = std::mem::replace(&mut slot.stage, stage);
+        slot.saved = slot.saved.or(slot.state.position());
+        slots.change(&mut slot, |_| before)
+    };
+    let before = set(stage);
+    if before != Stage::Persistent && stage != Stage::Persistent {
+        return Ok(());
+    }
+    slots.save_now().inspect_err(|_| _ = set(before))
+}
+
+impl Drop for AcquiredSlot {
+    fn drop(&mut self) {
+        let mut all = self.slots.0.slots.lock();
+        let mut slot = self.slot.lock();
+        (slot.held, slot.inactive_since) = (false, Some(now()));
+        if slot.state.logical().is_some_and(|logical| logical.giving) {
+            (self.slots).change(&mut slot, |state| {
+                state.logical_mut().map(|l| l.giving = false)
+            });
+        }
+        // An error drops a temporary slot even while it is held, and frees its name for another.
+        let listed = all
+            .get(&slot.state.name)
+            .is_some_and(|listed| Arc::ptr_eq(listed, &self.slot));
+        match slot.stage {
+            Stage::Transient if listed => {
+                all.remove(&slot.state.name);
+                self.slots.forget(&slot.state.name);
+            }
+            Stage::Transient | Stage::Temporary => {}
+            Stage::Persistent => {
+                slot.owner = None;
+                self.slots.0.released.notify_waiters();
+            }
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! Where the log's WAL comes from.
+
+pub mod receiver;

@@ -1,0 +1,288 @@
+//! Follows the upstream: one physical stream, stored byte for byte.
+//!
+//! Each round picks a host, checks that its WAL continues the relay's, changes timeline if that is
+//! due, and streams until something ends it. Stored WAL is served throughout. Nothing is
+//! acknowledged before it is durable here and the relay's own synchronous standbys have it.
+//!
+//! [`plan`] and [`pace`] make the decisions, without I/O.
+
+mod attempt;
+mod bootstrap;
+mod continuity;
+mod holdback;
+mod hosts;
+mod pace;
+mod plan;
+mod source;
+mod stored;
+mod stream;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+pub use bootstrap::{UPSTREAM_FILE, create, ensure_stored, probe, stored_parameters};
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+use walrelay_wire::{Lsn, PgResult, SqlState, TimelineId};
+
+use self::attempt::{Complaints, in_time, while_writable};
+use self::continuity::{compare, local};
+use self::holdback::Holdback;
+use self::pace::Backoff;
+use self::plan::Obstacle;
+use self::source::Source;
+use crate::blocking::blocking;
+use crate::node::Node;
+use crate::pgclient::{LinkState, Upstream};
+use crate::stats::Positions;
+use crate::storage::disk::DiskError;
+use crate::storage::wal::Ingest;
+
+/// After a connection that lasted this long, the pauses between attempts start short again.
+const STEADY: Duration = Duration::from_secs(5);
+
+/// The receiver's task.
+pub struct Following {
+    stop: CancellationToken,
+    task: JoinHandle<()>,
+}
+
+impl Following {
+    pub fn start(node: Arc<Node>, upstream: Upstream) -> Following {
+        let stop = CancellationToken::new();
+        let holdback = Holdback::new(node.clone(), upstream.clone());
+        // It goes on during a shutdown, in which consumers are given what their standbys have.
+        tokio::spawn(holdback.clone().run());
+        let receiver = Receiver {
+            holdback,
+            ingest: Ingest::new(node.log.clone()),
+            acknowledged: Positions::default(),
+            complaints: Complaints::default(),
+            stop: stop.clone(),
+            node,
+            upstream,
+        };
+        receiver.upstream.update(|link| {
+            link.slot_name = receiver.node.settings.get().primary_slot_name.clone();
+            link.received = receiver.ingest.end();
+        });
+        let task = tokio::spawn(receiver.run());
+        Following { stop, task }
+    }
+
+    /// Returns once nothing more will be appended to the log.
+    pub async fn stop(self) {
+        self.stop.cancel();
+        if let Err(error) = self.task.await {
+            tracing::error!("the receiver failed: {error}");
+        }
+    }
+}
+
+struct Receiver {
+    node: Arc<Node>,
+    upstream: Upstream,
+    ingest: Ingest,
+    holdback: Holdback,
+    /// It only rises, but for a fork.
+    acknowledged: Positions,
+    complaints: Complaints,
+    stop: CancellationToken,
+}
+
+/// A timeline to change to.
+struct Switch {
+    timeline: TimelineId,
+    fork: Lsn,
+    history: Vec<u8>,
+}
+
+impl Receiver {
+    async fn run(mut self) {
+        let (stop, mut backoff) = (self.stop.clone(), Backoff::default());
+        while !stop.is_cancelled() {
+            let (before, began) = (self.position(), Instant::now());
+            let outcome = self.round().await;
+            let got_on = self.position() != before;
+            if got_on || began.elapsed() > STEADY {
+                backoff = Backoff::default();
+            }
+            let (state, error) = match &outcome {
+                Ok(()) => (LinkState::Connecting, None),
+                Err(Obstacle::Passing(error)) if error.code == SqlState::DISK_FULL => {
+                    (LinkState::DiskFull, Some(error.clone()))
+                }
+                Err(Obstacle::Passing(error)) => (LinkState::Connecting, Some(error.clone())),
+                Err(Obstacle::Refusal(error)) => (LinkState::Refused, Some(error.clone())),
+            };
+            (self.upstream).update(|link| (link.state, link.error) = (state, error));
+            if let Err(obstacle) = &outcome {
+                self.node.stats.upstream.failures.increment();
+                self.complaints.log(obstacle);
+            }
+            if outcome.is_err() || !got_on {
+                let pause = backoff.next(self.node.settings.get().wal_retrieve_retry_interval);
+                stop.run_until_cancelled(tokio::time::sleep(pause)).await;
+            }
+        }
+    }
+
+    fn position(&self) -> (TimelineId, Lsn) {
+        (self.node.log.flushed().timeline, self.ingest.end())
+    }
+
+    /// One connection. It is `Ok` if it ended for a change of timeline or host.
+    async fn round(&mut self) -> Result<(), Obstacle> {
+        let (node, stop) = (self.node.clone(), self.stop.clone());
+        let settings = node.settings.get();
+        let preparation = while_writable(&node.log, in_time(&settings, self.prepare()));
+        match stop.run_until_cancelled(preparation).await.transpose()? {
+            None => Ok(()),
+            Some((_, Some(switch))) => Ok(self.switch(switch).await?),
+            Some((source, None)) => {
+                let host = source.client.host().clone();
+                let following = while_writable(&node.log, self.follow(source));
+                let outcome = stop.run_until_cancelled(following).await;
+                outcome.unwrap_or(Ok(())).map_err(|o| o.at(&host))
+            }
+        }
+    }
+
+    /// Finds a server whose WAL continues ours, and changes nothing in the log.
+    async fn prepare(&self) -> Result<(Source, Option<Switch>), Obstacle> {
+        self.node.log.flush(self.ingest.end()).await;
+        let local = local(&self.node.log);
+        let accept = |remote: &_| plan::plan(&local, remote).map(drop);
+        let mut source = Source::choose(&self.upstream, accept).await?;
+        let host = source.client.host().clone();
+        let checks = async {
+            let plan = plan::plan(&local, &source.remote)?;
+            if let Some(span) = plan.overlap {
+                compare(&self.node.log, &mut source, span).await?;
+            }
+            (source.ensure_slot(&self.node.settings.get().primary_slot_name)).await?;
+            let parameters = source.parameters().await?;
+            bootstrap::remember(&self.node.dir, &self.upstream, parameters).await?;
+            self.fetch_older_histories(&mut source).await?;
+            let Some((timeline, fork)) = plan.switch else {
+                return Ok(None);
+            };
+            Ok(Some(Switch {
+                timeline,
+                fork,
+                history: bootstrap::required_history(&mut source, timeline).await?,
+            }))
+        };
+        let switch = checks
+            .await
+            .map_err(|obstacle: Obstacle| obstacle.at(&host))?;
+        let timeline = source.remote.history.timeline();
+        (self.upstream).update(|link| (link.host, link.host_timeline) = (Some(host), timeline));
+        Ok((source, switch))
+    }
+
+    /// A standby asks for the history file of each timeline between its own and the relay's.
+    async fn fetch_older_histories(&self, source: &mut Source) -> PgResult<()> {
+        let log = &self.node.log;
+        let known = log.history();
+        let ancestors = known.forks().iter().map(|fork| fork.from.0);
+        // Those in between are branches that were given up. Only recent ones can still be asked for.
+        let newest = known.timeline().0;
+        let recent = newest.saturating_sub(16)..newest;
+        for timeline in ancestors.chain(recent).filter(|&n| n > 1).map(TimelineId) {
+            let (reading, writing) = (log.clone(), log.clone());
+            let is_stored = match blocking(move || reading.history_file(timeline)).await {
+                Err(DiskError::Damaged { .. }) => false,
+                stored => stored?.is_some(),
+            };
+            if !is_stored && let Some(content) = source.history_file(timeline).await? {
+                blocking(move || writing.store_history_file(timeline, &content)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn switch(&mut self, switch: Switch) -> PgResult<()> {
+        let holdback = self.holdback.clone();
+        holdback.across(switch.fork, self.fork(switch)).await
+    }
+
+    async fn fork(&mut self, switch: Switch) -> PgResult<()> {
+        let Switch {
+            timeline,
+            fork,
+            history,
+        } = switch;
+        let surplus = self.ingest.end().since(fork);
+        let slots = self.node.slots.clone();
+        let switched = match blocking(move || slots.prepare_fork(fork)).await {
+            Ok(()) => self.ingest.switch_timeline(timeline, history).await,
+            Err(error) => Err(error.into()),
+        };
+        switched.inspect_err(|_| self.node.slots.call_off_fork())?;
+        self.node.syncrep.rewind(fork);
+        self.acknowledged = self.acknowledged.to_array().map(|lsn| lsn.min(fork)).into();
+        self.upstream.update(|link| {
+            (link.received, link.acknowledged) = (fork, self.acknowledged.flush);
+        });
+        self.node.stats.upstream.timeline_switches.increment();
+        tracing::info!("switched to timeline {timeline} at {fork}");
+        if surplus > 0 {
+            tracing::warn!("set aside {surplus} bytes of WAL past the fork at {fork}");
+        }
+        Ok(())
+    }
+
+    async fn follow(&mut self, mut source: Source) -> Result<(), Obstacle> {
+        let (node, upstream) = (self.node.clone(), self.upstream.clone());
+        let (timeline, start) = self.position();
+        let settings = node.settings.get();
+        let opening = open(&mut source, &settings.primary_slot_name, start, timeline);
+        if !in_time(&settings, opening).await? {
+            return Ok(());
+        }
+        let Source { mut client, remote } = source;
+        let host = client.host().clone();
+        node.stats.upstream.connects.increment();
+        upstream.update(|link| {
+            (link.state, link.error) = (LinkState::Streaming, None);
+            link.streams += 1;
+            (link.start, link.start_timeline) = (start, timeline);
+            link.upstream_end = remote.end;
+            link.last_received = Some(SystemTime::now().into());
+        });
+        tracing::info!("streaming from {host} at {start} on timeline {timeline}");
+        self.complaints = Complaints::default();
+        tokio::select! {
+            outcome = self.stream(&mut client) => outcome,
+            promoted = hosts::tend(&node, &upstream, &host, &remote) => {
+                tracing::warn!("leaving {host}, because {promoted} is on a newer timeline");
+                Ok(())
+            }
+        }
+    }
+}
+
+async fn open(
+    source: &mut Source,
+    slot: &str,
+    start: Lsn,
+    timeline: TimelineId,
+) -> Result<bool, Obstacle> {
+    match source.start(Some(slot), start, timeline).await {
+        // PostgreSQL 18 refuses a slot that it has invalidated, even if the WAL is there.
+        Err(error) if error.code == SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE => {
+            tracing::warn!("replacing the relay's slot upstream: {error}");
+            source.drop_slot(slot).await?;
+            source.ensure_slot(slot).await?;
+            Ok(source.start(Some(slot), start, timeline).await?)
+        }
+        Err(error) if error.code == SqlState::OBJECT_IN_USE => Err(error
+            .with_hint(
+                "A lost connection frees it within the upstream's wal_sender_timeout. If another \
+                 relay uses it, give each its own primary_slot_name.",
+            )
+            .into()),
+        outcome => Ok(outcome?),
+    }
+}

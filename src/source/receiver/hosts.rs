@@ -1,0 +1,124 @@
+//! The listed hosts that the relay is not following.
+//!
+//! Physical slots do not fail over, so each of them gets the relay's slot ahead of need. That slot
+//! moves along with the relay, or it would hold the host's WAL for ever.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use futures::future::join_all;
+use walrelay_wire::Lsn;
+use walrelay_wire::replication::{HotStandbyFeedback, StatusUpdate};
+
+use super::attempt::in_time;
+use super::continuity::{compare, local};
+use super::plan::{self, Obstacle, Plan, Remote};
+use super::source::Source;
+use crate::node::Node;
+use crate::pgclient::{Host, Upstream};
+use crate::storage::wal::Log;
+
+/// Tends the other hosts. Returns one that was promoted past the host being followed.
+pub async fn tend(node: &Node, upstream: &Upstream, followed: &Host, theirs: &Remote) -> Host {
+    let hosts = upstream.conninfo().hosts.iter();
+    let others: Vec<&Host> = hosts.filter(|&host| host != followed).collect();
+    let mut complaints = BTreeMap::new();
+    while !others.is_empty() {
+        let settings = node.settings.get();
+        let visits = others
+            .iter()
+            .map(|host| visit(node, upstream, host, theirs));
+        let outcomes = join_all(visits.map(|visit| in_time(&settings, visit))).await;
+        for (index, outcome) in outcomes.into_iter().enumerate() {
+            match outcome {
+                Ok(true) => return others[index].clone(),
+                Ok(false) => drop(complaints.remove(&index)),
+                Err(obstacle) => {
+                    let (host, error) = (others[index], obstacle.error());
+                    if complaints.insert(index, error.code) != Some(error.code) {
+                        tracing::warn!("could not keep the relay's slot on {host}: {error}");
+                    }
+                }
+            }
+        }
+        tokio::time::sleep(settings.wal_retrieve_retry_interval).await;
+    }
+    std::future::pending().await
+}
+
+/// Whether the relay should follow `host` instead.
+async fn visit(
+    node: &Node,
+    upstream: &Upstream,
+    host: &Host,
+    followed: &Remote,
+) -> Result<bool, Obstacle> {
+    // Taken first, or a busy primary could seem to be behind the relay.
+    let ours = local(&node.log);
+    let mut source = Source::connect(upstream, host).await?;
+    let (remote, slot) = (
+        source.remote.clone(),
+        &node.settings.get().primary_slot_name,
+    );
+    let verdict = plan::plan(&ours, &remote);
+    if remote.layout != followed.layout {
+        return verdict.map(|_| false);
+    }
+    let (timeline, current) = (remote.history.timeline(), followed.history.timeline());
+    if timeline < current && !remote.is_standby {
+        // Its commits may wait for this name, and the relay will never have them.
+        if source.drop_slot(slot).await? {
+            tracing::warn!("dropped the relay's slot on {host}, a primary on an old timeline");
+        }
+        return Ok(false);
+    }
+    // A primary's commits may wait for what it is told, and two servers that were promoted at the
+    // same point have the same history. So only its WAL says how much of it the relay has.
+    let shared = match remote.is_standby && timeline <= current {
+        true => Ok(remote.end),
+        false => proven(&node.log, &mut source, verdict).await,
+    };
+    if let Err(Obstacle::Refusal(refusal)) = shared {
+        // The slot would never move. A new connection, since a comparison may have broken off.
+        Source::connect(upstream, host)
+            .await?
+            .drop_slot(slot)
+            .await?;
+        return Err(Obstacle::Refusal(refusal));
+    }
+    source.ensure_slot(slot).await?;
+    if timeline > current {
+        return Ok(shared.is_ok() && source.suits(upstream.target()).is_ok());
+    }
+    let position = upstream.link().acknowledged.min(shared?);
+    if position.valid().is_some() && source.start(Some(slot), remote.end, timeline).await? {
+        let sent = SystemTime::now().into();
+        let status = StatusUpdate {
+            write: position,
+            flush: position,
+            sent,
+            ..Default::default()
+        };
+        status.write(source.client.out());
+        // An xmin from when this host was followed would hold vacuum back.
+        let nothing = HotStandbyFeedback {
+            sent,
+            ..Default::default()
+        };
+        nothing.write(source.client.out());
+        source.stop().await?;
+    }
+    Ok(false)
+}
+
+/// Up to where the server's WAL is shown to be the relay's. Invalid if nothing shows it.
+async fn proven(
+    log: &Log,
+    source: &mut Source,
+    verdict: Result<Plan, Obstacle>,
+) -> Result<Lsn, Obstacle> {
+    Ok(match verdict?.overlap {
+        Some(span) if compare(log, source, span).await? => span.to,
+        _ => Lsn::INVALID,
+    })
+}

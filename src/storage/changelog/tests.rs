@@ -1,0 +1,213 @@
+use std::sync::Arc;
+
+use tempfile::TempDir;
+use walrelay_wire::{Lsn, PgError, Xid};
+
+use super::*;
+use crate::storage::disk::{Dir, Open};
+
+struct Fixture {
+    dir: Dir,
+    spills: Dir,
+    table: Arc<Definition>,
+    _temporary: TempDir,
+}
+
+/// Entry `n` starts at `100 n`.
+fn lsn(n: u64) -> Lsn {
+    Lsn(100 * n)
+}
+
+fn tuple(n: u64) -> Vec<u8> {
+    vec![n as u8; 1 + (n * 7919 % 3000) as usize]
+}
+
+impl Fixture {
+    fn new() -> (Fixture, Writer) {
+        let temporary = tempfile::tempdir().unwrap();
+        let root = Dir::os(temporary.path());
+        let fixture = Fixture {
+            dir: root.ensure_sub("log").unwrap(),
+            spills: root.ensure_sub("spill").unwrap(),
+            table: Arc::new(Definition::new(b"a table".to_vec())),
+            _temporary: temporary,
+        };
+        let writer = Writer::create(fixture.dir.clone(), lsn(1)).unwrap();
+        (fixture, writer)
+    }
+
+    fn insert<'a>(&self, tuple: &'a [u8]) -> Change<'a> {
+        let kind = ChangeKind::Row(Row {
+            action: Action::Insert,
+            table: self.table.id,
+            old: None,
+            new: Some(tuple),
+            toasted: Toasted::default(),
+        });
+        let (lsn, origin) = (Lsn(1), 0);
+        Change { lsn, origin, kind }
+    }
+
+    /// Each entry has two changes left after a rollback, and every seventh is spilled.
+    fn append(&self, writer: &mut Writer, entries: std::ops::Range<u64>) {
+        for n in entries {
+            let mut body = Body::default();
+            body.note_use(&self.table, Action::Insert, Some(3));
+            body.push(&self.insert(&tuple(n)));
+            let savepoint = body.len();
+            body.note_use(&self.table, Action::Delete, None);
+            body.push(&self.insert(&[9; 5000]));
+            if n % 7 == 0 {
+                body.spill(&self.spills, || n.to_string(), 0).unwrap();
+            }
+            body.truncate(savepoint);
+            body.push(&self.insert(&tuple(n)));
+            let entry = Entry {
+                kind: EntryKind::Commit,
+                xid: Xid(n as u32),
+                first: lsn(n),
+                invalidated: Invalidated::default(),
+                at: Stamp {
+                    start: lsn(n),
+                    end: lsn(n + 1),
+                    ..Stamp::default()
+                },
+            };
+            writer.append(&entry, body).unwrap();
+            if n % 3 == 0 {
+                writer.publish().unwrap();
+            }
+        }
+        writer.publish().unwrap();
+    }
+
+    /// The numbers of the entries from `n` on, each checked.
+    fn read(&self, log: &ChangeLog, n: u64) -> ReadResult<Vec<u64>> {
+        let mut reader = log.reader();
+        let mut place = reader.near(lsn(n))?;
+        reader.skip(&mut place, lsn(n), Io::Disk)?;
+        let mut numbers = Vec::new();
+        while let Some(found) = reader.entry(&mut place, Io::Disk)? {
+            let (table, action) = (self.table.id, Action::Insert);
+            assert_eq!(
+                found.uses,
+                [Use {
+                    table,
+                    action,
+                    short: Some(3)
+                }]
+            );
+            assert_eq!(
+                reader.definition(place.segment, table, Io::Disk)?,
+                b"a table"
+            );
+            let n = found.entry.xid.0.into();
+            let mut offset = 0;
+            for _ in 0..2 {
+                let (change, size) = reader.change(&found, offset, Io::Disk)?;
+                assert_eq!(change, self.insert(&tuple(n)));
+                offset += size;
+            }
+            assert_eq!(offset, found.size());
+            numbers.push(n);
+            place = found.next;
+        }
+        Ok(numbers)
+    }
+
+    #[track_caller]
+    fn assert_holds(&self, writer: &Writer, entries: std::ops::Range<u64>) {
+        let read = self.read(writer.log(), entries.start).unwrap();
+        assert_eq!(read, entries.collect::<Vec<_>>());
+    }
+}
+
+fn sync(writer: &mut Writer) -> Mark {
+    let (mark, unsynced) = writer.flush().unwrap();
+    unsynced.sync().unwrap();
+    mark
+}
+
+#[test]
+fn entries_are_found_from_any_position() {
+    let (fixture, mut writer) = Fixture::new();
+    fixture.append(&mut writer, 1..300);
+    for n in [1, 2, 85, 86, 87, 170, 299, 300] {
+        fixture.assert_holds(&writer, n..300);
+    }
+    assert!(fixture.spills.list().unwrap().is_empty());
+    assert_eq!(writer.log().bytes_from(lsn(300)), 0);
+    assert!((400_000..600_000).contains(&writer.log().bytes_from(lsn(150))));
+}
+
+#[test]
+fn the_newest_entry_needs_no_disk() {
+    let (fixture, mut writer) = Fixture::new();
+    fixture.append(&mut writer, 1..3);
+    let mut reader = writer.log().reader();
+    let mut place = reader.near(lsn(1)).unwrap();
+    assert!(reader.entry(&mut place, Io::Memory).unwrap().is_some());
+    fixture.append(&mut writer, 3..60);
+    reader.rest();
+    let old = reader.entry(&mut place, Io::Memory);
+    assert!(matches!(old, Err(ReadError::NeedsDisk)));
+}
+
+#[test]
+fn opening_drops_what_followed_the_mark() {
+    let (fixture, mut writer) = Fixture::new();
+    fixture.append(&mut writer, 1..120);
+    let mark = sync(&mut writer);
+    fixture.append(&mut writer, 120..300);
+    let old = writer.log().clone();
+    drop(writer);
+    assert!(matches!(fixture.read(&old, 1), Err(ReadError::Closed)));
+
+    let mut writer = Writer::open(fixture.dir.clone(), mark, lsn(120)).unwrap();
+    fixture.assert_holds(&writer, 1..120);
+    fixture.append(&mut writer, 120..250);
+    fixture.assert_holds(&writer, 1..250);
+    assert_eq!(verify(&fixture.dir, sync(&mut writer)), Ok(249));
+}
+
+#[test]
+fn trimming_keeps_what_is_needed_and_what_is_not_durable() {
+    let (fixture, mut writer) = Fixture::new();
+    let early = sync(&mut writer);
+    fixture.append(&mut writer, 1..300);
+    writer.trim(lsn(200), early).unwrap();
+    fixture.assert_holds(&writer, 1..300);
+
+    let (files, mark) = (fixture.dir.list().unwrap().len(), sync(&mut writer));
+    writer.trim(lsn(200), mark).unwrap();
+    fixture.assert_holds(&writer, 200..300);
+    assert!(fixture.dir.list().unwrap().len() < files / 2);
+    let error = PgError::from(fixture.read(writer.log(), 1).unwrap_err());
+    assert!(error.message.contains("already been removed"), "{error}");
+}
+
+#[test]
+fn damage_stops_only_the_readers_that_come_to_it() {
+    let (fixture, mut writer) = Fixture::new();
+    fixture.append(&mut writer, 1..200);
+    let mark = sync(&mut writer);
+    drop(writer);
+    let first = &fixture.dir.list().unwrap()[0];
+    let file = fixture.dir.open(first, Open::Write).unwrap();
+    for offset in [3, 40, 5000, file.size().unwrap() - 2] {
+        let mut byte = [0];
+        file.read_exact_at(&mut byte, offset).unwrap();
+        file.write_all_at(&[byte[0] ^ 0x40], offset).unwrap();
+        assert!(
+            verify(&fixture.dir, mark)
+                .unwrap_err()
+                .message
+                .contains(first)
+        );
+        let writer = Writer::open(fixture.dir.clone(), mark, lsn(200)).unwrap();
+        let error = PgError::from(fixture.read(writer.log(), 1).unwrap_err());
+        assert!(error.message.contains(first), "{error}");
+        fixture.assert_holds(&writer, 150..200);
+        file.write_all_at(&byte, offset).unwrap();
+    }
+}

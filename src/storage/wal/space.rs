@@ -1,0 +1,110 @@
+//! The log's side of a disk that runs short: it measures what a [`Budget`] needs, and acts on it.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use tokio::sync::Notify;
+use walrelay_wire::Lsn;
+
+use super::{Holder, Log};
+use crate::storage::disk::{Budget, DiskError, DiskResult, STATE_FILE_RESERVE};
+
+#[derive(Default)]
+pub(super) struct Pressure {
+    /// How far the decoder has read, or zero while it decodes no database.
+    decoded: AtomicU64,
+    /// As of the last [`Log::make_room`].
+    short: AtomicBool,
+    refused: Notify,
+}
+
+impl Log {
+    /// Tells the log how far the decoder has read, so that it leaves room for decoding the rest.
+    #[inline]
+    pub fn note_decoded(&self, lsn: Option<Lsn>) {
+        (self.0.pressure.decoded).store(lsn.unwrap_or(Lsn::INVALID).0, Ordering::Relaxed);
+    }
+
+    /// Measures the disk, and fits the size of batches to it. Blocks.
+    pub fn budget(&self) -> DiskResult<Budget> {
+        let space = self.0.dir.space()?;
+        self.0.buffer.lock().disk_limit = space.batch_limit().try_into().unwrap_or(usize::MAX);
+        Ok(Budget {
+            space,
+            segment: self.0.segments.size().bytes(),
+            reserve: self.0.dir.reserve_bytes()?,
+            undecoded: (self.decoded()).map(|lsn| self.flushed().record_end.since(lsn)),
+        })
+    }
+
+    fn decoded(&self) -> Option<Lsn> {
+        Lsn(self.0.pressure.decoded.load(Ordering::Relaxed)).valid()
+    }
+
+    /// Fails as a full disk would, if another segment would take the decoder's room. A disk that
+    /// cannot be measured is left to refuse by itself.
+    pub(super) fn leave_room_for_decoder(&self) -> DiskResult<()> {
+        if self.decoded().is_none() || !self.budget().is_ok_and(|budget| budget.shortfall() > 0) {
+            return Ok(());
+        }
+        let reason = "No space left on device, beyond what logical decoding needs";
+        let cause = io::Error::new(io::ErrorKind::StorageFull, reason);
+        let path = self.0.segments.dir().path();
+        Err(DiskError::io("add a segment to", path, cause))
+    }
+
+    pub(super) fn note_segment_refused(&self) {
+        self.0.pressure.refused.notify_one();
+    }
+
+    /// Waits until a segment could not be prepared for lack of space. It is for one caller.
+    pub async fn segment_refused(&self) {
+        self.0.pressure.refused.notified().await;
+    }
+
+    /// Whether there was no room for another segment when [`Log::make_room`] last looked.
+    pub fn is_short_of_space(&self) -> bool {
+        self.0.pressure.short.load(Ordering::Relaxed)
+    }
+
+    /// How much of the newest WAL the settings keep even on a full disk.
+    pub fn firmly_kept(&self, budget: &Budget) -> u64 {
+        let settings = self.0.settings.get();
+        let has_slots = budget.undecoded.is_some() || self.pinned_by(Holder::Slot).is_some();
+        (budget.firm_wal_size(settings.max_wal_size, has_slots)).max(settings.wal_keep_size)
+    }
+
+    /// If another segment does not fit, removes WAL that only `max_wal_size` keeps. Blocks.
+    pub fn make_room(&self) -> DiskResult<()> {
+        let budget = self.budget()?;
+        let short = budget.shortfall() > 0;
+        self.0.pressure.short.store(short, Ordering::Relaxed);
+        if !short {
+            return Ok(());
+        }
+        // Recovery reads from the durable mark on, so that WAL stays until the mark has moved.
+        self.record_mark()?;
+        let (oldest, end) = (self.oldest(), self.flushed().lsn);
+        let keep = budget.wal_to_keep(end.since(oldest), self.firmly_kept(&budget));
+        self.remove_before(end.saturating_sub(keep))?;
+        if self.oldest() > oldest {
+            self.0.chores.segment_is_needed();
+        }
+        Ok(())
+    }
+
+    /// Whether the decoder, which has `buffered` bytes in memory, has room for a step. If need be
+    /// it is given the segment that was prepared ahead, and then most of the reserve. Blocks.
+    pub fn find_room_for_decoder(&self, buffered: u64) -> DiskResult<bool> {
+        let dir = &self.0.dir;
+        let fits = || !(dir.space()).is_ok_and(|space| !space.admits_decoding(buffered));
+        if fits() {
+            return Ok(true);
+        }
+        self.0.prepared.lock().discard()?;
+        if !fits() {
+            dir.shrink_reserve(STATE_FILE_RESERVE)?;
+        }
+        Ok(fits())
+    }
+}

@@ -1,0 +1,237 @@
+//! Makes the buffer durable, then publishes it. One sync serves all who wait.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use walrelay_wire::Lsn;
+
+use super::blocks::pieces;
+use super::control::Tip;
+use super::{Health, Log};
+use crate::storage::disk::{DiskError, DiskResult, Open, OpenFile};
+
+const FULL_DISK_RETRY: Duration = Duration::from_millis(100);
+/// A shorter wait for room is the log keeping pace with the decoder and the consumers, which is no
+/// reason to report a full disk or to leave the upstream.
+pub const FULL_DISK_PATIENCE: Duration = Duration::from_secs(3);
+/// What a reader needs from further back stays in the page cache for as long as the kernel likes.
+const RECENT_SEGMENTS: u64 = 3;
+
+#[derive(Clone, Debug)]
+pub enum FlushError {
+    /// No segment could be prepared for lack of space. Nothing is lost, and the flush may be tried
+    /// again.
+    Full(DiskError),
+    /// The log takes no more until it has been recovered.
+    Failed(DiskError),
+}
+
+impl FlushError {
+    pub fn into_inner(self) -> DiskError {
+        let (FlushError::Full(error) | FlushError::Failed(error)) = self;
+        error
+    }
+}
+
+pub(super) struct Writer {
+    /// Synced up to here. It is ahead of what is published only inside a batch.
+    written: Lsn,
+    /// The segment that holds `written`, once it has been opened.
+    file: Option<OpenFile>,
+    /// A batch that a full disk interrupted.
+    pending: Option<(Vec<Bytes>, Tip)>,
+    /// Since when it has waited for a segment.
+    full_since: Option<Instant>,
+    /// Flushes into the current segment.
+    flushes: u64,
+    /// The segments from here on have not been dropped from the page cache.
+    cached: Lsn,
+}
+
+impl Writer {
+    pub fn new(tip: Tip) -> Writer {
+        Writer {
+            written: tip.end,
+            file: None,
+            pending: None,
+            full_since: None,
+            flushes: 0,
+            cached: Lsn::INVALID,
+        }
+    }
+}
+
+impl Log {
+    pub(super) fn run_writer(&self) {
+        let mut idle_since = Instant::now();
+        // A full disk can have interrupted the flush that a start makes.
+        let mut interrupted = self.0.writer.lock().pending.is_some();
+        while std::mem::take(&mut interrupted) || self.wait_for_work() {
+            let started = Instant::now();
+            while let Err(error) = self.flush_now() {
+                if matches!(error, FlushError::Failed(_)) || self.0.buffer.lock().stopping {
+                    return;
+                }
+                thread::sleep(FULL_DISK_RETRY);
+            }
+            let pause = started - std::mem::replace(&mut idle_since, Instant::now());
+            self.0
+                .buffer
+                .lock()
+                .pacing
+                .record(pause, idle_since - started);
+        }
+    }
+
+    /// Flushes all that has been appended. Blocks.
+    pub fn flush_now(&self) -> Result<(), FlushError> {
+        let mut writer = self.0.writer.lock();
+        self.check_not_failed().map_err(FlushError::Failed)?;
+        if let Some((blocks, tip)) = writer.pending.take() {
+            self.flush_batch(&mut writer, blocks, tip)?;
+        }
+        let (blocks, tip) = {
+            let mut buffer = self.0.buffer.lock();
+            buffer.requested = false;
+            buffer.pacing.take();
+            (buffer.bytes.take(), buffer.tip)
+        };
+        if blocks.is_empty() {
+            return Ok(());
+        }
+        self.0.room.notify_waiters();
+        self.flush_batch(&mut writer, blocks, tip)
+    }
+
+    fn flush_batch(
+        &self,
+        writer: &mut Writer,
+        blocks: Vec<Bytes>,
+        tip: Tip,
+    ) -> Result<(), FlushError> {
+        let size = self.0.segments.size();
+        let len: usize = blocks.iter().map(Bytes::len).sum();
+        let index = |lsn| len - tip.end.since(lsn) as usize;
+        while writer.written < tip.end {
+            let file = match writer
+                .file
+                .take()
+                .map_or_else(|| self.enter_segment(writer), Ok)
+            {
+                Ok(file) => file,
+                Err(error) if error.is_full() => {
+                    writer.pending = Some((blocks, tip));
+                    let since = writer.full_since.get_or_insert_with(Instant::now);
+                    if since.elapsed() >= FULL_DISK_PATIENCE {
+                        self.set_full(Some(&error));
+                    }
+                    return Err(FlushError::Full(error));
+                }
+                Err(error) => return Err(FlushError::Failed(self.fail(error))),
+            };
+            let segment_end = size.end(writer.written);
+            let upto = segment_end.min(tip.end);
+            let part = pieces(&blocks, index(writer.written)..index(upto));
+            self.write_and_sync(&file, part, size.offset(writer.written))
+                .map_err(|error| FlushError::Failed(self.fail(error)))?;
+            writer.written = upto;
+            writer.flushes += 1;
+            if writer.written < segment_end {
+                writer.file = Some(file);
+            } else if self.is_bulk(writer.flushes) {
+                self.drop_from_cache(writer);
+            }
+        }
+        self.0.stats.wal.batch_bytes.record(len as u64);
+        self.publish(blocks, tip);
+        Ok(())
+    }
+
+    /// Frees the pages of the recent segments that everyone has read, because the next one is
+    /// written faster into pages that have just been freed.
+    fn drop_from_cache(&self, writer: &mut Writer) {
+        let (segments, size) = (&self.0.segments, self.0.segments.size());
+        let recent = writer
+            .written
+            .saturating_sub(RECENT_SEGMENTS * size.bytes());
+        let read = size.start(self.first_unread().min(writer.written));
+        writer.cached = writer.cached.max(recent);
+        while writer.cached < read {
+            let name = segments.name(&self.history(), writer.cached);
+            // It may have been removed, which frees its pages too.
+            if let Ok(file) = segments.dir().open(&name, Open::Read) {
+                file.drop_from_cache();
+            }
+            writer.cached += size.bytes();
+        }
+    }
+
+    fn enter_segment(&self, writer: &mut Writer) -> DiskResult<OpenFile> {
+        let (segments, at) = (&self.0.segments, writer.written);
+        let file = if segments.size().offset(at) == 0 {
+            self.take_segment(at, writer.flushes)?
+        } else {
+            segments
+                .dir()
+                .open(&segments.name(&self.history(), at), Open::Write)?
+        };
+        (writer.flushes, writer.full_since) = (0, None);
+        self.set_full(None);
+        Ok(file)
+    }
+
+    fn write_and_sync<'a>(
+        &self,
+        file: &OpenFile,
+        pieces: impl Iterator<Item = &'a [u8]>,
+        mut offset: u64,
+    ) -> DiskResult<()> {
+        let stats = &self.0.stats.wal;
+        let start = Instant::now();
+        for piece in pieces {
+            file.write_all_at(piece, offset)?;
+            offset += piece.len() as u64;
+            stats.written_bytes.add(piece.len() as u64);
+            stats.writes.increment();
+        }
+        let written = Instant::now();
+        file.sync()?;
+        stats.write_time.record_time(written - start);
+        stats.fsync_time.record_time(written.elapsed());
+        stats.syncs.increment();
+        Ok(())
+    }
+
+    fn publish(&self, blocks: Vec<Bytes>, tip: Tip) {
+        let settings = self.0.settings.get();
+        let old = (self.0.tail.lock()).push(blocks, tip, settings.wal_tail_size as usize);
+        // The watch goes first, so that a committer who has been answered finds its commit there.
+        self.0.flushed.send_modify(|flushed| {
+            flushed.lsn = tip.end;
+            flushed.record_end = tip.record_end;
+        });
+        self.0.waiters.release(tip.end);
+        self.0.chores.mark_is_behind();
+        // One buffer is filled while another is written.
+        (self.0.buffer.lock().bytes).reuse(old, 2 * settings.wal_buffers as usize);
+    }
+
+    fn set_full(&self, cause: Option<&DiskError>) {
+        self.0.stats.wal.disk_full.set(cause.is_some().into());
+        self.0.health.send_if_modified(|health| {
+            *health = match (&*health, cause) {
+                (Health::Good, Some(error)) => {
+                    tracing::error!(%error, "the disk is full: no WAL is taken until there is room");
+                    Health::Full(error.clone())
+                }
+                (Health::Full(_), None) => {
+                    tracing::info!("the disk has room again");
+                    Health::Good
+                }
+                _ => return false,
+            };
+            true
+        });
+    }
+}
