@@ -6,7 +6,7 @@
 mod changes;
 mod consumer;
 mod create;
-mod keeper;
+mod upkeep;
 mod visibility;
 
 use std::sync::Arc;

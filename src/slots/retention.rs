@@ -1,47 +1,59 @@
-//! What slots hold back, and the limits that take it from them.
+//! Applies [`retention::plan`] to the slots: reports what each retains, and invalidates those that
+//! have passed a cap or been idle for too long.
 
 use std::time::Duration;
 
-use super::{Invalidation, InvalidationReason, Slot, Slots, now};
-use crate::storage::wal::Holder;
+use foldhash::HashMap;
+use walrelay_wire::{Lsn, Oid};
 
-/// The `wal_status` of `pg_replication_slots`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum WalStatus {
-    /// What the slot needs would be kept without it.
-    Reserved,
-    Extended,
-    /// Past its cap, and about to be invalidated.
-    Unreserved,
-    Lost,
-}
+use super::{Invalidation, InvalidationReason, Slot, SlotState, Slots, now};
+use crate::storage::retention::{self, Holder, Plan, Positions, SlotPosition};
+pub use crate::storage::retention::{Retention, WalStatus};
 
-impl WalStatus {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            WalStatus::Reserved => "reserved",
-            WalStatus::Extended => "extended",
-            WalStatus::Unreserved => "unreserved",
-            WalStatus::Lost => "lost",
-        }
-    }
-}
-
-/// In bytes of WAL for a physical slot, and of its database's change log for a logical one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Retention {
-    pub bytes: u64,
-    /// `None` for a slot that has no position yet.
-    pub status: Option<WalStatus>,
-    /// How much more may be written before the slot is lost, if there is a cap.
-    pub safe_bytes: Option<i64>,
+/// `None` for a physical slot. `bytes` is the size of the change log after the slot's position.
+fn logical_position(state: &SlotState, saved: Option<Lsn>, bytes: u64) -> Option<SlotPosition> {
+    state.logical().map(|slot| SlotPosition::Logical {
+        database: slot.database,
+        confirmed: slot.confirmed,
+        saved,
+        invalidated: state.invalidated.is_some(),
+        bytes,
+    })
 }
 
 impl Slots {
-    /// Reports what a logical slot holds, which only its change log knows.
-    pub fn set_retention(&self, name: &str, retention: Retention) {
-        if let Some(slot) = self.find(name) {
-            slot.lock().retention = retention;
+    fn plan(&self, slots: &[SlotPosition]) -> Plan {
+        let positions = Positions {
+            slots,
+            ..self.0.log.positions()
+        };
+        retention::plan(&positions, &self.0.settings.get(), None)
+    }
+
+    /// For each database that needs a change log, the position from which it must be kept.
+    pub fn changes_needed(&self) -> HashMap<Oid, Lsn> {
+        let positions = self.all().into_iter().filter_map(|slot| {
+            let slot = slot.lock();
+            logical_position(&slot.state, slot.saved, slot.retention.bytes)
+        });
+        self.plan(&positions.collect::<Vec<_>>()).changes_from
+    }
+
+    /// Records that a logical slot, as it was `seen`, retains `bytes` of change log. Invalidates it
+    /// if that is more than `max_slot_changelog_size`.
+    pub fn enforce_changelog_limit(&self, seen: &SlotState, bytes: u64) {
+        let (Some(slot), Some(at)) = (self.find(&seen.name), logical_position(seen, None, bytes))
+        else {
+            return;
+        };
+        let retention = self.plan(&[at]).slots[0];
+        slot.lock().retention = retention;
+        if let (Some(excess), Some(position)) = (retention.excess, seen.position()) {
+            let reason = InvalidationReason::WalRemoved;
+            let detail = format!(
+                "The changes after its position {position} exceeded \"max_slot_changelog_size\" by {excess} bytes."
+            );
+            self.invalidate_at(seen, Invalidation { reason, detail });
         }
     }
 
@@ -60,24 +72,8 @@ impl Slots {
                 ..slot.retention
             };
         }
-        let (log, settings) = (&self.0.log, self.0.settings.get());
-        let flushed = log.flushed().lsn;
-        let status = match log.slot_horizon() {
-            Some(horizon) if position < horizon => WalStatus::Unreserved,
-            _ if position < log.always_kept() => WalStatus::Extended,
-            _ => WalStatus::Reserved,
-        };
-        let safe_bytes = settings.max_slot_wal_keep_size.map(|cap| {
-            let kept = cap.max(settings.max_wal_size).max(settings.wal_keep_size);
-            (log.layout().segment_size.end(position) + kept)
-                .0
-                .wrapping_sub(flushed.0) as i64
-        });
-        Retention {
-            bytes: flushed.since(position),
-            status: Some(status),
-            safe_bytes,
-        }
+        self.plan(&[SlotPosition::Physical { restart: position }])
+            .slots[0]
     }
 
     /// Pins a physical slot's WAL when it gets a position or moves back. Only a save moves the pin
@@ -101,11 +97,9 @@ impl Slots {
     /// Invalidates the slots that have passed `max_slot_wal_keep_size` or
     /// `idle_replication_slot_timeout`.
     pub fn enforce_limits(&self) {
-        let (horizon, timeout) = (
-            self.0.log.slot_horizon(),
-            self.0.settings.get().idle_replication_slot_timeout,
-        );
-        if horizon.is_none() && timeout.is_none() {
+        let settings = self.0.settings.get();
+        let timeout = settings.idle_replication_slot_timeout;
+        if settings.max_slot_wal_keep_size.is_none() && timeout.is_none() {
             return;
         }
         for slot in self.all() {
@@ -116,12 +110,11 @@ impl Slots {
             let idle = slot
                 .inactive_since
                 .map(|since| Duration::from_micros((now().0 - since.0).max(0) as u64));
-            let (reason, detail) = match (horizon, timeout.zip(idle)) {
-                (Some(horizon), _) if position < horizon && slot.state.physical().is_some() => (
+            let (reason, detail) = match (self.retention(&slot).excess, timeout.zip(idle)) {
+                (Some(excess), _) if slot.state.physical().is_some() => (
                     InvalidationReason::WalRemoved,
                     format!(
-                        "Its restart_lsn {position} exceeded \"max_slot_wal_keep_size\" by {} bytes.",
-                        horizon.since(position)
+                        "Its restart_lsn {position} exceeded \"max_slot_wal_keep_size\" by {excess} bytes."
                     ),
                 ),
                 (_, Some((timeout, idle))) if idle >= timeout => (

@@ -1,7 +1,7 @@
 //! The log: WAL bytes at their LSNs, durable before anyone sees them.
 //!
 //! A [`Primary`] or an [`Ingest`] appends to one buffer. The writer thread takes all that is there,
-//! writes and syncs it, and only then publishes it as [`Flushed`]. The keeper thread prepares
+//! writes and syncs it, and only then publishes it as [`Flushed`]. The maintenance thread prepares
 //! segments and records the durable mark, off the commit path. Each thread only calls blocking
 //! steps of [`Log`], which a test can call in their place.
 //!
@@ -11,15 +11,15 @@ mod blocks;
 mod buffer;
 mod control;
 mod fork;
+mod group_commit;
 mod ingest;
 mod interest;
 mod inventory;
-mod keeper;
-mod pacing;
+mod maintenance;
+mod pins;
 mod primary;
 mod reader;
 mod recovery;
-mod retention;
 mod segments;
 mod space;
 mod stored;
@@ -39,9 +39,9 @@ pub use ingest::Ingest;
 pub use interest::{Hurry, Interest};
 pub use inventory::{give_up_file, give_up_segment, lost_segment, state_files};
 use parking_lot::{Condvar, Mutex};
+pub use pins::Pin;
 pub use primary::{Primary, Running};
 pub use reader::{Chunk, LogReader};
-pub use retention::{Holder, Pin};
 use tokio::sync::{Notify, watch};
 pub use verify::{Verified, verify, verify_older_histories};
 use walrelay_wal::{History, Layout, Parser};
@@ -54,6 +54,7 @@ use self::segments::Segments;
 use crate::settings::SharedSettings;
 use crate::stats::Stats;
 use crate::storage::disk::{Dir, DiskError, DiskResult};
+pub use crate::storage::retention::Holder;
 
 /// How far the log is durable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,11 +83,11 @@ pub struct Log(Arc<Shared>);
 /// Where several locks are held, they are taken in the order of these fields.
 struct Shared {
     writer: Mutex<writer::Writer>,
-    prepared: Mutex<keeper::Prepared>,
+    prepared: Mutex<maintenance::Prepared>,
     control: Mutex<Control>,
     buffer: Mutex<Buffer>,
     tail: Mutex<tail::Tail>,
-    pins: Mutex<retention::Pins>,
+    pins: Mutex<pins::Pins>,
 
     dir: Dir,
     segments: Segments,
@@ -95,7 +96,7 @@ struct Shared {
     stats: Stats,
     wake_writer: Condvar,
     room: Notify,
-    chores: keeper::Chores,
+    chores: maintenance::Chores,
     pressure: space::Pressure,
     waiters: waiters::Waiters,
     interest: Interest,
@@ -140,7 +141,7 @@ impl Log {
             prepared: Mutex::default(),
             buffer: Mutex::new(Buffer::new(tip, &settings.get())),
             tail: Mutex::new(tail::Tail::new(history, tip)),
-            pins: Mutex::new(retention::Pins::new(control.oldest)),
+            pins: Mutex::new(pins::Pins::new(control.oldest)),
             dir: dir.clone(),
             segments: Segments::new(dir, control.layout),
             mode: control.mode,
@@ -148,7 +149,7 @@ impl Log {
             stats,
             wake_writer: Condvar::new(),
             room: Notify::new(),
-            chores: keeper::Chores::default(),
+            chores: maintenance::Chores::default(),
             pressure: space::Pressure::default(),
             waiters: waiters::Waiters::new(tip.end),
             interest: Interest::default(),
@@ -161,11 +162,11 @@ impl Log {
         })))
     }
 
-    /// Starts the writer and keeper threads.
+    /// Starts the writer and maintenance threads.
     pub fn start(&self) -> std::io::Result<()> {
         let tasks: [(_, fn(&Log)); 2] = [
             ("wal-writer", Log::run_writer),
-            ("wal-keeper", Log::run_keeper),
+            ("wal-maintenance", Log::run_maintenance),
         ];
         for (name, run) in tasks {
             let log = self.clone();
@@ -191,7 +192,7 @@ impl Log {
         self.record_mark().and(flushed)?;
         // The segment that was prepared is known to be empty, so losing it loses nothing.
         let mut prepared = self.0.prepared.lock();
-        *prepared = keeper::Prepared::default();
+        *prepared = maintenance::Prepared::default();
         self.update_control(Control::end_segments_at_mark)
     }
 

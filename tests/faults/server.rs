@@ -13,8 +13,6 @@ use walrelay::storage::disk::Dir;
 use walrelay::storage::wal::{Holder, Log, Pin};
 use walrelay_wire::{Lsn, PgResult};
 
-use crate::consumer::{DATABASE, SLOT};
-
 const OWNER: Pid = Pid(1);
 
 pub struct Server {
@@ -74,10 +72,8 @@ impl Server {
     /// Lets the decoder drop what the logical slot could not ask for, even after a crash.
     pub fn release_changes(&mut self) -> PgResult<()> {
         self.slots.save_now()?;
-        let needed = self.slots.get(SLOT).and_then(|slot| slot.saved);
-        self.decoder(|engine| {
-            engine.retain(&needed.map(|lsn| (DATABASE, lsn)).into_iter().collect())
-        })
+        let needed = self.slots.changes_needed();
+        self.decoder(|engine| engine.retain(&needed))
     }
 
     pub fn create_slot(&self, name: &str, kind: SlotKind) -> PgResult<()> {

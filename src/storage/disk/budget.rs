@@ -69,23 +69,6 @@ impl Budget {
         let needed = self.segment + RESERVE_BYTES.saturating_sub(self.reserve) + decoder;
         needed.saturating_sub(self.space.free())
     }
-
-    /// The part of `max_wal_size` that is kept although the log cannot grow. Consumers without slots
-    /// rely on it, so it yields wholly only where slots say what is needed. Otherwise it yields as
-    /// far as it is plainly too large for the disk.
-    pub fn firm_wal_size(&self, max_wal_size: u64, has_slots: bool) -> u64 {
-        if has_slots {
-            0
-        } else {
-            max_wal_size.min(self.space.total / 2)
-        }
-    }
-
-    /// How much of the `stored` WAL to keep, of which `firm` must be, pins aside.
-    pub fn wal_to_keep(&self, stored: u64, firm: u64) -> u64 {
-        let excess = self.shortfall().next_multiple_of(self.segment);
-        stored.saturating_sub(excess).max(firm)
-    }
 }
 
 #[cfg(test)]
@@ -126,22 +109,6 @@ mod tests {
             assert!(budget.shortfall() > 0 || budget.space.admits_decoding(u64::MAX));
             assert!(!budget.space.admits_decoding(0) || budget.space.admits_checkpoint());
         }
-    }
-
-    #[test]
-    fn only_as_much_wal_goes_as_is_lacking() {
-        let keep = |available, firm| budget(available, None).wal_to_keep(600 * MB, firm);
-        assert_eq!(keep(16 * MB, 0), 600 * MB);
-        assert_eq!(keep(15 * MB, 0), 584 * MB);
-        assert_eq!(keep(15 * MB, 590 * MB), 590 * MB);
-    }
-
-    #[test]
-    fn without_slots_max_wal_size_yields_only_if_it_is_too_large_for_the_disk() {
-        let firm = |size, has_slots| budget(0, None).firm_wal_size(size, has_slots);
-        assert_eq!(firm(100 * MB, true), 0);
-        assert_eq!(firm(100 * MB, false), 100 * MB);
-        assert_eq!(firm(2000 * MB, false), 500 * MB);
     }
 
     #[test]

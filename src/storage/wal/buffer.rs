@@ -8,7 +8,7 @@ use walrelay_wire::Lsn;
 use super::Log;
 use super::blocks::Blocks;
 use super::control::Tip;
-use super::pacing::Pacing;
+use super::group_commit::GroupCommit;
 use crate::settings::Settings;
 
 pub(super) struct Buffer {
@@ -18,7 +18,7 @@ pub(super) struct Buffer {
     /// Whether somebody waits for these bytes.
     pub requested: bool,
     pub stopping: bool,
-    pub pacing: Pacing,
+    pub group: GroupCommit,
     /// Takes the place of `wal_buffers` while the disk has little room.
     pub disk_limit: usize,
     writer: WriterState,
@@ -44,7 +44,7 @@ impl Buffer {
             tip,
             requested: false,
             stopping: false,
-            pacing: Pacing::default(),
+            group: GroupCommit::default(),
             disk_limit: usize::MAX,
             writer: WriterState::Busy,
             capacity: 0,
@@ -63,7 +63,7 @@ impl Buffer {
     pub fn request(&mut self) {
         if !self.bytes.is_empty() {
             self.requested = true;
-            self.pacing.request();
+            self.group.request();
         }
     }
 
@@ -76,7 +76,7 @@ impl Buffer {
         let wake = match self.writer {
             WriterState::Busy => false,
             WriterState::Timed => self.is_due(),
-            WriterState::Gathering => self.pacing.gather().is_none(),
+            WriterState::Gathering => self.group.gather().is_none(),
             WriterState::Idle => !self.bytes.is_empty(),
         };
         if wake {
@@ -150,7 +150,7 @@ impl Log {
             .0
             .buffer
             .lock()
-            .pacing
+            .group
             .spin()
             .map(|spin| Instant::now() + spin);
         while until.is_some_and(|until| Instant::now() < until) && !self.0.buffer.lock().is_due() {
@@ -167,7 +167,7 @@ impl Log {
                 buffer.writer = WriterState::Busy;
                 wakeups.increment();
             }
-            if let Some(moment) = buffer.pacing.gather() {
+            if let Some(moment) = buffer.group.gather() {
                 buffer.writer = WriterState::Gathering;
                 wake.wait_for(&mut buffer, moment);
                 buffer.writer = WriterState::Busy;

@@ -8,6 +8,7 @@ use walrelay_wire::Lsn;
 
 use super::{Holder, Log};
 use crate::storage::disk::{Budget, DiskError, DiskResult, STATE_FILE_RESERVE};
+use crate::storage::retention;
 
 #[derive(Default)]
 pub(super) struct Pressure {
@@ -69,9 +70,8 @@ impl Log {
 
     /// How much of the newest WAL the settings keep even on a full disk.
     pub fn firmly_kept(&self, budget: &Budget) -> u64 {
-        let settings = self.0.settings.get();
-        let has_slots = budget.undecoded.is_some() || self.pinned_by(Holder::Slot).is_some();
-        (budget.firm_wal_size(settings.max_wal_size, has_slots)).max(settings.wal_keep_size)
+        let slot_pins = self.pinned_by(Holder::Slot).is_some();
+        retention::kept_on_full_disk(&self.0.settings.get(), budget, slot_pins)
     }
 
     /// If another segment does not fit, removes WAL that only `max_wal_size` keeps. Blocks.
@@ -84,9 +84,8 @@ impl Log {
         }
         // Recovery reads from the durable mark on, so that WAL stays until the mark has moved.
         self.record_mark()?;
-        let (oldest, end) = (self.oldest(), self.flushed().lsn);
-        let keep = budget.wal_to_keep(end.since(oldest), self.firmly_kept(&budget));
-        self.remove_before(end.saturating_sub(keep))?;
+        let oldest = self.oldest();
+        self.trim_within(Some(&budget))?;
         if self.oldest() > oldest {
             self.0.chores.segment_is_needed();
         }

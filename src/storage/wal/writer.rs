@@ -79,7 +79,7 @@ impl Log {
             self.0
                 .buffer
                 .lock()
-                .pacing
+                .group
                 .record(pause, idle_since - started);
         }
     }
@@ -94,7 +94,7 @@ impl Log {
         let (blocks, tip) = {
             let mut buffer = self.0.buffer.lock();
             buffer.requested = false;
-            buffer.pacing.take();
+            buffer.group.take();
             (buffer.bytes.take(), buffer.tip)
         };
         if blocks.is_empty() {

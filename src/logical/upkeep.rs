@@ -1,39 +1,16 @@
-//! The task between the slots and the decoder.
+//! The background task that keeps the logical slots and the decoder in step.
 //!
-//! It tells the decoder what the slots need, tells the slots what they hold, enforces
-//! `max_slot_changelog_size`, sets the pace of quiet slots' keepalives, and ages shared output.
+//! It tells the decoder which changes the slots still need, and each slot how much change log it
+//! retains. It also times the keepalives of slots with no changes, and expires shared output.
 
 use std::time::Duration;
 
-use foldhash::HashMap;
-use walrelay_wire::{Lsn, Oid};
-
 use super::Logical;
-use crate::slots::{Invalidation, InvalidationReason, Retention, SlotInfo, Slots, WalStatus};
+use crate::slots::{Invalidation, InvalidationReason, SlotInfo};
 
 const TICK: Duration = Duration::from_secs(1);
 /// Lets slots that change together be dealt with together.
 const SETTLE: Duration = Duration::from_millis(100);
-
-/// For each database that has a slot, the oldest position that one can come back to.
-fn needs(slots: &Slots) -> HashMap<Oid, Lsn> {
-    let mut needs = HashMap::<Oid, Lsn>::default();
-    for SlotInfo { state, saved, .. } in slots.list() {
-        let Some(slot) = state.logical() else {
-            continue;
-        };
-        // A slot that is being created can end up anywhere.
-        let unsaved = state
-            .invalidated
-            .is_none()
-            .then(|| slot.confirmed.unwrap_or_default());
-        if let Some(position) = saved.or(unsaved) {
-            let needed = needs.entry(slot.database).or_insert(position);
-            *needed = position.min(*needed);
-        }
-    }
-    needs
-}
 
 impl Logical {
     pub(super) async fn keep(self) {
@@ -55,7 +32,7 @@ impl Logical {
             let _ = self
                 .0
                 .decoder
-                .call(move |engine| engine.retain(&needs(&all)))
+                .call(move |engine| engine.retain(&all.changes_needed()))
                 .await;
             tokio::select! {
                 _ = slots.changed() => {}
@@ -78,7 +55,6 @@ impl Logical {
     /// Works out what each slot holds, and invalidates those that cannot go on.
     fn review(&self) {
         let slots = &self.0.slots;
-        let settings = slots.settings().get();
         // Listed first: a slot has a position only once its database is in the view.
         let listed = slots.list();
         let view = self.0.decoder.view();
@@ -91,11 +67,10 @@ impl Logical {
                 .databases
                 .get(&slot.database)
                 .map(|captured| (captured.log.clone(), captured.name.clone()));
-            let invalidate =
-                |reason, detail| slots.invalidate_at(&state, Invalidation { reason, detail });
             let Some((log, name)) = known else {
                 let detail = "A failover went back to before its database could be decoded.";
-                invalidate(InvalidationReason::TimelineForked, detail.to_owned());
+                let (reason, detail) = (InvalidationReason::TimelineForked, detail.to_owned());
+                slots.invalidate_at(&state, Invalidation { reason, detail });
                 continue;
             };
             if let Some(name) = name.filter(|name| *name != slot.database_name) {
@@ -103,30 +78,7 @@ impl Logical {
                     state.logical_mut().map(|slot| slot.database_name = name)
                 });
             }
-            let bytes = log.bytes_from(position);
-            let safe_bytes = settings
-                .max_slot_changelog_size
-                .map(|cap| cap as i64 - bytes as i64);
-            let status = match safe_bytes {
-                Some(..0) => WalStatus::Unreserved,
-                _ if bytes > settings.max_wal_size => WalStatus::Extended,
-                _ => WalStatus::Reserved,
-            };
-            slots.set_retention(
-                &state.name,
-                Retention {
-                    bytes,
-                    status: Some(status),
-                    safe_bytes,
-                },
-            );
-            if let Some(excess @ ..0) = safe_bytes {
-                let detail = format!(
-                    "The changes after its position {position} exceeded \"max_slot_changelog_size\" by {} bytes.",
-                    -excess
-                );
-                invalidate(InvalidationReason::WalRemoved, detail);
-            }
+            slots.enforce_changelog_limit(&state, log.bytes_from(position));
         }
     }
 }

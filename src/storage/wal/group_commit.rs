@@ -12,7 +12,7 @@ const MAX_GATHER: Duration = Duration::from_millis(1);
 const MAX_SPIN: Duration = Duration::from_micros(150);
 
 #[derive(Default)]
-pub(super) struct Pacing {
+pub(super) struct GroupCommit {
     /// The requests that the next flush will serve.
     waiting: usize,
     /// Those that the last one served.
@@ -23,7 +23,7 @@ pub(super) struct Pacing {
     pause: Duration,
 }
 
-impl Pacing {
+impl GroupCommit {
     pub fn request(&mut self) {
         self.waiting += 1;
     }
@@ -56,33 +56,33 @@ impl Pacing {
 mod tests {
     use super::*;
 
-    fn after(served: usize, pause: Duration) -> Pacing {
-        let mut pacing = Pacing::default();
+    fn after(served: usize, pause: Duration) -> GroupCommit {
+        let mut group = GroupCommit::default();
         for _ in 0..100 {
-            (0..served).for_each(|_| pacing.request());
-            pacing.take();
-            pacing.record(pause, Duration::from_secs(1));
+            (0..served).for_each(|_| group.request());
+            group.take();
+            group.record(pause, Duration::from_secs(1));
         }
-        pacing
+        group
     }
 
     #[test]
     fn a_crowd_is_waited_for_within_a_bound() {
-        let mut pacing = after(3, Duration::ZERO);
-        assert_eq!((pacing.gather(), pacing.spin()), (None, None));
-        pacing.request();
-        assert!((MAX_GATHER / 2..=MAX_GATHER).contains(&pacing.gather().unwrap()));
-        pacing.request();
-        pacing.request();
-        assert_eq!(pacing.gather(), None);
+        let mut group = after(3, Duration::ZERO);
+        assert_eq!((group.gather(), group.spin()), (None, None));
+        group.request();
+        assert!((MAX_GATHER / 2..=MAX_GATHER).contains(&group.gather().unwrap()));
+        group.request();
+        group.request();
+        assert_eq!(group.gather(), None);
     }
 
     #[test]
     fn a_lone_committer_is_never_held_back() {
-        let mut pacing = after(1, Duration::ZERO);
-        assert_eq!(pacing.spin(), Some(MAX_SPIN));
-        pacing.request();
-        assert_eq!(pacing.gather(), None);
+        let mut group = after(1, Duration::ZERO);
+        assert_eq!(group.spin(), Some(MAX_SPIN));
+        group.request();
+        assert_eq!(group.gather(), None);
         assert_eq!(after(1, MAX_SPIN).spin(), None);
     }
 }

@@ -84,7 +84,7 @@ impl Chores {
 }
 
 impl Log {
-    pub(super) fn run_keeper(&self) {
+    pub(super) fn run_maintenance(&self) {
         self.0.chores.segment_is_needed();
         while let Some(step) = self.0.chores.next() {
             // The writer reports a full disk once it is held up, and tries again itself.

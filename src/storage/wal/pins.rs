@@ -1,4 +1,7 @@
-//! Which WAL is kept: the newest `max_wal_size` and `wal_keep_size`, and all that is pinned.
+//! Pins, with which readers keep WAL from being removed, and the removal of old segments.
+//!
+//! [`retention::plan`] decides what goes. It is asked under the lock on the pins, so a new pin
+//! either counts in the plan or sees that its WAL is gone.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,35 +10,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use walrelay_wire::{Lsn, PgError, PgResult, SqlState};
 
 use super::Log;
-use crate::storage::disk::DiskResult;
-
-/// Who keeps WAL from being removed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Holder {
-    Slot,
-    /// Gives way to `max_slot_wal_keep_size`, after which its reads fail.
-    Sender,
-    Backup,
-    Decoder,
-}
-
-impl Holder {
-    pub const ALL: [Holder; 4] = [
-        Holder::Slot,
-        Holder::Sender,
-        Holder::Backup,
-        Holder::Decoder,
-    ];
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Holder::Slot => "slot",
-            Holder::Sender => "sender",
-            Holder::Backup => "backup",
-            Holder::Decoder => "decoder",
-        }
-    }
-}
+use crate::storage::disk::{Budget, DiskResult};
+use crate::storage::retention::{self, Holder, Positions};
 
 struct Held {
     holder: Holder,
@@ -151,7 +127,7 @@ impl Log {
             .min()
     }
 
-    /// The oldest position that somebody has yet to read.
+    /// The oldest position that the holder of a pin has yet to read.
     pub(super) fn first_unread(&self) -> Lsn {
         let pins = self.0.pins.lock();
         let unread = |held: &Arc<Held>| held.lsn().max(Lsn(held.read.load(Ordering::Relaxed)));
@@ -166,44 +142,39 @@ impl Log {
         )
     }
 
-    /// The start of the segment that is `bytes` behind the flush position.
-    fn behind(&self, bytes: u64) -> Lsn {
-        self.0
-            .segments
-            .size()
-            .start(self.flushed().lsn.saturating_sub(bytes))
+    /// The log's part of a question about slots to [`retention::plan`]. It takes no lock that I/O
+    /// can hold up, so it claims that recovery needs all WAL, and the plan removes none.
+    pub fn positions(&self) -> Positions<'static> {
+        Positions {
+            segment_size: self.0.segments.size(),
+            oldest: Lsn::INVALID,
+            recovery_start: Lsn::INVALID,
+            flushed: self.flushed().lsn,
+            pins: &[],
+            slots: &[],
+        }
     }
 
-    /// WAL from here on is kept for everyone, unless [`Log::make_room`] has to remove some.
-    pub fn always_kept(&self) -> Lsn {
-        let settings = self.0.settings.get();
-        self.behind(settings.max_wal_size.max(settings.wal_keep_size))
-    }
-
-    /// WAL before here is kept for no consumer, if `max_slot_wal_keep_size` is set.
-    pub fn slot_horizon(&self) -> Option<Lsn> {
-        let cap = self.0.settings.get().max_slot_wal_keep_size?;
-        Some(self.behind(cap).min(self.always_kept()))
-    }
-
-    /// Removes the segments that nobody needs. Blocks.
+    /// Removes the segments that nobody needs. Does blocking I/O.
     pub fn trim(&self) -> DiskResult<()> {
-        self.remove_before(self.always_kept())
+        self.trim_within(None)
     }
 
-    /// Removes the segments before `kept` that nobody has pinned.
-    pub(super) fn remove_before(&self, kept: Lsn) -> DiskResult<()> {
-        let horizon = self.slot_horizon().unwrap_or_default();
+    /// As [`Log::trim`], but removes more if `budget` shows that the disk is short.
+    pub(super) fn trim_within(&self, budget: Option<&Budget>) -> DiskResult<()> {
+        let (positions, settings) = (self.positions(), self.0.settings.get());
         let (mut before, mut oldest) = (Lsn::INVALID, Lsn::INVALID);
-        // The control file goes first, because a crash undoes any of the removals that follow.
+        // The control file goes first, because a crash can undo any of the removals that follow.
         self.update_control(|control| {
             let mut pins = self.0.pins.lock();
-            let needed = pins.iter().map(|(holder, lsn)| match holder {
-                Holder::Sender => lsn.max(horizon),
-                _ => lsn,
-            });
-            let needed = needed.fold(kept.min(control.scan_start()), Lsn::min);
-            pins.oldest = pins.oldest.max(self.0.segments.size().start(needed));
+            let pinned: Vec<_> = pins.iter().collect();
+            let positions = Positions {
+                oldest: pins.oldest,
+                recovery_start: control.scan_start(),
+                pins: &pinned,
+                ..positions
+            };
+            pins.oldest = retention::plan(&positions, &settings, budget).wal_from;
             (before, oldest) = (control.oldest, pins.oldest);
             control.oldest = oldest;
         })?;
