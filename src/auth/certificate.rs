@@ -124,10 +124,32 @@ impl<'a> Certificate<'a> {
             }
             subject_counts &= !is_hosts_kind;
         }
-        let mut subject = self.fields().subject().iter();
-        let name = subject.find(|attribute| attribute.oid == COMMON_NAME);
-        let name = name.and_then(|name| str::from_utf8(name.value.value()).ok());
+        let name = self.common_names().next().flatten();
         subject_counts && name.is_some_and(|name| name_matches(name, host))
+    }
+
+    /// The common names to which a CA's name constraints apply. As in OpenSSL, those are the ones
+    /// that read as a host name of several labels, and only if there is no alternative DNS name.
+    pub fn hosts_in_subject(&self) -> Vec<&str> {
+        let is_dns = |name: &GeneralName| matches!(name, GeneralName::DnsName(_));
+        if let Ok(Some((_, names))) = self.fields().get_extension::<SubjectAltName>()
+            && names.0.iter().any(is_dns)
+        {
+            return Vec::new();
+        }
+        let is_label = |label: &str| {
+            let is_allowed = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '-';
+            !label.is_empty() && label.trim_matches('-') == label && label.chars().all(is_allowed)
+        };
+        let names = self.common_names().flatten().map(without_root);
+        (names.filter(|name| name.contains('.') && name.split('.').all(is_label))).collect()
+    }
+
+    /// `None` stands for one that is not UTF-8.
+    fn common_names(&self) -> impl Iterator<Item = Option<&str>> {
+        let subject = self.fields().subject().iter();
+        let names = subject.filter(|attribute| attribute.oid == COMMON_NAME);
+        names.map(|name| str::from_utf8(name.value.value()).ok())
     }
 
     pub fn check_validity(&self, now: UnixTime) -> Result<(), CertificateError> {
@@ -142,9 +164,13 @@ impl<'a> Certificate<'a> {
     }
 }
 
+fn without_root(name: &str) -> &str {
+    name.strip_suffix('.').unwrap_or(name)
+}
+
 /// A wildcard stands for exactly one label.
 fn name_matches(pattern: &str, host: &str) -> bool {
-    let [pattern, host] = [pattern, host].map(|name| name.strip_suffix('.').unwrap_or(name));
+    let [pattern, host] = [pattern, host].map(without_root);
     match (pattern.strip_prefix("*."), host.split_once('.')) {
         (Some(domain), Some((_, parent))) => domain.eq_ignore_ascii_case(parent),
         _ => pattern.eq_ignore_ascii_case(host),

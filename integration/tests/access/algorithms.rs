@@ -168,6 +168,75 @@ fn chains_and_names_are_judged_as_libpq_judges_them() {
 }
 
 #[test]
+fn name_constraints_apply_to_a_common_name_as_in_libpq() {
+    let (mut server, files) = (upstream_of(Pg::V18), Authority::new());
+    files.root("root", P256);
+    let (plain, address) = ("basicConstraints=CA:false", "subjectAltName=IP:127.0.0.2");
+    let named = "subjectAltName=DNS:db.team.test";
+    // The issuer's constraint, the server's common name and extension, and the host to ask for.
+    let (team, prod) = ("db.team.test", "db.prod.test");
+    for (constraint, name, extension, host, accepted) in [
+        ("permitted;DNS:.team.test", prod, plain, prod, false),
+        ("permitted;DNS:.team.test", prod, address, prod, false),
+        (
+            "permitted;DNS:.team.test",
+            "db.prod.test.",
+            plain,
+            prod,
+            false,
+        ),
+        (
+            "permitted;DNS:.team.test",
+            "team.test",
+            plain,
+            "team.test",
+            false,
+        ),
+        ("permitted;DNS:eam.test", team, plain, team, false),
+        ("excluded;DNS:PROD.test", prod, plain, prod, false),
+        (
+            "permitted;DNS:.team.test",
+            "DB.Team.test",
+            plain,
+            team,
+            true,
+        ),
+        ("permitted;DNS:db.team.test", team, plain, team, true),
+        ("excluded;DNS:prod.test", team, plain, team, true),
+        ("permitted;IP:127.0.0.0/255.0.0.0", prod, plain, prod, true),
+        ("permitted;DNS:.team.test", prod, named, team, true),
+        (
+            "permitted;DNS:.team.test",
+            "localhost",
+            plain,
+            "localhost",
+            true,
+        ),
+    ] {
+        let constrained = format!("{CA}\nnameConstraints=critical,{constraint}");
+        files.issue("issuer", P256, "root", &constrained, "");
+        files.issue(
+            "server",
+            P256,
+            "issuer",
+            extension,
+            &format!("-subj /CN={name}"),
+        );
+        present(&mut server, &files, &["server", "issuer"], "TLSv1.3");
+        let options = format!("{} host={host}", verifying(&files, "root"));
+        if accepted {
+            both_encrypt(&server, "relay", &options);
+            continue;
+        }
+        assert_eq!(libpq_encrypts(&server, "relay", &options), None, "{name}");
+        is_refused(&conninfo(&server, "relay", &options), "name constraints");
+        // A root's own constraints count too.
+        let options = format!("{} host={host}", verifying(&files, "issuer"));
+        is_refused(&conninfo(&server, "relay", &options), "name constraints");
+    }
+}
+
+#[test]
 fn prefer_falls_back_only_where_libpq_does_and_says_so() {
     let (mut server, files) = (upstream_of(Pg::V18), Authority::new());
     let distrusting = format!("sslrootcert={}", path("stranger.crt"));

@@ -3,6 +3,9 @@
 //! rustls judges first. It refuses much that libpq takes: version 1, a server's certificate that
 //! is also a CA's, and every algorithm that ring lacks. Those chains are walked here. The walk
 //! refuses a constraint that it does not check itself, such as one on names.
+//!
+//! rustls applies a CA's name constraints to alternative names only, but a server may be named by
+//! its common name. So a CA whose constraints forbid that name is withheld from rustls.
 
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::pki_types::{CertificateDer, UnixTime};
@@ -11,6 +14,8 @@ use rustls::{CertificateError, RootCertStore};
 use x509_cert::der::Decode;
 use x509_cert::der::oid::AssociatedOid;
 use x509_cert::der::oid::db::rfc5280::ID_KP_SERVER_AUTH;
+use x509_cert::ext::pkix::constraints::name::GeneralSubtrees;
+use x509_cert::ext::pkix::name::GeneralName;
 use x509_cert::ext::pkix::{
     BasicConstraints, CertificatePolicies, ExtendedKeyUsage, KeyUsage, NameConstraints,
     SubjectAltName,
@@ -31,23 +36,59 @@ pub fn verify(
     intermediates: &[CertificateDer<'_>],
     now: UnixTime,
 ) -> Verdict {
+    let (der, is_root) = (leaf, roots.contains(leaf));
+    let leaf = Certificate::parse(der).ok_or(CertificateError::BadEncoding)?;
+    let hosts = leaf.hosts_in_subject();
+    let usable = |ca: &&CertificateDer<'_>| hosts.is_empty() || may_certify(ca, &hosts);
     let mut store = RootCertStore::empty();
-    store.add_parsable_certificates(roots.iter().cloned());
+    store.add_parsable_certificates(roots.iter().filter(usable).cloned());
+    let issuers: Vec<_> = intermediates.iter().filter(usable).cloned().collect();
     let algorithms = provider().signature_verification_algorithms.all;
-    let usual = ParsedCertificate::try_from(leaf).and_then(|leaf| {
-        verify_server_cert_signed_by_trust_anchor(&leaf, &store, intermediates, now, algorithms)
+    let usual = ParsedCertificate::try_from(der).and_then(|leaf| {
+        verify_server_cert_signed_by_trust_anchor(&leaf, &store, &issuers, now, algorithms)
     });
     if usual.is_ok() {
         return Ok(());
     }
-    let is_root = roots.contains(leaf);
-    let leaf = Certificate::parse(leaf).ok_or(CertificateError::BadEncoding)?;
     leaf.check_validity(now)?;
     if is_root {
         return Ok(());
     }
     let intermediates = &intermediates[..intermediates.len().min(MAX_INTERMEDIATES)];
     walk(leaf, parse_all(intermediates), parse_all(roots), now)
+}
+
+/// Whether the name constraints of `ca` allow all of `hosts`. Unreadable ones allow nothing.
+fn may_certify(ca: &CertificateDer<'_>, hosts: &[&str]) -> bool {
+    let constraints = match Certificate::parse(ca).map(|ca| extension::<NameConstraints>(&ca)) {
+        Some(Ok(Some(constraints))) => constraints,
+        Some(Ok(None)) => return true,
+        Some(Err(_)) | None => return false,
+    };
+    let permitted = domains(constraints.permitted_subtrees);
+    let excluded = domains(constraints.excluded_subtrees);
+    hosts.iter().all(|host| {
+        let host = host.to_ascii_lowercase();
+        let contains = |domain: &String| is_within(&host, domain);
+        (permitted.is_empty() || permitted.iter().any(contains)) && !excluded.iter().any(contains)
+    })
+}
+
+/// The DNS names among `subtrees`, in lower case.
+fn domains(subtrees: Option<GeneralSubtrees>) -> Vec<String> {
+    let bases = subtrees.into_iter().flatten().map(|subtree| subtree.base);
+    let domains = bases.filter_map(|base| match base {
+        GeneralName::DnsName(domain) => Some(domain.as_str().to_ascii_lowercase()),
+        _ => None,
+    });
+    domains.collect()
+}
+
+/// `a.test` covers itself and its subdomains, `.a.test` only the subdomains, and `` every host.
+fn is_within(host: &str, domain: &str) -> bool {
+    host.strip_suffix(domain).is_some_and(|rest| {
+        domain.is_empty() || domain.starts_with('.') || rest.is_empty() || rest.ends_with('.')
+    })
 }
 
 fn parse_all<'a>(list: &'a [CertificateDer<'_>]) -> Vec<Certificate<'a>> {
