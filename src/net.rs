@@ -18,7 +18,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 use tokio_util::io::poll_read_buf;
-use walrelay_wire::{Frame, PgError, PgResult, SqlState};
+use walrelay_wire::{Cause, Frame, PgError, PgResult, SqlState};
 
 /// The size of both buffers at rest.
 const BUFFER_BYTES: usize = 4096;
@@ -27,7 +27,6 @@ const MAX_IDLE_BUFFER_BYTES: usize = 256 * 1024;
 /// Enough for any SASL message, and little enough to grant a stranger.
 const LOGIN_MESSAGE_BYTES: usize = 16 * 1024;
 const MAX_SLICES_PER_WRITE: usize = 64;
-const LOST: &str = "connection to client lost";
 
 /// What ended a wait in both directions.
 pub enum Progress {
@@ -51,15 +50,10 @@ pub struct Connection {
     unflushed: bool,
 }
 
-/// The error for a connection that is gone. See [`is_disconnect`].
+/// The error for a client that has left.
 pub fn lost(cause: impl std::fmt::Display) -> PgError {
-    let message = format!("{LOST}: {cause}");
-    PgError::fatal(SqlState::CONNECTION_FAILURE, message)
-}
-
-/// Whether `error` only says that the client left, which is no fault and has nobody to go to.
-pub fn is_disconnect(error: &PgError) -> bool {
-    error.code == SqlState::CONNECTION_FAILURE && error.message.starts_with(LOST)
+    let message = format!("connection to client lost: {cause}");
+    PgError::fatal(SqlState::CONNECTION_FAILURE, message).caused_by(Cause::ClientGone)
 }
 
 impl Connection {

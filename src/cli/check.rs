@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use anyhow::ensure;
 use clap::Args;
 use walrelay_values::{Encoding, OutputSettings};
-use walrelay_wire::{PgError, PgResult, PgVersion, Severity, SqlState};
+use walrelay_wire::{Cause, PgError, PgResult, PgVersion, Severity, SqlState};
 
 use super::printable;
 use crate::backend::ConnectionKind;
@@ -69,9 +69,7 @@ impl Check {
         let mut report = Report::default();
 
         let streaming = receiver::probe(&upstream).await;
-        let is_reachable = !streaming
-            .as_ref()
-            .is_err_and(|e| e.code == SqlState::UNABLE_TO_CONNECT);
+        let is_reachable = !streaming.as_ref().is_err_and(|e| e.is(Cause::Unreachable));
         report.part("streaming", streaming.map(|found| (found, Vec::new())));
         if is_reachable {
             report.part("login", Ok(login(&upstream)));

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use parking_lot::Mutex;
 use postgres_protocol::message::frontend;
-use walrelay_wire::{PgError, PgResult, SqlState};
+use walrelay_wire::{Cause, PgError, PgResult, SqlState};
 
 use super::client::Client;
 use super::conninfo::{Conninfo, Host, Password, SslMode, Target};
@@ -81,7 +81,7 @@ impl Client {
                 Err(failure) => failure,
             };
             failures.push(format!("{host}: {}", failure.message));
-            if failure.code != SqlState::UNABLE_TO_CONNECT || failure.hint.is_some() {
+            if !failure.is(Cause::Unreachable) || failure.hint.is_some() {
                 error = failure;
             }
         }

@@ -3,7 +3,7 @@
 //! No question sends a password that the upstream may not have, so an account that exists only
 //! in the relay causes no failed login there. A question that gets no clear answer finds nothing.
 
-use walrelay_wire::{PgError, SqlState};
+use walrelay_wire::{Cause, PgError, SqlState};
 
 use super::client::{Client, field, quote_literal};
 use super::connect::{ConnectOptions, Login, log_in};
@@ -187,8 +187,6 @@ impl Inquiry<'_> {
 
 /// Whether another database on the same host would fare no better.
 fn is_away(error: &PgError) -> bool {
-    matches!(
-        error.code,
-        SqlState::UNABLE_TO_CONNECT | SqlState::CONNECTION_FAILURE | SqlState::CANNOT_CONNECT_NOW
-    )
+    matches!(error.cause, Some(Cause::Unreachable | Cause::ServerGone))
+        || error.code == SqlState::CANNOT_CONNECT_NOW
 }

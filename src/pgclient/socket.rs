@@ -10,7 +10,7 @@ use rustix::net::sockopt;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream, lookup_host};
-use walrelay_wire::{PgError, PgResult, SqlState};
+use walrelay_wire::{Cause, PgError, PgResult, SqlState};
 
 use super::conninfo::{Conninfo, Host, Keepalives, SslMode};
 use super::tls;
@@ -54,7 +54,7 @@ impl From<Failure> for PgError {
 }
 
 pub fn unreachable(cause: impl Display) -> PgError {
-    PgError::fatal(SqlState::UNABLE_TO_CONNECT, cause.to_string())
+    PgError::fatal(SqlState::UNABLE_TO_CONNECT, cause.to_string()).caused_by(Cause::Unreachable)
 }
 
 pub async fn within_timeout<T>(
@@ -98,7 +98,7 @@ async fn first_to_answer<T, F: Future<Output = PgResult<T>>>(
     let mut error = unreachable("the name has no address");
     for endpoint in endpoints {
         match within_timeout(conninfo, attempt(endpoint)).await {
-            Err(failure) if failure.code == SqlState::UNABLE_TO_CONNECT => error = failure,
+            Err(failure) if failure.is(Cause::Unreachable) => error = failure,
             outcome => return outcome,
         }
     }

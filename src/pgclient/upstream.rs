@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 use tokio::sync::watch;
-use walrelay_wire::{Lsn, PgError, PgResult, SqlState, TimelineId, Timestamp};
+use walrelay_wire::{Cause, Lsn, PgError, PgResult, SqlState, TimelineId, Timestamp};
 
 use super::client::{Client, field};
 use super::connect::{ConnectOptions, Login};
@@ -293,7 +293,8 @@ impl Upstream {
         let link = self.link();
         link.host.map(Some).ok_or_else(|| {
             let message = "the relay follows none of its hosts yet, so it cannot tell which to use";
-            let error = PgError::new(SqlState::UNABLE_TO_CONNECT, message);
+            let error =
+                PgError::new(SqlState::UNABLE_TO_CONNECT, message).caused_by(Cause::Unreachable);
             (link.error.iter()).fold(error, |error, cause| {
                 error.with_detail(format!("{}.", cause.message))
             })

@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, BufMut, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::io::poll_read_buf;
-use walrelay_wire::{Frame, PgError, PgResult, SqlState, reply};
+use walrelay_wire::{Cause, Frame, PgError, PgResult, SqlState, reply};
 
 /// Reads start small, for the many idle connections, and grow while they come back full.
 const MIN_READ_BYTES: usize = 8 * 1024;
@@ -32,7 +32,7 @@ pub struct Wire {
 
 pub(super) fn lost(cause: impl Display) -> PgError {
     let message = format!("connection to the server was lost: {cause}");
-    PgError::fatal(SqlState::CONNECTION_FAILURE, message)
+    PgError::fatal(SqlState::CONNECTION_FAILURE, message).caused_by(Cause::ServerGone)
 }
 
 impl Wire {

@@ -8,12 +8,12 @@ use tokio::time::timeout;
 use tracing::Instrument;
 use walrelay_wire::replication::{Command, CreateSlot, SlotRequest, SnapshotAction};
 use walrelay_wire::reply::{self, TransactionStatus};
-use walrelay_wire::{Frame, PgError, PgResult, SqlState};
+use walrelay_wire::{Cause, Frame, PgError, PgResult, SqlState};
 
 use super::listener::Connections;
 use super::login::{Login, log_in};
 use crate::backend::{Backend, ConnectionKind};
-use crate::net::{self, Connection};
+use crate::net::Connection;
 use crate::node::{Node, Phase};
 use crate::sender::{self, Exported, Manifest, Next, Sender};
 use crate::sql::Session;
@@ -48,7 +48,7 @@ pub(super) async fn run(connections: Connections, mut client: Connection) {
         }
         Ok(None) => Ok(()),
         Err(error) => {
-            if !net::is_disconnect(&error) {
+            if !error.is(Cause::ClientGone) {
                 node.stats.connections.refused.increment();
                 tracing::warn!(peer = %client.peer(), reason = ?error.to_string(), "refused a connection");
             }
@@ -56,7 +56,7 @@ pub(super) async fn run(connections: Connections, mut client: Connection) {
         }
     };
     match result {
-        Err(error) if net::is_disconnect(&error) => return,
+        Err(error) if error.is(Cause::ClientGone) => return,
         Err(error) => reply::report(client.out(), &error),
         Ok(()) => {}
     }
@@ -93,7 +93,7 @@ async fn serve(node: &Arc<Node>, client: &mut Connection, login: Login) -> PgRes
     let result = served.run().await;
     drop(served);
     match &result {
-        Err(error) if !net::is_disconnect(error) && error.code != SqlState::ADMIN_SHUTDOWN => {
+        Err(error) if !error.is(Cause::ClientGone) && error.code != SqlState::ADMIN_SHUTDOWN => {
             tracing::warn!(reason = ?error.to_string(), "ended a connection");
         }
         _ => tracing::debug!("disconnected"),

@@ -18,6 +18,19 @@ pub struct Fields {
     pub hint: Option<String>,
     /// Where in the statement the fault is, in characters from 1.
     pub position: Option<usize>,
+    /// Never sent to a client, and never set on an error that a server sent.
+    pub cause: Option<Cause>,
+}
+
+/// Failures of walrelay's own that callers act on. They match on this, not on the SQLSTATE.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// A client's connection has ended, so nobody is left to tell.
+    ClientGone,
+    /// No suitable server answered. Another address, or a later attempt, may do better.
+    Unreachable,
+    /// The connection to a server broke.
+    ServerGone,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,6 +64,7 @@ impl PgError {
             detail: None,
             hint: None,
             position: None,
+            cause: None,
         }))
     }
 
@@ -76,6 +90,15 @@ impl PgError {
     pub fn with_position(mut self, position: usize) -> PgError {
         self.position = Some(position);
         self
+    }
+
+    pub fn caused_by(mut self, cause: Cause) -> PgError {
+        self.cause = Some(cause);
+        self
+    }
+
+    pub fn is(&self, cause: Cause) -> bool {
+        self.cause == Some(cause)
     }
 
     pub fn is_fatal(&self) -> bool {

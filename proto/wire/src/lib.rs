@@ -19,7 +19,7 @@ mod startup;
 mod timestamp;
 mod version;
 
-pub use error::{PgError, PgResult, Severity, SqlState};
+pub use error::{Cause, PgError, PgResult, Severity, SqlState};
 pub use frame::Frame;
 pub use ids::{FullXid, MAX_NAME_BYTES, Oid, TimelineId, Xid};
 pub use lsn::Lsn;

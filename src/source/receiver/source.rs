@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use walrelay_wal::{History, Layout, PAGE_SIZE, SegmentSize};
-use walrelay_wire::{Lsn, PgError, PgResult, PgVersion, SqlState, TimelineId, reply};
+use walrelay_wire::{Cause, Lsn, PgError, PgResult, PgVersion, SqlState, TimelineId, reply};
 
 use super::plan::{self, Obstacle, Remote};
 use crate::backend::ConnectionKind;
@@ -69,7 +69,8 @@ impl Source {
     pub fn suits(&self, target: Target) -> Result<(), Obstacle> {
         match self.client.mismatch(target) {
             Some(mismatch) if target != Target::PreferStandby => {
-                Err(PgError::new(SqlState::UNABLE_TO_CONNECT, mismatch).into())
+                let error = PgError::new(SqlState::UNABLE_TO_CONNECT, mismatch);
+                Err(error.caused_by(Cause::Unreachable).into())
             }
             _ => Ok(()),
         }
