@@ -16,8 +16,11 @@ fn whatever_it_has_logged() {
     other.exec(
         "CREATE TABLE t (id int); CREATE TABLE locked (); CREATE TABLE shared AS SELECT 1 AS id",
     );
+    other.exec("CREATE ROLE app");
     let pair = rig.pair("test_decoding");
     let _open = [
+        // An ordinary owner is noted in a shared catalog.
+        "SET ROLE app; CREATE TEMPORARY TABLE mine (id int)",
         "LOCK locked",
         "CREATE TABLE made (id int PRIMARY KEY)",
         "SAVEPOINT s; INSERT INTO t VALUES (1)",
@@ -41,4 +44,22 @@ fn whatever_it_has_logged() {
     });
     rig.upstream.exec("CREATE TABLE here AS SELECT 1 AS id");
     pair.compare("").shows(&["here: INSERT"]);
+}
+
+#[test]
+fn its_lock_in_a_standby_snapshot_is_not_taken_for_the_callers() {
+    let rig = Rig::start(Pg::V18);
+    rig.upstream.exec("CREATE DATABASE other");
+    rig.upstream.exec("CREATE TABLE t (id int)");
+    let pair = rig.pair("test_decoding");
+    let (mut here, mut there) = (rig.upstream.connect(), rig.upstream.db("other").connect());
+    there.exec("CREATE TABLE locked ()");
+    there.exec("BEGIN; LOCK locked");
+    here.exec("CREATE TEMPORARY TABLE scratch (id int)");
+    here.exec(
+        "BEGIN; SAVEPOINT s; INSERT INTO scratch VALUES (1); SELECT pg_log_standby_snapshot();
+         INSERT INTO t VALUES (42); COMMIT",
+    );
+    rig.upstream.exec("CREATE DATABASE third");
+    pair.compare("").shows(&["id[integer]:42"]);
 }

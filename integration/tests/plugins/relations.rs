@@ -87,12 +87,12 @@ fn ddl_counts_at_its_place_in_a_transaction_and_again_at_the_end() {
             format!("BEGIN; {ROW}; {ALTER}; {ROW}; PREPARE TRANSACTION 'kept'"),
             "COMMIT PREPARED 'kept'".to_owned(),
             ROW.to_owned(),
-            format!("BEGIN; {ROW}"),
+            format!("BEGIN; {ROW}; SAVEPOINT s; {ROW}"),
         ] {
             conn.exec(&script);
         }
         other.exec("ANALYZE bystander; ALTER TABLE bystander ALTER id SET STATISTICS 5");
-        conn.exec(&format!("{ROW}; COMMIT"));
+        conn.exec(&format!("{ROW}; ROLLBACK TO s; {ROW}; COMMIT"));
         conn.exec(ROW);
         // A reader that leaves a transaction out must still hear of its DDL.
         let origin = format!("relations_{}", pair.slot);

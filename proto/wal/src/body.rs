@@ -3,7 +3,7 @@
 //!
 //! Each `read` takes [`super::Contents::main`]. Map its error with [`super::Record::malformed`].
 
-use crate::{Invalidations, RelFile, Rmgr, invalidation};
+use crate::{Invalidations, Record, RelFile, Rmgr, invalidation};
 use walrelay_wire::{FullXid, Lsn, Oid, PgVersion, Reader, TimelineId, Timestamp, Truncated, Xid};
 
 /// The kinds of [`super::Rmgr::XLOG`] records.
@@ -46,18 +46,21 @@ pub mod xact {
 
 const FILE_LEN: usize = 12;
 
-/// The database that a record without pages names, if it is a lock, a new or cut file, or a list
-/// of invalidations. Zero stands for the shared catalogs.
-pub fn named_database(rmgr: Rmgr, info: u8, main: &[u8]) -> Option<Oid> {
+/// The database that a record without pages names, if it is its transaction's own lock, a new or
+/// cut file, or a list of invalidations. Zero stands for the shared catalogs.
+pub fn named_database(record: &Record<'_>, main: &[u8]) -> Option<Oid> {
     const CREATE_FILE: u8 = 0x10;
     const CUT_FILE: u8 = 0x20;
-    let offset = match (rmgr, info & xact::KIND_MASK) {
+    let word = |offset| Reader::new(main.get(offset..)?).u32().ok();
+    let offset = match (record.rmgr, record.info & xact::KIND_MASK) {
         (Rmgr::XACT, xact::INVALIDATIONS) => return Invalidations::read(main).ok()?.database(),
         (Rmgr::STORAGE, CREATE_FILE) => 4,
-        (Rmgr::STORAGE, CUT_FILE) | (Rmgr::STANDBY, standby::LOCK) => 8,
+        (Rmgr::STORAGE, CUT_FILE) => 8,
+        // pg_log_standby_snapshot() logs everybody's locks under its caller's transaction.
+        (Rmgr::STANDBY, standby::LOCK) if word(4)? == record.xid.0 => 8,
         _ => return None,
     };
-    Reader::new(main.get(offset..)?).u32().ok().map(Oid)
+    word(offset).map(Oid)
 }
 
 fn dropped_stats_len(version: PgVersion) -> usize {

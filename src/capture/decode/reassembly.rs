@@ -61,7 +61,7 @@ impl Reassembly {
     pub fn ignores(&self, database: Oid, xid: Xid) -> bool {
         database != SHARED
             && !self.databases.contains_key(&database)
-            && !self.transactions.is_rowless(xid)
+            && !self.transactions.is_unplaced(xid)
     }
 
     /// An error is the disk's or the WAL's. What concerns one database stops only that one.
@@ -118,7 +118,10 @@ impl Reassembly {
             None => self.observe_in(record, contents, |_| true).map(|()| None)?,
             Some(owner) => {
                 let Some(database) = self.databases.get_mut(&owner) else {
-                    self.transactions.disown(record.xid);
+                    // CREATE DATABASE makes the files and pages of another database than its own.
+                    if !matches!(record.rmgr, Rmgr::XLOG | Rmgr::STORAGE) {
+                        self.transactions.disown(record.xid);
+                    }
                     return Ok(());
                 };
                 self.coverage_changed |= database.observe(record, contents, self.decoded)?;
@@ -208,7 +211,7 @@ impl Reassembly {
         let top = self.transactions.top(record.xid);
         if message.transactional {
             let transaction = self.transactions.enter(top, record.start);
-            transaction.wrote = true;
+            (transaction.wrote, transaction.database) = (true, Some(message.database));
             transaction.body.push(&change);
             return Ok(self.transactions.settle(top)?);
         }

@@ -25,7 +25,7 @@ pub fn database_of(record: &Record<'_>, contents: &Contents<'_>) -> Option<Oid> 
         return Some(block.file.database);
     }
     if !matches!(record.rmgr, Rmgr::HEAP | Rmgr::HEAP2) {
-        return named_database(record.rmgr, record.info, contents.main);
+        return named_database(record, contents.main);
     }
     match HeapRecord::parse(record, contents) {
         Ok(Some(HeapRecord::Truncate(truncate))) => Some(truncate.database),

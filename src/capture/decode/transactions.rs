@@ -33,7 +33,7 @@ pub struct Transaction {
     /// The values for the row that comes next.
     pub toast: Toast,
     pub speculative: Speculative,
-    /// Known once it has changed a page of a decoded database.
+    /// Known once it has written a row or a message in a decoded database.
     pub database: Option<Oid>,
     /// Whether it wrote a record of an extension that names no page.
     pub has_unknown_changes: bool,
@@ -41,6 +41,8 @@ pub struct Transaction {
     invalidated: Invalidated,
     /// The part of that which is not in the body yet. It goes there only if a change follows.
     newly_invalidated: Invalidated,
+    /// The part that came from other transactions, and the body's length when the last of it did.
+    distributed: (Invalidated, u64),
     subxacts: Vec<Xid>,
     /// Its share of [`Transactions::buffered`].
     counted: usize,
@@ -166,19 +168,18 @@ impl Transactions {
         }
     }
 
-    /// Whether this transaction or subtransaction is open here, and has written no row.
+    /// Whether this transaction or subtransaction is open here, and its database is not known.
     #[inline]
-    pub fn is_rowless(&self, xid: Xid) -> bool {
-        self.open
-            .get(&self.top(xid))
-            .is_some_and(|open| !open.wrote)
+    pub fn is_unplaced(&self, xid: Xid) -> bool {
+        let open = self.open.get(&self.top(xid));
+        open.is_some_and(|open| open.database.is_none())
     }
 
-    /// Drops a transaction whose record names a database that is not decoded, so that it keeps no
-    /// WAL. One that has written a row stays: `CREATE DATABASE` names another database's pages.
+    /// Drops a transaction that has turned out to run in a database which is not decoded, so that
+    /// it keeps no WAL.
     #[inline]
     pub fn disown(&mut self, xid: Xid) {
-        if self.is_rowless(xid) {
+        if self.is_unplaced(xid) {
             self.remove(self.top(xid));
         }
     }
@@ -189,6 +190,8 @@ impl Transactions {
         for open in self.open.values_mut() {
             if open.database == Some(database) && open.prepared.is_none() {
                 open.invalidate(invalidated);
+                open.distributed.0.extend(invalidated.iter());
+                open.distributed.1 = open.body.len();
             }
         }
     }
@@ -255,7 +258,13 @@ impl Transactions {
                 && let Some(transaction) = self.open.get_mut(&top)
             {
                 transaction.speculative.abort(aborted);
-                transaction.newly_invalidated = Invalidated::default();
+                // Other transactions' DDL is not undone by this rollback.
+                let (distributed, at) = &mut transaction.distributed;
+                transaction.newly_invalidated = match *at >= offset {
+                    true => distributed.clone(),
+                    false => Invalidated::default(),
+                };
+                *at = offset.min(*at);
                 transaction.body.truncate(offset);
                 transaction.toast.clear();
                 transaction.fault.take_if(|(by, _)| *by == aborted);
