@@ -22,7 +22,7 @@ use crate::slots::Slots;
 use crate::stats::Stats;
 use crate::storage::disk::Dir;
 use crate::storage::wal::{Log, Primary};
-use crate::syncrep::{self, SyncRep};
+use crate::syncrep::SyncRep;
 
 /// How many [`Node::snapshot_turns`] there are.
 pub const CONCURRENT_SNAPSHOTS: usize = 2;
@@ -77,7 +77,7 @@ impl Node {
     /// Waits until a commit that ends at `lsn` may be answered. Unless `level` is off, it was
     /// appended with a request to flush.
     ///
-    /// An interrupt ends only the wait for standbys, and gives the warning that is returned.
+    /// An interrupt ends only the wait for standbys, and is returned. The commit stands.
     #[inline]
     pub async fn await_commit(
         &self,
@@ -85,19 +85,19 @@ impl Node {
         level: SynchronousCommit,
         backend: &Backend,
     ) -> Option<PgError> {
-        let mut warning = None;
+        let mut interrupted = None;
         if level > SynchronousCommit::Local && self.syncrep.is_required() {
             // Standbys get only what is durable here, so this one wait nearly always does for both.
             tokio::select! {
                 biased;
                 () = self.syncrep.wait(lsn, level) => {}
-                interrupt = backend.interrupted() => warning = Some(syncrep::interrupted_wait(&interrupt)),
+                interrupt = backend.interrupted() => interrupted = Some(interrupt),
             }
         }
         if level != SynchronousCommit::Off {
             self.log.wait_flushed(lsn).await;
         }
-        warning
+        interrupted
     }
 
     /// Applies the limits on slots, saves them, and removes the WAL that nobody needs.

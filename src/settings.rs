@@ -13,6 +13,7 @@ mod shared;
 mod standby_names;
 mod table;
 mod units;
+mod zones;
 
 pub use file::read_text;
 pub use kinds::{LogFormat, LogLevel, SynchronousCommit, parse_bool};
@@ -21,6 +22,7 @@ pub use shared::{Altered, AlteredStore, SharedSettings, Sources};
 pub use standby_names::{Method, StandbyNames};
 pub use table::{SETTINGS, Settings};
 use walrelay_wire::{PgError, PgResult, SqlState};
+pub use zones::find_zone;
 
 /// When a new value takes effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,24 +1,23 @@
 //! The SQL that concerns walrelay itself, over the simple and the extended protocol.
 //!
-//! Text becomes a [`statement`] by way of [`lexer`], [`parser`] and [`binder`], once, and [`eval`]
-//! runs its [`plan`]. [`functions`] and [`views`] are all that a query can name. [`session`] speaks
-//! the protocol, and in a relay passes on what [`route`] finds to be the upstream's.
+//! The [`parser`] and the [`binder`] turn text into a [`statement`], once, and [`eval`] runs its
+//! [`plan`]. A query can name only [`functions`] and [`views`]. [`session`] speaks the protocol, and
+//! on a relay hands all other statements to [`crate::passthrough`].
 
 mod aggregate;
 mod ast;
 mod binder;
 mod context;
+mod decimal;
 mod eval;
 mod functions;
 mod input;
-mod lexer;
-mod numeric;
 mod operators;
 mod output;
 mod parser;
 mod plan;
-mod route;
 mod session;
+mod shared;
 mod statement;
 mod time;
 mod transaction;
@@ -28,7 +27,7 @@ mod value;
 mod views;
 
 pub use session::Session;
-use walrelay_wire::{PgError, SqlState};
+use walrelay_wire::{Cause, PgError, SqlState};
 
 /// The error for SQL that PostgreSQL has and walrelay has not.
 fn unsupported(what: &str) -> PgError {
@@ -36,4 +35,5 @@ fn unsupported(what: &str) -> PgError {
         SqlState::FEATURE_NOT_SUPPORTED,
         format!("{what} is not supported by walrelay"),
     )
+    .caused_by(Cause::UnsupportedSql)
 }

@@ -11,10 +11,11 @@ use walrelay_wire::{Cause, PgError, PgResult, PgVersion, Severity, SqlState};
 
 use super::printable;
 use crate::backend::ConnectionKind;
+use crate::blocking::blocking;
 use crate::capture::catalog;
 use crate::node::CONCURRENT_SNAPSHOTS;
 use crate::pgclient::{Client, Conninfo, Upstream, field, quote_ident, quote_literal};
-use crate::settings::Settings;
+use crate::settings::{Settings, find_zone};
 use crate::source::receiver;
 
 #[derive(Args)]
@@ -198,10 +199,18 @@ async fn tables(client: &mut Client) -> PgResult<(String, Vec<PgError>)> {
     let version: PgVersion = field(&row, 0)?;
     let mut settings =
         OutputSettings::new(version, Encoding::from_name(&field::<String>(&row, 1)?)?);
-    let mut faults = Vec::new();
-    for (index, name) in [(2, "TimeZone"), (3, "lc_monetary")] {
-        faults.extend(settings.set(name, &field::<String>(&row, index)?, "").err());
-    }
+    let values: [(_, String); 2] = [
+        ("TimeZone", field(&row, 2)?),
+        ("lc_monetary", field(&row, 3)?),
+    ];
+    let (mut faults, settings) = blocking(move || {
+        let set = values.map(|(name, value)| settings.set(name, &value, "", find_zone));
+        (
+            Vec::from_iter(set.into_iter().filter_map(Result::err)),
+            settings,
+        )
+    })
+    .await;
     let tables = catalog::read_tables(client).await?;
     faults.extend(
         tables

@@ -11,7 +11,7 @@ use super::Logical;
 use crate::backend::Backend;
 use crate::capture::decode::{Captured, Decoder, View};
 use crate::output::{Announced, Chunk, Format, Framing, Limits, Next, Part, Request, Stream};
-use crate::settings::SessionSettings;
+use crate::settings::{SessionSettings, find_zone};
 use crate::slots::{AcquiredSlot, refusal};
 use crate::stats::SlotStats;
 use crate::storage::changelog::{ReadError, Reads};
@@ -171,14 +171,10 @@ impl Logical {
             );
         }
         let mut settings = OutputSettings::new(self.0.slots.log().layout().version, encoding);
-        // A time zone is read from a file.
-        crate::blocking::blocking(move || {
-            values
-                .iter()
-                .try_for_each(|(name, value)| settings.set(name, value, &user))?;
-            Ok(settings)
-        })
-        .await
+        for (name, value) in &values {
+            settings.set(name, value, &user, find_zone)?;
+        }
+        Ok(settings)
     }
 }
 

@@ -8,7 +8,7 @@
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
-use walrelay_wire::{PgError, PgResult, Severity, SqlState, reply};
+use walrelay_wire::{Cause, PgError, PgResult, Severity, SqlState, reply};
 
 use super::{Node, Phase};
 use crate::backend::{Backend, ConnectionKind};
@@ -22,13 +22,16 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// Why the upstream could not be used.
 pub enum Failure {
-    /// It is down, starting, stopping or not yet promoted, which time can cure.
+    /// It is down, starting, stopping or not yet promoted, so a later attempt may succeed.
     Away(PgError),
+    /// Another attempt would fail in the same way.
     Final(PgError),
 }
 
 impl Failure {
     pub fn of(error: PgError, upstream: &Upstream) -> Failure {
+        /// What a server sends while it starts or stops. The first two come from an upstream that
+        /// is itself a relay, whose own upstream is away.
         const AWAY: [SqlState; 4] = [
             SqlState::UNABLE_TO_CONNECT,
             SqlState::CONNECTION_FAILURE,
@@ -40,18 +43,20 @@ impl Failure {
             SqlState::INVALID_AUTHORIZATION_SPECIFICATION,
             SqlState::INSUFFICIENT_PRIVILEGE,
         ];
-        // Of several hosts that refuse the relay's own login, none gets chosen to connect to.
+        // If every host refuses the relay's own login, the relay chooses no host, and so reports
+        // the upstream as unreachable. Waiting would not help.
         let link = upstream.link();
         let never_admitted = link.host.is_none()
             && (link.error).is_some_and(|refusal| LOCKED_OUT.contains(&refusal.code));
-        match AWAY.contains(&error.code) && !never_admitted {
+        let gone = matches!(error.cause, Some(Cause::Unreachable | Cause::ServerGone));
+        match (gone || AWAY.contains(&error.code)) && !never_admitted {
             true => Failure::Away(error),
             false => Failure::Final(error),
         }
     }
 }
 
-/// One command's wait. Run it under [`attend`], so that the client hears of it.
+/// One command's wait. Run it under [`attend`], which sends the client a notice of the wait.
 pub struct Wait<'a> {
     node: &'a Node,
     backend: &'a Backend,
@@ -106,7 +111,7 @@ impl<'a> Wait<'a> {
                 Err(Failure::Final(error)) => return Err(error),
                 Err(Failure::Away(error)) => error,
             };
-            // One lost connection is no outage, so a new login decides.
+            // A single connection can break while the upstream is up, so try a new login to tell.
             match self.bounded(probe()).await? {
                 Err(Failure::Away(cause)) => {
                     let back = self.outlast(cause, probe).await;
@@ -117,7 +122,8 @@ impl<'a> Wait<'a> {
                             .with_detail(format!("The first attempt ended with: {error}")),
                     })?;
                 }
-                // It may have come back just now. What an administrator ended there stays ended.
+                // The upstream may have come back just now, so repeat the work once, unless an
+                // administrator terminated its connection there.
                 Ok(_) if !repeated && error.code != SqlState::ADMIN_SHUTDOWN => repeated = true,
                 _ => return Err(error),
             }
@@ -138,6 +144,7 @@ impl<'a> Wait<'a> {
         }
     }
 
+    /// Repeats `attempt` until the upstream is back, or `upstream_wait_timeout` has passed.
     async fn outlast<T, F>(&mut self, mut cause: PgError, attempt: impl Fn() -> F) -> PgResult<T>
     where
         F: Future<Output = Result<T, Failure>>,

@@ -216,13 +216,6 @@ pub fn is_number(ty: Oid) -> bool {
     matches!(ty.0, 20 | 21 | 23 | 26 | 700 | 701 | 1700)
 }
 
-/// The settings for commit times, which are in ISO style whatever the reader's `DateStyle`.
-pub fn commit_time_settings(request: &Request) -> PgResult<OutputSettings> {
-    let mut settings = request.settings.clone();
-    settings.set("DateStyle", "ISO", "")?;
-    Ok(settings)
-}
-
 /// The replication origin of a record, which is zero for the server's own.
 #[inline]
 pub fn origin_of(at: &Stamp) -> u16 {

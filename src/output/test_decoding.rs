@@ -9,7 +9,7 @@ use super::Request;
 use super::out::Out;
 use super::plugin::{
     Message, Outcome, Plugin, RowChange, Transaction, Truncate, TwoPhase, Value, check_column,
-    check_use, commit_time_settings, flag, is_number, unknown_option,
+    check_use, flag, is_number, unknown_option,
 };
 use crate::storage::changelog::{Action, Use};
 
@@ -170,7 +170,8 @@ impl Plugin for TestDecoding {
             only_local: false,
             binary: false,
         };
-        let iso = commit_time_settings(request)?;
+        // Commit times are in ISO format, whatever the reader's DateStyle.
+        let iso = request.settings.clone().with_iso_dates();
         for (name, value) in &request.options {
             let on = || flag(name, value.as_deref());
             match name.as_str() {

@@ -13,9 +13,7 @@ use walrelay_wire::{PgResult, Timestamp};
 
 use super::Request;
 use super::out::Out;
-use super::plugin::{
-    Message, Outcome, Plugin, RowChange, Transaction, Truncate, TwoPhase, commit_time_settings,
-};
+use super::plugin::{Message, Outcome, Plugin, RowChange, Transaction, Truncate, TwoPhase};
 use crate::storage::changelog::{Action, Use};
 use options::Options;
 use table::Table;
@@ -51,7 +49,8 @@ impl Plugin for Wal2Json {
         Ok(Wal2Json {
             options: Options::parse(&request.options, &request.settings)?,
             settings: request.settings.clone(),
-            times: commit_time_settings(request)?,
+            // Commit times are in ISO format, whatever the reader's DateStyle.
+            times: request.settings.clone().with_iso_dates(),
         })
     }
 

@@ -1,10 +1,11 @@
 //! PostgreSQL's parameters that exist only within a connection: those that clients set, and the
 //! facts that they ask for.
 
+use walrelay_values::DateStyle;
 use walrelay_wire::SqlState;
 
 use super::invalid::Invalid;
-use super::kinds::{Boolean, Choice, Kind, Time};
+use super::kinds::{Boolean, Kind, Time};
 use super::units::{MAX, MS, PLAIN};
 
 pub struct Parameter {
@@ -168,46 +169,9 @@ fn printable(text: &str) -> String {
 
 /// A style, an order or both. What `text` leaves out stays as in `current`.
 fn date_style(text: &str, current: &str) -> Result<String, Invalid> {
-    const STYLES: Choice<&str> = Choice(&[
-        ("iso", "ISO"),
-        ("sql", "SQL"),
-        ("postgres", "Postgres"),
-        ("german", "German"),
-    ]);
-    const ORDERS: Choice<&str> = Choice(&[
-        ("ymd", "YMD"),
-        ("dmy", "DMY"),
-        ("euro", "DMY"),
-        ("european", "DMY"),
-        ("mdy", "MDY"),
-        ("us", "MDY"),
-        ("noneuro", "MDY"),
-        ("noneuropean", "MDY"),
-    ]);
-    let (mut style, mut order) = (None, None);
-    for word in text.split(',').map(|word| word.trim().trim_matches('"')) {
-        let (part, value) = match (STYLES.parse(word), ORDERS.parse(word)) {
-            (Ok(value), _) => (&mut style, value),
-            (_, Ok(value)) => (&mut order, value),
-            _ => {
-                return Err(Invalid::detail(format!(
-                    "Unrecognized key word: \"{word}\"."
-                )));
-            }
-        };
-        if part.replace(value).is_some_and(|earlier| earlier != value) {
-            return Err(Invalid::detail("Conflicting \"DateStyle\" specifications."));
-        }
-    }
-    let (old_style, old_order) = current.split_once(", ").unwrap_or(("ISO", "MDY"));
-    let implied = if style == Some("German") {
-        "DMY"
-    } else {
-        old_order
+    let apply = |style: DateStyle, list: &str| {
+        style.with(list.split(',').map(|word| word.trim().trim_matches('"')))
     };
-    Ok(format!(
-        "{}, {}",
-        style.unwrap_or(old_style),
-        order.unwrap_or(implied)
-    ))
+    let current = apply(DateStyle::default(), current).unwrap_or_default();
+    Ok(apply(current, text).map_err(Invalid::detail)?.to_string())
 }

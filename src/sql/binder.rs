@@ -12,10 +12,10 @@ use std::ops::Range;
 use walrelay_wire::{PgError, PgResult, PgVersion, SqlState};
 
 use super::ast::{Expr, Item, Node, Select};
-use super::lexer::error_at;
 use super::parser::too_complex;
 use super::plan::{AggregateCall, Code, Column, Grouping, Op, Query};
 use super::types::Type;
+use crate::lexer::error_at;
 use crate::settings::SessionSettings;
 
 /// PostgreSQL's limit. It bounds the keys of GROUP BY and of ORDER BY too.

@@ -16,9 +16,11 @@ use crate::capture::catalog::ADMIN_DATABASE;
 use crate::logical::Changes;
 use crate::node::Node;
 use crate::node::outage::Wait;
+use crate::passthrough::LocalSession;
 use crate::pgclient::Upstream;
 use crate::settings::{SessionSettings, SynchronousCommit};
 use crate::storage::wal::Primary;
+use crate::syncrep;
 
 /// The least that `max_message_size` can be, so shorter values need no look at it.
 const ALWAYS_FITS_BYTES: usize = 64 << 10;
@@ -86,6 +88,16 @@ impl Context {
     /// For a step that needs the upstream, which may be away.
     pub fn wait(&self) -> Wait<'_> {
         Wait::new(&self.node, &self.backend, &self.settings)
+    }
+
+    pub fn local_session(&self) -> LocalSession<'_> {
+        LocalSession {
+            node: &self.node,
+            backend: &self.backend,
+            identity: &self.identity,
+            settings: &self.settings,
+            status: self.transaction.status,
+        }
     }
 
     #[inline]
@@ -166,11 +178,10 @@ impl Context {
         let level = self.settings.synchronous_commit();
         let end: Option<Lsn> = self.transaction.commit(level != SynchronousCommit::Off);
         if let Some(end) = end
-            && let Some(warning) = self.node.await_commit(end, level, &self.backend).await
+            && let Some(interrupt) = self.node.await_commit(end, level, &self.backend).await
         {
-            let terminated = warning.code == SqlState::ADMIN_SHUTDOWN;
-            self.notices.push(warning);
-            if terminated {
+            self.notices.push(syncrep::interrupted_wait(&interrupt));
+            if interrupt.is_fatal() {
                 // An answer would promise the client that the standbys have the commit.
                 return Err(self.backend.terminated().await);
             }

@@ -146,11 +146,18 @@ pub fn returns_rows(name: &str) -> bool {
     named(name).any(Function::returns_rows)
 }
 
-/// Whether a call to `name` keeps a statement on a relay.
-pub fn is_local(name: &str) -> bool {
-    name.starts_with("walrelay_") && named(name).next().is_some()
-        || slots::FUNCTIONS
-            .iter()
-            .chain(logical::FUNCTIONS)
-            .any(|function| function.name == name)
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+    use crate::passthrough::route::LOCAL_FUNCTIONS;
+
+    #[test]
+    fn a_relay_keeps_its_slot_functions_and_its_own() {
+        let own = (server::FUNCTIONS.iter()).filter(|f| f.name.starts_with("walrelay_"));
+        let local = slots::FUNCTIONS.iter().chain(logical::FUNCTIONS).chain(own);
+        let names: BTreeSet<_> = local.map(|function| function.name).collect();
+        assert_eq!(names, LOCAL_FUNCTIONS.into());
+    }
 }

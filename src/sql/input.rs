@@ -6,11 +6,11 @@ use std::num::IntErrorKind;
 use bytes::Bytes;
 use walrelay_wire::{Lsn, PgError, PgResult, Reader, SqlState};
 
-use super::lexer::clip_name;
-use super::numeric::Numeric;
-use super::time::{self, Interval};
+use super::decimal::Decimal;
+use super::time;
 use super::types::Type;
-use super::value::{Row, Value, utf8};
+use super::value::{Row, Value};
+use crate::lexer::{clip_name, utf8};
 use crate::settings::{SessionSettings, parse_bool};
 
 /// Of an array that is read. An element takes many times the room in memory that it takes as input.
@@ -56,7 +56,7 @@ pub fn from_text(bytes: Bytes, ty: Type, settings: &SessionSettings) -> PgResult
                 _ => return Err(out_of_range("value ")),
             }
         }
-        Type::Numeric => Numeric::parse(trimmed).ok_or_else(invalid)??.into(),
+        Type::Numeric => Decimal::parse(trimmed).ok_or_else(invalid)??.into(),
         Type::Float4 | Type::Float8 => {
             let value = match ty {
                 Type::Float4 => trimmed.parse::<f32>().map(f64::from),
@@ -75,7 +75,7 @@ pub fn from_text(bytes: Bytes, ty: Type, settings: &SessionSettings) -> PgResult
         },
         Type::Lsn => text.parse::<Lsn>()?.into(),
         Type::Timestamp => time::parse_timestamp(text, &settings.show("TimeZone")?.1)?.into(),
-        Type::Interval => Interval::parse(text)?.into(),
+        Type::Interval => time::parse_interval(text)?.into(),
         Type::Inet => text
             .parse::<IpAddr>()
             .map_err(|_| invalid())?
@@ -199,7 +199,7 @@ pub fn from_binary(bytes: Bytes, ty: Type, settings: &SessionSettings) -> PgResu
             .be_u64()
             .ok()
             .map(|bits| Value::Float(f64::from_bits(bits))),
-        Type::Numeric => Numeric::read_binary(&mut fields).map(Value::Numeric),
+        Type::Numeric => Decimal::read_binary(&mut fields).map(Value::Numeric),
         Type::Lsn => fields.be_u64().ok().map(|lsn| Lsn(lsn).into()),
         Type::Timestamp => fields
             .be_i64()
@@ -208,7 +208,7 @@ pub fn from_binary(bytes: Bytes, ty: Type, settings: &SessionSettings) -> PgResu
             .transpose()?
             .map(Value::Timestamp),
         Type::Interval => match (fields.be_i64(), fields.be_i32(), fields.be_i32()) {
-            (Ok(micros), Ok(days), Ok(0)) => Some(Interval { days, micros }.into()),
+            (Ok(micros), Ok(days), Ok(0)) => Some(time::span(days, micros).into()),
             (_, _, Ok(_)) => return Err(time::no_months()),
             _ => None,
         },

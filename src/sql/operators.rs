@@ -5,8 +5,8 @@ use std::cmp::Ordering;
 use bytes::BytesMut;
 use walrelay_wire::{PgError, PgResult, SqlState};
 
+use super::decimal::{Decimal, division_by_zero};
 use super::input::{self, fits};
-use super::numeric::{Numeric, division_by_zero};
 use super::output::Printer;
 use super::types::Type;
 use super::value::{Row, Value};
@@ -150,7 +150,7 @@ pub fn cast(value: Value, from: Type, to: Type, printer: &mut Printer<'_>) -> Pg
         (Value::Numeric(value), ..) if to.is_integer() => integer(Some(value.round()), to),
         (Value::Float(value), ..) if to_float => float(value, to, value.is_finite()),
         (Value::Float(value), _, Type::Numeric) => {
-            Numeric::from_float(value, if from == Type::Float4 { 6 } else { 15 }).map(Value::from)
+            Decimal::from_float(value, if from == Type::Float4 { 6 } else { 15 }).map(Value::from)
         }
         (Value::Float(value), ..) => integer(
             value.is_finite().then(|| value.round_ties_even() as i128),

@@ -8,7 +8,7 @@ use walrelay_wire::{Format, Lsn, PgError, PgResult, PgVersion, SqlState, reply};
 
 use super::types::Type;
 use super::value::Value;
-use crate::settings::SessionSettings;
+use crate::settings::{SessionSettings, find_zone};
 
 /// The settings on which the text of a value depends.
 pub const STYLE_SETTINGS: [&str; 5] = [
@@ -43,7 +43,7 @@ impl Printer<'_> {
             None => {
                 let mut style = OutputSettings::new(PgVersion::V18, Encoding::from_name("UTF8")?);
                 for name in STYLE_SETTINGS {
-                    style.set(name, &self.settings.show(name)?.1, "")?;
+                    style.set(name, &self.settings.show(name)?.1, "", find_zone)?;
                 }
                 Box::new(style)
             }
@@ -103,7 +103,7 @@ impl Printer<'_> {
                 let length = write_lsn(*lsn, &mut text);
                 out.put_slice(&text[..length]);
             }
-            Value::Numeric(value) => out.put_slice(value.to_string().as_bytes()),
+            Value::Numeric(value) => out.put_slice(&value.text()),
             Value::Bytes(text) if ty != Type::Bytea => out.put_slice(text),
             Value::List(values) => self.list(values, ty, out)?,
             _ => out.put_slice(&styled(value, ty, self.style()?)),
@@ -128,19 +128,13 @@ impl Printer<'_> {
             let special =
                 |b: &u8| b.is_ascii_whitespace() || b"\"\\,".contains(b) || brackets.contains(b);
             let looks_null = text.is_empty() || (array && text.eq_ignore_ascii_case(b"null"));
-            let quote: &[u8] = if looks_null || text.iter().any(special) {
-                b"\""
-            } else {
-                b""
-            };
-            out.put_slice(quote);
-            for &byte in &text {
-                if matches!(byte, b'"' | b'\\') {
-                    out.put_u8(if array { b'\\' } else { byte });
-                }
-                out.put_u8(byte);
+            let (needs_quotes, mut text) =
+                (looks_null || text.iter().any(special), Vec::from(text));
+            if needs_quotes {
+                let escape = |b| matches!(b, b'"' | b'\\').then_some(if array { b'\\' } else { b });
+                values::quote_tail(&mut text, 0, b'"', escape);
             }
-            out.put_slice(quote);
+            out.put_slice(&text);
         }
         out.put_u8(brackets[1]);
         Ok(())
@@ -153,7 +147,7 @@ impl Printer<'_> {
             Value::Int(value) => out.put_int(*value, ty.length() as usize),
             Value::Float(value) if ty == Type::Float4 => out.put_f32(*value as f32),
             Value::Float(value) => out.put_f64(*value),
-            Value::Numeric(value) => value.write_binary(out),
+            Value::Numeric(value) => out.put_slice(&value.binary()),
             Value::Bytes(_) if ty == Type::Inet => match value.text()?.parse() {
                 Ok(IpAddr::V4(address)) => {
                     out.put_slice(&[&[2, 32, 0, 4], &address.octets()[..]].concat())
@@ -169,7 +163,7 @@ impl Printer<'_> {
             Value::Interval(interval) => {
                 out.put_i64(interval.micros);
                 out.put_i32(interval.days);
-                out.put_i32(0);
+                out.put_i32(interval.months);
             }
             Value::List(values) => self.binary_list(values, ty, out)?,
         }
@@ -214,18 +208,7 @@ fn styled(value: &Value, ty: Type, style: &OutputSettings) -> Vec<u8> {
         }
         Value::Float(value) => values::float8(*value, style, &mut text),
         Value::Timestamp(time) => values::timestamptz(time.0, style, &mut text),
-        Value::Interval(span) => {
-            let (micros, days) = (span.micros, span.days);
-            values::interval(
-                values::Interval {
-                    micros,
-                    days,
-                    months: 0,
-                },
-                style,
-                &mut text,
-            )
-        }
+        Value::Interval(span) => values::interval(*span, style, &mut text),
         _ => values::bytea(value.bytes(), style, &mut text),
     }
     text

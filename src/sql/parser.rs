@@ -9,7 +9,7 @@ mod query;
 use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::ast::{Control, Modes, Statement, Utility};
-use super::lexer::{Kind, Lexer, Token, error_at};
+use crate::lexer::{Kind, Lexer, Token, error_at, is_among};
 
 /// How deep expressions may nest.
 pub const MAX_DEPTH: usize = 100;
@@ -29,10 +29,6 @@ const RESERVED: &str = "all and any array as asc between both case cast collate 
     inner intersect into is isnull join lateral left like limit natural not notnull null offset on \
     only or order outer over right select similar some table then to true union using variadic \
     when where window with";
-
-pub fn is_among(token: &Token<'_>, words: &str) -> bool {
-    token.kind == Kind::Word && words.split(' ').any(|word| token.is(word))
-}
 
 pub fn too_complex(detail: String) -> PgError {
     PgError::new(SqlState::STATEMENT_TOO_COMPLEX, "statement is too complex").with_detail(detail)
@@ -301,7 +297,7 @@ impl<'a> Parser<'a> {
     fn other_statement(&self) -> PgError {
         let words = match self.rest {
             [verb, object, ..] if is_among(verb, "alter create discard drop") => {
-                format!("{} {}", verb.text, super::lexer::clip_name(object.text))
+                format!("{} {}", verb.text, crate::lexer::clip_name(object.text))
             }
             [verb, ..] if is_among(verb, OTHER_STATEMENTS) => verb.text.to_owned(),
             _ => return self.unexpected(),
@@ -401,7 +397,7 @@ impl<'a> Parser<'a> {
     fn number(&mut self) -> PgResult<Option<&'a str>> {
         match self.next_if(|token| token.kind == Kind::Number) {
             Some(token) if token.text.parse::<f64>().is_err() => {
-                let text = super::lexer::clip_name(token.text);
+                let text = crate::lexer::clip_name(token.text);
                 let message = format!("trailing junk after numeric literal at or near \"{text}\"");
                 Err(error_at(SqlState::SYNTAX_ERROR, message, token.at))
             }

@@ -4,31 +4,31 @@
 //! whole Bind, Execute and Sync costs one write. An implicit transaction commits before the last
 //! completion of a simple query, and at Sync in the extended protocol.
 
+mod command;
 mod extended;
+mod forward;
 mod portal;
-mod relay;
 mod repeated;
 
 use std::sync::Arc;
 
 use bytes::BytesMut;
-use walrelay_wire::replication::Command;
 use walrelay_wire::reply::{self, TransactionStatus};
 use walrelay_wire::{Frame, PgError, PgResult, Request, SqlState};
 
 use self::extended::Statements;
 use self::portal::{Outcome, Portal};
-use self::relay::Relay;
 use super::context::Context;
-use super::lexer::count_characters;
 use super::statement::Statement;
 use super::types::Type;
-use super::value::{Value, utf8};
-use super::{parser, route, unsupported};
+use super::value::Value;
+use super::{parser, unsupported};
 use crate::auth::Identity;
 use crate::backend::Backend;
+use crate::lexer::{count_characters, utf8};
 use crate::net::Connection;
 use crate::node::Node;
+use crate::passthrough::{Passthrough, route};
 use crate::settings::SessionSettings;
 
 /// A longer statement is seldom sent twice, and would be costly to keep.
@@ -37,7 +37,7 @@ const MAX_RECENT_BYTES: usize = 8 << 10;
 pub struct Session {
     context: Context,
     /// Set where statements are passed to an upstream.
-    relay: Option<Box<Relay>>,
+    passthrough: Option<Box<Passthrough>>,
     statements: Statements,
     /// They last until the transaction ends.
     portals: Vec<Portal>,
@@ -66,9 +66,9 @@ impl Session {
         let kind = backend.client.kind;
         let context = Context::new(node, backend, identity, settings);
         Session {
-            relay: context
-                .upstream()
-                .map(|upstream| Box::new(Relay::new(upstream.clone(), kind, &context.settings))),
+            passthrough: context.upstream().map(|upstream| {
+                Box::new(Passthrough::new(upstream.clone(), kind, &context.settings))
+            }),
             context,
             statements: Statements::default(),
             portals: Vec::new(),
@@ -96,28 +96,6 @@ impl Session {
         self.context.in_block()
     }
 
-    /// On a replication connection, the sender's command in a message, or `None` if the message is
-    /// for [`Session::handle`].
-    pub fn replication_command(
-        &self,
-        frame: &Frame,
-        out: &mut BytesMut,
-    ) -> PgResult<Option<Command>> {
-        if frame.tag != b'Q' || self.skipping {
-            return Ok(None);
-        }
-        let Request::Query(text) = Request::parse(frame)? else {
-            return Ok(None);
-        };
-        let (text, mut notices) = (String::from_utf8_lossy(text), Vec::new());
-        let command =
-            route::replication_command(&text, self.context.backend.client.kind, &mut notices);
-        if !matches!(command, Ok(None)) {
-            notices.iter().for_each(|notice| reply::report(out, notice));
-        }
-        command
-    }
-
     /// Answers any message but Terminate. An `Err` is fatal, and has not been sent.
     pub async fn handle(&mut self, frame: Frame, connection: &mut Connection) -> PgResult<()> {
         if self.skipping && frame.tag != b'S' {
@@ -125,7 +103,7 @@ impl Session {
         }
         let ends_exchange = matches!(frame.tag, b'Q' | b'S' | b'F');
         let replication = self.context.backend.client.kind.is_replication();
-        let handled = match self.relay {
+        let handled = match self.passthrough {
             _ if replication && b"PBDECF".contains(&frame.tag) => {
                 Err(simple_queries_only(frame.tag))
             }
@@ -197,7 +175,7 @@ impl Session {
     /// Sends the parameters that have changed, and then ReadyForQuery.
     #[inline]
     pub async fn ready(&mut self, connection: &mut Connection) -> PgResult<()> {
-        if self.relay.is_some() {
+        if self.passthrough.is_some() {
             Box::pin(self.synchronize(connection)).await?;
         }
         let (context, out) = (&mut self.context, connection.out());
@@ -264,7 +242,7 @@ impl Session {
                 .await;
         }
         if route::is_slot_sync(sql) && self.context.node.upstream().is_some() {
-            return Err(relay::slot_sync_in_console());
+            return Err(forward::slot_sync_in_console());
         }
         let text = utf8(sql)?;
         let parsed = parser::parse(text).map_err(|error| count_characters(error, text))?;

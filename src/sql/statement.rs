@@ -8,7 +8,7 @@ use walrelay_wire::{Format, PgResult, reply};
 use super::ast::{self, Control, Utility};
 use super::context::Context;
 use super::plan::{Column, Op, Query};
-use super::route::{self, Route};
+use super::shared::is_shared;
 use super::types::Type;
 use super::{binder, functions, parser};
 
@@ -72,8 +72,7 @@ impl Statement {
             }
             Some(ast::Statement::Utility(utility)) => Action::Utility(utility),
         };
-        let both = || matches!(route::statements(text, true)[..], [(_, Route::Both(_))]);
-        let shared = (context.upstream().is_some() && both()).then(|| text.into());
+        let shared = (context.upstream().is_some() && is_shared(text)).then(|| text.into());
         Ok(Statement {
             label: label(text),
             size_bytes,

@@ -1,18 +1,16 @@
-//! Intervals, and the reading of times and intervals from text.
+//! Arithmetic on times and intervals, and the reading of both from text.
+//!
+//! An interval in SQL never has months, and its days always have 24 hours.
 
 use jiff::fmt::temporal::{Pieces, PiecesOffset};
 use jiff::tz::TimeZone;
+use walrelay_values::Interval;
 use walrelay_wire::{PgError, PgResult, SqlState, Timestamp};
+
+use crate::settings::find_zone;
 
 pub const SECOND: i64 = 1_000_000;
 const DAY: i64 = 86_400 * SECOND;
-
-/// A span of time. There are no months, and a day always has 24 hours.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Interval {
-    pub days: i32,
-    pub micros: i64,
-}
 
 pub fn out_of_range(what: &str) -> PgError {
     PgError::new(
@@ -30,96 +28,90 @@ fn invalid(ty: &str, text: &str) -> PgError {
     PgError::new(SqlState::INVALID_DATETIME_FORMAT, message)
 }
 
-impl Interval {
-    pub fn from_micros(micros: i64) -> Interval {
-        Interval { days: 0, micros }
+pub fn span(days: i32, micros: i64) -> Interval {
+    let months = 0;
+    Interval {
+        micros,
+        days,
+        months,
     }
+}
 
-    pub fn total_micros(self) -> i128 {
-        i128::from(self.days) * i128::from(DAY) + i128::from(self.micros)
+pub fn total_micros(span: Interval) -> i128 {
+    i128::from(span.days) * i128::from(DAY) + i128::from(span.micros)
+}
+
+pub fn between(later: Timestamp, earlier: Timestamp) -> PgResult<Interval> {
+    let micros = later.0.checked_sub(earlier.0);
+    let micros = micros.ok_or_else(|| out_of_range("interval"))?;
+    Ok(span((micros / DAY) as i32, micros % DAY))
+}
+
+pub fn after(start: Timestamp, span: Interval) -> PgResult<Timestamp> {
+    let end = i64::try_from(i128::from(start.0) + total_micros(span));
+    checked_timestamp(end.unwrap_or(i64::MAX))
+}
+
+pub fn sum(a: Interval, b: Interval) -> PgResult<Interval> {
+    match (a.days.checked_add(b.days), a.micros.checked_add(b.micros)) {
+        (Some(days), Some(micros)) => Ok(span(days, micros)),
+        _ => Err(out_of_range("interval")),
     }
+}
 
-    pub fn between(later: Timestamp, earlier: Timestamp) -> PgResult<Interval> {
-        let micros = later
-            .0
-            .checked_sub(earlier.0)
-            .ok_or_else(|| out_of_range("interval"))?;
-        Ok(Interval {
-            days: (micros / DAY) as i32,
-            micros: micros % DAY,
-        })
+pub fn product(value: Interval, factor: f64) -> PgResult<Interval> {
+    let days = f64::from(value.days) * factor;
+    let micros = (value.micros as f64 * factor + days.fract() * DAY as f64).round_ties_even();
+    if days.abs() < f64::from(i32::MAX) && micros.abs() < i64::MAX as f64 {
+        return Ok(span(days as i32, micros as i64));
     }
+    Err(out_of_range("interval"))
+}
 
-    pub fn after(self, start: Timestamp) -> PgResult<Timestamp> {
-        let end = i64::try_from(i128::from(start.0) + self.total_micros());
-        checked_timestamp(end.unwrap_or(i64::MAX))
-    }
-
-    pub fn plus(self, other: Interval) -> PgResult<Interval> {
-        let sum = self
-            .days
-            .checked_add(other.days)
-            .zip(self.micros.checked_add(other.micros));
-        let (days, micros) = sum.ok_or_else(|| out_of_range("interval"))?;
-        Ok(Interval { days, micros })
-    }
-
-    pub fn times(self, factor: f64) -> PgResult<Interval> {
-        let days = f64::from(self.days) * factor;
-        let micros = (self.micros as f64 * factor + days.fract() * DAY as f64).round_ties_even();
-        if days.abs() < f64::from(i32::MAX) && micros.abs() < i64::MAX as f64 {
-            return Ok(Interval {
-                days: days as i32,
-                micros: micros as i64,
-            });
-        }
-        Err(out_of_range("interval"))
-    }
-
-    /// Reads quantities with units, such as `1 day 2.5h`, and `hours:minutes[:seconds]`.
-    pub fn parse(text: &str) -> PgResult<Interval> {
-        let invalid = || invalid("interval", text);
-        let (mut total, mut rest) = (Interval::default(), text.trim());
-        loop {
-            let (number, tail) = rest.split_at(
-                rest.find(|c| !"0123456789+-.:".contains(c))
-                    .unwrap_or(rest.len()),
-            );
-            let tail = tail.trim_start();
-            let (unit, tail) = tail.split_at(
-                tail.find(|c: char| !c.is_ascii_alphabetic())
-                    .unwrap_or(tail.len()),
-            );
-            let part = match unit.to_ascii_lowercase().as_str() {
-                "" if number.contains(':') => clock(number).ok_or_else(invalid)?,
-                "mon" | "mons" | "month" | "months" | "y" | "year" | "years" => {
-                    return Err(no_months());
-                }
-                unit => (unit_length(unit).zip(number.parse().ok())).ok_or_else(invalid)?,
-            };
-            total = total.plus(part.0.times(part.1)?)?;
-            rest = tail.trim_start();
-            if rest.is_empty() {
-                return Ok(total);
+/// Reads quantities with units, such as `1 day 2.5h`, and `hours:minutes[:seconds]`.
+pub fn parse_interval(text: &str) -> PgResult<Interval> {
+    let invalid = || invalid("interval", text);
+    let (mut total, mut rest) = (Interval::default(), text.trim());
+    loop {
+        let (number, tail) = rest.split_at(
+            rest.find(|c| !"0123456789+-.:".contains(c))
+                .unwrap_or(rest.len()),
+        );
+        let tail = tail.trim_start();
+        let (unit, tail) = tail.split_at(
+            tail.find(|c: char| !c.is_ascii_alphabetic())
+                .unwrap_or(tail.len()),
+        );
+        let part = match unit.to_ascii_lowercase().as_str() {
+            "" if number.contains(':') => clock(number).ok_or_else(invalid)?,
+            "mon" | "mons" | "month" | "months" | "y" | "year" | "years" => {
+                return Err(no_months());
             }
+            unit => (unit_length(unit).zip(number.parse().ok())).ok_or_else(invalid)?,
+        };
+        total = sum(total, product(part.0, part.1)?)?;
+        rest = tail.trim_start();
+        if rest.is_empty() {
+            return Ok(total);
         }
     }
 }
 
 fn unit_length(unit: &str) -> Option<Interval> {
-    Some(Interval::from_micros(match unit {
+    let micros = match unit {
         "us" | "microsecond" | "microseconds" => 1,
         "ms" | "millisecond" | "milliseconds" => 1000,
         "" | "s" | "sec" | "secs" | "second" | "seconds" => SECOND,
         "m" | "min" | "mins" | "minute" | "minutes" => 60 * SECOND,
         "h" | "hr" | "hrs" | "hour" | "hours" => 3600 * SECOND,
-        "d" | "day" | "days" => return Some(Interval { days: 1, micros: 0 }),
-        "w" | "week" | "weeks" => return Some(Interval { days: 7, micros: 0 }),
+        "d" | "day" | "days" => return Some(span(1, 0)),
+        "w" | "week" | "weeks" => return Some(span(7, 0)),
         _ => return None,
-    }))
+    };
+    Some(span(0, micros))
 }
 
-/// A second, and how many of them `[-]hours:minutes[:seconds]` is.
+/// Reads `[-]hours:minutes[:seconds]` as a unit (plus or minus one second) and a count of it.
 fn clock(text: &str) -> Option<(Interval, f64)> {
     let mut units = [3600.0, 60.0, 1.0].into_iter();
     let parts = text
@@ -130,7 +122,7 @@ fn clock(text: &str) -> Option<(Interval, f64)> {
     } else {
         SECOND
     };
-    Some((Interval::from_micros(sign), parts.sum::<Option<f64>>()?))
+    Some((span(0, sign), parts.sum::<Option<f64>>()?))
 }
 
 /// A time within PostgreSQL's range.
@@ -148,7 +140,7 @@ pub fn parse_timestamp(text: &str, zone: &str) -> PgResult<Timestamp> {
         let zone = match pieces.offset() {
             Some(PiecesOffset::Numeric(numeric)) => TimeZone::fixed(numeric.offset()),
             Some(_) => TimeZone::UTC,
-            None => TimeZone::get(zone).ok()?,
+            None => find_zone(zone)?,
         };
         zone.to_timestamp(pieces.date().to_datetime(pieces.time().unwrap_or_default()))
             .ok()

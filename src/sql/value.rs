@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, Timestamp, Xid};
+use walrelay_values::Interval;
+use walrelay_wire::{Lsn, Oid, PgResult, Timestamp, Xid};
 
-use super::numeric::Numeric;
-use super::time::Interval;
+use super::decimal::Decimal;
+use super::time;
 use crate::backend::Pid;
+use crate::lexer::utf8;
 
 pub type Row = Vec<Value>;
 
@@ -21,7 +23,7 @@ pub enum Value {
     /// The integers, `oid`, `xid` and `xid8`.
     Int(i64),
     Float(f64),
-    Numeric(Numeric),
+    Numeric(Decimal),
     /// The strings, `bytea`, an `inet` as text, and the empty `void`.
     Bytes(Bytes),
     Lsn(Lsn),
@@ -34,17 +36,6 @@ pub enum Value {
 /// Roughly the memory that keeping a row takes.
 pub fn row_bytes(row: &[Value]) -> usize {
     size_of::<Row>() + row.iter().map(Value::footprint).sum::<usize>()
-}
-
-/// `bytes` as text, which holds no NUL.
-pub fn utf8(bytes: &[u8]) -> PgResult<&str> {
-    let bad = match str::from_utf8(bytes) {
-        Ok(text) if !bytes.contains(&0) => return Ok(text),
-        Ok(_) => 0,
-        Err(error) => bytes[error.valid_up_to()],
-    };
-    let message = format!("invalid byte sequence for encoding \"UTF8\": 0x{bad:02x}");
-    Err(PgError::new(SqlState::CHARACTER_NOT_IN_REPERTOIRE, message))
 }
 
 /// Each is called only where the binder has proved the type and NULL has been ruled out.
@@ -66,7 +57,7 @@ impl Value {
     accessors! {
         int: Int(value) -> i64 = *value;
         float: Float(value) -> f64 = *value;
-        numeric: Numeric(value) -> Numeric = *value;
+        numeric: Numeric(value) -> Decimal = *value;
         bytes: Bytes(value) -> &[u8] = value;
         text: Bytes(value) -> PgResult<&str> = utf8(value);
         lsn: Lsn(value) -> Lsn = *value;
@@ -123,7 +114,9 @@ impl Ord for Value {
             (Value::Bytes(a), Value::Bytes(b)) => a.cmp(b),
             (Value::Lsn(a), Value::Lsn(b)) => a.cmp(b),
             (Value::Timestamp(a), Value::Timestamp(b)) => a.cmp(b),
-            (Value::Interval(a), Value::Interval(b)) => a.total_micros().cmp(&b.total_micros()),
+            (Value::Interval(a), Value::Interval(b)) => {
+                time::total_micros(*a).cmp(&time::total_micros(*b))
+            }
             (Value::List(a), Value::List(b)) => a.cmp(b),
             _ => self.is_null().cmp(&other.is_null()),
         }
@@ -163,14 +156,14 @@ conversions! {
     Xid => Int = |xid| xid.0.into();
     Pid => Int = |pid| pid.0.into();
     f64 => Float = |value| value;
-    Numeric => Numeric = |value| value;
+    Decimal => Numeric = |value| value;
     &str => Bytes = |text| Bytes::copy_from_slice(text.as_bytes());
     String => Bytes = Bytes::from;
     Vec<u8> => Bytes = Bytes::from;
     Lsn => Lsn = |lsn| lsn;
     Timestamp => Timestamp = |time| time;
     Interval => Interval = |interval| interval;
-    Duration => Interval = |duration| Interval::from_micros(duration.as_micros() as i64);
+    Duration => Interval = |duration| time::span(0, duration.as_micros() as i64);
     Row => List = Arc::from;
 }
 

@@ -45,7 +45,9 @@ static SETTINGS: LazyLock<[OutputSettings; 4]> = LazyLock::new(|| {
     .map(|texts| {
         let mut settings = OutputSettings::new(PgVersion::V18, Encoding::UTF8);
         for (name, text) in names.into_iter().zip(texts) {
-            settings.set(name, text, "postgres").unwrap();
+            settings
+                .set(name, text, "postgres", walrelay::settings::find_zone)
+                .unwrap();
         }
         settings
     })

@@ -1,6 +1,6 @@
 //! Dates, times and timestamps, in every DateStyle.
 
-use crate::settings::DateStyle;
+use crate::date_style::DateFormat;
 use crate::zone::put_offset;
 use crate::{OutputSettings, Put};
 
@@ -35,8 +35,8 @@ impl Date {
 
     #[inline]
     fn put(&self, settings: &OutputSettings, out: &mut Vec<u8>) {
-        let (separator, day_first) = match settings.date_style {
-            DateStyle::Iso => {
+        let (separator, day_first) = match settings.date_style.format {
+            DateFormat::Iso => {
                 self.put_year(out);
                 for field in [self.month, self.day] {
                     out.push(b'-');
@@ -44,9 +44,9 @@ impl Date {
                 }
                 return;
             }
-            DateStyle::Sql => (b'/', settings.day_first),
-            DateStyle::German => (b'.', true),
-            DateStyle::Postgres => (b'-', settings.day_first),
+            DateFormat::Sql => (b'/', settings.date_style.day_first()),
+            DateFormat::German => (b'.', true),
+            DateFormat::Postgres => (b'-', settings.date_style.day_first()),
         };
         for field in if day_first {
             [self.day, self.month]
@@ -163,9 +163,9 @@ fn put_timestamp(
     };
     let days = local.div_euclid(DAY);
     let date = Date::new(days);
-    let in_words = settings.date_style == DateStyle::Postgres;
+    let in_words = settings.date_style.format == DateFormat::Postgres;
     if in_words {
-        date.put_in_words(days, settings.day_first, out);
+        date.put_in_words(days, settings.date_style.day_first(), out);
     } else {
         date.put(settings, out);
     }
@@ -177,7 +177,7 @@ fn put_timestamp(
     }
     match zone {
         None => {}
-        Some((east, _)) if settings.date_style == DateStyle::Iso => put_offset(east, out),
+        Some((east, _)) if settings.date_style.format == DateFormat::Iso => put_offset(east, out),
         Some((_, abbreviation)) => {
             out.push(b' ');
             out.extend(abbreviation.bytes().take(MAX_ABBREVIATION));

@@ -6,7 +6,6 @@
 
 mod compile;
 mod function;
-mod like;
 mod tree;
 
 use std::fmt::Display;

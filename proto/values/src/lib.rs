@@ -4,8 +4,11 @@
 //! variable-width one its payload, detoasted, decompressed and without the length header. Output
 //! is appended to the caller's buffer, whose new tail is unspecified after an error. It is exact
 //! or an error, never an approximation.
+//!
+//! The crate does no I/O. Even the rules of a named time zone come from the caller's [`FindZone`].
 
 mod array;
+mod date_style;
 mod datetime;
 mod encoding;
 mod extensions;
@@ -16,6 +19,7 @@ mod identifiers;
 mod interval;
 mod jsonb;
 mod jsonpath;
+mod like;
 mod name;
 mod named;
 mod narrow;
@@ -34,12 +38,14 @@ mod types;
 mod xml;
 mod zone;
 
+pub use date_style::DateStyle;
 pub use datetime::{timestamp, timestamptz};
 pub use encoding::Encoding;
 pub use float::{float4, float8};
 pub use identifiers::{quote_identifier, type_name};
 pub use interval::{Interval, interval};
 pub use jsonb::json_string;
+pub use like::like;
 pub use name::Name;
 pub use numeric::Numeric;
 pub use objects::{Naming, Object, Objects};
@@ -47,6 +53,7 @@ pub use put::{Put, quote_tail};
 pub use scalar::bytea;
 pub use settings::OutputSettings;
 pub use types::{Base, Field, Kind, SendFunction, Type};
+pub use zone::FindZone;
 
 pub(crate) use array::Array;
 

@@ -51,6 +51,11 @@ impl<'a> Numeric<'a> {
         })
     }
 
+    /// The power of 10,000 of the first digit, and that digit.
+    pub fn leading(&self) -> (i16, u16) {
+        (self.weight, self.digit(self.weight.into()))
+    }
+
     /// The digit for a power of 10,000.
     #[inline]
     fn digit(&self, power: i32) -> u16 {
@@ -59,7 +64,8 @@ impl<'a> Numeric<'a> {
         digit.map_or(0, |&digit| u16::from_le_bytes(digit))
     }
 
-    pub(crate) fn text(&self, out: &mut Vec<u8>) {
+    /// Appends the number as `numeric_out` prints it.
+    pub fn text(&self, out: &mut Vec<u8>) {
         let four = |digit: u16| [1000, 100, 10, 1].map(|unit| b'0' + (digit / unit % 10) as u8);
         match self.sign {
             POSITIVE => {}
@@ -83,7 +89,8 @@ impl<'a> Numeric<'a> {
         }
     }
 
-    pub(crate) fn binary(&self, out: &mut Vec<u8>) {
+    /// Appends the number as `numeric_send` does.
+    pub fn binary(&self, out: &mut Vec<u8>) {
         let header = [
             self.digits.len() as u16,
             self.weight as u16,
@@ -180,7 +187,7 @@ impl<'a> Numeric<'a> {
         self.outline().clamp(-1.0, 1.0) as i64
     }
 
-    /// Its sign, or the float that is as special as it is.
+    /// -1, 0 or 1 for a finite number, and otherwise the same infinity or NaN as a float.
     fn outline(&self) -> f64 {
         match self.sign {
             POSITIVE | NEGATIVE if self.digits.is_empty() => 0.0,
@@ -200,9 +207,14 @@ impl<'a> Numeric<'a> {
         [&header, self.digits].concat().into_flattened()
     }
 
-    /// The stored form of an integer.
-    pub fn store(value: i64) -> Vec<u8> {
-        finite(vec![value % BASE, value / BASE], 0, 0).expect("any integer fits")
+    /// The stored form of `units` times ten to the power of minus `scale`.
+    pub fn store(units: i128, scale: u8) -> Vec<u8> {
+        let (base, scale) = (i128::from(BASE), u16::from(scale));
+        let padding = 10i64.pow((scale.next_multiple_of(4) - scale).into());
+        let rests =
+            std::iter::successors(Some(units), |rest| Some(rest / base).filter(|&n| n != 0));
+        let columns = rests.map(|rest| (rest % base) as i64 * padding);
+        finite(columns.collect(), -i32::from(scale.div_ceil(4)), scale).expect("any i128 fits")
     }
 }
 
@@ -216,8 +228,8 @@ fn special(value: f64) -> Vec<u8> {
     sign.to_le_bytes().into()
 }
 
-/// The stored form of a sum of multiples of the powers of 10,000 from `lowest` on. The first of
-/// them from the top that is not zero must outweigh the rest.
+/// The stored form of the sum of `columns[i]` times 10,000 to the power of `lowest + i`. The highest
+/// column that is not zero must have the sign of the sum.
 fn finite(columns: Vec<i64>, lowest: i32, scale: u16) -> Option<Vec<u8>> {
     let sign = columns
         .iter()
@@ -230,7 +242,10 @@ fn finite(columns: Vec<i64>, lowest: i32, scale: u16) -> Option<Vec<u8>> {
         carry = carry.div_euclid(BASE);
     }
     while digits.pop_if(|digit| *digit == [0, 0]).is_some() {}
-    let weight = i16::try_from(lowest + digits.len() as i32 - 1).ok()?;
+    let weight = match digits.len() {
+        0 => 0,
+        count => i16::try_from(lowest + count as i32 - 1).ok()?,
+    };
     digits.reverse();
     while digits.pop_if(|digit| *digit == [0, 0]).is_some() {}
     let sign = if sign < 0 { NEGATIVE } else { POSITIVE };

@@ -1,6 +1,7 @@
 //! The settings that shape a reader's output. Readers with equal ones get equal bytes.
 
-use crate::zone::Zone;
+use crate::date_style::{DateFormat, DateStyle};
+use crate::zone::{FindZone, Zone};
 use crate::{Encoding, Name, Put, Type, Written};
 use walrelay_wire::{PgError, PgResult, PgVersion, SqlState};
 
@@ -11,8 +12,6 @@ pub struct OutputSettings {
     pub(crate) client_encoding: Encoding,
     pub(crate) zone: Zone,
     pub(crate) date_style: DateStyle,
-    /// Whether DateStyle has the order DMY. The other two print alike.
-    pub(crate) day_first: bool,
     pub(crate) interval_style: IntervalStyle,
     /// Capped at 1, since all positive values mean the shortest exact form.
     pub(crate) extra_float_digits: i8,
@@ -23,14 +22,6 @@ pub struct OutputSettings {
     pub(crate) search_path: Vec<Name>,
     /// The schemas that the reader may not use, which a search path skips.
     unusable_schemas: Vec<Name>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum DateStyle {
-    Iso,
-    Sql,
-    German,
-    Postgres,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -61,8 +52,7 @@ impl OutputSettings {
             server_encoding,
             client_encoding: server_encoding,
             zone: Zone::utc(),
-            date_style: DateStyle::Iso,
-            day_first: false,
+            date_style: DateStyle::default(),
             interval_style: IntervalStyle::Postgres,
             extra_float_digits: 1,
             bytea_hex: true,
@@ -72,9 +62,14 @@ impl OutputSettings {
         }
     }
 
-    /// Applies one of [`NAMES`](Self::NAMES), as SET would for the role `user`. The first use of
-    /// a named time zone reads it from the system's database.
-    pub fn set(&mut self, name: &str, value: &str, user: &str) -> PgResult<()> {
+    /// Applies one of [`NAMES`](Self::NAMES), as SET would for the role `user`.
+    pub fn set(
+        &mut self,
+        name: &str,
+        value: &str,
+        user: &str,
+        find_zone: FindZone,
+    ) -> PgResult<()> {
         let invalid = || {
             let message = format!("invalid value for parameter \"{name}\": \"{value}\"");
             PgError::new(SqlState::INVALID_PARAMETER_VALUE, message)
@@ -87,7 +82,7 @@ impl OutputSettings {
                 self.client_encoding = encoding;
             }
             "timezone" => {
-                self.zone = Zone::parse(value).ok_or_else(|| {
+                self.zone = Zone::parse(value, find_zone).ok_or_else(|| {
                     invalid().with_hint("Named zones come from the tzdata of walrelay's host.")
                 })?;
             }
@@ -130,23 +125,19 @@ impl OutputSettings {
         Ok(())
     }
 
-    fn set_date_style(&mut self, words: &str) -> Option<()> {
-        let (mut style, mut day_first) = (None, None);
-        for word in Name::parse_list(words)? {
-            match &*word {
-                b"iso" => style = Some(DateStyle::Iso),
-                b"sql" => style = Some(DateStyle::Sql),
-                b"german" => style = Some(DateStyle::German),
-                word if word.starts_with(b"postgres") => style = Some(DateStyle::Postgres),
-                word if word == b"dmy" || word.starts_with(b"euro") => day_first = Some(true),
-                b"ymd" | b"mdy" | b"us" => day_first = Some(false),
-                word if word.starts_with(b"noneuro") => day_first = Some(false),
-                b"default" => {}
-                _ => return None,
-            }
-        }
-        self.date_style = style.unwrap_or(self.date_style);
-        self.day_first = day_first.unwrap_or(self.day_first || style == Some(DateStyle::German));
+    /// These settings, but with dates and times in ISO format.
+    pub fn with_iso_dates(mut self) -> OutputSettings {
+        self.date_style.format = DateFormat::Iso;
+        self
+    }
+
+    fn set_date_style(&mut self, list: &str) -> Option<()> {
+        let words = Vec::from_iter(Name::parse_list(list)?.iter().map(Name::to_string));
+        let words = words.iter().map(String::as_str);
+        let style = self
+            .date_style
+            .with(words.filter(|&word| word != "default"));
+        self.date_style = style.ok()?.for_output();
         Some(())
     }
 
@@ -224,7 +215,10 @@ mod tests {
 
     fn with(name: &str, value: &str) -> PgResult<OutputSettings> {
         let mut settings = OutputSettings::new(PgVersion::V15, Encoding::UTF8);
-        settings.set(name, value, "ann").map(|()| settings)
+        let find_zone = |name: &str| jiff::tz::TimeZone::get(name).ok();
+        settings
+            .set(name, value, "ann", find_zone)
+            .map(|()| settings)
     }
 
     #[test]

@@ -6,6 +6,10 @@ use jiff::tz::TimeZone;
 
 use crate::Put;
 
+/// Looks up a named time zone, such as `Europe/Rome`, in any case. The caller supplies it, since
+/// this crate reads no files.
+pub type FindZone = fn(&str) -> Option<TimeZone>;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Zone {
     /// A fixed zone's abbreviation, or the name that `rules` were found under.
@@ -37,7 +41,7 @@ impl Zone {
     }
 
     /// Takes a number of hours, an interval, a name or a POSIX rule.
-    pub fn parse(text: &str) -> Option<Zone> {
+    pub fn parse(text: &str, find: FindZone) -> Option<Zone> {
         let upper = text.to_ascii_uppercase();
         if let "UTC" | "ETC/UTC" = upper.as_str() {
             return Some(Zone::utc());
@@ -49,7 +53,7 @@ impl Zone {
             let (seconds, rest) = clock(quoted.trim_start().strip_prefix('\'')?)?;
             return (rest == "'").then(|| Zone::numbered(seconds));
         }
-        if let Some(rules) = TimeZone::get(text).ok().filter(|rules| !rules.is_unknown()) {
+        if let Some(rules) = find(text).filter(|rules| !rules.is_unknown()) {
             return Some(Zone::changing(upper, rules));
         }
         let (abbreviation, rest) = match upper.strip_prefix('<') {

@@ -31,6 +31,8 @@ pub enum Cause {
     Unreachable,
     /// The connection to a server broke.
     ServerGone,
+    /// The statement uses SQL that PostgreSQL has and walrelay has not.
+    UnsupportedSql,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

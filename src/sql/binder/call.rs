@@ -4,10 +4,10 @@ use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::expression::{no_operator, with_exits};
 use super::{Binder, Origin, Typed};
+use crate::lexer::error_at;
 use crate::sql::aggregate::{self, Aggregate};
 use crate::sql::ast::{Call, Expr, Node};
 use crate::sql::functions::{self, Function};
-use crate::sql::lexer::error_at;
 use crate::sql::plan::{AggregateCall, Op};
 use crate::sql::types::Type;
 use crate::sql::unsupported;

@@ -3,9 +3,9 @@
 use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::{Binder, Typed};
+use crate::lexer::error_at;
 use crate::sql::ast::{Expr, Node, Select};
-use crate::sql::lexer::error_at;
-use crate::sql::numeric::Numeric;
+use crate::sql::decimal::Decimal;
 use crate::sql::operators::Comparison;
 use crate::sql::parser::{MAX_DEPTH, too_deep};
 use crate::sql::plan::{Code, Gather, Op};
@@ -450,7 +450,7 @@ fn number(digits: &str, at: usize) -> PgResult<Typed> {
     let (value, ty) = match digits.parse::<i64>() {
         Ok(value) if input::fits(value, Type::Int4) => (value.into(), Type::Int4),
         Ok(value) => (value.into(), Type::Int8),
-        Err(_) => (Numeric::parse(digits).transpose()?.into(), Type::Numeric),
+        Err(_) => (Decimal::parse(digits).transpose()?.into(), Type::Numeric),
     };
     Ok(Typed::constant(value, ty, at))
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use walrelay_wire::{PgError, PgResult, SqlState, Timestamp};
 
 use crate::sql::context::Context;
-use crate::sql::numeric::Numeric;
+use crate::sql::decimal::Decimal;
 use crate::sql::operators::integer;
 use crate::sql::time::{self, SECOND};
 use crate::sql::types::Type;
@@ -43,17 +43,17 @@ functions! {
     "pg_sleep"(seconds: Float8) -> Void = Waits(|c, a| Box::pin(sleep(c, a[0].float())));
 
     "-"(later: Timestamp, earlier: Timestamp) -> Interval =
-        Immediate(|_, a| time::Interval::between(a[0].timestamp(), a[1].timestamp()).map(Value::from));
+        Immediate(|_, a| time::between(a[0].timestamp(), a[1].timestamp()).map(Value::from));
     "+"(time: Timestamp, span: Interval) -> Timestamp = Immediate(|_, a| shift(a[0].timestamp(), &a[1], 1.0));
     "-"(time: Timestamp, span: Interval) -> Timestamp = Immediate(|_, a| shift(a[0].timestamp(), &a[1], -1.0));
     "+"(left: Interval, right: Interval) -> Interval =
-        Immediate(|_, a| a[0].interval().plus(a[1].interval()).map(Value::from));
+        Immediate(|_, a| time::sum(a[0].interval(), a[1].interval()).map(Value::from));
     "-"(left: Interval, right: Interval) -> Interval =
-        Immediate(|_, a| a[0].interval().plus(a[1].interval().times(-1.0)?).map(Value::from));
+        Immediate(|_, a| time::sum(a[0].interval(), time::product(a[1].interval(), -1.0)?).map(Value::from));
     "*"(span: Interval, factor: Float8) -> Interval =
-        Immediate(|_, a| a[0].interval().times(a[1].float()).map(Value::from));
+        Immediate(|_, a| time::product(a[0].interval(), a[1].float()).map(Value::from));
     "*"(factor: Float8, span: Interval) -> Interval =
-        Immediate(|_, a| a[1].interval().times(a[0].float()).map(Value::from));
+        Immediate(|_, a| time::product(a[1].interval(), a[0].float()).map(Value::from));
 }
 
 fn random(_: &mut Context, _: &[Value]) -> PgResult<Value> {
@@ -66,10 +66,10 @@ fn random(_: &mut Context, _: &[Value]) -> PgResult<Value> {
     Ok(((bits >> 11) as f64 / (1u64 << 53) as f64).into())
 }
 
-fn size_pretty(size: Numeric) -> String {
+fn size_pretty(size: Decimal) -> String {
     let bytes = size.truncate();
     if bytes.abs() < 10 * 1024 {
-        return format!("{size} bytes");
+        return format!("{} bytes", String::from_utf8_lossy(&size.text()));
     }
     // Counting halves of each unit lets the last step round.
     let (mut halves, mut unit) = (bytes / 512, 1);
@@ -96,30 +96,27 @@ fn size_bytes(text: &str) -> PgResult<Value> {
             .position(|known| known.eq_ignore_ascii_case(unit))
             .ok_or_else(invalid)?,
     };
-    let size = Numeric::parse(number.trim_end()).ok_or_else(invalid)??;
+    let size = Decimal::parse(number.trim_end()).ok_or_else(invalid)??;
     integer(
         Some(size.times((1 << (10 * power)).into())?.round()),
         Type::Int8,
     )
 }
 
-fn epoch(args: &[Value]) -> PgResult<Numeric> {
+fn epoch(args: &[Value]) -> PgResult<Decimal> {
     let field = args[0].text()?;
     if !field.eq_ignore_ascii_case("epoch") {
         return Err(unsupported(&format!("extracting \"{field}\"")).with_hint("Extract the epoch."));
     }
     let micros = match &args[1] {
         Value::Timestamp(time) => time.unix_micros().into(),
-        span => span.interval().total_micros(),
+        span => time::total_micros(span.interval()),
     };
-    Ok(Numeric::new(micros, SECOND.ilog10()))
+    Ok(Decimal::new(micros, SECOND.ilog10()))
 }
 
-fn shift(time: Timestamp, span: &Value, direction: f64) -> PgResult<Value> {
-    span.interval()
-        .times(direction)?
-        .after(time)
-        .map(Value::from)
+fn shift(start: Timestamp, span: &Value, direction: f64) -> PgResult<Value> {
+    time::after(start, time::product(span.interval(), direction)?).map(Value::from)
 }
 
 async fn sleep(context: &mut Context, seconds: f64) -> PgResult<Value> {

@@ -2,12 +2,13 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use walrelay_values::quote_identifier;
+use walrelay_values::{Put, quote_identifier};
 use walrelay_wire::{PgError, PgResult, SqlState};
 
+use crate::lexer::utf8;
 use crate::sql::context::Context;
 use crate::sql::types::Type;
-use crate::sql::value::{Value, utf8};
+use crate::sql::value::Value;
 use crate::sql::{input, unsupported};
 
 const TEXTS: Type = Type::TEXTS;
@@ -77,41 +78,16 @@ fn repeat(context: &mut Context, args: &[Value]) -> PgResult<Value> {
 }
 
 fn like(context: &mut Context, text: &str, pattern: &str) -> PgResult<Value> {
-    let (mut text, mut pattern) = (text.chars(), pattern.chars());
-    // Where to go on if what follows the last `%` does not match here.
-    let mut retry = None;
-    for _ in 0..MAX_LIKE_STEPS + 2 * text.as_str().len() {
+    let limit = context.work + MAX_LIKE_STEPS + 2 * text.len();
+    let step = || {
         context.work += 1;
-        let matched = match pattern.next() {
-            Some('%') => {
-                retry = Some((text.clone(), pattern.clone()));
-                true
-            }
-            Some('_') => text.next().is_some(),
-            Some('\\') => {
-                let message = "LIKE pattern must not end with escape character";
-                let escaped = pattern
-                    .next()
-                    .ok_or_else(|| PgError::new(SqlState::INVALID_ESCAPE_SEQUENCE, message))?;
-                text.next() == Some(escaped)
-            }
-            None if text.as_str().is_empty() => return Ok(true.into()),
-            literal => text.next() == literal,
-        };
-        if !matched {
-            match retry
-                .as_mut()
-                .and_then(|from| from.0.next().map(|_| from.clone()))
-            {
-                Some(from) => (text, pattern) = from,
-                None => return Ok(false.into()),
-            }
+        if context.work > limit {
+            let message = "LIKE pattern takes too long to match";
+            return Err(PgError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
         }
-    }
-    Err(PgError::new(
-        SqlState::PROGRAM_LIMIT_EXCEEDED,
-        "LIKE pattern takes too long to match",
-    ))
+        Ok(())
+    };
+    walrelay_values::like(text.as_bytes(), pattern.as_bytes(), true, step).map(Value::from)
 }
 
 fn strpos(_: &mut Context, args: &[Value]) -> PgResult<Value> {
@@ -233,22 +209,17 @@ fn encode(context: &mut Context, args: &[Value]) -> PgResult<Value> {
     const LINE_BYTES: usize = 57;
     let (bytes, format) = (args[0].bytes(), args[1].text()?);
     context.check_length(bytes.len())?;
-    let mut text = String::new();
+    let mut text = Vec::new();
     match format.to_ascii_lowercase().as_str() {
-        "hex" => text.extend(
-            bytes
-                .iter()
-                .flat_map(|b| [b >> 4, b & 15])
-                .flat_map(|d| char::from_digit(d.into(), 16)),
-        ),
+        "hex" => text.put_hex(bytes),
         "base64" => bytes.chunks(LINE_BYTES).for_each(|line| {
-            STANDARD.encode_string(line, &mut text);
-            text.extend((line.len() == LINE_BYTES).then_some('\n'));
+            text.put(STANDARD.encode(line));
+            text.extend((line.len() == LINE_BYTES).then_some(b'\n'));
         }),
         "escape" => bytes.iter().for_each(|&byte| match byte {
-            b'\\' => text.push_str("\\\\"),
-            1..=127 => text.push(byte.into()),
-            _ => text.push_str(&format!("\\{byte:03o}")),
+            b'\\' => text.put("\\\\"),
+            1..=127 => text.push(byte),
+            _ => text.put(format!("\\{byte:03o}")),
         }),
         _ => return Err(unknown_encoding(format)),
     }

@@ -7,7 +7,7 @@ use walrelay_wal::Batch;
 use walrelay_wire::{Lsn, PgError, PgResult, PgVersion, SqlState};
 
 use crate::sql::context::Context;
-use crate::sql::numeric::Numeric;
+use crate::sql::decimal::Decimal;
 use crate::sql::types::Type;
 use crate::sql::value::{Value, row};
 
@@ -153,7 +153,7 @@ fn distance(_: &mut Context, args: &[Value]) -> PgResult<Value> {
     ))
 }
 
-fn moved(lsn: Lsn, bytes: Numeric) -> PgResult<Value> {
+fn moved(lsn: Lsn, bytes: Decimal) -> PgResult<Value> {
     let position = u64::try_from(bytes.plus(i128::from(lsn.0).into())?.round());
     let out_of_range = |_| PgError::new(SqlState::INVALID_PARAMETER_VALUE, "pg_lsn out of range");
     Ok(Lsn(position.map_err(out_of_range)?).into())

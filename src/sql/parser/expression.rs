@@ -2,9 +2,9 @@
 
 use walrelay_wire::{PgResult, SqlState};
 
-use super::{MAX_DEPTH, Parser, is_among, too_deep};
+use super::{MAX_DEPTH, Parser, too_deep};
+use crate::lexer::{Kind, Token, error_at, is_among};
 use crate::sql::ast::{Call, Expr, Node};
-use crate::sql::lexer::{Kind, Token, error_at};
 use crate::sql::types::Type;
 
 /// PostgreSQL's levels, loosest first.

@@ -7,12 +7,13 @@ use foldhash::HashMap;
 use walrelay_wire::{Bind, Format, Oid, PgError, PgResult, SqlState, Target, reply};
 
 use super::Session;
+use crate::lexer::count_characters;
+use crate::lexer::utf8;
 use crate::net::Connection;
 use crate::sql::eval::check_memory;
-use crate::sql::lexer::count_characters;
 use crate::sql::statement::{Action, Statement};
 use crate::sql::types::Type;
-use crate::sql::value::{Value, utf8};
+use crate::sql::value::Value;
 use crate::sql::{input, parser, unsupported};
 
 /// The size that a connection's named statements may add up to, each counting 1 kB at least.

@@ -124,8 +124,11 @@ impl Session {
             }
             action => self.act(action, alone).await,
         };
-        if outcome.is_err() && statement.shared.is_some() {
-            self.unshare();
+        if outcome.is_err()
+            && statement.shared.is_some()
+            && let Some(passthrough) = &mut self.passthrough
+        {
+            passthrough.unshare();
         }
         portal.started = true;
         outcome

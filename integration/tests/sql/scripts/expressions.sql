@@ -76,6 +76,8 @@ select 1 where 2
 
 -- Strings and arrays
 select 'a' || 'b', 'a' || 1, 1.5 || 'a', 'a' || null, '\x01'::bytea || '\x02', concat('a', null, 1, true)
+select 'a' like 'a\', 'éa' like '_a', 'é' like '__'
+select 'ab' like 'a\'
 select 'abc' like 'a%', 'abc' like '_b', 'abc' like '%b%c', 'a%' like 'a\%', 'ABC' ilike 'a_c', '' like '%', 'abc' not like '%', 'aab' like '%ab', 'ab' like 'a'
 select repeat('ab', 2), repeat('a', -1), repeat('a', 1), length('éa'), octet_length('éa'), length('\x00'::bytea), upper('a'), lower('A')
 select left('hello', 2), left('hello', -2), right('hello', 2), right('hello', -2), right('a', 5), substr('hello', 2), substr('hello', 0, 3), substring('hello', 2, 2)

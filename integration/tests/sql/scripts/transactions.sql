@@ -47,6 +47,7 @@ reset application_name
 set session synchronous_commit to off; show synchronous_commit; set synchronous_commit to default; show SYNCHRONOUS_COMMIT
 set time zone 'Europe/Oslo'; show time zone; set time zone default
 set timezone = 'Nowhere/Land'
+set datestyle = postgresql, european; show datestyle; set datestyle = ymd; show datestyle; reset datestyle
 set datestyle = sql, dmy; show datestyle; reset datestyle
 set search_path = a, "B c", '$user'; show search_path
 set search_path = ''; show search_path

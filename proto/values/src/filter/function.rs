@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::cmp::Ordering;
 
-use super::{like, malformed, unsupported};
+use super::{malformed, unsupported};
 use crate::{Base, Encoding, Numeric};
 use walrelay_wire::{PgError, PgResult, Reader, SqlState, Truncated};
 
@@ -290,10 +290,12 @@ impl Function {
                     out_of_range("value is out of range for type double precision")
                 })?)
             }
-            (Function::Cast(Number::Numeric), [Integer(n)]) => Bytes(Numeric::store(*n).into()),
+            (Function::Cast(Number::Numeric), [Integer(n)]) => {
+                Bytes(Numeric::store((*n).into(), 0).into())
+            }
             (Function::Cast(number), [Integer(n)]) => narrow((*n).into(), number)?,
             (Function::Like { utf8, negated }, [Bytes(text), Bytes(pattern)]) => {
-                (like::matches(text, pattern, utf8)? != negated).into()
+                (crate::like(text, pattern, utf8, || Ok(()))? != negated).into()
             }
             (Function::Length { utf8 }, [Bytes(text)]) => Integer(
                 text.iter()

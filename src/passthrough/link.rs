@@ -11,11 +11,9 @@ use bytes::BufMut;
 use walrelay_wire::reply::{self, TransactionStatus};
 use walrelay_wire::{Frame, PgError, PgResult, Reader};
 
+use crate::backend::Backend;
 use crate::net::Connection;
 use crate::pgclient::{Client, parse_error};
-use crate::sql::parser;
-use crate::sql::session::Session;
-use crate::sql::statement::Statement;
 
 /// How far the client may run ahead of the upstream.
 const MAX_BACKLOG_BYTES: usize = 256 << 10;
@@ -23,37 +21,49 @@ const MAX_DUE: usize = 4096;
 /// The statement and portal in which the relay runs what the client has sent to both sides.
 const OWN_NAME: &[u8] = b"walrelay: shared statement\0";
 
-/// No SQL, so it fails the upstream's transaction, and says why in its log.
-pub const FAILURE: &str = "\"a statement of this transaction failed on the relay\"";
+/// A deliberate syntax error. It fails the upstream's transaction, and says why in the upstream's log.
+pub(super) const FAILURE: &str = "\"a statement of this transaction failed on the relay\"";
 
 pub struct Link {
     pub client: Client,
-    /// As of the last ReadyForQuery.
+    /// The upstream's transaction status, as of its last ReadyForQuery.
     pub status: TransactionStatus,
-    pub standard_strings: bool,
+    pub(super) standard_strings: bool,
     /// Whether a COPY has been prepared. The upstream ignores a Sync that comes during one.
-    pub may_copy: bool,
-    /// Whether a statement ran there alone. Any can leave settings, a role, locks or temporary
+    pub(super) may_copy: bool,
+    /// Whether a statement ran only upstream. It can leave settings, a role, locks or temporary
     /// tables behind, which the relay neither sees nor could give to another connection.
-    pub has_own_state: bool,
+    pub(super) has_own_state: bool,
     /// The tags of the messages that await their last answer.
     due: VecDeque<u8>,
     /// For each statement left of a simple query, its text if it runs here too.
     shared: VecDeque<Option<String>>,
     unsynced: bool,
     copying: bool,
-    /// Whether answers are the relay's own to read, until ReadyForQuery or [`Link::take_error`].
+    /// Whether the upstream is answering the relay's own messages, which the client must not see.
+    /// ReadyForQuery or [`Link::take_error`] clears it.
     quiet: bool,
     error: Option<PgError>,
 }
 
-enum Event {
+/// What the local session must do about an upstream answer, to stay in step with the upstream.
+pub enum Effect {
+    /// A client's statement failed upstream. In the `extended` protocol, the client's messages
+    /// are now ignored until Sync.
+    Failed { extended: bool },
+    /// The upstream has completed this shared statement, which must now run here too.
+    Repeat(String),
+    /// The upstream has reported a setting's new value.
+    Parameter { name: String, value: String },
+}
+
+pub(super) enum Event {
     Upstream(PgResult<Frame>),
     Client(Frame),
 }
 
 impl Link {
-    pub fn new(client: Client, status: TransactionStatus) -> Link {
+    pub(super) fn new(client: Client, status: TransactionStatus) -> Link {
         Link {
             standard_strings: client.parameter("standard_conforming_strings") != Some("off"),
             client,
@@ -83,7 +93,8 @@ impl Link {
         self.unsynced = true;
     }
 
-    pub fn forward(&mut self, frame: &Frame, shared: Vec<Option<String>>) {
+    /// Queues a client's message. See [`super::route::Destination::Upstream`] for `shared`.
+    pub(super) fn forward(&mut self, frame: &Frame, shared: Vec<Option<String>>) {
         self.send(frame.tag, &[&frame.body]);
         self.has_own_state |= frame.tag != b'Q' || shared.contains(&None);
         if frame.tag == b'Q' {
@@ -92,13 +103,13 @@ impl Link {
     }
 
     /// Runs `sql` without ending an implicit transaction or touching the unnamed statement.
-    pub fn run_quietly(&mut self, sql: &str) {
+    pub(super) fn run_quietly(&mut self, sql: &str) {
         let close = |link: &mut Link| {
             [b"P", b"S"]
                 .into_iter()
                 .for_each(|kind| link.send(b'C', &[kind, OWN_NAME]))
         };
-        // An error may have left them behind.
+        // An earlier error may have left the statement and the portal open.
         close(self);
         self.send(b'P', &[OWN_NAME, sql.as_bytes(), &[0; 3]]);
         self.send(b'B', &[OWN_NAME, OWN_NAME, &[0; 6]]);
@@ -107,7 +118,7 @@ impl Link {
         self.quiet = true;
     }
 
-    /// How the statement of [`Link::run_quietly`] failed.
+    /// The error, if the shared statement that the relay ran upstream has failed there.
     pub fn take_error(&mut self) -> Option<PgError> {
         self.quiet = false;
         self.error.take()
@@ -121,7 +132,7 @@ impl Link {
         }
     }
 
-    /// Sends a Sync if the upstream awaits one, and says so.
+    /// Sends a Sync if the upstream awaits one. Returns whether it did.
     pub fn sync(&mut self) -> bool {
         if self.unsynced {
             self.send(b'S', &[]);
@@ -129,9 +140,8 @@ impl Link {
         self.unsynced
     }
 
-    /// Counts an answer.
+    /// Updates, for an answer of the upstream, which messages still await theirs.
     fn note(&mut self, frame: &Frame) {
-        let ends_exchange = |tag: &u8| matches!(tag, b'Q' | b'S' | b'F');
         match (frame.tag, self.due.front()) {
             (b'G', _) => self.copying = true,
             (b'Z', _) => {
@@ -160,7 +170,7 @@ impl Link {
         }
     }
 
-    /// During COPY FROM STDIN.
+    /// Forwards a client's message during COPY FROM STDIN.
     fn take_from_client(&mut self, frame: &Frame) {
         if !matches!(frame.tag, b'H' | b'S') {
             self.client.send(frame.tag, &frame.body);
@@ -171,8 +181,13 @@ impl Link {
         }
     }
 
-    /// Writes to both sides meanwhile. The client is read only if `listen`.
-    async fn next_event(&mut self, connection: &mut Connection, listen: bool) -> PgResult<Event> {
+    /// Waits for a message from the upstream, or from the client too if `listen`. Meanwhile it
+    /// writes the pending output of both.
+    pub(super) async fn next_event(
+        &mut self,
+        connection: &mut Connection,
+        listen: bool,
+    ) -> PgResult<Event> {
         poll_fn(|cx| {
             if connection.is_congested() {
                 std::task::ready!(connection.poll_flush(cx))?;
@@ -198,66 +213,44 @@ impl Link {
         })
         .await
     }
-}
 
-impl Session {
-    /// The client's next message, while what the upstream says unasked is passed on. `None` if there
-    /// is no upstream connection to watch.
-    pub async fn read_beside_upstream(
-        &mut self,
-        connection: &mut Connection,
-    ) -> PgResult<Option<Frame>> {
-        // Streaming needs nothing of the upstream, so a consumer outlives a connection it is done with.
-        let expendable =
-            self.context.backend.client.kind.is_replication() && !self.context.in_block();
-        while let Some(link) = self.link() {
-            let cause = match link.next_event(connection, true).await? {
-                Event::Client(frame) => return Ok(Some(frame)),
-                Event::Upstream(Err(error)) if expendable => error,
-                Event::Upstream(Ok(Frame { tag: b'E', body })) if expendable => parse_error(&body),
-                Event::Upstream(frame) => {
-                    self.answer(frame, connection).await?;
-                    continue;
-                }
-            };
-            if let Some(relay) = &mut self.relay {
-                relay.drop_link(cause);
-            }
+    /// Asks the upstream to send the answers that it holds back until a Sync or a Flush.
+    pub fn request_answers(&mut self) {
+        if self.due.back().is_some_and(|tag| !ends_exchange(tag)) {
+            self.client.send(b'H', &[]);
         }
-        Ok(None)
     }
 
-    /// Passes answers on until none is due. Returns whether a COPY took `held`, the client's
-    /// message that is being handled.
-    pub(in crate::sql::session) async fn await_answers(
+    /// Passes answers on to the client until one has an [`Effect`], or none is due any more.
+    ///
+    /// `held` is the client's message that is being handled. If the upstream starts a COPY FROM
+    /// STDIN, that message belongs to the COPY and is taken. An interrupt of `backend` cancels the
+    /// statement upstream.
+    pub async fn next_effect(
         &mut self,
-        mut held: Option<&Frame>,
+        backend: &Backend,
+        held: &mut Option<&Frame>,
         connection: &mut Connection,
-    ) -> PgResult<bool> {
-        let (backend, was_held) = (self.context.backend.clone(), held.is_some());
-        if let Some(link) = self.link()
-            && link
-                .due
-                .back()
-                .is_some_and(|tag| !matches!(tag, b'Q' | b'S' | b'F'))
-        {
-            link.client.send(b'H', &[]);
-        }
+    ) -> PgResult<Option<Effect>> {
         let mut interrupted = Box::pin(backend.interrupted());
-        while let Some(link) = self.link().filter(|link| !link.due.is_empty()) {
-            if let Some(frame) = held.take_if(|_| link.copying) {
-                link.take_from_client(frame);
+        while !self.due.is_empty() {
+            if let Some(frame) = held.take_if(|_| self.copying) {
+                self.take_from_client(frame);
             }
             let event = tokio::select! {
                 biased;
                 interrupt = &mut interrupted => Err(interrupt),
-                event = link.next_event(connection, link.copying) => event,
+                event = self.next_event(connection, self.copying) => event,
             };
             match event {
-                Ok(Event::Upstream(frame)) => self.answer(frame, connection).await?,
-                Ok(Event::Client(frame)) => link.take_from_client(&frame),
+                Ok(Event::Upstream(frame)) => {
+                    if let Some(effect) = self.pass_on(frame, connection)? {
+                        return Ok(Some(effect));
+                    }
+                }
+                Ok(Event::Client(frame)) => self.take_from_client(&frame),
                 Err(error) => {
-                    if let Err(failure) = link.client.cancel_token().cancel().await {
+                    if let Err(failure) = self.client.cancel_token().cancel().await {
                         tracing::warn!("could not cancel a statement upstream: {failure}");
                     }
                     if error.is_fatal() {
@@ -267,90 +260,57 @@ impl Session {
                 }
             }
         }
-        Ok(was_held && held.is_none())
+        Ok(None)
     }
 
-    async fn answer(
+    /// Appends an upstream message to the client's output, unless it answers the relay itself.
+    pub(super) fn pass_on(
         &mut self,
         frame: PgResult<Frame>,
         connection: &mut Connection,
-    ) -> PgResult<()> {
+    ) -> PgResult<Option<Effect>> {
         let frame = frame.map_err(|mut error| {
             error.message = error.message.replace("the server", "the upstream");
             error
         })?;
-        let Some(link) = self.link() else {
-            return Ok(());
-        };
-        let (quiet, extended) = (link.quiet, !matches!(link.due.front(), Some(b'Q' | b'F')));
-        link.note(&frame);
-        match frame.tag {
+        let (quiet, extended) = (self.quiet, !matches!(self.due.front(), Some(b'Q' | b'F')));
+        self.note(&frame);
+        let effect = match frame.tag {
             b'E' => {
                 let mut error = parse_error(&frame.body);
                 if error.is_fatal() {
                     return Err(error);
                 } else if quiet {
                     error.position = None;
-                    link.error = Some(error);
-                } else {
-                    self.skipping = extended;
-                    self.portals.clear();
-                    self.context.fail();
+                    self.error = Some(error);
                 }
+                (!quiet).then_some(Effect::Failed { extended })
             }
-            b'C' => {
-                if let Some(sql) = link.shared.pop_front().flatten() {
-                    self.repeat_here(&sql).await;
-                }
-            }
-            b'S' => self.adopt_parameter(&frame),
-            _ => {}
-        }
+            b'C' => self.shared.pop_front().flatten().map(Effect::Repeat),
+            b'S' => self.note_parameter(&frame).filter(|_| !quiet),
+            _ => None,
+        };
         if frame.tag != b'Z' && (!quiet || matches!(frame.tag, b'S' | b'A')) {
             connection.out().put_u8(frame.tag);
             connection.out().put_u32(frame.body.len() as u32 + 4);
             connection.out().put_slice(&frame.body);
         }
-        Ok(())
+        Ok(effect)
     }
 
-    /// Follows a setting that the upstream changed by some statement that is not run here.
-    fn adopt_parameter(&mut self, frame: &Frame) {
+    /// Reads a ParameterStatus. `None` if it is malformed or not UTF-8.
+    fn note_parameter(&mut self, frame: &Frame) -> Option<Effect> {
         let mut fields = Reader::new(&frame.body);
-        let mut text = || {
-            fields
-                .cstr()
-                .ok()
-                .and_then(|text| str::from_utf8(text).ok())
-        };
-        let (Some(name), Some(value), Some(link)) = (text(), text(), self.link()) else {
-            return;
-        };
+        let mut text = || String::from_utf8(fields.cstr().ok()?.into()).ok();
+        let (name, value) = (text()?, text()?);
         if name == "standard_conforming_strings" {
-            link.standard_strings = value == "on";
+            self.standard_strings = value == "on";
         }
-        if !link.quiet
-            && self
-                .context
-                .settings
-                .show(name)
-                .is_ok_and(|shown| shown.1 != value)
-        {
-            // One that cannot be set here, such as is_superuser, has no effect here either.
-            let _ = self.context.set(name, Some(value), false);
-        }
+        Some(Effect::Parameter { name, value })
     }
+}
 
-    /// Runs a statement that the upstream has completed, and whose answer the client has from there.
-    async fn repeat_here(&mut self, sql: &str) {
-        let repeated = async {
-            let parsed = parser::parse(sql)?.pop().map(|parsed| parsed.0);
-            let statement = Statement::new(parsed, sql, None, &self.context)?;
-            self.act(&statement.action, true).await
-        };
-        if let Err(error) = repeated.await {
-            tracing::debug!("a statement that ran upstream failed on the relay: {error}");
-        }
-        self.context.notices.clear();
-    }
+/// Whether the upstream answers a client's message of this type with ReadyForQuery.
+fn ends_exchange(tag: &u8) -> bool {
+    matches!(tag, b'Q' | b'S' | b'F')
 }

@@ -1,7 +1,7 @@
 //! Cuts SQL into tokens by PostgreSQL's lexical rules.
 //!
-//! It knows all of them, not only those of the statements that walrelay runs, because a relay
-//! must tell a name from the same letters in a string or a comment of any statement.
+//! The lexer also handles statements that walrelay cannot parse, because a relay routes every
+//! statement by its tokens, and must not mistake text in a string or a comment for a name.
 
 use std::borrow::Cow;
 
@@ -33,7 +33,7 @@ pub struct Token<'a> {
     pub at: usize,
 }
 
-/// An error at a byte offset. [`count_characters`] makes the position fit for a client.
+/// An error at a byte offset. [`count_characters`] converts it to what clients expect.
 pub fn error_at(code: SqlState, message: impl Into<String>, at: usize) -> PgError {
     PgError::new(code, message).with_position(at + 1)
 }
@@ -49,7 +49,32 @@ pub fn count_characters(mut error: PgError, sql: &str) -> PgError {
     error
 }
 
-/// The longest start of `name` that PostgreSQL would keep.
+/// Checks that a client's `bytes` are valid text: UTF-8, with no NUL.
+pub fn utf8(bytes: &[u8]) -> PgResult<&str> {
+    let bad = match str::from_utf8(bytes) {
+        Ok(text) if !bytes.contains(&0) => return Ok(text),
+        Ok(_) => 0,
+        Err(error) => bytes[error.valid_up_to()],
+    };
+    let message = format!("invalid byte sequence for encoding \"UTF8\": 0x{bad:02x}");
+    Err(PgError::new(SqlState::CHARACTER_NOT_IN_REPERTOIRE, message))
+}
+
+/// Whether `token` is one of the keywords in `words`, which spaces separate.
+pub fn is_among(token: &Token<'_>, words: &str) -> bool {
+    token.kind == Kind::Word && words.split(' ').any(|word| token.is(word))
+}
+
+/// The first word of `sql`, as written. Empty if `sql` does not start with a word.
+pub fn first_keyword(sql: &str) -> &str {
+    let mut tokens = Lexer::new(sql).map_while(Result::ok);
+    let first = tokens.find(|token| !token.is(";") && !token.is("("));
+    first
+        .filter(|token| matches!(token.kind, Kind::Word))
+        .map_or("", |token| token.text)
+}
+
+/// Truncates an identifier to 63 bytes, as PostgreSQL does.
 pub fn clip_name(name: &str) -> &str {
     &name[..name.floor_char_boundary(MAX_NAME_BYTES)]
 }
@@ -157,7 +182,7 @@ fn unescape(text: &str, at: usize) -> PgResult<String> {
             }
         }
     }
-    super::value::utf8(&out).map(str::to_owned)
+    utf8(&out).map(str::to_owned)
 }
 
 fn code_point(rest: &mut &[u8], letter: u8) -> Option<char> {

@@ -1,26 +1,38 @@
-//! Decides where a statement runs: in the sender or as SQL, and on a relay here, upstream or both.
+//! Decides where a relay runs a statement: here, upstream or on both sides.
 //!
-//! A relay goes by tokens, since most statements are beyond the parser. This is no guard: SQL that
-//! reaches the upstream's slots by another way runs with the client's own rights there.
+//! It looks at tokens only, since walrelay cannot parse most statements. Routing is not access
+//! control: SQL that reaches the upstream's slots by another way, such as a function's body, runs
+//! there with the client's own rights.
 
-use walrelay_wire::replication::Command;
 use walrelay_wire::{PgError, PgResult, SqlState};
 
-use super::ast::{Expr, Node, Select, Statement, Utility};
-use super::lexer::{Kind, Lexer, Token};
-use super::parser::{self, is_among};
-use crate::backend::{ConnectionKind, Pid};
+use super::Link;
+use crate::backend::Pid;
+use crate::lexer::{Kind, Lexer, Token, is_among};
 
+/// A query that calls one of these functions, or reads one of the views below, runs on the relay.
+pub const LOCAL_FUNCTIONS: [&str; 12] = [
+    "pg_copy_logical_replication_slot",
+    "pg_copy_physical_replication_slot",
+    "pg_create_logical_replication_slot",
+    "pg_create_physical_replication_slot",
+    "pg_drop_replication_slot",
+    "pg_logical_slot_get_binary_changes",
+    "pg_logical_slot_get_changes",
+    "pg_logical_slot_peek_binary_changes",
+    "pg_logical_slot_peek_changes",
+    "pg_replication_slot_advance",
+    "pg_stat_reset_replication_slot",
+    "walrelay_status",
+];
 const LOCAL_VIEWS: [&str; 4] = [
     "pg_replication_slots",
     "pg_stat_replication",
     "pg_stat_replication_slots",
     "pg_stat_wal_receiver",
 ];
-/// What streaming clients ask before they start. A relay answers these itself, or each consumer
-/// would need the upstream to be up, and would keep a connection to it.
-const STREAMING_FACTS: [&str; 2] = ["data_directory_mode", "wal_segment_size"];
-/// The statements that run what they name. Others, such as GRANT, only mention it.
+/// The statements that run the functions and read the views that they name.
+/// Others, such as GRANT, only mention it.
 const QUERIES: &str =
     "select with values table insert update delete merge copy explain declare prepare call";
 /// The statements that can change the connection's settings or transaction.
@@ -32,20 +44,93 @@ const SLOT_SYNC: (&str, &str) = (
     " FROM pg_catalog.pg_replication_slots WHERE failover and NOT temporary",
 );
 
+/// What the tokens of one statement say about where it belongs.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Route {
-    /// Because it uses the named view or function.
+    /// On the relay, because it uses the named view or function.
     Local(String),
     Upstream,
-    /// A change to the state that both sides keep. These are the settings that it assigns.
-    Both(Vec<Assignment>),
-    /// DEALLOCATE, which goes where the named statement is.
-    Deallocate(String),
+    /// It may change the session's settings, transaction or prepared statements. The caller of
+    /// [`destination`] parses it and chooses a [`Side`].
+    Stateful,
     AlterSystem,
 }
 
-/// A setting's name, and its values or `None` for the default.
-pub type Assignment = (String, Option<Vec<String>>);
+/// Where a [`Route::Stateful`] statement runs.
+pub enum Side {
+    Here,
+    Upstream,
+    Both,
+}
+
+/// Where a whole message goes.
+pub enum Destination {
+    /// With the view or function that keeps it on the relay, if that is the reason.
+    Here(Option<String>),
+    /// For each statement of a simple query, its text if the relay must repeat it afterwards.
+    Upstream(Vec<Option<String>>),
+}
+
+/// Where the text of a Query message, or of a Parse message if not `simple`, goes. `link` is the
+/// session's upstream connection, if one is open.
+pub fn destination(
+    sql: &[u8],
+    simple: bool,
+    link: Option<&Link>,
+    mut side_of: impl FnMut(&str) -> Side,
+) -> PgResult<Destination> {
+    let text = String::from_utf8_lossy(sql);
+    let standard_strings = link.is_none_or(|link| link.standard_strings);
+    let (mut reason, mut local, mut remote, mut shared) = (None, false, false, Vec::new());
+    for (statement, route) in statements(&text, standard_strings) {
+        let mut both = false;
+        match route {
+            Route::Local(name) => (reason, local) = (Some(name), true),
+            Route::Stateful => match side_of(statement) {
+                Side::Here => local = true,
+                // The relay cannot repeat a statement that is not UTF-8.
+                Side::Both if text.as_bytes() == sql => both = true,
+                _ => remote = true,
+            },
+            Route::Upstream => remote = true,
+            Route::AlterSystem => return Err(alter_system_refused()),
+        }
+        shared.push(both.then(|| statement.to_owned()));
+    }
+    if local && remote {
+        return Err(mixed_statements(reason.as_deref()));
+    }
+    // With a link, one round trip serves a simple query that only changes shared state.
+    let forward = remote || (simple && !local && !shared.is_empty() && link.is_some());
+    Ok(if forward {
+        Destination::Upstream(shared)
+    } else {
+        Destination::Here(reason)
+    })
+}
+
+/// The detail for an error in a query that the view or function `name` kept on the relay.
+pub fn why_local(name: &str) -> String {
+    format!("A query that uses {name} runs on the relay, so it can use nothing of the upstream's.")
+}
+
+fn mixed_statements(reason: Option<&str>) -> PgError {
+    let message = "a query cannot mix statements for the relay and for its upstream";
+    let error =
+        PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message).with_hint("Send them separately.");
+    match reason {
+        Some(name) => error.with_detail(why_local(name)),
+        None => error,
+    }
+}
+
+fn alter_system_refused() -> PgError {
+    let message = "ALTER SYSTEM is not passed through a relay";
+    PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message).with_hint(
+        "Connect to the database \"walrelay\" to change the relay's settings, \
+         or to the upstream itself to change its.",
+    )
+}
 
 /// What is known of a statement so far.
 #[derive(Default)]
@@ -53,7 +138,7 @@ struct Scan<'a> {
     first: Option<Token<'a>>,
     /// The latest tokens, the last one first.
     behind: [Option<Token<'a>>; 3],
-    /// Of parentheses, and of the blocks in a function's body.
+    /// How many parentheses, and blocks of a `BEGIN ATOMIC` body, are open.
     depth: usize,
     atomic: bool,
     local: Option<String>,
@@ -81,14 +166,14 @@ impl<'a> Scan<'a> {
         self.behind = [Some(token), self.behind[0], self.behind[1]];
     }
 
-    /// The relay's own view or function whose use `token` completes.
+    /// The relay's view or function that the statement uses, if `token` completes such a use.
     fn local_name(&self, token: &Token<'_>) -> Option<String> {
         let is = |back: usize, word| self.behind[back].is_some_and(|t| t.is(word));
         let name_at = |back: usize| self.behind.get(back).copied().flatten()?.name();
         let in_catalog = |back| name_at(back).is_some_and(|schema| schema == "pg_catalog");
         let name = match token.kind {
             Kind::Symbol if token.is("(") && (!is(1, ".") || in_catalog(2)) => {
-                name_at(0).filter(|name| super::functions::is_local(name))
+                name_at(0).filter(|name| LOCAL_FUNCTIONS.contains(&&**name))
             }
             Kind::Number
                 if is(0, "(") && token.text.parse().is_ok_and(|pid| Pid(pid).is_ours()) =>
@@ -120,56 +205,11 @@ impl<'a> Scan<'a> {
             None if first.is("alter") && words.next().is_some_and(|t| t.is("system")) => {
                 Route::AlterSystem
             }
-            None if self.sets_config || is_among(&first, STATEFUL) => {
-                stateful(text).unwrap_or(Route::Upstream)
-            }
+            None if self.sets_config || is_among(&first, STATEFUL) => Route::Stateful,
             None => Route::Upstream,
         };
         Some((text, route))
     }
-}
-
-fn stateful(text: &str) -> Option<Route> {
-    Some(Route::Both(match parser::parse(text).ok()?.pop()?.0 {
-        Statement::Select(select) => constant_set_configs(&select)?,
-        Statement::Utility(Utility::Set { name, values, .. }) => vec![(name, values)],
-        Statement::Utility(Utility::Reset(Some(name))) => vec![(name, None)],
-        Statement::Utility(Utility::Deallocate(Some(name))) => {
-            return Some(Route::Deallocate(name));
-        }
-        Statement::Utility(_) | Statement::Transaction(_) => Vec::new(),
-        Statement::Show(_) => return None,
-    }))
-}
-
-/// The assignments of a SELECT that does nothing but call `set_config` with constants.
-fn constant_set_configs(select: &Select) -> Option<Vec<Assignment>> {
-    let clauses = [
-        &select.filter,
-        &select.having,
-        &select.limit,
-        &select.offset,
-    ];
-    let keys = select.group_by.len() + select.order_by.len();
-    if select.from.is_some() || keys > 0 || clauses.iter().any(|clause| clause.is_some()) {
-        return None;
-    }
-    let assignment = |expr: &Expr| match (
-        &expr.node,
-        &expr.args.iter().map(|arg| &arg.node).collect::<Vec<_>>()[..],
-    ) {
-        (Node::Call(call), [Node::String(name), Node::String(value), Node::Bool(_)])
-            if call.name == "set_config" =>
-        {
-            Some((name.clone(), Some(vec![value.clone()])))
-        }
-        _ => None,
-    };
-    select
-        .items
-        .iter()
-        .map(|item| assignment(&item.expr))
-        .collect()
 }
 
 /// Each statement of `sql`, and where it belongs. Text that cannot be cut into tokens is left for
@@ -189,43 +229,14 @@ pub fn statements(sql: &str, standard_strings: bool) -> Vec<(&str, Route)> {
     routes
 }
 
-/// The sender's command in a query on a replication connection, or `None` if the query is SQL.
-/// Notices for the client are added to `notices`.
-pub fn replication_command(
-    text: &str,
-    kind: ConnectionKind,
-    notices: &mut Vec<PgError>,
-) -> PgResult<Option<Command>> {
-    let physical = kind == ConnectionKind::Physical;
-    match Command::parse(text, notices) {
-        None if physical => {
-            let message = "cannot execute SQL commands in WAL sender for physical replication";
-            Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message))
-        }
-        command if physical => command.transpose(),
-        // SQL's SHOW does all that the replication command does, and in a relay more.
-        Some(Ok(Command::Show(name))) if !STREAMING_FACTS.contains(&name.as_str()) => Ok(None),
-        Some(Err(_)) if first_keyword(text) == "SHOW" => Ok(None),
-        command => command.transpose(),
-    }
-}
-
-/// Empty if there is none.
-pub fn first_keyword(sql: &str) -> &str {
-    let mut tokens = Lexer::new(sql).map_while(Result::ok);
-    let first = tokens.find(|token| !token.is(";") && !token.is("("));
-    first
-        .filter(|token| matches!(token.kind, Kind::Word))
-        .map_or("", |token| token.text)
-}
-
 /// Whether a standby is asking for the failover slots to copy. It drops its copy of each slot that
-/// the answer lacks, so only the primary may answer. The text tells this better than the
-/// `application_name`, which a long `cluster_name` fills up.
+/// the answer lacks, so only the primary may answer. The query's text is checked, and not
+/// `application_name`, from which a long `cluster_name` pushes out the worker's name.
 pub fn is_slot_sync(sql: &[u8]) -> bool {
     sql.starts_with(SLOT_SYNC.0.as_bytes()) && sql.ends_with(SLOT_SYNC.1.as_bytes())
 }
 
+/// Whether `sql` is a COPY statement.
 pub fn is_copy(sql: &[u8]) -> bool {
     let text = String::from_utf8_lossy(sql);
     Lexer::new(&text)
@@ -242,28 +253,10 @@ mod tests {
         let letter = |(_, route)| match route {
             Route::Local(_) => 'L',
             Route::Upstream => 'U',
-            Route::Both(_) => 'B',
-            Route::Deallocate(_) | Route::AlterSystem => '?',
+            Route::Stateful => 'S',
+            Route::AlterSystem => '?',
         };
         statements(sql, true).into_iter().map(letter).collect()
-    }
-
-    #[test]
-    fn the_sender_shows_only_what_streaming_clients_ask() {
-        let command = |text, kind| replication_command(text, kind, &mut Vec::new());
-        for (text, for_sender) in [
-            ("IDENTIFY_SYSTEM", true),
-            ("SHOW wal_segment_size", true),
-            ("SHOW work_mem", false),
-            (" SHOW TIME ZONE", false),
-            ("SELECT 1", false),
-        ] {
-            let found = command(text, ConnectionKind::Logical).unwrap();
-            assert_eq!(found.is_some(), for_sender, "{text}");
-        }
-        let physical = |text| command(text, ConnectionKind::Physical);
-        assert!(physical("SHOW work_mem").unwrap().is_some());
-        assert!(physical("SELECT 1").is_err());
     }
 
     #[test]
@@ -290,15 +283,15 @@ mod tests {
             ),
             (
                 ";; begin; set a = 1; select set_config('a', 'b', true); commit;",
-                "BBBB",
+                "SSSS",
             ),
             (
                 "set role a; select set_config('a', $1, true); commit prepared 'a'",
-                "UUU",
+                "SSS",
             ),
             (
                 "create function f() begin atomic select case when a then 1 end; end; end",
-                "UB",
+                "US",
             ),
             (
                 "create rule r as on insert to t do (notify a; notify b); select 'x",

@@ -2,8 +2,15 @@
 
 use walrelay_wire::{PgError, PgResult, SqlState};
 
-/// `_` stands for a character, which is one byte unless the text is `utf8`.
-pub(super) fn matches(text: &[u8], pattern: &[u8], utf8: bool) -> PgResult<bool> {
+/// Whether `text` matches `pattern`, in which `_` stands for one byte unless the text is `utf8`.
+///
+/// Backtracking can take quadratic time, so `step` is called before each step and may fail to end it.
+pub fn like(
+    text: &[u8],
+    pattern: &[u8],
+    utf8: bool,
+    mut step: impl FnMut() -> PgResult<()>,
+) -> PgResult<bool> {
     let after = |at: usize| {
         let continuations = text[at + 1..]
             .iter()
@@ -14,6 +21,7 @@ pub(super) fn matches(text: &[u8], pattern: &[u8], utf8: bool) -> PgResult<bool>
     // Where to go on if the last `%` has to take another character.
     let mut retry = None;
     while in_text < text.len() {
+        step()?;
         (in_text, in_pattern) = match pattern[in_pattern..] {
             [b'%', ..] => *retry.insert((in_text, in_pattern + 1)),
             [b'_', ..] => (after(in_text), in_pattern + 1),
@@ -47,7 +55,7 @@ mod tests {
             ("a%", r"a\%", true),
             ("ab", r"a\%", false),
         ] {
-            let matched = matches(text.as_bytes(), pattern.as_bytes(), true);
+            let matched = like(text.as_bytes(), pattern.as_bytes(), true, || Ok(()));
             assert_eq!(matched, Ok(expected), "{text} LIKE {pattern}");
         }
     }
