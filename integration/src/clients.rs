@@ -158,3 +158,10 @@ impl Pgbench {
         (done, after("tps = ").parse().expect("a rate"))
     }
 }
+
+/// Ends `writer`, and returns once none of its transactions on `server` can still commit.
+pub fn stop_writing(server: &Endpoint, writer: Pgbench) {
+    drop(writer);
+    let clients = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'";
+    server.wait_value(clients, "0");
+}

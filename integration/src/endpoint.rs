@@ -159,3 +159,10 @@ pub fn catch_up(relay: &Endpoint, upstream: &Endpoint) -> Lsn {
     wait_until("the relay catches up", || conn.position() >= wanted);
     wanted.1
 }
+
+/// A connection string that lists all of `hosts`, for the role `postgres`.
+pub fn conninfo_of(hosts: &[&Endpoint]) -> String {
+    let ports: Vec<String> = hosts.iter().map(|host| host.port.to_string()).collect();
+    let names = vec!["127.0.0.1"; hosts.len()].join(",");
+    format!("host={names} port={} user=postgres", ports.join(","))
+}

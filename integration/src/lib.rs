@@ -22,10 +22,10 @@ mod usage;
 mod wait;
 mod walrelay;
 
-pub use clients::{Pgbench, ReceiveWal, RecvLogical};
+pub use clients::{Pgbench, ReceiveWal, RecvLogical, stop_writing};
 pub use cluster::{Postgres, PostgresBuilder};
 pub use conn::{Conn, Message, Reply, ServerError};
-pub use endpoint::{Endpoint, catch_up};
+pub use endpoint::{Endpoint, catch_up, conninfo_of};
 pub use lsn::Lsn;
 pub use metrics::{Metrics, Sample, http_get};
 pub use paused::Paused;

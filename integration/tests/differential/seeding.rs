@@ -171,10 +171,7 @@ fn a_standby_upstream_is_seeded_on_its_primary_or_refused() {
         .error(CREATE_SLOT)
         .is("55000", "reaches only a standby");
 
-    let hosts = format!(
-        "host=127.0.0.1,127.0.0.1 port={},{} user=postgres target_session_attrs=standby",
-        standby.port, primary.port
-    );
+    let hosts = conninfo_of(&[&standby, &primary]) + " target_session_attrs=standby";
     let relay = Walrelay::primary()
         .args(&["--upstream", &hosts, "--auth", "trust"])
         .start();

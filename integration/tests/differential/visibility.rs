@@ -127,9 +127,7 @@ fn a_relay_that_commits_wait_for_does_not_wait_for_itself() {
     let load = Pgbench::start(Pg::V18, &rig.upstream, "INSERT INTO t VALUES (0)", &args);
     rig.upstream.wait_value("SELECT count(*) > 0 FROM t", "t");
     (0..3).for_each(|n| reader.exec(&create(&format!("busy_{n}"))));
-    drop(load);
-    let others = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'";
-    rig.upstream.wait_value(others, "0");
+    stop_writing(&rig.upstream, load);
 
     // The relay now waits for a consumer that has no slot yet.
     rig.relay
@@ -165,10 +163,7 @@ fn behind_a_standby_a_slot_waits_for_its_replay_and_for_its_primary() {
     let mut primary = Pg::V17.start();
     primary.exec("CREATE TABLE t (k int); CREATE ROLE relay LOGIN REPLICATION");
     let standby = Pg::V17.cluster().standby_of(&primary);
-    let hosts = format!(
-        "host=127.0.0.1,127.0.0.1 port={},{} user=relay target_session_attrs=standby",
-        standby.port, primary.port
-    );
+    let hosts = conninfo_of(&[&standby, &primary]) + " user=relay target_session_attrs=standby";
     let relay = Walrelay::primary()
         .args(&["--upstream", &hosts, "--auth", "trust"])
         .start();

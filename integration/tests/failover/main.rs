@@ -36,8 +36,7 @@ impl Pair {
 
     /// A relay that reaches the old primary at `old`.
     fn relay_through(&self, old: &Endpoint, role: &str) -> Walrelay {
-        let ports = format!("{},{}", old.port, self.new.port);
-        let conninfo = format!("host=127.0.0.1,127.0.0.1 port={ports} user={role}");
+        let conninfo = format!("{} user={role}", conninfo_of(&[old, &self.new]));
         let relay = Walrelay::primary()
             .args(&["--upstream", &conninfo, "--auth", "trust"])
             .set("wal_retrieve_retry_interval", "200ms")
@@ -125,13 +124,6 @@ fn wait_until_held(relay: &Walrelay, primary: &Endpoint) {
         relay.flush_lsn() >= end
             && relay.metrics().get("walrelay_output_held_back_bytes", &[]) > Some(0.0)
     });
-}
-
-/// Returns once no transaction of `writer` can still commit.
-fn stop_writing(primary: &Endpoint, writer: Pgbench) {
-    drop(writer);
-    let clients = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'";
-    primary.wait_value(clients, "0");
 }
 
 const LOST_SLOTS: &str =

@@ -72,6 +72,13 @@ fn a_quiet_slot_advances_without_waking_for_each_commit() {
     let end = server.flush_lsn();
     conn.feedback(Lsn(0), Lsn(0), Lsn(0), true);
     assert!(conn.read_logical(end).is_empty());
+
+    // A sender publishes its last counts when it leaves.
+    drop(conn);
+    server.wait_value("SELECT count(*) FROM pg_stat_replication", "0");
+    let woken = server.metrics().sum("walrelay_all_senders_wakeups_total");
+    let ticks = began.elapsed().as_secs_f64();
+    assert!(woken <= ticks + 10.0, "{woken} wake-ups for 301 commits");
 }
 
 #[test]

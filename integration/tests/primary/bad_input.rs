@@ -92,12 +92,14 @@ fn an_announced_length_costs_no_memory() {
 #[test]
 fn short_feedback_ends_only_its_own_stream() {
     let server = primary().start();
-    for (index, body) in [&b""[..], b"r", b"r\0\0\0", b"h\0"].into_iter().enumerate() {
-        for mut conn in streams::both_kinds(&server, &format!("s{index}"), &[]) {
-            conn.send(b'd', body);
-            assert!(conn.reply().error.is_none_or(|error| error.code == "08P01"));
+    streams::assert_others_go_on(&server, || {
+        for (index, body) in [&b""[..], b"r", b"r\0\0\0", b"h\0"].into_iter().enumerate() {
+            for mut conn in streams::both_kinds(&server, &format!("s{index}"), &[]) {
+                conn.send(b'd', body);
+                assert!(conn.reply().error.is_none_or(|error| error.code == "08P01"));
+            }
         }
-    }
+    });
     server.wait_value(
         "SELECT count(*) FROM pg_stat_replication WHERE state = 'streaming'",
         "0",
@@ -108,21 +110,23 @@ fn short_feedback_ends_only_its_own_stream() {
 fn random_bytes_at_any_stage_harm_nobody() {
     let server = primary().start();
     let mut random = fastrand::Rng::with_seed(1);
-    for round in 0..300 {
-        let mut conn = match round % 3 {
-            0 => Conn::tcp(server.port).unwrap(),
-            1 => server.connect(),
-            _ => server.logical(),
-        };
-        for _ in 0..4 {
-            let body: Vec<_> = (0..random.usize(..24))
-                .map(|_| random.u8(..) >> random.u8(..8))
-                .collect();
-            conn.send(*random.choice(b"QPBDECHSFdcfp").unwrap(), &body);
+    streams::assert_others_go_on(&server, || {
+        for round in 0..300 {
+            let mut conn = match round % 3 {
+                0 => Conn::tcp(server.port).unwrap(),
+                1 => server.connect(),
+                _ => server.logical(),
+            };
+            for _ in 0..4 {
+                let body: Vec<_> = (0..random.usize(..24))
+                    .map(|_| random.u8(..) >> random.u8(..8))
+                    .collect();
+                conn.send(*random.choice(b"QPBDECHSFdcfp").unwrap(), &body);
+            }
+            let _ = conn.socket().shutdown(std::net::Shutdown::Write);
+            while conn.read().is_some() {}
         }
-        let _ = conn.socket().shutdown(std::net::Shutdown::Write);
-        while conn.read().is_some() {}
-    }
+    });
     server.exec(EMIT);
 }
 

@@ -178,7 +178,7 @@ fn damage_in_durable_wal_is_reported_with_its_place_and_nothing_is_deleted() {
     let path = segment_path(&server, end).unwrap();
     let intact = fs::read(&path).unwrap();
     overwrite(&server, damaged, &[0x55; 1000]);
-    let before = fs::read(&path).unwrap();
+    let (before, files) = (fs::read(&path).unwrap(), files_under(&server.data_dir()));
 
     let complaint = server.serve_command().fails();
     assert!(
@@ -189,6 +189,7 @@ fn damage_in_durable_wal_is_reported_with_its_place_and_nothing_is_deleted() {
         fs::read(&path).unwrap() == before,
         "the damaged segment was changed"
     );
+    assert_eq!(files_under(&server.data_dir()), files);
 
     fs::remove_file(&path).unwrap();
     let complaint = server.serve_command().fails();

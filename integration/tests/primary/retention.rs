@@ -84,14 +84,29 @@ fn a_dropped_slot_frees_its_wal() {
 
 #[test]
 fn a_stalled_sender_keeps_its_wal_and_delays_nobody() {
-    let server = frugal().set("wal_tail_size", "1MB").start();
+    let server = (frugal().set("wal_tail_size", "1MB"))
+        .set("wal_sender_timeout", "0")
+        .start();
     let start = commit(&mut server.connect(), "old", 1);
     let mut stalled = server.physical();
     stalled.start_stream(&format!("START_REPLICATION {start}"));
     stalled.read_wal(start, commit(&mut server.connect(), "old", 1));
     let from = server.flush_lsn();
+    let mut other = server.physical();
+    other.start_stream(&format!("START_REPLICATION {from}"));
     move_on(&server, 24);
-    stalled.read_wal(from, server.flush_lsn());
+    let end = server.flush_lsn();
+    other.read_wal(from, end);
+    server.exec("CHECKPOINT");
+    // The socket's buffers took some WAL, and the rest is well beyond max_wal_size.
+    let stuck_at = server.lsn(&format!(
+        "SELECT sent_lsn FROM pg_stat_replication WHERE pid = {}",
+        stalled.pid
+    ));
+    assert!(stuck_at.0 + 4 * SEGMENT < end.0, "{stuck_at} of {end}");
+    assert!(is_kept(&server, stuck_at));
+    stalled.read_wal(from, end);
+    wait_until_removed(&server, stuck_at);
 }
 
 #[test]
@@ -135,7 +150,9 @@ fn max_slot_wal_keep_size_invalidates_a_slot_openly_and_for_good() {
 
 #[test]
 fn max_slot_wal_keep_size_also_ends_a_stalled_sender_on_the_slot() {
-    let server = frugal().set("max_slot_wal_keep_size", "4MB").start();
+    let server = (frugal().set("max_slot_wal_keep_size", "4MB"))
+        .set("wal_sender_timeout", "0")
+        .start();
     server.exec("SELECT pg_create_physical_replication_slot('s', true)");
     let old = commit(&mut server.connect(), "old", 1);
     let mut stalled = server.physical();

@@ -70,7 +70,9 @@ fn clients_that_are_silent_or_do_not_read_hold_shutdown_only_for_its_time_out() 
     let mut not_reading = server.connect();
     not_reading.send_query("SELECT repeat('x', 100000) FROM generate_series(1, 300)");
     let end = commit(&mut server.connect(), "test", 12 * SEGMENT);
-    server.restart();
+    server.stop();
+    assert!(server.log().contains("shutdown_timeout passed"));
+    server.start();
     assert!(server.flush_lsn() >= end);
 }
 

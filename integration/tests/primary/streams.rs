@@ -20,6 +20,16 @@ fn physical_stream(server: &Endpoint, parameters: &[(&str, &str)]) -> Conn {
     conn
 }
 
+/// Runs `trouble`, and checks that streams which began before it still deliver a commit.
+pub fn assert_others_go_on(server: &Endpoint, trouble: impl FnOnce()) {
+    let [mut physical, mut logical] = both_kinds(server, "bystander", &[]);
+    let mut writer = server.connect();
+    trouble();
+    let end = commit(&mut writer, "afterwards", 1);
+    physical.next_data();
+    assert_eq!(logical.read_logical(end).len(), 3);
+}
+
 /// A physical and a logical stream, at the end of the log.
 pub fn both_kinds(server: &Endpoint, slot: &str, parameters: &[(&str, &str)]) -> [Conn; 2] {
     let logical = logical_stream(server, slot, parameters);
@@ -130,7 +140,7 @@ fn a_silent_client_is_asked_to_reply_and_then_dropped() {
             } => *reply_requested,
             other => panic!("a time-out has no message: {other:?}"),
         });
-        assert!(asked.count() <= 1);
+        assert_eq!(asked.count(), 1);
     }
     server.wait_value(&slot_column("s", "active"), "f");
 }

@@ -71,11 +71,7 @@ fn cuts_and_kills_under_load_lose_nothing() {
         }
         link.restore();
     }
-    drop(writer);
-    server.wait_value(
-        "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'",
-        "0",
-    );
+    stop_writing(&server, writer);
     insert(&server, 1);
     assert_same_wal(&relay, &server, start);
     assert_same_data(&standby, &server);

@@ -153,6 +153,8 @@ fn another_page_size_is_refused_as_far_as_it_matters() {
 fn a_slot_that_is_not_the_relays_is_left_alone() {
     let server = primary(cluster(Pg::V16));
     server.exec("SELECT pg_create_logical_replication_slot('cdc', 'pgoutput')");
+    let cdc = "SELECT * FROM pg_replication_slots WHERE slot_name = 'cdc'";
+    let before = server.rows(cdc);
     let said = relay(&server)
         .set("primary_slot_name", "cdc")
         .create()
@@ -170,4 +172,5 @@ fn a_slot_that_is_not_the_relays_is_left_alone() {
         .wait_for_output("give each its own primary_slot_name");
     insert(&server, 1);
     catch_up(&first, &server);
+    assert_eq!(server.rows(cdc), before);
 }

@@ -4,12 +4,6 @@ use walrelay_integration::*;
 
 use crate::*;
 
-fn conninfo_of(hosts: &[&Endpoint]) -> String {
-    let ports: Vec<String> = hosts.iter().map(|host| host.port.to_string()).collect();
-    let names = vec!["127.0.0.1"; hosts.len()].join(",");
-    format!("host={names} port={} user=postgres", ports.join(","))
-}
-
 fn relay_of_hosts(hosts: &[&Endpoint]) -> WalrelayBuilder {
     (Walrelay::primary().args(&["--upstream", &conninfo_of(hosts), "--auth", "trust"]))
         .set("wal_retrieve_retry_interval", "200ms")

@@ -214,10 +214,7 @@ fn debezium_emits_the_same_events_from_a_relay_as_from_postgresql() {
     let mut new = (old.pg.cluster().set("hot_standby_feedback", "on"))
         .set("primary_slot_name", "standby")
         .standby_of(&old);
-    let hosts = format!(
-        "host=127.0.0.1,127.0.0.1 port={},{} user=postgres",
-        old.port, new.port
-    );
+    let hosts = conninfo_of(&[&old, &new]);
     let mut relay = Walrelay::primary()
         .args(&["--upstream", &hosts, "--auth", "trust"])
         .set("wal_retrieve_retry_interval", "200ms")

@@ -36,12 +36,3 @@ fn await_only_the_relay(postgres: &Endpoint) {
 fn keep_writing(postgres: &Postgres, script: &str) -> Pgbench {
     Pgbench::start(postgres.pg, postgres, script, &["-c3", "-R150", "-T3600"])
 }
-
-/// Returns once no transaction of `writers` can still commit.
-fn stop_writing(postgres: &Endpoint, writers: Pgbench) {
-    drop(writers);
-    postgres.wait_value(
-        "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'",
-        "0",
-    );
-}

@@ -176,10 +176,7 @@ fn a_snapshot_can_be_used_while_the_relay_follows_a_standby() {
     let postgres = Pg::V17.start();
     postgres.exec("CREATE TABLE t AS SELECT 1");
     let standby = postgres.pg.cluster().standby_of(&postgres);
-    let conninfo = format!(
-        "host=127.0.0.1,127.0.0.1 port={},{} user=postgres target_session_attrs=prefer-standby",
-        postgres.port, standby.port
-    );
+    let conninfo = conninfo_of(&[&postgres, &standby]) + " target_session_attrs=prefer-standby";
     let relay = Walrelay::primary().args(&["--upstream", &conninfo, "--auth", "trust"]);
     let relay = relay.set("wal_retrieve_retry_interval", "200ms").start();
     assert_eq!(relay.value("SELECT pg_is_in_recovery()"), "t");
