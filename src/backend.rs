@@ -16,16 +16,16 @@ use subtle::ConstantTimeEq;
 use tokio::sync::Notify;
 use walrelay_wire::{FullXid, Oid, PgError, PgResult, SqlState, Timestamp};
 
-/// Linux gives no process a higher number, so ours never name one of the upstream's.
+/// The highest process ID on Linux. Ours are higher, so they never collide with the upstream's.
 const LAST_SYSTEM_PID: i32 = 1 << 22;
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// What stands for a connection where PostgreSQL has a process id.
+/// A connection's identifier, shown wherever PostgreSQL shows a process ID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Pid(pub i32);
 
 impl Pid {
-    /// Whether it can only name one of walrelay's connections.
+    /// Whether it is in the range of walrelay's connections, and so is not one of the upstream's.
     pub fn is_ours(self) -> bool {
         self.0 > LAST_SYSTEM_PID
     }
@@ -107,7 +107,8 @@ impl Backend {
         self.cancel.store(false, Ordering::Relaxed);
     }
 
-    /// A fatal 57P01 once terminated, or 57014 once for each cancel request.
+    /// Fails with a fatal 57P01 if the connection was terminated, and with 57014 once for each
+    /// cancel request.
     #[inline]
     pub fn check_interrupts(&self) -> PgResult<()> {
         if self.terminate.load(Ordering::Acquire) {
@@ -151,19 +152,21 @@ impl Backend {
         }
     }
 
-    /// Says that the command has begun a long wait, from a place that cannot reach the client.
+    /// Lets code without access to the socket tell the connection's task that the command has begun
+    /// a long wait. The task sends `notice` to the client.
     pub fn announce_wait(&self, notice: Option<PgError>) {
         *self.wait_notice.lock() = notice;
         self.wait_began.notify_one();
     }
 
-    /// Ends at [`Backend::announce_wait`], with the notice for the client.
+    /// Waits for [`Backend::announce_wait`], and returns its notice.
     pub async fn wait_announced(&self) -> Option<PgError> {
         self.wait_began.notified().await;
         self.wait_notice.lock().take()
     }
 
-    /// Whether `done` came to hold in time. It is for rare waits that nothing announces.
+    /// Polls `done`, and returns whether it became true in time. For rare waits that have no event
+    /// to wake them.
     pub async fn poll_until(
         &self,
         patience: Duration,
@@ -278,7 +281,7 @@ impl Registry {
     }
 }
 
-/// A connection's place in the registry, which it leaves on drop.
+/// Keeps a connection in the registry until it is dropped.
 pub struct Registered {
     backends: Backends,
     backend: Arc<Backend>,

@@ -22,13 +22,13 @@ use walrelay_wire::{Cause, Frame, PgError, PgResult, SqlState};
 
 /// The size of both buffers at rest.
 const BUFFER_BYTES: usize = 4096;
-/// A buffer that grew past this is given back once it is empty.
+/// A buffer that grew past this is freed once it is empty.
 const MAX_IDLE_BUFFER_BYTES: usize = 256 * 1024;
-/// Enough for any SASL message, and little enough to grant a stranger.
+/// The largest message before login. Any SASL message fits.
 const LOGIN_MESSAGE_BYTES: usize = 16 * 1024;
 const MAX_SLICES_PER_WRITE: usize = 64;
 
-/// What ended a wait in both directions.
+/// The outcome of [`Connection::progress`].
 pub enum Progress {
     Received(Frame),
     /// All output has been written.
@@ -79,7 +79,7 @@ impl Connection {
         matches!(self.stream, Either::Right(_))
     }
 
-    /// Raises the limit that holds until login.
+    /// Replaces the small limit on messages that applies until login.
     pub fn set_max_message_bytes(&mut self, bytes: usize) {
         self.max_message_bytes = bytes;
     }
@@ -130,8 +130,9 @@ impl Connection {
         }
     }
 
-    /// Ends when the client has left, for waits that should not outlive it. What the client sends
-    /// meanwhile is kept for later reads, up to a bound past which its leaving goes unnoticed.
+    /// Returns once the client has disconnected, so that a long wait can end then. Messages that
+    /// arrive meanwhile are kept for later reads. If they fill the buffer, a disconnect goes
+    /// unnoticed.
     pub async fn closed(&mut self) -> PgError {
         while self.input.len() < MAX_IDLE_BUFFER_BYTES {
             if let Err(error) = poll_fn(|cx| self.poll_fill(cx)).await {
@@ -184,7 +185,8 @@ impl Connection {
         self.queue.iter().map(Bytes::len).sum()
     }
 
-    /// Whether so much unshared output waits that a caller who can should add no more.
+    /// Whether so much output of this connection's own is waiting that the caller should add no
+    /// more.
     #[inline]
     pub fn is_congested(&self) -> bool {
         self.out.len() >= MAX_IDLE_BUFFER_BYTES / 4

@@ -37,7 +37,7 @@ pub struct Sender<'a> {
     pub stats: &'a mut SenderStats,
     /// In a relay, the connection that this one's SQL passes through, if it is open.
     pub upstream_transaction: Option<&'a mut Client>,
-    /// Kept until the next command.
+    /// The snapshot that the last command exported. It lasts until the next command.
     pub exported: &'a mut Option<Exported>,
     pub manifest: &'a mut Manifest,
 }

@@ -46,7 +46,7 @@ use crate::syncrep::SyncRep;
 
 /// How often slots are saved and old WAL is removed.
 const TIDY_INTERVAL: Duration = Duration::from_secs(1);
-/// How long connections get to say their last words, once they have been told to end.
+/// How long connections get to send their last message, once they have been told to end.
 const GOODBYE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct ServeOptions {
@@ -59,7 +59,7 @@ pub struct ServeOptions {
     pub settings: SharedSettings,
 }
 
-/// What there is to tell once the server takes connections.
+/// What the start-up banner shows once the server accepts connections.
 #[derive(Clone, Copy, Debug)]
 pub struct Ready {
     pub listen: SocketAddr,
@@ -93,7 +93,7 @@ impl StopSignals {
 pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyhow::Result<()> {
     let (mut stop, mut hangup) = (StopSignals::new()?, signal(SignalKind::hangup())?);
 
-    // What can be wrong with the command line comes first, so that it leaves no directory behind.
+    // The command line is checked first, so that a mistake in it leaves no directory behind.
     let conninfo = options.upstream.as_deref().map(Conninfo::parse).transpose();
     let upstream = conninfo.context("--upstream")?.map(Upstream::new);
     let mode = (upstream.as_ref()).map_or(auth::Mode::Primary, Upstream::access_mode);
@@ -172,7 +172,8 @@ async fn open(
     inventory::check(&dir)?;
     let log = Log::open(&dir, settings.clone(), stats.clone())?;
     match inventory::complete(&dir, &log) {
-        // An earlier release's directory can do without until a start that has room.
+        // On a full disk, a directory from an earlier release starts without its new files. A later
+        // start adds them.
         Err(error) if error.is_full() && dir.has(crate::capture::decode::STATE_FILE)? => {}
         completed => completed?,
     }
@@ -190,7 +191,7 @@ async fn open(
             primary: Primary::new(log.clone()),
         },
     };
-    // A full disk must not keep consumers from reading, which is what makes room.
+    // A full disk does not stop the start, because consumers must read in order to free room.
     if let Err(crate::storage::wal::FlushError::Failed(error)) = log.flush_now() {
         return Err(error.into());
     }

@@ -58,7 +58,7 @@ pub struct WalStats {
     pub writes: Counter,
     pub written_bytes: Counter,
     pub syncs: Counter,
-    /// Times that an appender was held back.
+    /// How often an append had to wait for room in the WAL buffer.
     pub buffers_full: Counter,
     pub segments_created: Counter,
     pub segments_removed: Counter,
@@ -139,7 +139,7 @@ impl SlotStats {
     }
 }
 
-/// The moment that some counts start from.
+/// The time of the last reset of some statistics.
 pub struct Since(Mutex<Timestamp>);
 
 impl Default for Since {

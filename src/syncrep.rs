@@ -70,7 +70,7 @@ struct Shared {
     settings: SharedSettings,
     stats: Stats,
     roster: Mutex<Roster>,
-    /// The generation of the settings that the roster follows.
+    /// The generation of the settings that the roster was built from.
     configured: AtomicU64,
     /// Waiters for write, flush and apply.
     queues: [Queue; 3],
@@ -204,7 +204,8 @@ impl SyncRep {
         states.collect()
     }
 
-    /// Forgets what standbys acknowledged past `fork`, where a relay's new timeline begins.
+    /// Caps the standbys' positions at `fork`, since what they acknowledged past it is not on the
+    /// new timeline.
     pub fn rewind(&self, fork: Lsn) {
         let mut roster = self.shared.roster.lock();
         for member in roster.members.values() {
@@ -234,7 +235,7 @@ pub fn interrupted_wait(interrupt: &PgError) -> PgError {
 }
 
 impl Shared {
-    /// Makes a commit that follows a reload obey it, even before the waker has run.
+    /// Applies a reload that the waker has not seen yet, so that the next commit obeys it.
     #[inline]
     fn follow_reload(&self) {
         if self.configured.load(Ordering::Acquire) != self.settings.generation() {
@@ -313,7 +314,7 @@ impl Member {
     }
 }
 
-/// A sender's place among the standbys, which it leaves on drop.
+/// Keeps a sender among the standbys until it is dropped.
 pub struct Standby {
     shared: Arc<Shared>,
     member: Arc<Member>,
@@ -341,7 +342,8 @@ impl Standby {
         self.member.priority.load(Ordering::SeqCst) > 0
     }
 
-    /// A reload sets the priority before it reads the member, so one of the two sees the other.
+    /// Wakes the waker if this standby is listed. A reload sets the priority before it reads the
+    /// positions, so a concurrent report is never missed.
     fn announce(&self) {
         if self.is_candidate() {
             self.shared.news.notify_one();

@@ -1,6 +1,6 @@
-//! The rules of entry: who is trusted, who needs a password, and TLS.
+//! Decides who is trusted, who needs a password, and whether TLS is required.
 //!
-//! A reload replaces the rules as a whole, and each login is judged by one set of them.
+//! A reload replaces all rules at once, so no login is judged by a mix of old and new ones.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -71,7 +71,7 @@ pub struct Access(Arc<Shared>);
 
 struct Shared {
     settings: SharedSettings,
-    /// `None` where only a users file can let anybody in.
+    /// Who may log in when there is no users file. `None` if nobody may.
     default_gate: Option<Gate>,
     rules: RwLock<Arc<Rules>>,
     reloading: Mutex<()>,
@@ -108,7 +108,7 @@ fn refused(message: String) -> PgError {
 }
 
 impl Access {
-    /// Reads the users file and the certificate, so it can wait on the disk.
+    /// Reads the users file and the certificate, so it does blocking I/O.
     pub fn new(settings: SharedSettings, trust: bool, mode: Mode) -> PgResult<Access> {
         let default_gate = match mode {
             _ if trust => Some(Gate::Open),
@@ -135,7 +135,8 @@ impl Access {
     /// Reloads the settings and the files that they name, for logins from now on.
     ///
     /// On an error the old settings stay, so that `SHOW` never claims a protection that is not in
-    /// force. Their users file is read all the same: no other fault may keep a removed user in.
+    /// force. The users file that they name is still read again, so that a removed user is locked
+    /// out whatever else is wrong.
     pub fn reload(&self) -> PgResult<()> {
         let Shared {
             settings,
@@ -180,7 +181,7 @@ impl Access {
         }
     }
 
-    /// Refuses an address at which strangers would be trusted.
+    /// Refuses to listen where clients from other machines would get in without a password.
     pub fn check_listen(&self, address: SocketAddr) -> PgResult<()> {
         if matches!(self.0.rules.read().gate, Gate::Loopback) && !is_loopback(address) {
             let message = format!("cannot listen on {address} without a users file");
@@ -227,7 +228,7 @@ impl Access {
     }
 }
 
-/// A value in the data directory is the one that an operator does not think of.
+/// Adds to `error` which settings `ALTER SYSTEM` has set, since an operator easily overlooks those.
 fn name_altered(error: PgError, settings: &SharedSettings) -> PgError {
     let mut names = settings.altered().unwrap_or_default();
     names.retain(|name| name == "users_file" || name.starts_with("ssl_"));

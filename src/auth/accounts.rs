@@ -18,7 +18,8 @@ use crate::net::Connection;
 
 pub struct Accounts {
     pub users: HashMap<String, User>,
-    /// Decoys derive from the first user, so that they outlast restarts as real salts do.
+    /// The verifier from which unknown users' decoys are derived. It is the first user's, so that a
+    /// decoy's salt stays the same over a restart, as a real one does.
     model: Verifier,
 }
 
@@ -81,13 +82,13 @@ pub fn wrong_password(name: &str) -> PgError {
     PgError::fatal(SqlState::INVALID_PASSWORD, message)
 }
 
-/// Reads a password as it is now. Can wait on the disk.
+/// Reads the current password. Does blocking I/O.
 pub type PasswordSource = Box<dyn Fn() -> Option<Vec<u8>> + Send + Sync>;
 
 /// The one account of a relay without a users file: the role of its upstream connection.
 ///
-/// The relay reads its password file for each connection upstream. If clients were checked against
-/// an earlier password, that one would unlock the new.
+/// The relay reads its password file for each connection upstream, so each login reads it too.
+/// Otherwise a client with a retired password could act upstream with the new one.
 pub struct OwnAccount {
     pub role: String,
     source: PasswordSource,
@@ -101,7 +102,8 @@ impl OwnAccount {
         OwnAccount { role, source, last }
     }
 
-    /// Can wait on the disk. While there is no password, none is right.
+    /// The account with its current password. While there is none, every login fails. Does blocking
+    /// I/O.
     pub fn current(&self) -> PgResult<Arc<Accounts>> {
         let password = match (self.source)() {
             Some(password) => password,

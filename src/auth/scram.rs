@@ -21,7 +21,7 @@ pub const MECHANISM_PLUS: &str = "SCRAM-SHA-256-PLUS";
 const BOUND_HEADER: &str = "p=tls-server-end-point,,";
 
 const DEFAULT_ITERATIONS: u32 = 4096;
-/// Seconds of work. A server that asks for more is not obeyed.
+/// This many iterations take seconds. The login fails if a server asks for more.
 const MAX_ITERATIONS: u32 = 10_000_000;
 const SALT_BYTES: usize = 16;
 
@@ -100,7 +100,7 @@ impl Salt {
         })
     }
 
-    /// Takes milliseconds at the least, by design.
+    /// Derives the keys for `password`. By design that takes milliseconds or more.
     pub fn keys(&self, password: &[u8]) -> ScramKeys {
         // PostgreSQL uses a password that SASLprep rejects as it is.
         let prepared: Option<Cow<'_, str>> = str::from_utf8(password)
@@ -150,7 +150,7 @@ impl Verifier {
         &self.salt
     }
 
-    /// As slow as [`Salt::keys`].
+    /// Whether `password` is the right one. As slow as [`Salt::keys`].
     pub fn matches(&self, password: &[u8]) -> bool {
         *self == Verifier::new(password, self.salt.clone())
     }
@@ -236,7 +236,8 @@ impl Server {
         let message = text(message)?;
         let headers: &[&str] = match (bound, certificate_hash) {
             (Some(_), _) => &[BOUND_HEADER],
-            // "y" says that the client saw no offer, so somebody on the way removed it.
+            // "y" says that the client saw no offer of channel binding. Since one was made,
+            // somebody has tampered with the connection.
             (None, Some(_)) => &["n,,"],
             (None, None) => &["n,,", "y,,"],
         };
@@ -291,7 +292,7 @@ impl Server {
 /// Whether a client ties its login to the TLS connection.
 pub enum Binding {
     Unused,
-    /// It would have, but the server made no offer.
+    /// The client supports channel binding, but the server did not offer it.
     NotOffered,
     CertificateHash(Vec<u8>),
 }

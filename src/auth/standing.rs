@@ -6,7 +6,7 @@
 
 use walrelay_wire::{PgError, SqlState};
 
-/// Why the upstream does not let a role in.
+/// Why the upstream refuses a role's logins. The relay then refuses them too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bar {
     NoLogin,
@@ -32,13 +32,15 @@ pub enum Finding {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Standing {
-    /// The salt of the users file's entry. What was found says nothing about a new entry.
+    /// The salt of the account's entry in the users file. When the entry is replaced, the findings
+    /// no longer apply.
     pub entry: String,
     pub role_existed: bool,
     pub password_was_same: bool,
     pub password_retired: bool,
     pub bar: Option<Bar>,
-    /// In seconds since 1970. It also takes effect while the upstream is away.
+    /// The role's `VALID UNTIL`, in seconds since 1970. The relay enforces it while the upstream is
+    /// away too.
     pub valid_until: Option<i64>,
 }
 
@@ -66,7 +68,8 @@ impl Standing {
         }
     }
 
-    /// PostgreSQL's error for the client, and the cause, which is for the log only.
+    /// If the account is barred: PostgreSQL's error for the client, and the cause for the server's
+    /// log.
     pub fn refusal(&self, role: &str, now: i64) -> Option<(PgError, &'static str)> {
         let cause = match self.bar {
             Some(Bar::Dropped) => "the upstream has dropped the role",

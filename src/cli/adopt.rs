@@ -1,9 +1,10 @@
 //! `walrelay slots adopt`: moves a logical slot's consumer from the upstream to the relay.
 //!
-//! The relay can decode only from the moment its slot is made. So that slot is temporary, under
-//! another name, until the consumer has confirmed that moment upstream: a consumer that moves too
-//! early finds no slot, where it would otherwise skip changes unawares. The twin then follows the
-//! original's position and never passes it.
+//! The command creates a successor to the original slot on the relay, which can decode only from
+//! that moment on. So the successor is temporary, under another name, until the consumer has
+//! confirmed that position upstream: a consumer that moves too early finds no slot, where it would
+//! otherwise skip changes without an error. The successor then follows the original's position and
+//! never passes it.
 
 use std::time::Duration;
 
@@ -156,7 +157,7 @@ fn twin_in<'a>(status: &'a Status, name: &str) -> Result<&'a SlotStatus> {
     twin.with_context(|| format!("the relay's slot \"{name}\" was dropped"))
 }
 
-/// Where a twin stands that is fit for use.
+/// The successor's position. Fails if it is stopped or invalidated.
 fn position(twin: &SlotStatus) -> Result<Lsn> {
     if let SlotCondition::Stopped | SlotCondition::Invalidated = twin.state {
         let (state, reason) = (twin.state.as_str(), twin.reason.as_deref());
@@ -169,7 +170,8 @@ fn position(twin: &SlotStatus) -> Result<Lsn> {
         .0)
 }
 
-/// A slot of that name is an earlier run's twin, or as good as one, unless it is ahead.
+/// Accepts a slot that the relay already has, as after an interrupted run, unless it differs from
+/// the original or is ahead of it.
 fn check_resumable(twin: &SlotStatus, original: &Original) -> Result<()> {
     let name = &twin.name;
     ensure!(
@@ -230,8 +232,8 @@ impl Adoption<'_> {
         Ok(self.relay.query(&drop).await.map(|_| ())?)
     }
 
-    /// The twin would send a transaction that was prepared before its start once more, at its
-    /// commit. Returns a position by which all those have ended.
+    /// Waits for the transactions that were prepared before the successor's start, which it would
+    /// send a second time at their commit. Returns a position by which they have all ended.
     async fn outlast_prepared(&mut self, original: &Original) -> Result<Lsn> {
         let database = quote_literal(original.database.as_deref().unwrap_or_default());
         let sql = format!(
@@ -250,7 +252,8 @@ impl Adoption<'_> {
         Ok(field(&self.upstream.query_one(end).await?, 0)?)
     }
 
-    /// Returns where the twin stood when the consumer took it.
+    /// Advances the successor after the original until the consumer takes it over, and returns its
+    /// position then.
     async fn keep_in_step(&mut self, original: &Original) -> Result<Lsn> {
         let alter = format!(
             "ALTER_REPLICATION_SLOT {} (TWO_PHASE {}, FAILOVER {})",
@@ -299,8 +302,8 @@ impl Adoption<'_> {
         }
     }
 
-    /// Returns where the twin then stands, or `None` if the consumer has just come or the twin is
-    /// lost. The next turn finds which.
+    /// Advances the successor and returns its position. `None` if the consumer has just acquired it
+    /// or it is invalidated; the caller's next poll finds out which.
     async fn advance(&mut self, to: Lsn, before: &Status) -> Result<Option<Lsn>> {
         check_followed(&mut self.upstream, before).await?;
         let name = quote_literal(self.name);
@@ -325,7 +328,7 @@ impl Adoption<'_> {
                 position(twin)?,
                 read_original(&mut self.upstream, self.name).await?,
             );
-            // Only a consumer that has got somewhere shows that the relay can serve it.
+            // The consumer's progress is the proof that the relay can serve it.
             let is_idle = twin.lag_bytes == Some(0) && is_streamed(&status, self.name);
             if original.active {
                 self.wait("The original is still in use".into()).await;

@@ -55,7 +55,8 @@ pub async fn fetch_status(client: &mut Client) -> anyhow::Result<Status> {
         .context("the server's status is not in a form that this version knows")
 }
 
-/// The `PG*` variables often name a database, whose slots must be left alone.
+/// The error for a server that is not walrelay. The `PG*` variables often name a real database,
+/// whose slots must be left alone.
 fn not_walrelay(host: &Host) -> anyhow::Error {
     anyhow!("the server at {host} is not walrelay: check --server, PGHOST and PGPORT")
 }

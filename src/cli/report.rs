@@ -92,7 +92,8 @@ fn senders(senders: &[SenderStatus]) -> String {
         "SENDER", "PID", "KIND", "SLOT", "STATE", "SYNC", "POSITION", "LAG", "DELAY", "SENT",
     ];
     let row = |sender: &SenderStatus| {
-        // The first that it reports: an archiver flushes only whole segments.
+        // Shows the first position that the consumer reports, since an archiver flushes only whole
+        // segments.
         let stage = sender.stages().into_iter().flatten().next();
         [
             Some(sender.application_name.clone()).filter(|name| !name.is_empty()),

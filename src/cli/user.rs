@@ -174,8 +174,8 @@ fn edit(path: &Path, change: impl FnOnce(&mut UsersFile) -> Result<()>) -> Resul
         .with_context(failed)
 }
 
-/// Opens the draft, whose lock makes editors take turns. The directory's lock would not do: a
-/// running server holds it if the users file is in its data directory.
+/// Opens and locks the file's next version, so that concurrent commands take turns. They cannot
+/// lock the directory: if it is a data directory, a running server holds that lock.
 fn claim(draft_path: &Path) -> io::Result<File> {
     let mut options = File::options();
     options.write(true).create(true).mode(0o600);

@@ -27,7 +27,7 @@ pub struct Verify {
     data_dir: PathBuf,
 }
 
-/// Returns a few words on what it found. One that can tell how far it is moves the bar.
+/// Checks one part and returns a short summary. It may report its progress on the bar.
 type Check = fn(&Dir, &ProgressBar) -> anyhow::Result<String>;
 
 const CHECKS: &[(&str, Check)] = &[
@@ -39,7 +39,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("caches", check_caches),
 ];
 
-/// A data directory that no server is using, and the lock that keeps it so.
+/// Opens a stopped server's data directory, and locks it so that no server starts meanwhile.
 pub(super) fn claim_stopped(path: &Path) -> anyhow::Result<(Dir, DirLock)> {
     let (dir, name) = (Dir::os(path), path.display());
     let lock = DirLock::try_acquire(path)?
@@ -84,7 +84,7 @@ fn style(template: &str) -> ProgressStyle {
     ProgressStyle::with_template(template).expect("the template is valid")
 }
 
-/// Only a terminal shows it.
+/// A progress indicator, which is drawn only on a terminal.
 fn spinner(part: &'static str) -> ProgressBar {
     let bar = ProgressBar::new_spinner().with_style(style("{prefix:12} {spinner} checking"));
     bar.set_prefix(part);

@@ -127,7 +127,7 @@ pub struct SlotStatus {
 pub enum SlotCondition {
     Active,
     Inactive,
-    /// At a change that cannot be decoded.
+    /// The slot has reached a change that cannot be decoded.
     Stopped,
     Invalidated,
 }

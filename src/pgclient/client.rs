@@ -19,7 +19,8 @@ const CANCEL_REQUEST_CODE: u32 = 1234 << 16 | 5678;
 /// Values in text format, `None` for NULL.
 pub type Row = Vec<Option<String>>;
 
-/// Dereferences to its [`Wire`]. Dropping it says goodbye, but cancels no running command.
+/// A logged-in connection, which dereferences to its [`Wire`]. Dropping it sends Terminate, but
+/// cancels no running command.
 pub struct Client {
     wire: Wire,
     parameters: BTreeMap<String, String>,
@@ -190,7 +191,8 @@ impl DerefMut for Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        // Spares the server's log a complaint. If it cannot be written at once, so be it.
+        // Terminate keeps a complaint out of the server's log. It is not worth waiting for the
+        // socket.
         if self.wire.backlog() == 0 {
             frontend::terminate(self.wire.out());
             let _ = self.wire.flush().now_or_never();

@@ -19,7 +19,7 @@ use crate::blocking::blocking;
 #[derive(Clone, Debug)]
 pub struct ConnectOptions {
     pub kind: ConnectionKind,
-    /// `None` for the connection string's.
+    /// `None` uses the connection string's database.
     pub database: Option<String>,
     pub login: Login,
     /// Start-up parameters. They overrule the connection string's.
@@ -30,9 +30,11 @@ pub struct ConnectOptions {
 pub enum Login {
     /// The connection string's user, with its password and client certificate.
     Conninfo,
-    /// Another role, with what its client proved. Fails unless the server checks that proof.
+    /// Another role, with the SCRAM keys from its client's login here. Fails unless the server
+    /// checks them.
     Proven { role: String, keys: ScramKeys },
-    /// Another role, as far as the server's challenge. The connection is good for nothing after.
+    /// Another role, only to read the salt in the server's challenge. The connection is unusable
+    /// afterwards.
     ChallengeOnly { role: String },
 }
 
@@ -54,7 +56,8 @@ impl Client {
         Client::connect_among(conninfo, &conninfo.hosts, target, options).await
     }
 
-    /// The error keeps the code, detail and hint of the last server that answered.
+    /// Like [`Client::connect`], among `hosts`. The error keeps the code, detail and hint of the
+    /// last server that answered.
     pub async fn connect_among(
         conninfo: &Conninfo,
         hosts: &[Host],
@@ -164,7 +167,7 @@ pub(super) async fn log_in(
     }
 }
 
-/// Once for each host, since every connection to it is likely to fare the same.
+/// Warns once for each host, since every connection to it is likely to fall back too.
 fn warn_of_plain_text(host: &Host, cause: &PgError) {
     static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if WARNED.lock().insert(host.to_string()) {

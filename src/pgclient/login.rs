@@ -15,7 +15,7 @@ use crate::blocking::blocking;
 #[derive(Clone)]
 pub enum Secret {
     Password(Option<Password>),
-    /// Good for SCRAM only. A server that does not check them is left.
+    /// A client's SCRAM keys. The login fails if the server asks for another method, or for none.
     Keys(ScramKeys),
     /// The login stops at the server's challenge, which the server does not count as a failure.
     Withheld,

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use super::conninfo::{Conninfo, Host, Password};
 
 impl Conninfo {
-    /// The password with which a relay follows its upstream. Can wait on the disk.
+    /// The password with which a relay follows its upstream. Does blocking I/O.
     pub fn own_password(&self) -> Option<Password> {
         let mut hosts = self.hosts.iter();
         hosts.find_map(|host| self.password_for(host, "replication"))

@@ -1,7 +1,7 @@
 //! Asks the upstream whether one of the relay's accounts may still log in.
 //!
-//! No question sends a password that the upstream may not have, so an account that exists only
-//! in the relay causes no failed login there. A question that gets no clear answer finds nothing.
+//! A password is tried only once the upstream is known to have it, so an account that exists only
+//! in the relay causes no failed login there. An unclear answer is not reported as a finding.
 
 use walrelay_wire::{Cause, PgError, SqlState};
 

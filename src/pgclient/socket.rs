@@ -140,7 +140,7 @@ pub async fn open(
 
 fn failed_handshake(error: &io::Error, host: &Host) -> Failure {
     let message = format!("SSL handshake failed: {}", tls::describe(error, &host.name));
-    // Anything else is the socket's error, as when the server stops, and may pass.
+    // Any other kind is an error of the socket, as when the server stops, so a retry may work.
     if error.kind() != io::ErrorKind::InvalidData {
         return Failure::Final(unreachable(message));
     }
@@ -159,7 +159,8 @@ async fn agrees_to_tls(socket: &mut TcpStream, sslmode: SslMode) -> PgResult<boo
     let mut request = BytesMut::new();
     frontend::ssl_request(&mut request);
     socket.write_all(&request).await.map_err(lost)?;
-    // One byte only: whatever follows it unencrypted must not pass for the server's words.
+    // Reads one byte only: unencrypted bytes that follow it must not be taken as part of the TLS
+    // session.
     let fault = match socket.read_u8().await.map_err(lost)? {
         b'S' => return Ok(true),
         b'N' if sslmode < SslMode::Require => return Ok(false),

@@ -31,7 +31,7 @@ fn file(conninfo: &Conninfo, given: &Option<PathBuf>, default: &str) -> Option<P
     given.clone().or_else(|| default().filter(|p| p.exists()))
 }
 
-/// `None` only where `sslmode` can do without.
+/// The trusted roots. `None` if there are none and `sslmode` does not require any.
 fn roots(conninfo: &Conninfo) -> PgResult<Option<Vec<CertificateDer<'static>>>> {
     let missing = || misconfigured("there is no root certificate to verify the server with");
     match file(conninfo, &conninfo.sslrootcert, "root.crt") {
@@ -52,7 +52,7 @@ fn roots(conninfo: &Conninfo) -> PgResult<Option<Vec<CertificateDer<'static>>>> 
     }
 }
 
-/// Reads the certificates, so it can wait on the disk.
+/// Reads the certificates, so it does blocking I/O.
 pub fn connector(conninfo: &Conninfo, presents_certificate: bool) -> PgResult<TlsConnector> {
     let verifier = Verifier {
         roots: roots(conninfo)?,
@@ -101,7 +101,7 @@ pub fn fails_libpq_too(error: &io::Error) -> bool {
 
 #[derive(Debug)]
 struct Verifier {
-    /// As in libpq, roots that are there are used in every mode.
+    /// As in libpq, the chain is verified in every `sslmode` if roots are configured.
     roots: Option<Vec<CertificateDer<'static>>>,
     check_name: bool,
 }

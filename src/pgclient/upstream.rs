@@ -158,12 +158,12 @@ impl Upstream {
         self.0.link.borrow().clone()
     }
 
-    /// Changes with every batch of WAL.
+    /// A watch that changes with every batch of WAL.
     pub fn subscribe(&self) -> watch::Receiver<Link> {
         self.0.link.subscribe()
     }
 
-    /// Changes only with the link's state.
+    /// A watch that changes only with the link's state.
     pub fn states(&self) -> watch::Receiver<LinkState> {
         self.0.state.subscribe()
     }
@@ -188,7 +188,7 @@ impl Upstream {
         self.0.parameters.read().clone().into_iter().collect()
     }
 
-    /// Whether they differ from those before.
+    /// Records the upstream's parameters, and returns whether they have changed.
     pub fn set_parameters(&self, parameters: BTreeMap<String, String>) -> bool {
         let mut known = self.0.parameters.write();
         std::mem::replace(&mut *known, parameters) != *known
@@ -216,10 +216,10 @@ impl Upstream {
         self.open_primary(&self.own_options(database, kind)).await
     }
 
-    /// Connects as a client's own role. The relay's credentials serve only the relay's role; any
-    /// other must pass the upstream's own check with what it proved here.
+    /// Connects as a client's own role. The relay's credentials are used only for the relay's role.
+    /// Any other role logs in upstream with the SCRAM keys from its login here.
     ///
-    /// With `prefer_primary`, a followed standby serves only if its primary cannot be reached.
+    /// With `prefer_primary`, a followed standby is used only if its primary cannot be reached.
     pub async fn connect_as(
         &self,
         identity: &Identity,

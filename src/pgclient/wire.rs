@@ -51,12 +51,12 @@ impl Wire {
         self.max_message_bytes = MAX_MESSAGE_BYTES;
     }
 
-    /// Where messages are appended. Reading writes them too.
+    /// The buffer for outgoing messages. [`Wire::read`] also flushes it.
     pub fn out(&mut self) -> &mut BytesMut {
         &mut self.out
     }
 
-    /// How many bytes of output wait to be written, for callers to hold back on.
+    /// How many bytes wait to be written. Callers use it for back-pressure.
     pub fn backlog(&self) -> usize {
         self.out.len()
     }

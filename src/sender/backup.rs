@@ -126,7 +126,7 @@ fn start_position(frame: &Frame) -> PgResult<(Lsn, TimelineId)> {
     Ok((field(&row, 0)?, TimelineId(field(&row, 1)?)))
 }
 
-/// Waits until the log has `lsn`, for as long as it keeps coming nearer.
+/// Waits until the log reaches `lsn`. Fails if the log stops advancing.
 async fn reach(node: &Node, timeline: TimelineId, lsn: Lsn) -> PgResult<()> {
     let mut flushed = node.log.subscribe();
     loop {
@@ -174,7 +174,8 @@ async fn next(server: &mut Client, client: &mut Connection) -> PgResult<Frame> {
     }
 }
 
-/// Passes the rest of an answer on, but for its last CommandComplete, which is the caller's.
+/// Forwards the rest of the upstream's answer, except the last CommandComplete, which the caller
+/// sends.
 async fn pass_answer(server: &mut Client, client: &mut Connection) -> PgResult<()> {
     let mut completion = None;
     loop {

@@ -188,7 +188,8 @@ impl Sender<'_> {
         tokio::select! {
             biased;
             result = self.backend.interruptible(dropped) => result,
-            // Otherwise a slot would vanish long after whoever asked for that had given up.
+            // The wait ends with the client, or the slot could be dropped long after the client
+            // gave up.
             left = self.client.closed(), if wait => Err(left),
         }
     }

@@ -1,4 +1,5 @@
-//! When a silent consumer is asked for a reply, and when it is given up. Time is an argument.
+//! Decides when a silent consumer is asked for a reply, and when it is disconnected. The caller
+//! passes the time in.
 
 use std::time::{Duration, Instant};
 
@@ -25,7 +26,8 @@ impl Liveness {
         }
     }
 
-    /// A new time-out counts from now, since the consumer was not asked in time for it.
+    /// A changed time-out counts from `now`, so that the consumer is asked for a reply before it
+    /// expires.
     pub fn set_timeout(&mut self, timeout: Option<Duration>, now: Instant) {
         if timeout != self.timeout {
             *self = Liveness::new(timeout, now);
@@ -36,7 +38,7 @@ impl Liveness {
         (self.heard, self.asked) = (now, false);
     }
 
-    /// When [`Liveness::check`] next has something to say.
+    /// When [`Liveness::check`] must next be called.
     pub fn deadline(&self) -> Option<Instant> {
         self.timeout
             .map(|timeout| self.heard + if self.asked { timeout } else { timeout / 2 })

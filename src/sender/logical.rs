@@ -15,7 +15,7 @@ use crate::stats::{ReadSource, SenderKind, SenderStats};
 
 /// Chunks are put together up to this size, so that small ones share a write.
 const FILL_BYTES: u64 = 128 << 10;
-/// Bounds a fill that goes through changes which its plugin leaves out.
+/// The most chunks in one fill, which bounds its time when the plugin filters out most changes.
 const FILL_CHUNKS: usize = 16;
 
 impl Sender<'_> {
@@ -30,7 +30,8 @@ impl Sender<'_> {
             (self.upstream_transaction.as_deref_mut()).filter(|_| action == SnapshotAction::Use);
         let create = async {
             if transaction.is_some() {
-                // An outage would end the client's transaction too, so there is no starting over.
+                // No retry after an outage: it would have ended the client's transaction upstream
+                // too.
                 return snapshot::create(node, new, action, transaction, backend).await;
             }
             let again = || NewSlot {
@@ -44,7 +45,8 @@ impl Sender<'_> {
                 .complete(&new.database, create)
                 .await
         };
-        // It also waits for the transactions that are running, which is no use once the client left.
+        // Creation waits for running transactions, and should stop waiting if the client
+        // disconnects.
         backend.announce_wait(None);
         let (created, exported) = attend(backend, self.client, create).await?;
         for warning in &created.warnings {
@@ -62,7 +64,8 @@ impl Sender<'_> {
         from: Lsn,
         options: Vec<PluginOption>,
     ) -> PgResult<Next> {
-        // Anyone may log in to the console, and the upstream can have a database of its name.
+        // Everyone may log in to the admin console, and the upstream can have a database of the
+        // same name, so the right to decode it is checked here.
         let (node, backend, settings) = (self.node, self.backend, self.settings);
         let database = backend.client.database.as_deref();
         if let Some(database) = database {

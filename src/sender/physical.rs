@@ -22,8 +22,8 @@ use crate::storage::wal::{Chunk, Flushed, Holder, Log, LogReader, Pin};
 /// The most shared WAL that one fill queues.
 const FILL_BYTES: u64 = 512 * 1024;
 
-/// Turns at reading the WAL's files. Senders that catch up together would otherwise take a thread
-/// each, and leave none for other work on the disk.
+/// Limits how many senders read WAL files at once. Many that catch up together would otherwise take
+/// every blocking thread.
 static FILE_TURNS: Semaphore = Semaphore::const_new(32);
 
 struct PhysicalFeed {
@@ -34,7 +34,7 @@ struct PhysicalFeed {
     pin: Pin,
     timeline: TimelineId,
     cursor: Lsn,
-    /// How far the timeline may be sent, as last seen.
+    /// How far this timeline's WAL may be sent, as of the last [`Self::look`].
     limit: Lsn,
     /// Set once the timeline has been left.
     fork: Option<Fork>,
@@ -134,12 +134,13 @@ impl PhysicalFeed {
         Ok(feed)
     }
 
-    /// Learns how far the timeline now goes.
+    /// Updates `limit` and `fork` from the log.
     fn look(&mut self) -> PgResult<()> {
         let flushed = *self.flushed.borrow_and_update();
         self.limit = flushed.lsn;
         if flushed.timeline != self.timeline || flushed.generation != self.reader.generation() {
-            // The reader comes first: a later fork then fails its reads, and is not missed.
+            // The reader is made first, so that a fork after this point fails its reads and cannot
+            // be missed.
             self.reader = self.log.reader();
             self.fork = fork_of(&self.log, self.timeline)?;
             self.limit = self.fork.map_or(self.log.flushed().lsn, |fork| fork.at);

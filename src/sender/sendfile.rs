@@ -1,7 +1,8 @@
 //! Sends stored WAL to a socket without copying it through this process.
 //!
 //! It runs on a blocking thread, because the file's pages may have to be read, but never waits for
-//! the socket: when that is full, the rest of the message in hand is returned for the usual output.
+//! the socket. When the socket is full, the caller gets the rest of the current message to send in
+//! the ordinary way.
 
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant, SystemTime};
@@ -22,7 +23,7 @@ const MAX_BYTES: u64 = 8 << 20;
 
 #[derive(Default)]
 pub(super) struct Sent {
-    /// Of WAL, `unsent` included.
+    /// The bytes of WAL, including those in `unsent`.
     pub bytes: u64,
     pub messages: u64,
     pub time: Duration,
@@ -54,7 +55,8 @@ pub(super) fn send(
     Ok(sent)
 }
 
-/// Returns what the socket did not take. Whatever its fault is, the next ordinary write meets it.
+/// Returns the bytes that the socket did not take. A socket error is left for the next ordinary
+/// write to report.
 fn send_message(
     socket: &OwnedFd,
     header: &[u8],

@@ -1,9 +1,10 @@
-//! Snapshots for new logical slots on a relay, which meet the stream with no gap and no overlap.
+//! Snapshots for new logical slots on a relay. A snapshot and its slot's stream together hold every
+//! transaction exactly once.
 //!
-//! Only PostgreSQL can make such a cut: the order in which commits become visible is not that of
-//! their records. So the relay creates a temporary slot upstream, starts its own slot at that
-//! one's consistent point, and has an ordinary connection import its snapshot. The temporary slot
-//! and its WAL sender then go at once.
+//! Only PostgreSQL can pair a snapshot with a WAL position (a "cut"), because commits do not become
+//! visible in the order of their records. So the relay creates a temporary slot upstream, starts
+//! its own slot at that slot's consistent point, and has an ordinary connection import the
+//! snapshot. The temporary slot and its WAL sender are then dropped.
 
 use std::time::Duration;
 
@@ -19,7 +20,8 @@ use crate::settings::SessionSettings;
 use crate::slots::refusal;
 use crate::syncrep::Quorum;
 
-/// A cancel request is lost if it arrives before the command has started.
+/// How often a cancel request is repeated, since one that arrives before the command starts is
+/// lost.
 const CANCEL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// A snapshot that clients can import until this is dropped.
@@ -47,8 +49,8 @@ pub fn check_transaction(
     Err(PgError::new(SqlState::INTERNAL_ERROR, message))
 }
 
-/// Creates a slot, with a snapshot if one is asked for and there are tables to have one of.
-/// `transaction` is the client's own connection to the upstream.
+/// Creates a slot. On a relay it also makes the snapshot that the client asked for; a primary has
+/// no tables. `transaction` is the client's own connection to the upstream.
 pub(super) async fn create(
     node: &Node,
     new: NewSlot,
@@ -132,7 +134,7 @@ struct Cut {
     _turn: OwnedSemaphorePermit,
 }
 
-/// The upstream's failures end the command, not the client's connection.
+/// Downgrades an upstream's error, so that it ends the command and not the client's connection.
 fn from_upstream(mut error: PgError) -> PgError {
     error
         .message
@@ -210,7 +212,8 @@ impl Cut {
     }
 }
 
-/// Keeps its `turn` until the upstream has stopped, also when nobody wants the result any more.
+/// Creates the upstream's slot. Holds `turn` until the upstream has finished, even if the client
+/// has gone.
 async fn create_slot(
     mut client: Client,
     turn: OwnedSemaphorePermit,

@@ -38,24 +38,25 @@ pub(super) trait Feed: Send {
         stats: &mut SenderStats,
     ) -> impl Future<Output = PgResult<Filled>> + Send;
 
-    /// Waits until a fill could add output or move the position. Cancel-safe. With `eager`, a
-    /// commit or a shutdown waits on this consumer, so each move of the position counts at once.
+    /// Waits until a fill could add output or move the position. Cancel-safe. `eager` says that a
+    /// commit or a shutdown is waiting for this consumer, so every move of the position must end
+    /// the wait.
     fn changed(&mut self, eager: bool) -> impl Future<Output = ()> + Send;
 
     /// All before this position has been put into the output, so a keepalive may carry it.
     fn position(&self) -> Lsn;
 
-    /// Whether the last fill's output counts against a bound that all streams share.
+    /// Whether the last fill's output counts against the memory budget that all streams share.
     fn holds_memory(&self) -> bool {
         false
     }
 
-    /// Whether other streams wait for room within that bound.
+    /// Whether other streams are waiting for memory from that budget.
     fn is_memory_wanted(&self) -> bool {
         false
     }
 
-    /// Moves the position as far as it goes without output, ahead of a keepalive.
+    /// Advances the position over WAL that has nothing to send. Called before a keepalive.
     fn refresh(&mut self) {}
 
     /// Where the timeline being sent was left, if it is not `newest`. What the consumer has past
@@ -85,7 +86,7 @@ pub(super) enum Filled {
 pub(super) enum Ending {
     /// Both sides have sent CopyDone.
     Done,
-    /// The connection is to be closed, and has been told all that it will be.
+    /// The connection must be closed. Its last message is already in the output.
     Close,
 }
 
@@ -147,7 +148,7 @@ impl Sender<'_> {
     }
 }
 
-/// Owns its receiver, so that one wait can last for many turns of the loop.
+/// Waits for a reload. It owns the receiver, so that the loop can keep one future over many turns.
 async fn next_reload<T>(mut reloads: watch::Receiver<T>) -> watch::Receiver<T> {
     // The node holds the sending side, so the wait cannot fail.
     let _ = reloads.changed().await;
@@ -175,7 +176,7 @@ impl<F: Feed> Stream<'_, '_, F> {
             self.arm(timer.as_mut());
             let wanted = !self.sender.client.has_output();
             let eager = self.draining || self.standby.is_candidate();
-            // What is rare comes first, or a busy stream would never get to it.
+            // Rare events come first, or a busy stream would starve them.
             tokio::select! {
                 biased;
                 error = &mut interrupted => return Err(error),
@@ -250,7 +251,8 @@ impl<F: Feed> Stream<'_, '_, F> {
         }
     }
 
-    /// Whether the consumer has acknowledged the whole log. If it only lacks a reason to, asks it.
+    /// Whether the consumer has acknowledged the whole log. If all has been sent, asks it for a
+    /// reply.
     fn drained(&mut self) -> bool {
         let position = self.feed.position();
         if self.filled != Filled::CaughtUp || position < self.sender.node.log.flushed().record_end {
@@ -364,7 +366,8 @@ impl<F: Feed> Stream<'_, '_, F> {
     }
 
     fn status_update(&mut self, mut update: StatusUpdate, now: Instant) {
-        // A consumer cannot have what does not exist, and no commit counts on what it was not sent.
+        // Positions are capped at the end of the log, and for synchronous commits at what this
+        // consumer was sent.
         let flushed = self.sender.node.log.flushed();
         let end = self
             .feed

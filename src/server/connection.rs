@@ -19,7 +19,7 @@ use crate::sender::{self, Exported, Manifest, Next, Sender};
 use crate::sql::Session;
 use crate::stats::{SenderKind, SenderStats};
 
-/// How long a client gets to take its last message.
+/// How long a client gets to read its last message.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) async fn run(connections: Connections, mut client: Connection) {

@@ -44,7 +44,8 @@ fn create(disk: &dyn Disk, path: &Path) -> io::Result<()> {
     };
     let sync = || disk.sync_dir(parent.unwrap_or(Path::new(".")));
     match created {
-        // Whoever made it may not have synced it, but its parent need not be ours to open.
+        // Its creator may not have synced it. A failure is ignored, since we may lack the right to
+        // open its parent.
         Err(error) if error.kind() == ErrorKind::AlreadyExists => sync().or(Ok(())),
         created => created.and_then(|()| sync()),
     }

@@ -1,9 +1,10 @@
-//! Which files a data directory must have, so that a lost one is never taken for an empty one.
+//! Checks that a data directory has all its files, so that a lost file is never taken for an empty
+//! one.
 //!
-//! The control file names the state files. Each is durable before it is named, and is no longer
-//! named before it is removed, so no crash looks like a loss. Of a change log, the segments that a
-//! slot has yet to read must be there. So must a WAL segment past the durable mark that may hold
-//! commits. Those before the mark are checked by recovery, and cannot be given up.
+//! The control file lists the state files. A file is listed only once it is durable, and is
+//! unlisted before it is removed, so a crash never looks like a loss. Also required are the change
+//! log segments that a slot has yet to read, and any WAL segment past the durable mark that may
+//! hold commits. Recovery checks the WAL before the mark, whose loss cannot be accepted.
 
 use std::path::PathBuf;
 
@@ -18,16 +19,17 @@ use crate::storage;
 use crate::storage::disk::{Dir, DiskResult};
 use crate::storage::wal::{self, Log, Mode};
 
-/// A file that the control file names while it exists.
+/// A file that the control file lists while it exists.
 struct StateFile {
     name: &'static str,
     /// The modes in which it exists from the first start on.
     modes: &'static [Mode],
     /// Makes it durable as it is, or creates it if it is one that always exists.
     ensure: fn(&Dir, &[SlotState]) -> DiskResult<()>,
-    /// Whether other files show that it was there. A version 1 control file names no file.
+    /// Whether other files prove that it existed. Needed because a version 1 control file lists
+    /// none.
     implied: fn(&Dir, &[SlotState]) -> DiskResult<bool>,
-    /// What it costs to go on without it.
+    /// What the operator loses by accepting its loss.
     cost: &'static str,
 }
 
@@ -108,7 +110,7 @@ fn reach(slot: &SlotState) -> Lsn {
 /// A file or directory that is gone.
 pub struct Loss {
     pub path: PathBuf,
-    /// What it costs to go on without it.
+    /// What the operator loses by accepting the loss.
     pub cost: String,
     /// The slots that cannot go on without it.
     slots: Vec<String>,
@@ -123,7 +125,7 @@ enum Lost {
     Segment(Lsn),
 }
 
-/// Finds what is lost, and changes nothing. Blocks.
+/// Finds what is lost, and changes nothing. Does blocking I/O.
 fn losses(dir: &Dir) -> DiskResult<Vec<Loss>> {
     let (named, slots) = (wal::state_files(dir)?, slots::stored_slots(dir)?);
     let mode = Log::identify(dir)?.map(|(mode, _)| mode);
@@ -188,7 +190,7 @@ fn losses(dir: &Dir) -> DiskResult<Vec<Loss>> {
     Ok(losses)
 }
 
-/// Fails, with the names and a way on, if files are lost. Changes nothing. Blocks.
+/// Fails if files are lost, with their names and a remedy. Changes nothing. Does blocking I/O.
 pub fn check(dir: &Dir) -> PgResult<()> {
     let losses = losses(dir)?;
     if losses.is_empty() {
@@ -204,8 +206,8 @@ pub fn check(dir: &Dir) -> PgResult<()> {
     Err(PgError::new(SqlState::DATA_CORRUPTED, message).with_hint(hint))
 }
 
-/// Has the control file name every state file, after creating those that a new directory, or an
-/// earlier release's, lacks. It follows a [`check`]. Blocks.
+/// Creates the state files that a new directory or an earlier release's lacks, and lists them all
+/// in the control file. Call it after [`check`]. Does blocking I/O.
 pub fn complete(dir: &Dir, log: &Log) -> DiskResult<()> {
     let (named, slots) = (wal::state_files(dir)?, slots::stored_slots(dir)?);
     let mut new = Vec::new();
@@ -218,7 +220,8 @@ pub fn complete(dir: &Dir, log: &Log) -> DiskResult<()> {
     log.expect_files(&new)
 }
 
-/// Makes a stopped server's directory whole without what is lost, and returns that. Blocks.
+/// Repairs a stopped server's directory so that it starts without the lost files, and returns the
+/// losses. Does blocking I/O.
 pub fn accept_losses(dir: &Dir) -> PgResult<Vec<Loss>> {
     let (losses, mut slots) = (losses(dir)?, slots::stored_slots(dir)?);
     for loss in &losses {
@@ -238,7 +241,8 @@ pub fn accept_losses(dir: &Dir) -> PgResult<Vec<Loss>> {
             return Err(PgError::new(SqlState::DATA_CORRUPTED, message).with_hint(hint));
         }
     }
-    // The slots go first: once a file is replaced, nothing shows that they have lost changes.
+    // The slots are invalidated first: once a file is replaced, nothing shows that they have lost
+    // changes.
     for loss in losses.iter().filter(|loss| !loss.slots.is_empty()) {
         for slot in (slots.iter_mut()).filter(|slot| loss.slots.contains(&slot.name)) {
             slot.invalidated.get_or_insert_with(|| Invalidation {

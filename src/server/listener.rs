@@ -19,9 +19,9 @@ use crate::node::Node;
 
 /// Thousands of consumers come back at once after a restart.
 const BACKLOG: u32 = 4096;
-/// Connections beyond the limits that are let in far enough to be told so.
+/// How many connections past the limits are accepted, so that they can be sent an error.
 const SPARE_CONNECTIONS: usize = 256;
-/// A shortage of descriptors does not end by trying again at once.
+/// The pause after `accept` fails, as it does when descriptors run out.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 pub(super) fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
@@ -38,8 +38,8 @@ pub(super) fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListene
     bind().with_context(|| format!("could not listen on {address} ({flag})"))
 }
 
-/// A peer that vanished is noticed within two minutes, also on a connection that is idle but
-/// holds a temporary slot or a transaction.
+/// Sets TCP options, with keepalives that notice a vanished peer within two minutes. An idle
+/// connection can hold a temporary slot or a transaction.
 fn configure(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
     sockopt::set_socket_keepalive(stream, true)?;
@@ -120,7 +120,7 @@ impl Connections {
         let _ = timeout_at(deadline, self.writers.wait()).await;
     }
 
-    /// Waits until nobody is logged in. One who is still logging in holds up no shutdown.
+    /// Waits until no client is logged in. One that is still logging in does not delay shutdown.
     pub async fn ended(&self) {
         self.logged_in.wait().await;
     }

@@ -17,7 +17,8 @@ use crate::node::{Node, Phase, Source};
 use crate::pgclient::{LinkState, Upstream};
 use crate::settings::{ServerFacts, SessionSettings, parse_bool};
 
-/// Beyond `max_connections`, so that an operator can still get in to lift a jam.
+/// Connections to the admin console beyond `max_connections`, so that an operator can always get
+/// in.
 const RESERVED_CONNECTIONS: usize = 8;
 
 pub(super) struct Login {
@@ -133,7 +134,8 @@ async fn admit(
         4
     };
     let backend = node.backends.register(who, key_len, limits)?;
-    // Shutdown and DROP DATABASE look at the registry, and may have done so just before this entry.
+    // Checked again: shutdown and DROP DATABASE may have read the registry just before this
+    // connection entered it.
     refuse_if_closing(node)?;
     if let (Some(database), Source::Primary { databases, .. }) =
         (&backend.client.database, &node.source)
@@ -194,7 +196,8 @@ fn refuse_if_closing(node: &Node) -> PgResult<()> {
     }
 }
 
-/// A relay that has left its upstream for lack of room lets consumers in, since they make room.
+/// Applies `upstream_required_for_login`. A relay that left its upstream because the disk is full
+/// still admits consumers, since they free room.
 fn refuse_if_upstream_is_required(node: &Node) -> PgResult<()> {
     let is_away = |upstream: &Upstream| {
         matches!(
@@ -208,8 +211,9 @@ fn refuse_if_upstream_is_required(node: &Node) -> PgResult<()> {
     Err(defer_login(node, "The relay is not following its upstream"))
 }
 
-/// An upstream that shuts down refuses logins long before it ends the relay's stream, and that is
-/// just when its clients reconnect. Asking costs it a connection, so only a known client may.
+/// Refuses a login if the upstream refuses a trial connection. An upstream that shuts down does so
+/// long before it ends the relay's stream, just when its clients reconnect. The trial costs a
+/// connection, so it is made only for authenticated clients.
 async fn refuse_if_upstream_would(node: &Node, database: &str) -> PgResult<()> {
     if node.settings.get().upstream_required_for_login
         && let Some(upstream) = node.upstream()

@@ -14,7 +14,7 @@ use crate::node::{DiskWait, Node, Status};
 use crate::pgclient::LinkState;
 use crate::stats::Stats;
 
-/// Waits on the disk.
+/// The text of `/metrics`. Does blocking I/O.
 pub fn render(node: &Node) -> String {
     let (mut page, status) = (Page::default(), node.status());
     server(&mut page, node, &status);

@@ -1,8 +1,9 @@
-//! Keeps out of a relay the roles that its upstream no longer lets in.
+//! Makes a relay refuse the roles that its upstream no longer admits.
 //!
 //! Each login with a password waits for an inquiry upstream that began after it arrived. Logins of
-//! one role share inquiries, so a crowd costs the upstream one connection at a time. If no answer
-//! comes, the last one decides. Answers are stored, so a restart during an outage forgets none.
+//! one role share inquiries, so many logins cost the upstream one connection at a time. If the
+//! upstream does not answer, its previous answer decides. Answers are stored, and so outlast a
+//! restart during an outage.
 
 mod stored;
 
@@ -23,13 +24,14 @@ use crate::node::Node;
 use crate::pgclient::{LinkState, Upstream, inquire};
 use crate::storage::disk::DiskResult;
 
-/// How long a login waits for the upstream's answer. A later one serves the next login.
+/// How long a login waits for the upstream's answer. An answer that comes later counts for the next
+/// login.
 const LOGIN_PATIENCE: Duration = Duration::from_secs(3);
 /// Ends an inquiry that hangs, which would block all later ones about its role.
 const INQUIRY_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Held during an inquiry. It says when the last one for a login began, and whether that got an
-/// answer.
+/// A lock that is held during an inquiry about one role. It holds when the last inquiry for a login
+/// began, and whether it was answered.
 type Turn = Arc<tokio::sync::Mutex<Option<(Instant, bool)>>>;
 
 pub(super) struct Roles {
@@ -42,7 +44,7 @@ pub(super) struct Roles {
 }
 
 impl Roles {
-    /// `None` for a primary. Reads a file, so it can wait on the disk.
+    /// `None` for a primary. Reads a file, so it does blocking I/O.
     pub fn start(node: &Arc<Node>) -> DiskResult<Option<Arc<Roles>>> {
         let Some(upstream) = node.upstream().cloned() else {
             return Ok(None);
@@ -59,7 +61,8 @@ impl Roles {
         Ok(Some(roles))
     }
 
-    /// Refuses a client whose role the upstream bars. One that was trusted proved no role.
+    /// Refuses a client whose role the upstream bars. A client that gave no password is not
+    /// checked.
     pub async fn admit(
         self: &Arc<Self>,
         identity: &Identity,
@@ -91,7 +94,7 @@ impl Roles {
         }
     }
 
-    /// Whether the upstream answered.
+    /// Asks the upstream, unless a concurrent login just has. Returns whether it answered.
     async fn inquire_for_login(
         self: Arc<Self>,
         account: Account,

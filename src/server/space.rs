@@ -10,10 +10,11 @@ use crate::blocking::blocking;
 use crate::node::Node;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-/// On a short disk data passes in small portions, and each waits for a round of freeing.
+/// The interval while the disk is short. Data then passes in small portions, each of which waits
+/// for the next round.
 const SHORT_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Runs until it is dropped.
+/// Frees room whenever the disk is short. Runs until it is dropped.
 pub async fn keep_room(node: Arc<Node>) {
     let mut logged = None;
     loop {
@@ -35,7 +36,7 @@ pub async fn keep_room(node: Arc<Node>) {
     }
 }
 
-/// Each step is tried, since one that fails for lack of space may only need the next.
+/// Runs every step even if one fails, since a later step may free the room that it lacked.
 async fn make_room(node: &Node) -> PgResult<()> {
     let mut result = Ok(());
     if node.log.is_short_of_space() {

@@ -104,7 +104,8 @@ impl Kind for SegmentBytes {
     }
 }
 
-/// Another kind, in which the value printed as the given text means "none".
+/// Makes the kind `K` optional: the value that prints as the given text, such as `-1`, means
+/// "none".
 pub struct Or<K>(pub &'static str, pub K);
 
 impl<K: Kind> Kind for Or<K> {

@@ -17,7 +17,7 @@ use super::{SETTINGS, Scope, Setting, Settings, SharedSettings, SynchronousCommi
 /// Bounds on what one connection can make the server remember.
 const MAX_PARAMETERS: usize = 1000;
 const MAX_TEXT_BYTES: usize = 64 << 10;
-/// What a parameter takes beside its texts, with its share of a half-empty node of the map.
+/// The memory of one parameter apart from its name and value, including the map's overhead.
 const ENTRY_BYTES: usize = 100;
 
 /// What a connection is told about the server and itself.
@@ -57,7 +57,7 @@ struct Values {
 pub struct Savepoint(Arc<Values>);
 
 impl Savepoint {
-    /// At most how much memory it keeps that `outer` does not.
+    /// An upper bound on the memory that this savepoint holds and `outer` does not share.
     pub fn bytes_beyond(&self, outer: &Savepoint) -> usize {
         if Arc::ptr_eq(&self.0, &outer.0) {
             return 0;
@@ -123,7 +123,7 @@ impl SessionSettings {
         self.read(|settings| settings.wal_sender_timeout)
     }
 
-    /// What the client itself has set. The upstream's own default is not known here.
+    /// The `statement_timeout` that the client has set. The upstream's default is not known here.
     pub fn statement_timeout(&self) -> Option<Duration> {
         let limit = Time(MS, 0, MAX).parse(self.explicit("statement_timeout")?);
         limit.ok().filter(|limit| !limit.is_zero())

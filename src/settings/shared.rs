@@ -36,7 +36,8 @@ pub struct Sources {
 }
 
 impl Sources {
-    /// What `ALTER SYSTEM` has set, for a running server, whose start has made sure of the file.
+    /// What `ALTER SYSTEM` has set. A missing file is an error here, because the start has created
+    /// it.
     fn altered(&self) -> PgResult<Altered> {
         (self.store.as_ref()).map_or(Ok(Altered::new()), |store| store.read())
     }
@@ -79,7 +80,7 @@ impl SharedSettings {
         SharedSettings::with(settings, sources)
     }
 
-    /// Reads every source. Waits on the disk.
+    /// Reads every source. Does blocking I/O.
     pub fn load(sources: Sources) -> PgResult<SharedSettings> {
         let altered = sources.store.as_ref().map(|store| store.read_at_start());
         let altered = altered.transpose()?.unwrap_or_default();
@@ -109,7 +110,7 @@ impl SharedSettings {
         self.0.generation.load(Ordering::Acquire)
     }
 
-    /// Reads every source again, and logs what changed. Waits on the disk.
+    /// Reads every source again, and logs what changed. Does blocking I/O.
     /// Nothing changes unless `accept` takes the new values too.
     pub fn reload(&self, accept: impl FnOnce(&Settings) -> PgResult<()>) -> PgResult<()> {
         let sources = self.0.sources.lock();
@@ -119,7 +120,7 @@ impl SharedSettings {
         Ok(())
     }
 
-    /// The names of the settings that `ALTER SYSTEM` has set. Waits on the disk.
+    /// The names of the settings that `ALTER SYSTEM` has set. Does blocking I/O.
     pub fn altered(&self) -> PgResult<Vec<String>> {
         Ok(self.0.sources.lock().altered()?.into_keys().collect())
     }
@@ -143,7 +144,7 @@ impl SharedSettings {
     }
 
     /// `ALTER SYSTEM SET`, or `RESET` without a value. It takes effect at the next reload.
-    /// Returns a warning for the client if `-c` hides the value. Waits on the disk.
+    /// Returns a warning for the client if `-c` hides the value. Does blocking I/O.
     pub fn alter_system(&self, name: &str, value: Option<&str>) -> PgResult<Option<PgError>> {
         let setting = Setting::require(name)?;
         let name = setting.name;
@@ -165,7 +166,7 @@ impl SharedSettings {
         }))
     }
 
-    /// `ALTER SYSTEM RESET ALL`. Waits on the disk.
+    /// `ALTER SYSTEM RESET ALL`. Does blocking I/O.
     pub fn alter_system_reset_all(&self) -> PgResult<()> {
         store(&self.0.sources.lock(), &BTreeMap::new())
     }

@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use walrelay_wire::Lsn;
 
-/// A consumer that stalls loses every other sample at this many, so memory stays bounded.
+/// At this many samples, every other one is dropped, so that a stalled consumer takes bounded
+/// memory.
 const MAX_SAMPLES: usize = 64;
 
-/// Follows one of write, flush and apply.
+/// Measures the lag of one position: write, flush or apply.
 #[derive(Default)]
 pub struct LagTracker {
     /// Positions that are not acknowledged yet, and when each was there to be sent.

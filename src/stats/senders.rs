@@ -16,7 +16,7 @@ use super::Stats;
 use super::lag::LagTracker;
 use crate::backend::{Backend, Pid};
 
-/// How long a sender may stay dirty.
+/// How long a sender's counts may stay unpublished.
 pub const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -151,9 +151,9 @@ impl From<DiskError> for PgError {
     }
 }
 
-/// Whether a start has `stored` a state file again. A full disk must not stop the start, because
-/// only a running server frees space. The copy that was read then has to do: its bytes were synced
-/// before it got its name, and the decoder's start syncs the data directory's names.
+/// Takes the result of rewriting a state file at start-up, and returns whether that worked. A full
+/// disk is no error, because only a running server frees space. The existing copy is safe to use:
+/// its bytes were synced before it got its name, and the decoder's start syncs the data directory.
 pub fn unless_full(stored: DiskResult<()>) -> DiskResult<bool> {
     match stored {
         Err(error) if error.is_full() => Ok(false),

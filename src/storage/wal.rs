@@ -63,7 +63,7 @@ pub struct Flushed {
     pub lsn: Lsn,
     /// The end of the last whole record. Only in a relay can it be behind `lsn`.
     pub record_end: Lsn,
-    /// Rises when a fork takes published WAL back. It starts at zero in every run.
+    /// Rises when a fork discards published WAL. It starts at zero in every run.
     pub generation: u64,
 }
 
@@ -117,7 +117,7 @@ impl Log {
         Control::new(origin).store(dir)
     }
 
-    /// What the log in `dir` is, or `None` if there is none.
+    /// The mode and layout of the log in `dir`, or `None` if there is none.
     pub fn identify(dir: &Dir) -> DiskResult<Option<(Mode, Layout)>> {
         Ok(Control::load(dir)?.map(|control| (control.mode, control.layout)))
     }
@@ -178,7 +178,7 @@ impl Log {
         Ok(())
     }
 
-    /// Ends the threads, flushes what is left and marks it all durable. Blocks.
+    /// Ends the threads, flushes what is left and marks it all durable. Does blocking I/O.
     pub fn stop(&self) -> DiskResult<()> {
         self.0.buffer.lock().stopping = true;
         self.0.wake_writer.notify_one();
@@ -208,7 +208,8 @@ impl Log {
         *self.0.flushed.borrow()
     }
 
-    /// Copy each value out at once: a borrow that is held stalls the writer.
+    /// A watch on the flush position. Copy each value out at once: a borrow that is held stalls the
+    /// writer.
     pub fn subscribe(&self) -> watch::Receiver<Flushed> {
         self.0.flushed.subscribe()
     }
@@ -221,17 +222,17 @@ impl Log {
         self.0.health.subscribe()
     }
 
-    /// Never older than the timeline of [`Log::flushed`].
+    /// The timeline history, whose newest timeline is never older than that of [`Log::flushed`].
     pub fn history(&self) -> Arc<History> {
         self.0.tail.lock().history.clone()
     }
 
-    /// The content of a timeline's history file. Blocks.
+    /// The content of a timeline's history file. Does blocking I/O.
     pub fn history_file(&self, timeline: TimelineId) -> DiskResult<Option<Vec<u8>>> {
         self.0.segments.history_file(timeline)
     }
 
-    /// Keeps the history file of an ancestor, for consumers that ask for it. Blocks.
+    /// Keeps the history file of an ancestor, for consumers that ask for it. Does blocking I/O.
     pub fn store_history_file(&self, timeline: TimelineId, content: &[u8]) -> DiskResult<()> {
         self.0.segments.store_history(timeline, content)
     }

@@ -16,7 +16,8 @@ use walrelay_wire::Lsn;
 pub struct Queue {
     /// The highest position that a quorum has had.
     released: AtomicU64,
-    /// Odd while commits must wait. A waiter of an earlier era is free.
+    /// Rises each time waiting is turned on or off, and is odd while it is on. A waiter that
+    /// registered at an earlier value is released.
     era: AtomicU64,
     waiters: Mutex<Waiters>,
 }
@@ -47,14 +48,14 @@ impl Queue {
         self.era.load(Ordering::Acquire) % 2 == 1
     }
 
-    /// Lifting the requirement frees every waiter. Callers take turns.
+    /// Turns waiting on or off. Turning it off releases every waiter. Calls must not overlap.
     pub fn set_required(&self, required: bool) {
         if required != self.is_required() {
             self.wake_through(Lsn::MAX, || self.era.fetch_add(1, Ordering::Release));
         }
     }
 
-    /// Frees those that wait for `lsn` or less. Callers take turns.
+    /// Releases the commits that wait for `lsn` or less. Calls must not overlap.
     pub fn release(&self, lsn: Lsn) {
         if lsn.0 > self.released.load(Ordering::Relaxed) {
             self.wake_through(lsn, || self.released.swap(lsn.0, Ordering::Release));

@@ -12,7 +12,7 @@ use walrelay_wire::{Lsn, Oid, Timestamp, Xid};
 
 const DEFAULT_TABLESPACE: u32 = 1663;
 const RESTORE_POINT_NAME_BYTES: usize = 64;
-/// A batch that grew past this gives the memory back when it is cleared.
+/// A batch that grew past this frees its memory when it is cleared.
 const MAX_IDLE_BYTES: usize = 256 * 1024;
 
 /// Records to be appended together. Callers keep each under [`super::MAX_RECORD_BYTES`].
@@ -27,7 +27,7 @@ pub struct Batch {
     databases: u64,
 }
 
-/// Stands for a database in [`Batch::databases`].
+/// The bit that represents `database` in [`Batch::databases`]. Several databases can share one.
 #[inline]
 pub fn database_bit(database: Oid) -> u64 {
     1 << (database.0 % 64)
@@ -73,7 +73,8 @@ impl Batch {
         self.aborts
     }
 
-    /// The [`database_bit`]s of its messages and outcomes.
+    /// The [`database_bit`] of every database that a message, commit or abort in the batch belongs
+    /// to.
     pub fn databases(&self) -> u64 {
         self.databases
     }
@@ -149,7 +150,7 @@ impl Batch {
         );
     }
 
-    /// A name is cut to 63 bytes.
+    /// Adds the record of `pg_create_restore_point`. `name` is cut to 63 bytes.
     pub fn restore_point(&mut self, name: &[u8], time: Timestamp) {
         let mut field = [0; RESTORE_POINT_NAME_BYTES];
         let len = name.len().min(RESTORE_POINT_NAME_BYTES - 1);
@@ -158,7 +159,8 @@ impl Batch {
         self.push(Rmgr::XLOG, xlog::RESTORE_POINT, Xid::INVALID, None, &parts);
     }
 
-    /// States that every transaction before `next` has ended, whether or not it logged so.
+    /// Adds a running-transactions record, which tells readers that every transaction before `next`
+    /// has ended, even one that logged no commit or abort.
     pub fn nothing_running(&mut self, next: Xid) {
         let mut fields = vec![0; 12]; // no transactions, no subtransactions, no overflow
         fields.put_u32_le(next.0);

@@ -20,7 +20,7 @@ impl Method {
         }
     }
 
-    /// More than one byte of input can ever expand to.
+    /// An upper bound on the bytes of output that one byte of input can produce.
     fn max_ratio(self) -> usize {
         match self {
             Method::Pglz => 92,

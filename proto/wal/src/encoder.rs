@@ -1,4 +1,4 @@
-//! Gives new records their place: back links, checksums and page headers.
+//! Lays new records out as WAL: fills in their back links and checksums, and adds page headers.
 
 use bytes::{BufMut, BytesMut};
 
@@ -6,8 +6,7 @@ use crate::record::{CRC_AT, HEADER_LEN, PREV_AT};
 use crate::{Batch, Layout, PAGE_SIZE};
 use walrelay_wire::{Lsn, TimelineId};
 
-/// The end of a log. What it appends to a buffer is the log's next bytes, and stops at a record's
-/// end.
+/// Tracks the end of a log. Each call appends the log's next bytes to a buffer, in whole records.
 #[derive(Clone, Debug)]
 pub struct Encoder {
     layout: Layout,
@@ -17,8 +16,8 @@ pub struct Encoder {
 }
 
 impl Encoder {
-    /// Goes on after the record from `prev` to `end`. A new log starts at a segment boundary, with
-    /// `prev` at `0/0`.
+    /// Continues a log whose last record runs from `prev` to `end`. A new log starts at a segment
+    /// boundary, with `prev` at `0/0`.
     pub fn new(layout: Layout, timeline: TimelineId, prev: Lsn, end: Lsn) -> Encoder {
         Encoder {
             layout,

@@ -10,7 +10,7 @@ pub struct History {
     forks: Vec<Fork>,
 }
 
-/// Where an ancestor was left.
+/// The position at which a promotion left an ancestor timeline.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fork {
     pub from: TimelineId,

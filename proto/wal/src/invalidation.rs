@@ -12,7 +12,7 @@ const RELATION_SYNC: i8 = -6;
 /// The one kind whose second word is not a database.
 const STORAGE: i8 = -3;
 
-/// What a reader of pgoutput has been told, and must be told again.
+/// What an invalidation makes pgoutput forget, so that it sends the consumer a description again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stale {
     /// Which of the reader's publications exist.

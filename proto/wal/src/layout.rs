@@ -1,4 +1,5 @@
-//! What is fixed for the whole of one log, and the names of its segments.
+//! The properties that never change in one log (version, system identifier, segment size), and the
+//! names of its segment files.
 
 use walrelay_wire::{Lsn, PgVersion, TimelineId};
 

@@ -29,10 +29,10 @@ pub use record::{Block, Contents, Image, ImageCompression, Record, RelFile, Rmgr
 
 use walrelay_wire::{Lsn, PgError, SqlState};
 
-/// PostgreSQL writes no longer record.
+/// An upper bound on the records that PostgreSQL writes.
 pub const MAX_RECORD_BYTES: usize = 1 << 30;
 
-/// Bytes that are not the WAL they should be.
+/// Input that is not valid WAL for its position.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("invalid WAL at {at}: {reason}")]
 pub struct WalError {

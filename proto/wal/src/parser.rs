@@ -10,7 +10,7 @@ use crate::record::{CRC_AT, HEADER_LEN, first_database};
 use crate::{Layout, MAX_RECORD_BYTES, PAGE_SIZE, Record, Rmgr, WalError};
 use walrelay_wire::{Lsn, Oid, Reader, Truncated, Xid};
 
-/// An assembly buffer that grew past this is given back after use.
+/// An assembly buffer that grew past this is freed after use.
 const MAX_IDLE_BUFFER_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Debug)]
@@ -23,7 +23,7 @@ pub struct Parser {
     state: State,
     /// The start of the last record.
     prev: Option<Lsn>,
-    /// A page header that has come in part.
+    /// The part of a page header that has arrived so far.
     header: Vec<u8>,
     /// A record that spans pages or chunks.
     assembled: Vec<u8>,
@@ -34,7 +34,8 @@ pub struct Parser {
 enum State {
     /// Started at a page boundary, perhaps inside a record.
     Searching,
-    /// Passing over that record, of which the next page must announce this much.
+    /// Skipping the record in which the search began. The next page must say that this much of it
+    /// remains.
     Skipping {
         remaining: usize,
     },
@@ -79,12 +80,13 @@ impl Parser {
         }
     }
 
-    /// The position of the next byte to give.
+    /// The position of the next byte that the parser expects.
     pub fn position(&self) -> Lsn {
         self.at
     }
 
-    /// Says whether the input from now on has been checked, and has stayed in memory since.
+    /// With `trusting`, the parser skips most checks. That is safe only for WAL that was checked
+    /// before and has stayed in memory since.
     pub fn trust(&mut self, trusting: bool) {
         self.trusting = trusting;
     }
@@ -100,8 +102,9 @@ impl Parser {
         }
     }
 
-    /// Passes over trusted records for as long as the database of their first page and their
-    /// transaction are `ignored`. Returns the end of the last one. It may stop before any of them.
+    /// Skips trusted records while `ignored` is true of their first page's database and their
+    /// transaction. Returns the end of the last one skipped. It may stop early, so the caller must
+    /// still expect such records from [`Parser::next`].
     #[inline]
     pub fn skim(&mut self, input: &mut &[u8], ignored: impl Fn(Oid, Xid) -> bool) -> Option<Lsn> {
         if !self.trusting {
@@ -295,7 +298,7 @@ fn check_sum(bytes: &[u8], start: Lsn) -> Result<(), WalError> {
     Ok(())
 }
 
-/// Reads the header of a whole record, which must link back to `prev` and then takes its place.
+/// Reads the header of a whole record, checks that it links back to `prev`, and sets `prev` to it.
 #[inline]
 fn link<'a>(
     bytes: &'a [u8],

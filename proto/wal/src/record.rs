@@ -46,7 +46,7 @@ impl Rmgr {
 #[derive(Clone, Copy, Debug)]
 pub struct Record<'a> {
     pub start: Lsn,
-    /// Past its padding, or for a segment switch past the rest of the segment.
+    /// The end of the record with its padding. A segment switch ends with its segment.
     pub end: Lsn,
     pub prev: Lsn,
     pub xid: Xid,
@@ -57,7 +57,7 @@ pub struct Record<'a> {
     pub body: &'a [u8],
 }
 
-/// What names a relation's files.
+/// The identifiers that locate a relation's files: PostgreSQL's `RelFileLocator`.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]

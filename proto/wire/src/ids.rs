@@ -39,7 +39,7 @@ id! {
 }
 
 impl Oid {
-    /// Lower ones were made by `initdb`.
+    /// Objects with a lower OID were created by `initdb`.
     pub const FIRST_USER: Oid = Oid(16384);
 }
 

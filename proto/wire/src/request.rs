@@ -94,7 +94,7 @@ impl<'a> Iterator for Parameters<'a> {
 
 impl ExactSizeIterator for Parameters<'_> {}
 
-/// A message that is framed well but laid out badly. The connection survives it.
+/// A message with a valid length and an invalid body. The connection can go on after it.
 struct Malformed(PgError);
 
 impl From<Truncated> for Malformed {

@@ -29,7 +29,7 @@ impl Node {
         }
     }
 
-    /// Why the log or the decoder has waited a while for room, if one has. Waits on the disk.
+    /// Why the log or the decoder has waited a while for room, if one has. Does blocking I/O.
     pub fn disk_wait(&self) -> Option<DiskWait> {
         if !self.logical.waits_for_disk() {
             return None;
@@ -63,7 +63,7 @@ impl Node {
         Some(holdings.explain())
     }
 
-    /// Waits on the disk.
+    /// Does blocking I/O.
     pub fn status(&self) -> Status {
         let (senders, slots) = (self.stats.senders(), self.slots.list());
         // Read after the consumers, so that none of them is ahead of it.

@@ -84,7 +84,8 @@ fn domains(subtrees: Option<GeneralSubtrees>) -> Vec<String> {
     domains.collect()
 }
 
-/// `a.test` covers itself and its subdomains, `.a.test` only the subdomains, and `` every host.
+/// `a.test` covers itself and its subdomains, `.a.test` only the subdomains, and an empty `domain`
+/// every host.
 fn is_within(host: &str, domain: &str) -> bool {
     host.strip_suffix(domain).is_some_and(|rest| {
         domain.is_empty() || domain.starts_with('.') || rest.is_empty() || rest.ends_with('.')
@@ -142,7 +143,7 @@ fn extension<T: for<'a> Decode<'a> + AssociatedOid>(
     Ok(found.map(|(_critical, value)| value))
 }
 
-/// What holds for every certificate below the root.
+/// Checks the extensions of a certificate below the root.
 fn check_extensions(certificate: &Certificate<'_>) -> Verdict {
     check_unconstrained(certificate)?;
     let understood = [

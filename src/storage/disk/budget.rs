@@ -12,7 +12,7 @@
 use super::Space;
 use super::reserve::RESERVE_BYTES;
 
-/// What the log leaves to a decoder that has caught up. With it the decoder gets through any amount
+/// The room that the log leaves for a decoder that has caught up. It is enough to decode any amount
 /// of WAL in portions, as consumers confirm each.
 const WORKING_ROOM: u64 = 4 << 20;
 /// What one step of the decoder writes, open transactions and very large records aside.
@@ -35,7 +35,8 @@ pub struct Budget {
 }
 
 impl Space {
-    /// Some file systems report no size. Only a failed write shows that one of those is full.
+    /// The free bytes. A file system that reports no size counts as having room until a write
+    /// fails.
     fn free(self) -> u64 {
         if self.total == 0 {
             u64::MAX
@@ -54,8 +55,8 @@ impl Space {
         self.free() >= STEP_BYTES / 32
     }
 
-    /// The most WAL to flush at once. A batch is published whole, so the decoder could free
-    /// nothing of one that did not fit.
+    /// The most WAL to flush at once. A batch is published whole, so one that did not fit would
+    /// fill the disk with WAL that the decoder can neither read nor release.
     pub fn batch_limit(self) -> u64 {
         (self.free() / 8).max(MIN_BATCH_BYTES)
     }

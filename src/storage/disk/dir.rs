@@ -127,7 +127,7 @@ impl Dir {
         Ok(Some(bytes))
     }
 
-    /// Replaces a whole file atomically and durably. Callers take turns for one name.
+    /// Replaces a whole file atomically and durably. Calls for one name must not overlap.
     pub fn replace(&self, name: &str, bytes: &[u8]) -> DiskResult<()> {
         let temporary = format!("{name}.tmp");
         let attempt = || {
@@ -202,8 +202,8 @@ impl OpenFile {
         named("allocate space for", &self.path, self.file.allocate(len))
     }
 
-    /// Makes the file's bytes and length durable. After a failure they may be lost although a
-    /// second call succeeds, so never make one.
+    /// Makes the file's bytes and length durable. Never retry after a failure: the bytes may be
+    /// lost although a second call succeeds.
     #[track_caller]
     pub fn sync(&self) -> DiskResult<()> {
         named("sync file", &self.path, self.file.sync())

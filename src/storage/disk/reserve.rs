@@ -1,8 +1,8 @@
-//! The reserve: a file that only takes up room, and gives it to the steps that free more.
+//! The reserve: an empty file that sets disk space aside for saving state files on a full disk.
 //!
 //! Removing WAL or change log begins with saving a state file, which a full disk would refuse. Such
-//! a save borrows from the reserve and gives back what it can, so that another program that keeps
-//! writing does not get the reserve's room as well.
+//! a save shrinks the reserve and then grows it back as far as it can, so that another program that
+//! keeps writing does not take that space too.
 
 use parking_lot::Mutex;
 
@@ -23,7 +23,7 @@ impl Dir {
         if_found(self.root().open(NAME, Open::Read))?.map_or(Ok(0), |file| file.size())
     }
 
-    /// Brings the reserve to its full size, or leaves it as it is.
+    /// Grows the reserve to its full size. On failure it keeps its present size.
     pub fn claim_reserve(&self) -> DiskResult<()> {
         let (_resizing, root) = (RESIZING.lock(), self.root());
         let file = match if_found(root.open(NAME, Open::Write))? {
@@ -67,7 +67,8 @@ impl Dir {
             reserve.set_len(left)?;
             result = attempt();
         }
-        // A file that has grown keeps some of the loan, and the rest is still worth having back.
+        // If the saved file has grown, the reserve cannot get all its space back, so it takes what
+        // it can.
         let _ = (reserve.allocate(before))
             .or_else(|_| reserve.allocate(before.saturating_sub(bytes + OVERHEAD_BYTES / 8)));
         result

@@ -117,7 +117,7 @@ fn checksum(title: &str, json: &[u8]) -> u32 {
 }
 
 impl Dir {
-    /// Writes a state file atomically and durably. Callers take turns for one name.
+    /// Writes a state file atomically and durably. Calls for one name must not overlap.
     pub fn store<T>(&self, name: &str, format: Format<T>, value: &T) -> DiskResult<()> {
         let bytes = format
             .encode(value)
@@ -125,8 +125,8 @@ impl Dir {
         self.replace(name, &bytes)
     }
 
-    /// Writes a file anew as it is, since what can be read may not have reached the disk. Returns
-    /// whether it exists.
+    /// Rewrites a file unchanged, because after a crash its content may exist only in the page
+    /// cache. Returns whether it exists.
     pub fn store_again(&self, name: &str) -> DiskResult<bool> {
         let stored = self.read(name)?.map(|bytes| self.replace(name, &bytes));
         Ok(stored.transpose()?.is_some())

@@ -1,7 +1,8 @@
-//! Consecutive WAL in memory, in blocks of one size that are used again and again.
+//! Consecutive WAL in memory, in reusable blocks of one size.
 //!
-//! A reader's slice keeps all of its block alive, so small blocks bound what a stalled one holds.
-//! Were they freed, each thread that appends would leave its own heap as large as all of them.
+//! A reader's slice keeps its whole block alive, so small blocks bound the memory that a stalled
+//! reader holds. Blocks are reused because, if they were freed, the allocator would keep that much
+//! memory for every thread that appends.
 
 use std::ops::Range;
 
@@ -54,7 +55,7 @@ impl Blocks {
         std::mem::take(&mut self.closed)
     }
 
-    /// Keeps the blocks of these parts that nobody else holds, up to `max_bytes` of them.
+    /// Takes back for reuse the blocks of `parts` that no reader holds, up to `max_bytes`.
     pub fn reuse(&mut self, parts: Vec<Bytes>, max_bytes: usize) {
         for mut block in parts.into_iter().flat_map(Bytes::try_into_mut) {
             block.clear();

@@ -28,11 +28,11 @@ pub(super) struct Buffer {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum WriterState {
-    /// It will look at the buffer before it sleeps.
+    /// The writer is running, and will check the buffer before it sleeps.
     Busy,
-    /// It will flush at a deadline.
+    /// The writer sleeps until `wal_writer_delay` has passed.
     Timed,
-    /// It will flush in a moment, or once enough committers wait.
+    /// The writer waits briefly for more committers to join a flush.
     Gathering,
     Idle,
 }
@@ -71,7 +71,7 @@ impl Buffer {
         !self.bytes.is_empty() && (self.requested || self.bytes.len() >= self.flush_after)
     }
 
-    /// Whether the caller must wake the writer. Only the first to ask is told to.
+    /// Whether the caller must wake the writer. Only the first caller gets `true`.
     fn claim_wake_up(&mut self) -> bool {
         let wake = match self.writer {
             WriterState::Busy => false,

@@ -40,7 +40,8 @@ pub struct Origin {
 }
 
 impl Origin {
-    /// A primary's. As in PostgreSQL the first segment is left out, so that no position is `0/0`.
+    /// The origin of a new primary. As in PostgreSQL the first segment is left out, so that no
+    /// position is `0/0`.
     pub fn primary(layout: Layout) -> Origin {
         Origin {
             mode: Mode::Primary,
@@ -52,7 +53,7 @@ impl Origin {
     }
 }
 
-/// Where some WAL ends.
+/// The end of some WAL, with the position of its last whole record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Tip {
     pub end: Lsn,
@@ -80,12 +81,13 @@ pub(super) struct Control {
     pub timeline: TimelineId,
     /// The start of the first segment. Older files are left over from an interrupted removal.
     pub oldest: Lsn,
-    /// WAL up to here was synced, so a fault below it is damage, not a torn write.
+    /// The durable mark. WAL up to here was synced, so a fault below it is damage, not a torn
+    /// write.
     pub mark: Tip,
     /// Above every transaction that a primary logged below the mark.
     pub next_xid: FullXid,
-    /// Every segment before this has been created, so past the mark too a missing one is a loss.
-    /// Version 1 does not say.
+    /// Every segment before this has been created, so a missing one is lost, even past the mark.
+    /// `None` in a version 1 file.
     pub segments_end: Option<Lsn>,
     /// The other files that must exist, by their paths in the data directory.
     pub state_files: BTreeSet<String>,
@@ -118,7 +120,7 @@ impl Control {
         dir.store(NAME, CONTROL, self)
     }
 
-    /// Expects no segment that lies wholly past the mark.
+    /// Stops requiring the segments that lie wholly past the mark.
     pub fn end_segments_at_mark(&mut self) {
         self.segments_end = Some(self.mark.end.align_up(self.layout.segment_size.bytes()));
     }

@@ -1,8 +1,9 @@
-//! When the writer holds a requested flush back, and when it stays awake for the next.
+//! Group commit: when the writer delays a flush for more committers, and when it stays awake after
+//! one.
 //!
 //! Each flush costs a sync here and one on every synchronous standby, so concurrent committers are
-//! better served by fewer and larger ones. A lone committer is never held back: what it pays for is
-//! waking the writer.
+//! better served by fewer and larger ones. A lone committer is never delayed. Its main cost is
+//! waking the writer, so the writer stays awake if it commits back to back.
 
 use std::time::Duration;
 
@@ -28,7 +29,7 @@ impl GroupCommit {
         self.waiting += 1;
     }
 
-    /// The writer takes the buffer.
+    /// Notes that the writer has taken the buffer, and with it every waiting request.
     pub fn take(&mut self) {
         self.served = std::mem::take(&mut self.waiting);
     }

@@ -1,7 +1,7 @@
 //! The writing side of a relay's log: the upstream's bytes, checked before they are stored.
 //!
-//! A record that has come in part is stored too, because an upstream that crashes there goes on
-//! from that byte.
+//! An incomplete last record is stored too, because an upstream that crashes there continues its
+//! WAL from that byte.
 
 use walrelay_wal::{PAGE_SIZE, Parser, Record, WalError};
 use walrelay_wire::{Lsn, PgResult, TimelineId};
@@ -14,7 +14,7 @@ use crate::storage::disk::DiskResult;
 pub struct Ingest {
     log: Log,
     tip: Tip,
-    /// Has been given every byte up to `tip`. `None` after it refused some.
+    /// Has parsed all WAL up to `tip`. `None` after it rejected some input.
     parser: Option<Parser>,
 }
 
@@ -24,7 +24,7 @@ impl Ingest {
         Ingest { log, tip, parser }
     }
 
-    /// Where the upstream's stream must go on.
+    /// The position from which the upstream must stream next.
     pub fn end(&self) -> Lsn {
         self.tip.end
     }
@@ -83,7 +83,7 @@ impl Ingest {
         self.switched(switched)
     }
 
-    /// [`Ingest::switch_timeline`] for a log that has been flushed. Blocks.
+    /// [`Ingest::switch_timeline`] for a log that has been flushed. Does blocking I/O.
     pub fn switch_timeline_now(&mut self, timeline: TimelineId, history: &[u8]) -> PgResult<()> {
         self.switched(self.log.fork(timeline, history))
     }
@@ -103,7 +103,7 @@ impl Log {
     }
 
     /// The last end of a record that is not past `lsn`, or `lsn` if the stored WAL does not show
-    /// one. Blocks.
+    /// one. Does blocking I/O.
     pub fn record_end_by(&self, lsn: Lsn) -> Lsn {
         let (history, oldest, last) = (self.history(), self.oldest(), self.flushed().record_end);
         if lsn >= last {

@@ -1,8 +1,9 @@
-//! Tells a primary's decoder whether anyone is waiting for it.
+//! Tells a primary's decoder when it must follow each flush.
 //!
-//! Waking it at every flush takes about a tenth of a commit's CPU. While all that is written is for
-//! databases without slots, it reads the WAL at intervals instead, and this is how it learns that
-//! such a stretch has ended. Databases can share a bit, which only costs wake-ups.
+//! Waking the decoder at every flush takes about a tenth of a commit's CPU. So while only databases
+//! without slots are written to, it reads the WAL at intervals. A record for a watched database, or
+//! a caller that waits for the decoder, ends that. Databases can share a bit, which only costs
+//! wake-ups.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
@@ -18,7 +19,7 @@ pub struct Interest {
     raised: Notify,
 }
 
-/// Has the decoder follow each flush, until it is dropped.
+/// Makes the decoder follow each flush, for as long as this guard lives.
 pub struct Hurry<'a>(&'a Interest);
 
 impl Drop for Hurry<'_> {
@@ -48,7 +49,8 @@ impl Interest {
         Hurry(self)
     }
 
-    /// The end of the last record for a watched database, or the highest LSN during a hurry.
+    /// How far the decoder should read at once: to the last record of a watched database, or
+    /// without limit while a [`Hurry`] exists.
     pub fn until(&self) -> Lsn {
         match self.hurries.load(Ordering::Acquire) {
             0 => Lsn(self.until.load(Ordering::Acquire)),
@@ -56,7 +58,7 @@ impl Interest {
         }
     }
 
-    /// Ends once [`Interest::until`] may have risen since the last such wait ended.
+    /// Waits until [`Interest::until`] may have risen since the last call.
     pub async fn raised(&self) {
         self.raised.notified().await;
     }

@@ -12,20 +12,21 @@ use super::recovery::scan_past_mark;
 use super::segments::Segments;
 use crate::storage::disk::{Dir, DiskResult, Open};
 
-/// The state files that the control file names, by their paths in the data directory. Blocks.
+/// The state files that the control file names, by their paths in the data directory. Does blocking
+/// I/O.
 pub fn state_files(dir: &Dir) -> DiskResult<BTreeSet<String>> {
     Ok(Control::require(dir)?.state_files)
 }
 
-/// [`Log::forget_file`] for a directory that no server is using. Blocks.
+/// [`Log::forget_file`] for a directory that no server is using. Does blocking I/O.
 pub fn give_up_file(dir: &Dir, name: &str) -> DiskResult<()> {
     let mut control = Control::require(dir)?;
     control.state_files.remove(name);
     control.store(dir)
 }
 
-/// The path and start of a lost segment past the mark, which the WAL may have run on into. Any
-/// other fault in the WAL is left for recovery to report. Blocks.
+/// The path and start of a missing segment past the durable mark that may have held WAL. Recovery
+/// reports any other fault in the WAL. Does blocking I/O.
 pub fn lost_segment(dir: &Dir) -> DiskResult<Option<(PathBuf, Lsn)>> {
     let control = Control::require(dir)?;
     let segments = Segments::new(dir, control.layout);
@@ -49,7 +50,7 @@ pub fn lost_segment(dir: &Dir) -> DiskResult<Option<(PathBuf, Lsn)>> {
 }
 
 /// Puts an empty file in the place of a [`lost_segment`], so that recovery ends the log before
-/// it. Blocks.
+/// it. Does blocking I/O.
 pub fn give_up_segment(dir: &Dir, start: Lsn) -> DiskResult<()> {
     let control = Control::require(dir)?;
     let segments = Segments::new(dir, control.layout);
@@ -59,13 +60,14 @@ pub fn give_up_segment(dir: &Dir, start: Lsn) -> DiskResult<()> {
 }
 
 impl Log {
-    /// Records that these state files, which are durable, must be found at every start. Blocks.
+    /// Records that these state files, which are durable, must be found at every start. Does
+    /// blocking I/O.
     pub fn expect_files(&self, names: &[&str]) -> DiskResult<()> {
         let names = names.iter().map(|&name| name.to_owned());
         self.update_control(|control| control.state_files.extend(names))
     }
 
-    /// Takes that back for a file, which may then be removed. Blocks.
+    /// Undoes [`Log::expect_files`] for one file, which may then be removed. Does blocking I/O.
     pub fn forget_file(&self, name: &str) -> DiskResult<()> {
         self.update_control(|control| control.state_files.retain(|file| file != name))
     }

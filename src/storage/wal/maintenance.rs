@@ -1,4 +1,5 @@
-//! The log's work that no commit should wait for: the next segment, and the durable mark.
+//! The maintenance thread, which prepares the next segment and stores the durable mark, so that no
+//! commit waits for either.
 
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -10,10 +11,11 @@ use super::Log;
 use super::control::Control;
 use crate::storage::disk::{DiskError, DiskResult, Open, OpenFile};
 
-/// How long the mark may lag. This bounds what recovery cannot tell from a torn tail.
+/// How long the durable mark may lag the flush position. Recovery takes damage in newer WAL for a
+/// torn write.
 const MARK_DELAY: Duration = Duration::from_secs(1);
-/// Syncing into space that is only allocated also syncs the file system's own journal. Writing
-/// zeros first spares that, but doubles the traffic, which only small flushes make up for.
+/// A segment is zero-filled in advance only if flushes average less than this. Zero-filling spares
+/// each flush a sync of the file system's journal, but writes every byte twice.
 const BULK_FLUSH_BYTES: u64 = 256 * 1024;
 
 #[derive(Default)]
@@ -25,7 +27,7 @@ pub(super) struct Prepared {
 }
 
 impl Prepared {
-    /// Empties the segment that is ready, for something that needs its room more.
+    /// Empties the prepared segment, to give its space to the decoder.
     pub fn discard(&mut self) -> DiskResult<()> {
         self.next.take().map_or(Ok(()), |(_, file)| file.set_len(0))
     }
@@ -96,7 +98,7 @@ impl Log {
         }
     }
 
-    /// Records that all published WAL is durable. Blocks.
+    /// Records that all published WAL is durable. Does blocking I/O.
     pub fn record_mark(&self) -> DiskResult<()> {
         self.update_control(|control| {
             control.mark = self.0.tail.lock().tip;
@@ -127,7 +129,7 @@ impl Log {
         }
     }
 
-    /// Prepares the segment that the writer will need next, unless it is ready. Blocks.
+    /// Prepares the segment that the writer will need next, unless it is ready. Does blocking I/O.
     pub fn prepare_ahead(&self) -> DiskResult<()> {
         let mut prepared = self.0.prepared.lock();
         self.check_not_failed()?;
@@ -179,15 +181,16 @@ impl Log {
             Ok(file)
         };
         let recorded = attempt().and_then(|file| {
-            // Before any WAL goes in, as the mark will take a while to get here.
+            // Recorded before any WAL goes in, so that losing the file is noticed while the mark is
+            // still behind it.
             let end = Some(segments.size().end(start));
             self.update_control(|control| control.segments_end = control.segments_end.max(end))?;
             Ok(file)
         });
         recorded.inspect_err(|error: &DiskError| {
             if error.is_full() {
-                // What room there is goes to slots and the control file, which can free more. The
-                // name stays, since the control file may count on it.
+                // The file is emptied, to leave room for the state files, whose saves can free
+                // more. It keeps its name, since the control file may expect it.
                 drop(dir.open(&name, Open::Create));
                 self.note_segment_refused();
             }

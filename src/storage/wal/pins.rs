@@ -16,7 +16,7 @@ use crate::storage::retention::{self, Holder, Positions};
 struct Held {
     holder: Holder,
     lsn: AtomicU64,
-    /// The holder will read what lies before this only after a crash.
+    /// The holder has read the WAL before this, and pins it only in case of a crash.
     read: AtomicU64,
 }
 
@@ -45,7 +45,7 @@ impl Pins {
         self.held.values().map(|held| (held.holder, held.lsn()))
     }
 
-    /// Brings pins that a fork left past the end of the log back to it.
+    /// Moves pins back to `end`, after a fork has discarded the WAL past it.
     pub fn rewind(&mut self, end: Lsn) {
         for held in self.held.values() {
             held.lsn.fetch_min(end.0, Ordering::Relaxed);
@@ -142,8 +142,8 @@ impl Log {
         )
     }
 
-    /// The log's part of a question about slots to [`retention::plan`]. It takes no lock that I/O
-    /// can hold up, so it claims that recovery needs all WAL, and the plan removes none.
+    /// The log's positions, for asking [`retention::plan`] about slots. It does not wait for the
+    /// control file's lock, so it leaves out where recovery starts, and the plan removes no WAL.
     pub fn positions(&self) -> Positions<'static> {
         Positions {
             segment_size: self.0.segments.size(),

@@ -19,7 +19,7 @@ pub struct Chunk {
     pub time: Duration,
 }
 
-/// Reads fail once a fork has taken WAL back, so no reader mixes the bytes of two timelines.
+/// Reads published WAL. Reads fail once a fork has discarded WAL, so no reader mixes two timelines.
 #[derive(Clone)]
 pub struct LogReader {
     log: Log,
@@ -102,7 +102,7 @@ impl LogReader {
         chunk
     }
 
-    /// The file, offset and length that [`LogReader::read_blocking`] would read. Blocks.
+    /// The file, offset and length that [`LogReader::read_blocking`] would read. Does blocking I/O.
     ///
     /// Published bytes never change in their file, so they stay right whatever happens to the log.
     pub fn locate(&mut self, at: Lsn, upto: Lsn, max: usize) -> PgResult<(OpenFile, u64, usize)> {

@@ -18,7 +18,7 @@ pub(super) struct Recovered {
     pub control: Control,
     pub history: History,
     pub tip: Tip,
-    /// Has been given every byte of the log.
+    /// Has parsed the log up to its end.
     pub parser: Parser,
 }
 
@@ -53,7 +53,8 @@ pub(super) fn recover(dir: &Dir) -> DiskResult<Recovered> {
     }
 
     segments.set_strays_aside(&history)?;
-    // These give up their room now, and their names once the control file no longer expects them.
+    // Segments that are not needed are emptied now, and removed once the control file no longer
+    // expects them.
     let mut needless = segments.list()?;
     needless.retain(|(_, start)| *start < control.oldest || *start >= tip.end);
     for (name, _) in &needless {
@@ -78,8 +79,8 @@ pub(super) fn recover(dir: &Dir) -> DiskResult<Recovered> {
     })
 }
 
-/// Shows `visit` the records from the mark, where `parser` is, up to the first fault. If that is
-/// the lack of a segment that had been created, returns where the segment starts.
+/// Calls `visit` for each record from the durable mark, where `parser` stands, to the first fault.
+/// If the fault is a missing segment that had been created, returns that segment's start.
 pub(super) fn scan_past_mark(
     segments: &Segments,
     history: &History,
@@ -94,7 +95,7 @@ pub(super) fn scan_past_mark(
     };
     let was_created = match control.segments_end {
         Some(end) => at < end,
-        // Segments are created in order, so a later one tells.
+        // Segments are created in order, so a later one proves that this one existed.
         None => (segments.list()?.iter())
             .any(|(name, start)| *start > at && *name == segments.name(history, *start)),
     };

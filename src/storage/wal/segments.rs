@@ -11,7 +11,8 @@ use super::stored::HISTORY;
 use crate::storage::disk::{Dir, DiskError, DiskResult, Open, OpenFile};
 
 const DIRECTORY: &str = "wal";
-/// Beside `wal/`: WAL of timelines that were left, which is never read or removed.
+/// The directory for WAL that a fork discarded. It is kept for the operator, and never read or
+/// removed.
 const ABANDONED: &str = "abandoned";
 pub(super) const BLOCK_BYTES: usize = 256 * 1024;
 
@@ -158,7 +159,8 @@ impl Segments {
         DiskError::missing(&self.dir.join(&self.name(history, lsn)))
     }
 
-    /// Clears away the files that are no part of `history`: those with WAL go to `abandoned/`.
+    /// Clears away the segment files that are not part of `history`. Those with WAL move to
+    /// `abandoned/`.
     pub fn set_strays_aside(&self, history: &History) -> DiskResult<()> {
         for (name, start) in self.list()? {
             if name == self.name(history, start) {

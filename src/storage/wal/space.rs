@@ -1,4 +1,4 @@
-//! The log's side of a disk that runs short: it measures what a [`Budget`] needs, and acts on it.
+//! Measures free space for a [`Budget`], and frees or withholds room when the disk runs short.
 
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -14,7 +14,7 @@ use crate::storage::retention;
 pub(super) struct Pressure {
     /// How far the decoder has read, or zero while it decodes no database.
     decoded: AtomicU64,
-    /// As of the last [`Log::make_room`].
+    /// Whether another segment did not fit at the last [`Log::make_room`].
     short: AtomicBool,
     refused: Notify,
 }
@@ -26,7 +26,7 @@ impl Log {
         (self.0.pressure.decoded).store(lsn.unwrap_or(Lsn::INVALID).0, Ordering::Relaxed);
     }
 
-    /// Measures the disk, and fits the size of batches to it. Blocks.
+    /// Measures the disk, and fits the size of batches to it. Does blocking I/O.
     pub fn budget(&self) -> DiskResult<Budget> {
         let space = self.0.dir.space()?;
         self.0.buffer.lock().disk_limit = space.batch_limit().try_into().unwrap_or(usize::MAX);
@@ -58,7 +58,7 @@ impl Log {
         self.0.pressure.refused.notify_one();
     }
 
-    /// Waits until a segment could not be prepared for lack of space. It is for one caller.
+    /// Waits until a segment could not be prepared for lack of space. Only one task may wait.
     pub async fn segment_refused(&self) {
         self.0.pressure.refused.notified().await;
     }
@@ -74,7 +74,8 @@ impl Log {
         retention::kept_on_full_disk(&self.0.settings.get(), budget, slot_pins)
     }
 
-    /// If another segment does not fit, removes WAL that only `max_wal_size` keeps. Blocks.
+    /// If another segment does not fit, removes WAL that only `max_wal_size` keeps. Does blocking
+    /// I/O.
     pub fn make_room(&self) -> DiskResult<()> {
         let budget = self.budget()?;
         let short = budget.shortfall() > 0;
@@ -93,7 +94,8 @@ impl Log {
     }
 
     /// Whether the decoder, which has `buffered` bytes in memory, has room for a step. If need be
-    /// it is given the segment that was prepared ahead, and then most of the reserve. Blocks.
+    /// it is given the segment that was prepared ahead, and then most of the reserve. Does blocking
+    /// I/O.
     pub fn find_room_for_decoder(&self, buffered: u64) -> DiskResult<bool> {
         let dir = &self.0.dir;
         let fits = || !(dir.space()).is_ok_and(|space| !space.admits_decoding(buffered));

@@ -1,4 +1,5 @@
-//! What has been published: its end, its history, and its newest bytes, which all readers share.
+//! The newest flushed WAL, which all readers share in memory, with the log's end and timeline
+//! history.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -18,7 +19,7 @@ pub(super) struct Tail {
     pub history: Arc<History>,
     pub generation: u64,
     pub tip: Tip,
-    /// The durable mark, for those who cannot wait for the control file's lock.
+    /// A copy of the durable mark, for callers that must not wait for the control file's lock.
     pub marked: Lsn,
     /// Consecutive blocks with their starts. The last one ends at `tip`.
     blocks: VecDeque<(Lsn, Bytes)>,
@@ -37,7 +38,7 @@ impl Tail {
         }
     }
 
-    /// Returns the oldest blocks, for which there is no room any more.
+    /// Adds flushed blocks. Returns the oldest ones that no longer fit in `limit`, for reuse.
     pub fn push(&mut self, mut blocks: Vec<Bytes>, tip: Tip, limit: usize) -> Vec<Bytes> {
         let mut start = self.tip.end;
         for block in blocks.drain(..) {

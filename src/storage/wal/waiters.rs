@@ -1,4 +1,4 @@
-//! Those who wait for a flush. Each is woken once, by the flush that covers it.
+//! The tasks that wait for a flush. Each is woken once, by the flush that covers its position.
 
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -11,7 +11,7 @@ use super::Log;
 
 pub(super) struct Waiters {
     flushed: AtomicU64,
-    /// Unordered: a flush takes the whole buffer, so each entry sees at most two.
+    /// Not sorted: a flush takes the whole buffer, so at most two flushes scan each entry.
     queue: Mutex<Vec<(Lsn, Waker)>>,
 }
 

@@ -1,4 +1,5 @@
-//! Makes the buffer durable, then publishes it. One sync serves all who wait.
+//! The writer thread: writes and syncs the WAL buffer, then publishes it. One sync serves all
+//! waiting commits.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -12,10 +13,11 @@ use super::{Health, Log};
 use crate::storage::disk::{DiskError, DiskResult, Open, OpenFile};
 
 const FULL_DISK_RETRY: Duration = Duration::from_millis(100);
-/// A shorter wait for room is the log keeping pace with the decoder and the consumers, which is no
-/// reason to report a full disk or to leave the upstream.
+/// How long the log waits for room before it reports a full disk and leaves the upstream. Shorter
+/// waits are normal while the decoder and the consumers free room.
 pub const FULL_DISK_PATIENCE: Duration = Duration::from_secs(3);
-/// What a reader needs from further back stays in the page cache for as long as the kernel likes.
+/// Only this many of the newest segments are dropped from the page cache. Older ones are left to
+/// the kernel.
 const RECENT_SEGMENTS: u64 = 3;
 
 #[derive(Clone, Debug)]
@@ -84,7 +86,7 @@ impl Log {
         }
     }
 
-    /// Flushes all that has been appended. Blocks.
+    /// Flushes all that has been appended. Does blocking I/O.
     pub fn flush_now(&self) -> Result<(), FlushError> {
         let mut writer = self.0.writer.lock();
         self.check_not_failed().map_err(FlushError::Failed)?;

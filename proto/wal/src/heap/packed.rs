@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use walrelay_wire::Reader;
 
-/// More than a tuple of a page's size at each of its offsets.
+/// Above the largest valid size, which is a page-sized tuple at every offset of a page.
 const MAX_UNPACKED_BYTES: usize = 4 << 20;
 
-/// What is known of a page, by offset.
+/// The known tuples of a page, by offset number.
 pub type Tuples = BTreeMap<u16, Box<[u8]>>;
 
 /// [`Tuples`] in the form that `docs/formats.md` describes. It is stored, so it must not change.

@@ -20,7 +20,7 @@ pub enum HeapRecord<'a> {
     Update(Update<'a>),
     Delete(Delete<'a>),
     Truncate(Truncate<'a>),
-    /// The transaction's speculative insert stands.
+    /// Confirms the transaction's speculative insert (`INSERT ... ON CONFLICT`).
     Confirm {
         file: RelFile,
     },
@@ -148,7 +148,8 @@ impl<'a> Insert<'a> {
         self.flags & INSERT_SPECULATIVE != 0
     }
 
-    /// Unless the insert is logical, a page image replaces this.
+    /// The inserted tuple. If the record has a page image, it holds the tuple only for a logical
+    /// insert.
     #[inline]
     pub fn tuple(&self) -> Result<Tuple<'a>, Malformed> {
         Tuple::parse(self.data)
@@ -186,7 +187,8 @@ impl<'a> MultiInsert<'a> {
         })
     }
 
-    /// Unless the insert is logical, a page image replaces these.
+    /// The inserted tuples. If the record has a page image, it holds them only for a logical
+    /// insert.
     #[inline]
     pub fn tuples(&self) -> impl Iterator<Item = Result<Tuple<'a>, Malformed>> + use<'a> {
         let mut data = Reader::new(self.data);
@@ -264,7 +266,7 @@ impl<'a> Delete<'a> {
         logged(self.flags & Self::HAS_OLD, self.old)
     }
 
-    /// Whether it takes back a speculative insert, or a TOAST chunk of one.
+    /// Whether it deletes a speculative insert that lost its conflict, or a TOAST chunk of one.
     pub fn is_speculative_abort(&self) -> bool {
         self.flags & Self::SUPER != 0
     }

@@ -42,7 +42,7 @@ impl<'a> Tuple<'a> {
         )
     }
 
-    /// What [`Tuple::parse`] reads.
+    /// The whole tuple, in the form that [`Tuple::parse`] reads.
     #[inline]
     pub fn bytes(self) -> &'a [u8] {
         self.bytes

@@ -347,7 +347,8 @@ impl Options {
         }
     }
 
-    /// What is left was given twice, is for the other kind of slot, or is not among the `known`.
+    /// Fails on an option that nobody took out: it was repeated, is for the other kind of slot, or
+    /// is not among the `known`.
     fn finish(self, known: &[&str]) -> PgResult<()> {
         match self.0.first() {
             None => Ok(()),

@@ -9,7 +9,8 @@ use crate::{FullXid, Lsn, PgError, PgResult, Reader, SqlState, Timestamp, Trunca
 /// From CopyData's tag to the first byte of WAL or plugin output.
 pub const XLOG_DATA_HEADER_LEN: usize = 30;
 
-/// What precedes `len` bytes of data that start at `start`, while the WAL ends at `wal_end`.
+/// The CopyData and XLogData headers for `len` bytes of data at `start`. `wal_end` is the sender's
+/// end of WAL.
 #[inline]
 pub fn xlog_data_header(
     start: Lsn,
@@ -46,7 +47,7 @@ impl Keepalive {
     }
 }
 
-/// What a sender streams.
+/// A message from a sender to its consumer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Streamed<'a> {
     Data {
@@ -124,7 +125,7 @@ impl HotStandbyFeedback {
     }
 }
 
-/// What a consumer sends back.
+/// A message from a consumer to its sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Feedback {
     Status(StatusUpdate),
