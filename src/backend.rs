@@ -53,7 +53,7 @@ impl ConnectionKind {
 
 /// Who connected, and to what.
 #[derive(Clone, Debug)]
-pub struct Client {
+pub struct ClientInfo {
     pub kind: ConnectionKind,
     pub user: String,
     /// `None` on a physical connection.
@@ -76,7 +76,7 @@ pub struct Activity {
 
 pub struct Backend {
     pub pid: Pid,
-    pub client: Client,
+    pub client: ClientInfo,
     pub started: Timestamp,
     pub cancel_key: Vec<u8>,
     pub application_name: Mutex<String>,
@@ -208,7 +208,12 @@ pub struct Limits {
 
 impl Backends {
     /// Admits a connection, with a cancel key of `key_len` bytes.
-    pub fn register(&self, client: Client, key_len: usize, limits: Limits) -> PgResult<Registered> {
+    pub fn register(
+        &self,
+        client: ClientInfo,
+        key_len: usize,
+        limits: Limits,
+    ) -> PgResult<Registered> {
         let mut cancel_key = vec![0; key_len];
         getrandom::fill(&mut cancel_key).map_err(|error| {
             let message = format!("could not generate random cancel key: {error}");

@@ -18,7 +18,7 @@ mod zones;
 pub use file::read_text;
 pub use kinds::{LogFormat, LogLevel, SynchronousCommit, parse_bool};
 pub use session::{Savepoint, ServerFacts, SessionSettings};
-pub use shared::{Altered, AlteredStore, SharedSettings, Sources};
+pub use shared::{Altered, AlteredStore, SettingSources, SharedSettings};
 pub use standby_names::{Method, StandbyNames};
 pub use table::{SETTINGS, Settings};
 use walrelay_wire::{PgError, PgResult, SqlState};

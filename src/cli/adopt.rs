@@ -133,9 +133,9 @@ impl Adopt {
             relay: connect(&server.conninfo()?, Some(database)).await?,
             progress: ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear),
         };
-        match twin_in(&status, name) {
-            Ok(twin) => check_resumable(twin, &original)?,
-            Err(_) => adoption.create_twin(&original, plugin).await?,
+        match successor_in(&status, name) {
+            Ok(successor) => check_resumable(successor, &original)?,
+            Err(_) => adoption.create_successor(&original, plugin).await?,
         }
         let handed_over = adoption.keep_in_step(&original).await?;
         if !self.drop_original {
@@ -152,19 +152,19 @@ impl Adopt {
     }
 }
 
-fn twin_in<'a>(status: &'a Status, name: &str) -> Result<&'a SlotStatus> {
-    let twin = status.slots.iter().find(|slot| slot.name == name);
-    twin.with_context(|| format!("the relay's slot \"{name}\" was dropped"))
+fn successor_in<'a>(status: &'a Status, name: &str) -> Result<&'a SlotStatus> {
+    let successor = status.slots.iter().find(|slot| slot.name == name);
+    successor.with_context(|| format!("the relay's slot \"{name}\" was dropped"))
 }
 
 /// The successor's position. Fails if it is stopped or invalidated.
-fn position(twin: &SlotStatus) -> Result<Lsn> {
-    if let SlotCondition::Stopped | SlotCondition::Invalidated = twin.state {
-        let (state, reason) = (twin.state.as_str(), twin.reason.as_deref());
+fn position(successor: &SlotStatus) -> Result<Lsn> {
+    if let SlotCondition::Stopped | SlotCondition::Invalidated = successor.state {
+        let (state, reason) = (successor.state.as_str(), successor.reason.as_deref());
         let reason = reason.unwrap_or_default();
         bail!("the relay's slot is {state}, so keep the consumer on the upstream: {reason}");
     }
-    Ok(twin
+    Ok(successor
         .lsn
         .context("the relay's slot is still being created")?
         .0)
@@ -172,13 +172,13 @@ fn position(twin: &SlotStatus) -> Result<Lsn> {
 
 /// Accepts a slot that the relay already has, as after an interrupted run, unless it differs from
 /// the original or is ahead of it.
-fn check_resumable(twin: &SlotStatus, original: &Original) -> Result<()> {
-    let name = &twin.name;
+fn check_resumable(successor: &SlotStatus, original: &Original) -> Result<()> {
+    let name = &successor.name;
     ensure!(
-        (&twin.plugin, &twin.database) == (&original.plugin, &original.database),
+        (&successor.plugin, &successor.database) == (&original.plugin, &original.database),
         "the relay has another slot named \"{name}\": drop it first"
     );
-    let (ours, theirs) = (position(twin)?, original.confirmed());
+    let (ours, theirs) = (position(successor)?, original.confirmed());
     ensure!(
         ours <= theirs,
         "the relay's slot \"{name}\" is at {ours}, ahead of the upstream's at {theirs}. If the \
@@ -199,7 +199,7 @@ impl Adoption<'_> {
         tokio::time::sleep(POLL_INTERVAL).await;
     }
 
-    async fn create_twin(&mut self, original: &Original, plugin: &str) -> Result<()> {
+    async fn create_successor(&mut self, original: &Original, plugin: &str) -> Result<()> {
         let scaffold = format!("'walrelay_adopt_{:08x}'", getrandom::u32()?);
         self.wait("Creating a slot on the relay".into()).await;
         let create = format!(
@@ -265,7 +265,7 @@ impl Adoption<'_> {
         let (mut stepped, mut announced, mut lags) = (None, false, false);
         loop {
             let status = fetch_status(&mut self.console).await?;
-            let ours = position(twin_in(&status, self.name)?)?;
+            let ours = position(successor_in(&status, self.name)?)?;
             let before = *stepped.get_or_insert(ours);
             if is_streamed(&status, self.name) || ours > before {
                 return Ok(before);
@@ -323,13 +323,13 @@ impl Adoption<'_> {
     async fn drop_original(&mut self, handed_over: Lsn) -> Result<()> {
         loop {
             let status = fetch_status(&mut self.console).await?;
-            let twin = twin_in(&status, self.name)?;
+            let successor = successor_in(&status, self.name)?;
             let (ours, original) = (
-                position(twin)?,
+                position(successor)?,
                 read_original(&mut self.upstream, self.name).await?,
             );
             // The consumer's progress is the proof that the relay can serve it.
-            let is_idle = twin.lag_bytes == Some(0) && is_streamed(&status, self.name);
+            let is_idle = successor.lag_bytes == Some(0) && is_streamed(&status, self.name);
             if original.active {
                 self.wait("The original is still in use".into()).await;
             } else if ours < original.confirmed() || (ours == handed_over && !is_idle) {

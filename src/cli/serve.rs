@@ -13,7 +13,7 @@ use walrelay_wire::PgVersion;
 use super::{banner, logging};
 use crate::pgclient::Conninfo;
 use crate::server::{self, ServeOptions};
-use crate::settings::{LogFormat, SETTINGS, Setting, Settings, SharedSettings, Sources};
+use crate::settings::{LogFormat, SETTINGS, Setting, SettingSources, Settings, SharedSettings};
 use crate::storage::disk::Dir;
 
 #[derive(Args)]
@@ -113,7 +113,7 @@ impl Serve {
                 set.with_context(|| variable(setting))?;
             }
         }
-        Ok(SharedSettings::load(Sources {
+        Ok(SharedSettings::load(SettingSources {
             base,
             file: self.config.clone(),
             store: Some(std::sync::Arc::new(Dir::os(&self.data_dir))),

@@ -14,7 +14,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::report::size;
 use crate::capture::catalog::{Databases, Defaults};
 use crate::server::{inventory, roles};
-use crate::settings::{SharedSettings, Sources};
+use crate::settings::{SettingSources, SharedSettings};
 use crate::slots::{SlotState, stored_release, stored_slots};
 use crate::source::receiver::stored_parameters;
 use crate::storage::disk::{Dir, DirLock};
@@ -135,9 +135,9 @@ fn check_other_state(dir: &Dir, _: &ProgressBar) -> anyhow::Result<String> {
     stored_release(dir)?;
     roles::load(dir)?;
     Databases::open(dir)?;
-    SharedSettings::load(Sources {
+    SharedSettings::load(SettingSources {
         store: Some(std::sync::Arc::new(dir.clone())),
-        ..Sources::default()
+        ..SettingSources::default()
     })?;
     Ok(String::new())
 }

@@ -54,7 +54,7 @@ fn roots(conninfo: &Conninfo) -> PgResult<Option<Vec<CertificateDer<'static>>>> 
 
 /// Reads the certificates, so it does blocking I/O.
 pub fn connector(conninfo: &Conninfo, presents_certificate: bool) -> PgResult<TlsConnector> {
-    let verifier = Verifier {
+    let verifier = CertificateVerifier {
         roots: roots(conninfo)?,
         check_name: conninfo.sslmode == SslMode::VerifyFull,
     };
@@ -100,7 +100,7 @@ pub fn fails_libpq_too(error: &io::Error) -> bool {
 }
 
 #[derive(Debug)]
-struct Verifier {
+struct CertificateVerifier {
     /// As in libpq, the chain is verified in every `sslmode` if roots are configured.
     roots: Option<Vec<CertificateDer<'static>>>,
     check_name: bool,
@@ -110,7 +110,7 @@ fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<Certificate<'a>, Error> {
     Certificate::parse(der).ok_or(CertificateError::BadEncoding.into())
 }
 
-impl ServerCertVerifier for Verifier {
+impl ServerCertVerifier for CertificateVerifier {
     fn verify_server_cert(
         &self,
         der: &CertificateDer<'_>,

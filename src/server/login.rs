@@ -9,7 +9,7 @@ use walrelay_wire::{
 
 use super::roles::Roles;
 use crate::auth::Identity;
-use crate::backend::{Client, ConnectionKind, Limits, Pid, Registered};
+use crate::backend::{ClientInfo, ConnectionKind, Limits, Pid, Registered};
 use crate::capture::catalog::ADMIN_DATABASE;
 use crate::net::{self, Connection};
 use crate::node::outage::Failure;
@@ -171,7 +171,7 @@ fn negotiate(
     version
 }
 
-fn server_facts(node: &Node, who: &Client, identity: &Identity) -> ServerFacts {
+fn server_facts(node: &Node, who: &ClientInfo, identity: &Identity) -> ServerFacts {
     let layout = node.log.layout();
     ServerFacts {
         version: layout.version,
@@ -234,7 +234,7 @@ fn defer_login(node: &Node, cause: &str) -> PgError {
         .with_hint("Try again later. The database \"walrelay\" stays open.")
 }
 
-fn identify(client: &Connection, parameters: &Parameters) -> PgResult<Client> {
+fn identify(client: &Connection, parameters: &Parameters) -> PgResult<ClientInfo> {
     let get = |wanted: &str| {
         let (_, value) = parameters.iter().rfind(|(name, _)| name == wanted)?;
         Some(&value[..value.floor_char_boundary(MAX_NAME_BYTES)]).filter(|value| !value.is_empty())
@@ -256,7 +256,7 @@ fn identify(client: &Connection, parameters: &Parameters) -> PgResult<Client> {
                 .with_hint("Valid values are: \"false\", 0, \"true\", 1, \"database\"."));
         }
     };
-    Ok(Client {
+    Ok(ClientInfo {
         kind,
         user: user.to_owned(),
         database: (kind != ConnectionKind::Physical)

@@ -27,7 +27,7 @@ pub trait AlteredStore: Send + Sync {
 
 /// Where values come from. As in PostgreSQL, each source overrides those before it.
 #[derive(Clone, Default)]
-pub struct Sources {
+pub struct SettingSources {
     /// The defaults, with the environment applied.
     pub base: Settings,
     pub file: Option<PathBuf>,
@@ -35,7 +35,7 @@ pub struct Sources {
     pub command_line: Vec<(String, String)>,
 }
 
-impl Sources {
+impl SettingSources {
     /// What `ALTER SYSTEM` has set. A missing file is an error here, because the start has created
     /// it.
     fn altered(&self) -> PgResult<Altered> {
@@ -61,7 +61,7 @@ struct Shared {
     current: watch::Sender<Arc<Settings>>,
     generation: AtomicU64,
     /// Its lock makes reloads and `ALTER SYSTEM` take turns.
-    sources: Mutex<Sources>,
+    sources: Mutex<SettingSources>,
 }
 
 impl Default for SharedSettings {
@@ -73,21 +73,21 @@ impl Default for SharedSettings {
 impl SharedSettings {
     /// Settings with no files behind them.
     pub fn new(settings: Settings) -> SharedSettings {
-        let sources = Sources {
+        let sources = SettingSources {
             base: settings.clone(),
-            ..Sources::default()
+            ..SettingSources::default()
         };
         SharedSettings::with(settings, sources)
     }
 
     /// Reads every source. Does blocking I/O.
-    pub fn load(sources: Sources) -> PgResult<SharedSettings> {
+    pub fn load(sources: SettingSources) -> PgResult<SharedSettings> {
         let altered = sources.store.as_ref().map(|store| store.read_at_start());
         let altered = altered.transpose()?.unwrap_or_default();
         Ok(SharedSettings::with(sources.read(altered)?, sources))
     }
 
-    fn with(settings: Settings, sources: Sources) -> SharedSettings {
+    fn with(settings: Settings, sources: SettingSources) -> SharedSettings {
         SharedSettings(Arc::new(Shared {
             current: watch::Sender::new(Arc::new(settings)),
             generation: AtomicU64::new(0),
@@ -180,7 +180,7 @@ impl SharedSettings {
     }
 }
 
-fn store(sources: &Sources, altered: &BTreeMap<String, String>) -> PgResult<()> {
+fn store(sources: &SettingSources, altered: &BTreeMap<String, String>) -> PgResult<()> {
     let store = sources.store.as_ref().ok_or_else(|| {
         let message = "ALTER SYSTEM needs a data directory";
         PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
@@ -213,11 +213,11 @@ mod tests {
         let file = dir.path().join("walrelay.toml");
         let write = |text: &str| std::fs::write(&file, text).unwrap();
         write("max_connections = 1\nmax_wal_senders = 1\nmax_replication_slots = 1");
-        let sources = Sources {
+        let sources = SettingSources {
             file: Some(file.clone()),
             store: Some(Arc::new(Mutex::new(Altered::new()))),
             command_line: vec![("max_connections".into(), "3".into())],
-            ..Sources::default()
+            ..SettingSources::default()
         };
         let shared = SharedSettings::load(sources.clone()).unwrap();
         let limits = || {

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use walrelay_wire::{Lsn, Oid};
 
 use super::{Invalidation, InvalidationReason, Slot, SlotState, Slots, now};
-use crate::storage::retention::{self, Holder, Plan, Positions, SlotPosition};
+use crate::storage::retention::{self, Holder, LogPositions, Plan, SlotPosition};
 pub use crate::storage::retention::{Retention, WalStatus};
 
 /// `None` for a physical slot. `bytes` is the size of the change log after the slot's position.
@@ -23,7 +23,7 @@ fn logical_position(state: &SlotState, saved: Option<Lsn>, bytes: u64) -> Option
 
 impl Slots {
     fn plan(&self, slots: &[SlotPosition]) -> Plan {
-        let positions = Positions {
+        let positions = LogPositions {
             slots,
             ..self.0.log.positions()
         };

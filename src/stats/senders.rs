@@ -337,11 +337,11 @@ impl Drop for SenderStats {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::{Backends, Client, ConnectionKind, Limits};
+    use crate::backend::{Backends, ClientInfo, ConnectionKind, Limits};
 
     #[test]
     fn io_shows_after_a_flush_and_totals_outlive_the_sender() {
-        let client = Client {
+        let client = ClientInfo {
             kind: ConnectionKind::Physical,
             user: "ann".into(),
             database: None,

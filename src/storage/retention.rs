@@ -51,7 +51,7 @@ impl Holder {
 
 /// Where the log and its readers stand.
 #[derive(Clone, Copy, Debug)]
-pub struct Positions<'a> {
+pub struct LogPositions<'a> {
     pub segment_size: SegmentSize,
     /// The first WAL that is still stored.
     pub oldest: Lsn,
@@ -86,7 +86,7 @@ pub struct Plan {
     /// Each database's changes before its position may be removed. A database that is not listed
     /// needs no change log.
     pub changes_from: HashMap<Oid, Lsn>,
-    /// One for each of [`Positions::slots`], in the same order.
+    /// One for each of [`LogPositions::slots`], in the same order.
     pub slots: Vec<Retention>,
 }
 
@@ -142,7 +142,7 @@ impl Retention {
 }
 
 /// Works out what may be removed. Without a `budget`, the disk is taken to have room.
-pub fn plan(at: &Positions<'_>, settings: &Settings, budget: Option<&Budget>) -> Plan {
+pub fn plan(at: &LogPositions<'_>, settings: &Settings, budget: Option<&Budget>) -> Plan {
     let segment_behind = |bytes| at.segment_size.start(at.flushed.saturating_sub(bytes));
     let for_everyone = settings.max_wal_size.max(settings.wal_keep_size);
     let wal_cap = (settings.max_slot_wal_keep_size).map(|cap| cap.max(for_everyone));

@@ -42,8 +42,8 @@ fn a_subscription_moves_to_the_relay_under_load_and_misses_nothing() {
         .arg("--drop-original")
         .start();
     adoption.wait_for_output("Point its consumer there now");
-    let twin = "SELECT plugin, two_phase, failover FROM pg_replication_slots";
-    assert_eq!(relay.rows(twin), ["pgoutput|t|t"]);
+    let successor = "SELECT plugin, two_phase, failover FROM pg_replication_slots";
+    assert_eq!(relay.rows(successor), ["pgoutput|t|t"]);
     publisher.exec("BEGIN; INSERT INTO t DEFAULT VALUES; PREPARE TRANSACTION 'across'");
     subscriber.wait_value("SELECT count(*) FROM pg_prepared_xacts", "1");
     assert_eq!(publisher.rows(SLOTS), ["s"]);
@@ -61,7 +61,7 @@ fn a_subscription_moves_to_the_relay_under_load_and_misses_nothing() {
 }
 
 #[test]
-fn the_twin_appears_only_once_the_consumer_has_confirmed_its_start() {
+fn the_successor_appears_only_once_the_consumer_has_confirmed_its_start() {
     let server = Pg::V15.start();
     server.exec("CREATE TABLE t (id int PRIMARY KEY)");
     create_slot(&server, "cdc");
@@ -110,7 +110,7 @@ fn the_twin_appears_only_once_the_consumer_has_confirmed_its_start() {
 }
 
 #[test]
-fn a_twin_that_cannot_keep_up_is_reported() {
+fn a_successor_that_cannot_keep_up_is_reported() {
     let server = Pg::V18.start();
     let relay = Walrelay::relay(&server).start();
     create_slot(&relay, "cdc");
@@ -124,7 +124,7 @@ fn a_twin_that_cannot_keep_up_is_reported() {
 }
 
 #[test]
-fn a_transaction_that_was_prepared_before_the_twin_is_not_sent_twice() {
+fn a_transaction_that_was_prepared_before_the_successor_is_not_sent_twice() {
     let server = Pg::V17.start();
     server.exec("CREATE TABLE t (id int PRIMARY KEY)");
     server.exec("SELECT pg_create_logical_replication_slot('cdc', 'test_decoding', false, true)");
@@ -180,7 +180,7 @@ fn depose(pair: &Pair, relay: &Endpoint) {
 }
 
 #[test]
-fn the_twin_does_not_follow_a_slot_on_a_deposed_primary() {
+fn the_successor_does_not_follow_a_slot_on_a_deposed_primary() {
     let pair = Pair::start(Pg::V16);
     create_slot(&pair.old, "cdc");
     let relay = pair.relay("postgres");
@@ -196,7 +196,7 @@ fn the_twin_does_not_follow_a_slot_on_a_deposed_primary() {
 }
 
 #[test]
-fn a_failover_during_a_move_of_the_twin_is_reported() {
+fn a_failover_during_a_move_of_the_successor_is_reported() {
     let pair = Pair::start(Pg::V17);
     create_slot(&pair.old, "cdc");
     let (relay, link) = (pair.relay("postgres"), Proxy::to(&pair.old));

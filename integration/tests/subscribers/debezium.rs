@@ -7,7 +7,6 @@ use serde_json::json;
 use walrelay_integration::*;
 
 use crate::connector::{Change, Connector, Debezium};
-use crate::stop_writing;
 
 const SCHEMA: &str = "
     CREATE TABLE accounts (id int PRIMARY KEY, n int NOT NULL);

@@ -2,7 +2,7 @@
 
 use walrelay_integration::*;
 
-use crate::{await_only_the_relay, keep_writing, stop_writing};
+use crate::{await_only_the_relay, keep_writing};
 
 const BEGIN: &str = "BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ";
 const UPSTREAM_SLOTS: &str =

@@ -8,8 +8,8 @@ fn mb(count: u64) -> Lsn {
 }
 
 /// WAL from 100 MB to 700 MB, in segments of 1 MB.
-fn log<'a>(pins: &'a [(Holder, Lsn)], slots: &'a [SlotPosition]) -> Positions<'a> {
-    Positions {
+fn log<'a>(pins: &'a [(Holder, Lsn)], slots: &'a [SlotPosition]) -> LogPositions<'a> {
+    LogPositions {
         segment_size: SegmentSize::MIN,
         oldest: mb(100),
         recovery_start: mb(700),

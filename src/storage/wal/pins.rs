@@ -11,7 +11,7 @@ use walrelay_wire::{Lsn, PgError, PgResult, SqlState};
 
 use super::Log;
 use crate::storage::disk::{Budget, DiskResult};
-use crate::storage::retention::{self, Holder, Positions};
+use crate::storage::retention::{self, Holder, LogPositions};
 
 struct Held {
     holder: Holder,
@@ -144,8 +144,8 @@ impl Log {
 
     /// The log's positions, for asking [`retention::plan`] about slots. It does not wait for the
     /// control file's lock, so it leaves out where recovery starts, and the plan removes no WAL.
-    pub fn positions(&self) -> Positions<'static> {
-        Positions {
+    pub fn positions(&self) -> LogPositions<'static> {
+        LogPositions {
             segment_size: self.0.segments.size(),
             oldest: Lsn::INVALID,
             recovery_start: Lsn::INVALID,
@@ -168,7 +168,7 @@ impl Log {
         self.update_control(|control| {
             let mut pins = self.0.pins.lock();
             let pinned: Vec<_> = pins.iter().collect();
-            let positions = Positions {
+            let positions = LogPositions {
                 oldest: pins.oldest,
                 recovery_start: control.scan_start(),
                 pins: &pinned,
