@@ -134,7 +134,8 @@ fn login(upstream: &Upstream) -> (String, Vec<PgError>) {
     (found, Vec::from_iter(fault))
 }
 
-/// A relay needs one slot and one sender, and another of each for every snapshot that it is cutting.
+/// A relay needs one slot and one WAL sender upstream, and one more of each for every snapshot that
+/// it is creating.
 async fn capacity(client: &mut Client) -> PgResult<(String, Vec<PgError>)> {
     let own = quote_literal(&Settings::default().primary_slot_name);
     let sql = format!(
@@ -178,7 +179,7 @@ async fn decoding_settings(client: &mut Client) -> PgResult<(String, Vec<PgError
     ))
 }
 
-/// A slot with a snapshot is cut over a logical replication connection.
+/// Checks that a logical replication connection works, which the relay needs to create a snapshot.
 async fn snapshots(upstream: &Upstream, database: &str) -> PgResult<(String, Vec<PgError>)> {
     let client = upstream
         .connect_primary(database, ConnectionKind::Logical)

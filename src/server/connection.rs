@@ -93,6 +93,7 @@ async fn serve(node: &Arc<Node>, client: &mut Connection, login: Login) -> PgRes
     let result = served.run().await;
     drop(served);
     match &result {
+        // An administrator's termination is no fault, whether it happened here or upstream.
         Err(error) if !error.is(Cause::ClientGone) && error.code != SqlState::ADMIN_SHUTDOWN => {
             tracing::warn!(reason = ?error.to_string(), "ended a connection");
         }

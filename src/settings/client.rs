@@ -10,7 +10,7 @@ use super::units::{MAX, MS, PLAIN};
 
 pub struct Parameter {
     pub name: &'static str,
-    /// Unless the server's facts give another.
+    /// Applies unless [`super::ServerFacts`] has another value.
     pub default: &'static str,
     pub rule: Rule,
 }
@@ -118,7 +118,8 @@ pub fn find(name: &str) -> Option<&'static Parameter> {
 }
 
 impl Rule {
-    /// `text` as `SHOW` prints it. In a relay, what only the upstream acts on is let through.
+    /// Checks `text` and returns it as `SHOW` prints it. A relay accepts values that only its
+    /// upstream acts on.
     pub fn normalize(&self, text: &str, current: &str, relay: bool) -> Result<String, Invalid> {
         let unsupported = |why: &str| Invalid::Detail(SqlState::FEATURE_NOT_SUPPORTED, why.into());
         match self {

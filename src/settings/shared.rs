@@ -36,8 +36,7 @@ pub struct SettingSources {
 }
 
 impl SettingSources {
-    /// What `ALTER SYSTEM` has set. A missing file is an error here, because the start has created
-    /// it.
+    /// What `ALTER SYSTEM` has set. The start created the file, so a missing one is an error.
     fn altered(&self) -> PgResult<Altered> {
         (self.store.as_ref()).map_or(Ok(Altered::new()), |store| store.read())
     }
