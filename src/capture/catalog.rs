@@ -1,4 +1,4 @@
-//! What is known of the databases: a primary's list of them, and a relay's history of catalogs.
+//! What walrelay knows of databases: a primary's list of them, and a relay's history of catalogs.
 //!
 //! A relay decodes a table's rows with the definition that the table had where they were logged.
 //! For each database with a logical slot, [`bootstrap`] reads the catalogs once over SQL, and a

@@ -170,14 +170,10 @@ fn message(number: u32) -> String {
     format!("SELECT pg_logical_emit_message(true, '{number}', repeat('x', 200000))")
 }
 
-/// Commits `count` messages, with a checkpoint after every 3 MB.
 fn write(server: &Endpoint, count: u32) {
     let mut client = server.connect();
     for number in 1..=count {
         client.exec(&message(number));
-        if number % 15 == 0 {
-            client.exec("CHECKPOINT");
-        }
     }
 }
 
@@ -185,21 +181,40 @@ const CREATE: &str = "SELECT pg_create_logical_replication_slot('s', 'test_decod
 
 /// An upstream, and its relay with the logical slot `s`, whose `max_wal_size` is far too large.
 fn decoding(megabytes: u32) -> (Postgres, Cramped) {
-    let server = primary(cluster(Pg::V17).set("wal_level", "logical"));
+    let cluster = cluster(Pg::V17).set("wal_level", "logical");
+    let server = primary(cluster.set("max_wal_size", "1GB"));
     server.exec("CHECKPOINT");
     let relay = Cramped::start(relay(&server), megabytes);
     relay.exec(CREATE);
     (server, relay)
 }
 
+/// The upstream makes no checkpoint, so only the first DDL comes with images of its catalog pages.
 #[test]
 fn a_backlog_larger_than_the_disk_is_worked_off() {
     let (server, mut relay) = decoding(24);
+    let redo = || server.value("SELECT redo_lsn FROM pg_control_checkpoint()");
+    let first_redo = redo();
     relay.kill();
+    server.exec("ALTER TABLE t RENAME v TO a");
     write(&server, 250);
     relay.start_again();
     relay.consume(250);
     assert!(!relay.process.stderr().contains("decoding failed"));
+
+    let read = "SELECT data FROM pg_logical_slot_get_changes('s', NULL, NULL) \
+                WHERE data LIKE 'table%'";
+    for (id, old, new) in [(1, "a", "b"), (2, "b", "c")] {
+        relay.kill();
+        relay.start_again();
+        server.exec(&format!("ALTER TABLE t RENAME {old} TO {new}"));
+        server.exec(&format!("INSERT INTO t VALUES ({id}, 'x')"));
+        catch_up(&relay, &server);
+        let expected = format!("table public.t: INSERT: id[integer]:{id} {new}[text]:'x'");
+        assert_eq!(relay.rows(read).last(), Some(&expected));
+    }
+    assert_eq!(redo(), first_redo);
+    assert!(!relay.process.stderr().contains("reading older WAL"));
 }
 
 #[test]

@@ -31,6 +31,10 @@ pub enum Cause {
     Unreachable,
     /// The connection to a server broke.
     ServerGone,
+    /// A write found no room on the disk.
+    DiskFull,
+    /// Other I/O failed, and may work later. The stored data is not known to be damaged or lost.
+    Io,
     /// The statement uses SQL that PostgreSQL has and walrelay has not.
     UnsupportedSql,
 }

@@ -15,7 +15,7 @@ use walrelay_wal::PAGE_SIZE;
 use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId, Xid};
 
 use super::checks;
-use super::history::{CatalogFile, History, Step};
+use super::history::{CatalogFile, CatalogState, Step};
 use super::missing;
 use super::rows::{Attribute, Row, Table};
 use super::store::{Base, Facts};
@@ -24,7 +24,7 @@ use crate::blocking::blocking;
 use crate::pgclient::{Client, LinkState, Upstream, field};
 use crate::storage::wal::{Holder, Log, Pin};
 
-/// Attempts are spoilt only by a catalog's rewrite, or a failover, at that very moment.
+/// An attempt fails only if a catalog is rewritten, or the upstream fails over, while it runs.
 const ATTEMPTS: usize = 10;
 const LONGEST_POLL: Duration = Duration::from_millis(500);
 
@@ -52,7 +52,8 @@ pub struct Seed {
     pub(super) upstream: Upstream,
 }
 
-/// Waits as long as the upstream's oldest writing transaction lasts. Drop it to cancel.
+/// Reads a database's catalogs. It first waits for the upstream's transactions that have written.
+/// Drop the future to cancel.
 pub async fn bootstrap(upstream: &Upstream, database: &str, log: &Log) -> PgResult<Seed> {
     let mut client = connect(upstream, database).await?;
     let mut unusable = None;
@@ -120,7 +121,7 @@ async fn attempt(
     let timeline = TimelineId(field(&row, 2)?);
 
     await_writers(client).await?;
-    let mut history = read_rows(client).await?;
+    let mut state = read_rows(client).await?;
     if catalog_files(client).await? != files {
         return Ok(Attempt::Spoilt);
     }
@@ -138,14 +139,15 @@ async fn attempt(
 
     files
         .into_iter()
-        .for_each(|(file, table)| history.apply(Step::Track(file, table)));
-    history.apply(Step::Redo(pin.lsn()));
+        .for_each(|(file, table)| state.apply(Step::Track(file, table)));
+    state.apply(Step::Redo(pin.lsn()));
+    state.apply(Step::ShelvedFrom(pin.lsn()));
     let facts = Facts {
         database,
         files_from,
         exact_from: lsn,
     };
-    let base = Base::new(facts, Lsn::INVALID, history);
+    let base = Base::new(facts, Lsn::INVALID, state);
     Ok(Attempt::Read(Box::new(Seed {
         database,
         redo: pin.lsn(),
@@ -209,8 +211,8 @@ fn check_block_size(bytes: u64) -> PgResult<()> {
 
 /// The tables of the database as they are now, without following them.
 pub async fn read_tables(client: &mut Client) -> PgResult<Vec<Relation>> {
-    let history = read_rows(client).await?;
-    Ok(checks::decoded_tables(history.view(Xid::INVALID)).collect())
+    let state = read_rows(client).await?;
+    Ok(checks::decoded_tables(state.view(Xid::INVALID)).collect())
 }
 
 /// Checks the upstream's settings, and pins its latest checkpoint's redo pointer. Waits for another
@@ -315,22 +317,22 @@ async fn await_log(
     }
 }
 
-async fn read_rows(client: &mut Client) -> PgResult<History> {
-    let mut history = History::default();
+async fn read_rows(client: &mut Client) -> PgResult<CatalogState> {
+    let mut state = CatalogState::default();
     let mut defaults: Vec<(Attribute, Vec<u8>)> = Vec::new();
     // The columns come first, since they say which columns this version's catalogs have.
     let others = Table::ALL
         .iter()
         .filter(|table| **table != Table::Attribute && !table.is_toast());
     for &table in [Table::Attribute].iter().chain(others) {
-        let sql = select(&history, table);
+        let sql = select(&state, table);
         let each = |texts: &[Option<&[u8]>]| {
             let row =
                 table.row_from_text(texts.iter().map(|text| text.map(Cow::from)).collect())?;
             if let (Row::Attribute(attribute), Some(Some(text))) = (&row, texts.last()) {
                 defaults.push((attribute.clone(), text.to_vec()));
             }
-            history.seed(row);
+            state.seed(row);
             Ok(())
         };
         client.query_each(&sql, each).await?;
@@ -338,17 +340,17 @@ async fn read_rows(client: &mut Client) -> PgResult<History> {
     let mut learner = missing::Learner::default();
     for (mut attribute, text) in defaults {
         let stored = learner
-            .stored_form(client, history.view(Xid::INVALID), &attribute, text)
+            .stored_form(client, state.view(Xid::INVALID), &attribute, text)
             .await?;
         attribute.attmissingval = stored.map_or(Missing::Unknown, Missing::Value);
-        history.seed(Row::Attribute(attribute));
+        state.seed(Row::Attribute(attribute));
     }
-    Ok(history)
+    Ok(state)
 }
 
 /// The query for [`Table::columns`].
-fn select(history: &History, table: Table) -> String {
-    let present: Vec<_> = history
+fn select(state: &CatalogState, table: Table) -> String {
+    let present: Vec<_> = state
         .view(Xid::INVALID)
         .under::<Attribute>(table.oid())
         .collect();

@@ -10,7 +10,7 @@ use super::history::View;
 use super::rows::{Class, Table};
 use super::types::Types;
 
-/// More would bury the first.
+/// The most warnings that the creation of a slot sends.
 const MAX_WARNINGS: usize = 50;
 
 fn unmet(message: impl Into<String>) -> PgError {

@@ -49,7 +49,7 @@ impl Databases {
     pub const FILE: &str = "databases";
 
     /// Makes the file exist durably. A new one also lists the databases that are `in_use`, so that
-    /// their identifiers go to no other. Blocks.
+    /// their identifiers go to no other. Does blocking I/O.
     pub fn ensure_stored(dir: &Dir, in_use: impl Iterator<Item = (String, Oid)>) -> DiskResult<()> {
         let mut list = List::default();
         for (name, oid) in in_use {
@@ -59,7 +59,7 @@ impl Databases {
         dir.ensure(Self::FILE, DATABASES, &list)
     }
 
-    /// Blocks.
+    /// Does blocking I/O.
     pub fn open(dir: &Dir) -> DiskResult<Databases> {
         let list = dir.load(Self::FILE, DATABASES)?.unwrap_or_default();
         Ok(Databases(Arc::new(Shared {
@@ -85,7 +85,7 @@ impl Databases {
         self.0.list.read().oids.clone().into_iter().collect()
     }
 
-    /// Blocks.
+    /// Does blocking I/O.
     pub fn create(&self, name: &str) -> PgResult<Oid> {
         self.change(|list| {
             if list.oids.contains_key(name) {
@@ -107,7 +107,7 @@ impl Databases {
         })
     }
 
-    /// Blocks. The caller has dealt with the database's connections and slots.
+    /// Does blocking I/O. The caller has dealt with the database's connections and slots.
     pub fn remove(&self, name: &str) -> PgResult<Oid> {
         if name == ADMIN_DATABASE {
             let message = format!("cannot drop database \"{name}\": it is the admin console");

@@ -22,7 +22,7 @@ use crate::storage::disk::{Dir, DiskError, DiskResult};
 
 const DIRECTORY: &str = "defaults";
 /// How long a reader waits for the upstream when there is a stored answer.
-const PATIENCE: Duration = Duration::from_secs(5);
+const UPSTREAM_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Setting the search path leaves its `reset_val` as it was. An SQL_ASCII database can have names
 /// that are not UTF-8, which the upstream would refuse to send as such.
@@ -72,7 +72,7 @@ fn file_name(database: &str) -> String {
 }
 
 impl Defaults {
-    /// Reads every database's stored settings in the data directory. Blocks.
+    /// Reads every database's stored settings in the data directory. Does blocking I/O.
     pub fn verify(dir: &Dir) -> DiskResult<()> {
         if !dir.has(DIRECTORY)? {
             return Ok(());
@@ -146,7 +146,7 @@ impl Defaults {
         .await;
         let fresh = match known.map_or_else(|| stored.clone(), Ok) {
             Ok(last) if !self.upstream.link().state.is_connected() => last,
-            Ok(last) => match tokio::time::timeout(PATIENCE, self.ask(database)).await {
+            Ok(last) => match tokio::time::timeout(UPSTREAM_TIMEOUT, self.ask(database)).await {
                 Ok(Ok(fresh)) => fresh,
                 _ => last,
             },

@@ -4,17 +4,18 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use walrelay_values::Name;
 use walrelay_values::relation::{
     Column, Generated, Missing, Relation, RelationKind, ReplicaIdentity,
 };
 use walrelay_wal::RelFile;
 use walrelay_wal::heap::Datum;
-use walrelay_wire::{Oid, PgError, PgResult, PgVersion, SqlState};
+use walrelay_wire::{Oid, PgError, PgResult, PgVersion, SqlState, Xid};
 
-use super::history::View;
+use super::history::{CatalogState, View};
 use super::objects::schema_name;
 use super::publications;
-use super::rows::{self, Attribute, Class, Index, Inherits, Space};
+use super::rows::{self, Attribute, Class, Index, Inherits, Publication, Space};
 use super::types::{Allowance, Types};
 
 /// Lower OIDs are the catalogs themselves.
@@ -39,44 +40,88 @@ type Latest = HashMap<Oid, Arc<Relation>>;
 
 /// What has been derived from one view of the catalogs.
 #[derive(Default)]
-pub struct Definitions {
+struct Derived {
     files: HashMap<RelFile, Target>,
     types: Types,
+    publication_names: Option<Arc<[Name]>>,
 }
 
-impl Definitions {
+/// Finds what a file or an OID stands for, and remembers the answers until the catalogs change.
+pub struct Resolver {
+    version: PgVersion,
+    /// For each transaction that has changed the catalogs, and under the invalid xid for the rest.
+    views: HashMap<Xid, Derived>,
+    /// Lets a definition that is built again, and is unchanged, keep its `Arc`.
+    latest: Latest,
+    latest_names: Arc<[Name]>,
+}
+
+fn viewer(state: &CatalogState, top: Xid) -> Xid {
+    if state.has_own_view(top) {
+        top
+    } else {
+        Xid::INVALID
+    }
+}
+
+impl Resolver {
+    pub fn new(version: PgVersion) -> Resolver {
+        Resolver {
+            version,
+            views: HashMap::default(),
+            latest: Latest::default(),
+            latest_names: Arc::default(),
+        }
+    }
+
     #[inline]
-    pub fn by_file<'a>(
-        &mut self,
-        view: impl FnOnce() -> View<'a>,
-        file: RelFile,
-        default_tablespace: Oid,
-        version: PgVersion,
-        latest: &mut Latest,
-    ) -> PgResult<&Target> {
-        let vacant = match self.files.entry(file) {
+    pub fn by_file(&mut self, state: &CatalogState, top: Xid, file: RelFile) -> PgResult<&Target> {
+        let Derived { files, types, .. } = self.views.entry(viewer(state, top)).or_default();
+        let vacant = match files.entry(file) {
             Entry::Occupied(known) => return Ok(known.into_mut()),
             Entry::Vacant(vacant) => vacant,
         };
-        let view = view();
-        let tablespace = if file.tablespace == default_tablespace {
-            Oid(0)
-        } else {
-            file.tablespace
-        };
+        let view = state.view(top);
         let mut classes = view.linked::<Class>(Space::ClassByFile, file.number.0);
-        let class = classes.find(|class| class.reltablespace == tablespace);
-        Ok(vacant.insert(target(view, class, version, &mut self.types, latest)?))
+        let class = classes.find(|class| class.reltablespace == file.tablespace);
+        Ok(vacant.insert(target(view, class, self.version, types, &mut self.latest)?))
     }
 
-    pub fn by_oid(
-        &mut self,
-        view: View<'_>,
-        oid: Oid,
-        version: PgVersion,
-        latest: &mut Latest,
-    ) -> PgResult<Target> {
-        target(view, view.get(oid), version, &mut self.types, latest)
+    pub fn by_oid(&mut self, state: &CatalogState, top: Xid, oid: Oid) -> PgResult<Target> {
+        let (view, types) = (state.view(top), &mut Types::default());
+        target(view, view.get(oid), self.version, types, &mut self.latest)
+    }
+
+    #[inline]
+    pub fn publication_names(&mut self, state: &CatalogState, top: Xid) -> Arc<[Name]> {
+        let derived = self.views.entry(viewer(state, top)).or_default();
+        let names = derived.publication_names.get_or_insert_with(|| {
+            let all = state.view(top).all::<Publication>();
+            let names: Arc<[Name]> = all.map(|row| row.pubname.clone()).collect();
+            if names != self.latest_names {
+                self.latest_names = names;
+            }
+            self.latest_names.clone()
+        });
+        names.clone()
+    }
+
+    pub fn forget_own(&mut self, top: Xid) {
+        self.views.remove(&top);
+    }
+
+    pub fn forget_open(&mut self) {
+        self.views.retain(|top, _| *top == Xid::INVALID);
+    }
+
+    pub fn forget_committed(&mut self) {
+        self.views.remove(&Xid::INVALID);
+    }
+
+    pub fn forget_dropped(&mut self, state: &CatalogState) {
+        let view = state.view(Xid::INVALID);
+        self.latest
+            .retain(|oid, _| view.get::<Class>(*oid).is_some());
     }
 }
 

@@ -1,77 +1,69 @@
-//! Follows one database's catalogs through the WAL, and says what a change belongs to.
+//! [`Catalog`]: one database's catalogs as of the last WAL record that it was shown.
+//!
+//! This file creates, loads and saves it. [`records`] and [`changes`] apply WAL to it, [`reread`]
+//! finds pages in older WAL, and [`lookup`] answers the decoder's questions.
 
 mod changes;
+mod lookup;
+mod records;
 mod reread;
 
-use std::sync::Arc;
+use foldhash::HashMap;
+use walrelay_wal::heap::Packed;
+use walrelay_wire::{Lsn, PgError, PgResult, PgVersion, SqlState, TimelineId, Xid};
 
-use foldhash::{HashMap, HashSet};
-use walrelay_values::relation::Relation;
-use walrelay_values::{Encoding, Name};
-use walrelay_wal::body::{
-    Checkpoint, ParameterChange, RunningXacts, XactKind, XactRecord, standby, xlog,
-};
-use walrelay_wal::heap::{HeapRecord, Packed};
-use walrelay_wal::{Contents, Record, RelFile, Rmgr};
-use walrelay_wire::{
-    Lsn, Oid, PgError, PgResult, PgVersion, Reader, SqlState, TimelineId, Truncated, Xid,
-};
-
-use super::define::{self, Definitions, Target};
-use super::history::{CatalogFile, History, Step};
-use super::pages::{MAIN_FORK, Pages};
-use super::rows::{Class, Database, Origin, Table, TupleLayout};
+use super::Seed;
+use super::define::Resolver;
+use super::history::{CatalogState, Step};
+use super::pages::Pages;
+use super::rows::{Database, Table, TupleLayout};
 use super::store::{Facts, Restored, Store};
-use super::{Seed, checks};
 use crate::pgclient::Upstream;
 use crate::storage::disk::{Dir, DiskResult};
 use crate::storage::wal::Log;
 
-/// One database's catalogs, as of the last record observed.
 pub struct Catalog {
     log: Log,
-    /// The log's timeline when this was made. A fork needs a new load.
+    /// The log's timeline when this was created or loaded. After a fork it must be loaded again.
     timeline: TimelineId,
     upstream: Option<Upstream>,
     version: PgVersion,
     facts: Facts,
     layouts: Vec<TupleLayout>,
-    history: History,
+    state: CatalogState,
     store: Store,
     pages: Pages,
-    /// The history already includes the records before this. They only fill `pages`.
+    /// The changed pages go to the shelf before the first record from here on is applied.
+    shelve_at: Lsn,
+    /// [`CatalogState::shelved_from`] as the journal on disk has it.
+    saved_shelved_from: Option<Lsn>,
+    /// The redo pointer that a load needs while `saved_shelved_from` is `None`.
+    loaded_redo: Lsn,
+    /// `state` already includes the records before this, so they only refill `pages`.
     applied_until: Lsn,
+    /// The start of the last record shown.
     observed: Lsn,
-    /// Where each checkpoint was logged, and its redo pointer.
-    checkpoints: Vec<(Lsn, Lsn)>,
-    /// Where `full_page_writes` was last seen off, until a checkpoint has begun with it on.
-    images_off_at: Option<Lsn>,
-    /// The parents of subtransactions that announced a change to a catalog.
+    /// The top-level transactions of the subtransactions that have changed a catalog.
     parents: HashMap<Xid, Xid>,
-    /// Shared files whose rows changed while they were not known to be a tracked catalog.
-    unfollowed: HashSet<CatalogFile>,
+    /// This database's committed row of `pg_database`.
     database: Database,
     renamed: bool,
-    committed: Definitions,
-    /// The definitions of transactions that have changed the catalogs themselves.
-    own: HashMap<Xid, Definitions>,
-    /// The last definition of each table, so that an unchanged one keeps its `Arc`.
-    latest: HashMap<Oid, Arc<Relation>>,
+    resolver: Resolver,
 }
 
 impl Catalog {
     /// Starts a history in `dir`, replacing any that is there.
     pub fn create(dir: Dir, log: &Log, seed: &Seed) -> PgResult<Catalog> {
         let store = Store::create(dir, &seed.base)?;
-        let mut catalog = Catalog::new(log, store, seed.base.clone().into())?;
+        let mut catalog = Catalog::new(log, store, seed.base.clone().into(), seed.redo)?;
         catalog.set_upstream(seed.upstream.clone());
         Ok(catalog)
     }
 
-    /// The catalogs as of `at`, after a restart or a fork. Later history is discarded.
+    /// Restores the catalogs as of `at`, after a restart or a fork, and discards later history.
     pub fn load(dir: Dir, log: &Log, at: Lsn) -> PgResult<Catalog> {
         let (store, restored) = Store::load(dir, at)?;
-        Catalog::new(log, store, restored)
+        Catalog::new(log, store, restored, at)
     }
 
     /// Fails if a file of a stored history is missing. It changes nothing.
@@ -79,328 +71,108 @@ impl Catalog {
         Store::check_files(dir)
     }
 
-    /// Checks a stored history that is not in use.
+    /// Reads all of a stored history that is not in use, and fails if it is damaged.
     pub fn verify(dir: Dir) -> PgResult<()> {
         Store::verify(dir)
     }
 
-    fn new(log: &Log, store: Store, restored: Restored) -> PgResult<Catalog> {
-        let view = restored.history.view(Xid::INVALID);
+    fn new(log: &Log, store: Store, restored: Restored, at: Lsn) -> PgResult<Catalog> {
+        let (state, version) = (restored.state, log.layout().version);
+        let view = state.view(Xid::INVALID);
         let layout = |&table: &Table| TupleLayout::new(table, view.under(table.oid()));
         let mut catalog = Catalog {
             log: log.clone(),
             timeline: log.history().timeline(),
             upstream: None,
-            version: log.layout().version,
-            layouts: Table::ALL.iter().map(layout).collect(),
-            applied_until: restored.until.max(restored.history.redo()),
+            version,
             facts: restored.facts,
-            history: restored.history,
-            checkpoints: restored.checkpoints,
+            layouts: Table::ALL.iter().map(layout).collect(),
             store,
             pages: Pages::default(),
+            shelve_at: at,
+            saved_shelved_from: state.shelved_from(),
+            loaded_redo: state.redo(),
+            applied_until: restored.until.max(state.redo()),
             observed: Lsn::INVALID,
-            images_off_at: None,
             parents: HashMap::default(),
-            unfollowed: HashSet::default(),
             database: Database::default(),
             renamed: false,
-            committed: Definitions::default(),
-            own: HashMap::default(),
-            latest: HashMap::default(),
+            resolver: Resolver::new(version),
+            state,
         };
-        catalog.refresh()?;
+        if catalog.saved_shelved_from.is_some() {
+            catalog.shelve_at = catalog.next_segment(at);
+        }
+        catalog.refresh_database()?;
         Ok(catalog)
     }
 
-    /// Where a new or loaded catalog must start observing.
-    pub fn restart_lsn(&self) -> Lsn {
-        self.history.redo()
-    }
-
-    /// The WAL that loading at `lsn` will need.
-    pub fn redo_for(&self, lsn: Lsn) -> Lsn {
-        self.checkpoints[self.checkpoint_before(lsn)].1
-    }
-
-    fn checkpoint_before(&self, lsn: Lsn) -> usize {
-        self.checkpoints
-            .partition_point(|(at, _)| *at < lsn)
-            .saturating_sub(1)
-    }
-
-    /// Changes before this cannot be resolved, and a fork before it voids the history.
-    pub fn exact_from(&self) -> Lsn {
-        self.facts.exact_from
-    }
-
-    /// Whether the end of a transaction in another database can matter.
-    pub fn has_open_changes(&self) -> bool {
-        self.history.has_open_writes()
-    }
-
-    /// Makes the history durable as far as it has been observed.
-    pub fn save(&mut self) -> PgResult<()> {
-        self.store.save()
-    }
-
-    /// Allows history to go that only loading before `lsn` would need.
-    pub fn prune(&mut self, lsn: Lsn) -> PgResult<()> {
-        self.checkpoints.drain(..self.checkpoint_before(lsn));
-        self.store.prune(lsn)
-    }
-
-    pub fn database_name(&self) -> &Name {
-        &self.database.datname
-    }
-
-    /// Whether [`Catalog::database_name`] has changed since the last call.
-    #[inline]
-    pub fn take_renamed(&mut self) -> bool {
-        std::mem::take(&mut self.renamed)
-    }
-
-    pub fn encoding(&self) -> PgResult<Encoding> {
-        Encoding::from_id(self.database.encoding)
-    }
-
-    pub fn origin_name(&self, origin: u16) -> Option<Name> {
-        let view = self.history.view(Xid::INVALID);
-        view.get::<Origin>(Oid(origin.into()))?.roname.clone()
-    }
-
-    /// What would stop a slot from here on: `full_page_writes`, and each column or row filter that
-    /// could not be decoded if its table changed now.
-    pub fn warnings(&self) -> Vec<PgError> {
-        let view = self.history.view(Xid::INVALID);
-        let columns = checks::undecodable_columns(view, self.version, self.encoding());
-        let images = self.images_off_at.map(|_| checks::images_at_risk());
-        images.into_iter().chain(columns).collect()
-    }
-
-    /// What the file is to transaction `top`, at the record last observed.
-    #[inline]
-    pub fn resolve(&mut self, file: RelFile, top: Xid) -> PgResult<&Target> {
-        self.check_exact()?;
-        let definitions = match self.history.has_own_view(top) {
-            false => &mut self.committed,
-            true => self.own.entry(top).or_default(),
-        };
-        let view = || self.history.view(top);
-        definitions.by_file(
-            view,
-            file,
-            self.database.dattablespace,
-            self.version,
-            &mut self.latest,
-        )
-    }
-
-    /// [`Catalog::resolve`] for a record that names a relation by its OID.
-    pub fn resolve_oid(&mut self, oid: Oid, top: Xid) -> PgResult<Target> {
-        self.check_exact()?;
-        Definitions::default().by_oid(self.history.view(top), oid, self.version, &mut self.latest)
-    }
-
-    /// Whether a publication can carry this relation's changes, as transaction `top` sees it.
-    pub fn is_publishable(&self, oid: Oid, top: Xid) -> bool {
-        let class = self.history.view(top).get(oid);
-        class.is_some_and(define::is_publishable)
-    }
-
-    /// The tables that have an extension's access method, as transaction `top` sees them.
-    pub fn tables_outside_heap(&self, top: Xid) -> Vec<Oid> {
-        let classes = self.history.view(top).all::<Class>();
-        let outside = classes.filter(|class| define::is_outside_heap(class));
-        outside.map(|class| class.oid).collect()
-    }
-
-    #[inline]
-    fn check_exact(&self) -> PgResult<()> {
-        if self.observed >= self.facts.exact_from.max(self.applied_until) {
-            return Ok(());
-        }
-        let message = format!(
-            "the change at {} is older than the catalog history",
-            self.observed
-        );
-        Err(PgError::new(
-            SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
-            message,
-        ))
-    }
-
-    /// Takes the next record. After an error the database cannot be decoded any further.
-    #[inline]
-    pub fn observe(&mut self, record: &Record<'_>, contents: &Contents<'_>) -> PgResult<()> {
-        self.observed = record.start;
-        let mut changed = None;
-        for block in contents.blocks() {
-            let file = CatalogFile::from(block.file);
-            if block.fork != MAIN_FORK || !(file.shared || self.is_beside_catalogs(block.file)) {
-                continue;
-            }
-            let table = self.history.table_in(file);
-            // A shared catalog that is rewritten from another database is recognised only after
-            // its pages have been logged.
-            if table.is_some() || (file.shared && record.rmgr == Rmgr::XLOG) {
-                self.pages.load(&block, record.start)?;
-            } else if file.shared && matches!(record.rmgr, Rmgr::HEAP | Rmgr::HEAP2) {
-                self.unfollowed.insert(file);
-            }
-            changed = changed.or(table.map(|table| (file, table)));
-        }
-        match (record.rmgr, changed) {
-            (Rmgr::HEAP | Rmgr::HEAP2, Some((file, table))) => {
-                self.change(record, contents, file, table)
-            }
-            (Rmgr::HEAP, None) => Ok(()),
-            _ => self.control(record, contents),
+    /// The position from which a catalog that is loaded at `at` must be shown the WAL: the start of
+    /// that segment, or a redo pointer if the history has format version 1 and so no pages.
+    pub fn replay_from(&self, at: Lsn) -> Lsn {
+        let segment = self.log.layout().segment_size.bytes();
+        match self.saved_shelved_from {
+            Some(from) if from <= at => from.max(at.align_down(segment)),
+            Some(_) => at.align_down(segment),
+            None => self.loaded_redo,
         }
     }
 
+    fn next_segment(&self, lsn: Lsn) -> Lsn {
+        (lsn + 1).align_up(self.log.layout().segment_size.bytes())
+    }
+
+    /// Takes note that all records before `lsn` have been shown.
     #[inline]
-    fn is_beside_catalogs(&self, file: RelFile) -> bool {
-        file.database == self.facts.database && file.tablespace == self.database.dattablespace
+    fn reach(&mut self, lsn: Lsn) {
+        if lsn >= self.shelve_at {
+            self.shelve();
+            self.shelve_at = self.next_segment(lsn);
+        }
     }
 
-    fn is_replaying(&self) -> bool {
-        self.observed < self.applied_until
+    /// Moves the changed pages to the shelf, so that a load from `shelve_at` on needs no older WAL.
+    #[cold]
+    fn shelve(&mut self) {
+        // No record starts here, and a load at `shelve_at` includes it.
+        let lsn = self.shelve_at.saturating_sub(1);
+        for (page, changed, tuples) in self.pages.drain() {
+            // A shared file can still turn out to be the new copy of a catalog.
+            if page.file.shared || self.state.table_in(page.file).is_some() {
+                self.step_at(lsn, Step::Shelve(page, changed, Packed::new(&tuples)));
+            }
+        }
+        if self.state.shelved_from().is_none() || self.next_segment(lsn) != self.shelve_at {
+            self.step_at(lsn, Step::ShelvedFrom(self.shelve_at));
+        }
     }
 
+    /// Applies and journals a step that the last record caused.
     fn step(&mut self, step: Step) {
-        self.store.push(self.observed, step.clone());
-        self.history.apply(step);
+        self.step_at(self.observed, step);
     }
 
-    /// Takes a record that changes no catalog page.
-    fn control(&mut self, record: &Record<'_>, contents: &Contents<'_>) -> PgResult<()> {
-        let malformed = |_: Truncated| record.malformed();
-        let main = contents.main;
-        match (record.rmgr, record.info & 0xF0) {
-            (Rmgr::HEAP2, _) => {
-                if let Some(HeapRecord::NewCid { top_xid, .. }) =
-                    HeapRecord::parse(record, contents)?
-                    && top_xid != record.xid
-                {
-                    self.parents.insert(record.xid, top_xid);
-                }
-            }
-            (Rmgr::XLOG, xlog::CHECKPOINT_ONLINE | xlog::CHECKPOINT_SHUTDOWN) => {
-                self.checkpoint(Checkpoint::read(main).map_err(malformed)?);
-            }
-            (Rmgr::XLOG, xlog::FPW_CHANGE) if main == [0] => self.note_images_off(),
-            (Rmgr::STANDBY, standby::RUNNING_XACTS) => {
-                self.expire(RunningXacts::read(main).map_err(malformed)?.oldest_running);
-            }
-            _ if self.is_replaying() => {}
-            (Rmgr::XACT, _) => {
-                if let Some(end) =
-                    XactRecord::read(self.version, record.info, main).map_err(malformed)?
-                {
-                    self.end_transaction(record.xid, &end)?;
-                }
-            }
-            // The bootstrap saw the present files and settings, which are newer than these records.
-            _ if self.observed < self.facts.files_from => {}
-            (Rmgr::XLOG, xlog::PARAMETER_CHANGE)
-                if !ParameterChange::read(main).map_err(malformed)?.logical =>
-            {
-                return Err(checks::wal_level());
-            }
-            (Rmgr::RELMAP, _) => {
-                for (table, file) in shared_mappings(main).map_err(malformed)? {
-                    self.remap(table, file)?;
-                }
-            }
-            _ => {}
-        }
+    fn step_at(&mut self, lsn: Lsn, step: Step) {
+        self.store.push(lsn, step.clone());
+        self.state.apply(step);
+    }
+
+    /// Makes the history durable. The catalog has been shown all its records before `position`.
+    pub fn save(&mut self, position: Lsn) -> PgResult<()> {
+        self.reach(position);
+        self.store.save()?;
+        self.saved_shelved_from = self.state.shelved_from();
         Ok(())
     }
 
-    /// Rows still decode exactly, so no slot stops until a catalog change lacks its image.
-    fn note_images_off(&mut self) {
-        self.images_off_at = Some(self.observed);
-        if !self.is_replaying() {
-            let database = &self.database.datname;
-            tracing::warn!(%database, lsn = %self.observed, "{}", checks::images_at_risk());
-        }
+    /// Frees history that only a load before `lsn` would need.
+    pub fn prune(&mut self, lsn: Lsn) -> PgResult<()> {
+        self.store.prune(lsn)
     }
 
-    fn checkpoint(&mut self, checkpoint: Checkpoint) {
-        let redo = checkpoint.redo;
-        if checkpoint.full_page_writes {
-            self.images_off_at.take_if(|off| *off < redo);
-        } else if self.observed >= self.facts.files_from {
-            // The bootstrap has dealt with an earlier one, such as the one that pg_upgrade leaves.
-            self.note_images_off();
-        }
-        let view = self.history.view(Xid::INVALID);
-        self.latest
-            .retain(|oid, _| view.get::<Class>(*oid).is_some());
-        if !self.is_replaying() && redo > self.history.redo() {
-            self.checkpoints.push((self.observed, redo));
-            self.step(Step::Redo(redo));
-            self.shelve(redo);
-        }
-    }
-
-    /// Leaves on the shelf only pages as they were at `redo`, where a load starts to observe.
-    fn shelve(&mut self, redo: Lsn) {
-        let unchanged = self.pages.evict(redo);
-        let shelf = self.history.shelf();
-        for page in Vec::from_iter(self.pages.ids().filter(|page| shelf.has(*page))) {
-            self.step(Step::Unshelve(page));
-        }
-        for (page, tuples) in unchanged {
-            if self.history.table_in(page.file).is_some() {
-                self.step(Step::Shelve(page, Packed::new(&tuples)));
-            }
-        }
-    }
-
-    /// Ends the transactions that a crash cut short, which log no abort.
-    fn expire(&mut self, oldest_running: Xid) {
-        self.parents.retain(|_, top| !top.precedes(oldest_running));
-        let abandoned = self.history.abandoned(oldest_running);
-        if !self.is_replaying() && !abandoned.is_empty() {
-            self.own.clear();
-            self.step(Step::Abort(abandoned));
-        }
-    }
-
-    fn end_transaction(&mut self, xid: Xid, end: &XactRecord<'_>) -> PgResult<()> {
-        if end.kind == XactKind::Prepare {
-            return Ok(());
-        }
-        for file in end.dropped_files() {
-            if self.is_beside_catalogs(file) && self.history.table_in(file.into()).is_some() {
-                self.step(Step::Untrack(file.into()));
-            }
-        }
-        if !self.history.has_open_writes() {
-            return Ok(());
-        }
-        let xids = end.subxacts().chain([end.prepared_xid.unwrap_or(xid)]);
-        let writers: Vec<_> = xids
-            .filter(|xid| self.history.top_of(*xid).is_some())
-            .collect();
-        if writers.is_empty() {
-            return Ok(());
-        }
-        self.own.clear();
-        if matches!(end.kind, XactKind::Abort | XactKind::AbortPrepared) {
-            self.step(Step::Abort(writers));
-            return Ok(());
-        }
-        self.step(Step::Commit(writers));
-        self.refresh()
-    }
-
-    /// Drops what was derived from the committed rows.
-    fn refresh(&mut self) -> PgResult<()> {
-        self.committed = Definitions::default();
-        let view = self.history.view(Xid::INVALID);
+    /// Reads the database's committed row again. Fails if the database has been dropped.
+    fn refresh_database(&mut self) -> PgResult<()> {
+        let view = self.state.view(Xid::INVALID);
         let Some(database) = view.get::<Database>(self.facts.database) else {
             let message = format!("database \"{}\" was dropped", self.database.datname);
             return Err(PgError::new(SqlState::INVALID_CATALOG_NAME, message));
@@ -409,36 +181,4 @@ impl Catalog {
         self.database = database.clone();
         Ok(())
     }
-
-    /// Follows a shared catalog into the file that the relation map now names.
-    fn remap(&mut self, table: Table, file: CatalogFile) -> PgResult<()> {
-        if self.history.table_in(file).is_some() {
-            return Ok(());
-        }
-        // A rewrite fills the new TOAST table with ordinary inserts, which nothing here needs.
-        if self.unfollowed.contains(&file) && !table.is_toast() {
-            let name = table.name();
-            let message =
-                format!("catalog \"{name}\" was rewritten and changed in one transaction");
-            return Err(checks::needs_new_slots(message));
-        }
-        for old in self.history.files_of(table).collect::<Vec<_>>() {
-            self.step(Step::Untrack(old));
-        }
-        self.step(Step::Track(file, table));
-        Ok(())
-    }
-}
-
-/// The tracked catalogs that an update of the shared relation map lists.
-fn shared_mappings(main: &[u8]) -> Result<Vec<(Table, CatalogFile)>, Truncated> {
-    let mut fields = Reader::new(main);
-    let (database, _tablespace_size_and_magic) = (fields.u32()?, fields.take(12)?);
-    let mut mappings = Vec::new();
-    for _ in 0..fields.u32()? {
-        let (oid, number) = (Oid(fields.u32()?), Oid(fields.u32()?));
-        let table = Table::from_oid(oid).filter(|_| database == 0);
-        mappings.extend(table.map(|table| (table, CatalogFile::of(table, number))));
-    }
-    Ok(mappings)
 }

@@ -1,4 +1,4 @@
-//! Catalog rows as each transaction sees them at the present position.
+//! The state of one database's catalogs at one position, and the steps that change it.
 //!
 //! A transaction sees what has been committed, overlaid with its own writes, less those of
 //! subtransactions that it has rolled back. [`Step`]s are the only way that any of it changes,
@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use walrelay_wal::RelFile;
 use walrelay_wal::heap::Packed;
 use walrelay_wire::{Lsn, Oid, Xid};
@@ -32,10 +32,14 @@ pub enum Step {
     Untrack(CatalogFile),
     /// A checkpoint with this redo pointer completed.
     Redo(Lsn),
-    /// The page has not changed since the latest redo pointer, and holds these tuples.
-    Shelve(PageId, Packed),
-    /// The page has changed since it was shelved.
-    Unshelve(PageId),
+    /// A page, the position of its last change, and its tuples.
+    Shelve(PageId, Lsn, Packed),
+    /// See [`CatalogState::shelved_from`].
+    ShelvedFrom(Lsn),
+    /// See [`CatalogState::images_off_at`].
+    ImagesOff(Option<Lsn>),
+    /// See [`CatalogState::is_unfollowed`].
+    Unfollowed(CatalogFile),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -48,7 +52,7 @@ pub struct Write {
 }
 
 /// A file in the database's default tablespace, which can move, or in the shared one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CatalogFile {
     pub shared: bool,
     pub number: Oid,
@@ -101,7 +105,7 @@ impl Open {
 }
 
 #[derive(Default)]
-pub struct History {
+pub struct CatalogState {
     committed: BTreeMap<Key, Row>,
     open: HashMap<Xid, Open>,
     /// For each xid that has an open write, the key of that write in `open`.
@@ -109,9 +113,12 @@ pub struct History {
     files: HashMap<CatalogFile, Table>,
     redo: Lsn,
     shelf: Shelf,
+    shelved_from: Option<Lsn>,
+    images_off_at: Option<Lsn>,
+    unfollowed: HashSet<CatalogFile>,
 }
 
-impl History {
+impl CatalogState {
     pub fn apply(&mut self, step: Step) {
         match step {
             Step::Seed(key, row) => drop(self.committed.insert(key, row)),
@@ -126,9 +133,17 @@ impl History {
                 self.files.remove(&file);
                 self.shelf.remove_file(file);
             }
-            Step::Redo(redo) => self.redo = redo,
-            Step::Shelve(page, tuples) => self.shelf.put(page, tuples),
-            Step::Unshelve(page) => self.shelf.remove(page),
+            Step::Redo(redo) => {
+                self.redo = redo;
+                self.shelf.trim(redo);
+            }
+            Step::Shelve(page, changed, tuples) => {
+                self.shelf.put(page, changed, tuples);
+                self.shelf.trim(self.redo);
+            }
+            Step::ShelvedFrom(lsn) => self.shelved_from = Some(lsn),
+            Step::ImagesOff(at) => self.images_off_at = at,
+            Step::Unfollowed(file) => drop(self.unfollowed.insert(file)),
         }
     }
 
@@ -138,7 +153,7 @@ impl History {
     }
 
     fn commit(&mut self, xids: &[Xid]) {
-        // A subtransaction that was under way at the first redo pointer may stand on its own.
+        // A subtransaction whose parent was never seen has an entry of its own in `open`.
         let tops = xids.iter().filter_map(|xid| self.tops.remove(xid));
         let ended = tops.filter_map(|top| self.open.remove(&top));
         let mut writes: Vec<_> = ended.flat_map(|open| open.writes).collect();
@@ -186,9 +201,28 @@ impl History {
                     .map(|(write, _)| Step::Write { top, write }),
             );
         }
-        let pages = self.shelf.into_pages();
-        steps.extend(pages.map(|(page, tuples)| Step::Shelve(page, tuples)));
+        let pages = self.shelf.pages();
+        steps.extend(pages.map(|(page, at, tuples)| Step::Shelve(page, at, tuples.clone())));
+        steps.extend(self.shelved_from.map(Step::ShelvedFrom));
+        steps.extend(self.images_off_at.map(|at| Step::ImagesOff(Some(at))));
+        steps.extend(self.unfollowed.into_iter().map(Step::Unfollowed));
         steps
+    }
+
+    /// At this position, and at the start of each later segment, the shelf is up to date. `None` in
+    /// a history of format version 1, which stored no pages.
+    pub fn shelved_from(&self) -> Option<Lsn> {
+        self.shelved_from
+    }
+
+    /// Where `full_page_writes` was last seen off, until a checkpoint has begun with it on.
+    pub fn images_off_at(&self) -> Option<Lsn> {
+        self.images_off_at
+    }
+
+    /// Whether rows in this shared file changed while it was not known to hold a tracked catalog.
+    pub fn is_unfollowed(&self, file: CatalogFile) -> bool {
+        self.unfollowed.contains(&file)
     }
 
     pub fn shelf(&self) -> &Shelf {
@@ -237,7 +271,7 @@ impl History {
         old.map(|(xid, _)| *xid).collect()
     }
 
-    /// What `top` sees. With an invalid xid, what is committed.
+    /// The rows that transaction `top` sees. With an invalid xid, the committed ones.
     pub fn view(&self, top: Xid) -> View<'_> {
         View {
             committed: &self.committed,
@@ -330,8 +364,8 @@ pub(super) mod tests {
         }
     }
 
-    pub fn name(history: &History, top: u32) -> Option<String> {
-        let view = history.view(Xid(top));
+    pub fn name(state: &CatalogState, top: u32) -> Option<String> {
+        let view = state.view(Xid(top));
         let schema = view.get::<Namespace>(Oid(1));
         assert_eq!(schema, view.all().next());
         schema.map(|schema| schema.nspname.to_string())
@@ -339,36 +373,36 @@ pub(super) mod tests {
 
     #[test]
     fn a_transaction_alone_sees_its_writes_until_it_commits() {
-        let mut history = History::default();
-        history.apply(rename(1, 10, 10, Some("first")));
-        history.apply(rename(2, 10, 11, Some("second")));
-        history.apply(rename(3, 10, 12, None));
-        assert_eq!(name(&history, 10), None);
-        history.apply(Step::Abort(vec![Xid(12)]));
-        assert_eq!(name(&history, 10).unwrap(), "second");
-        history.apply(Step::Abort(vec![Xid(11)]));
-        assert_eq!(name(&history, 10).unwrap(), "first");
-        assert_eq!(name(&history, 20), None);
-        history.apply(Step::Commit(vec![Xid(10)]));
-        assert_eq!(name(&history, 20).unwrap(), "first");
-        assert!(!history.has_open_writes());
+        let mut state = CatalogState::default();
+        state.apply(rename(1, 10, 10, Some("first")));
+        state.apply(rename(2, 10, 11, Some("second")));
+        state.apply(rename(3, 10, 12, None));
+        assert_eq!(name(&state, 10), None);
+        state.apply(Step::Abort(vec![Xid(12)]));
+        assert_eq!(name(&state, 10).unwrap(), "second");
+        state.apply(Step::Abort(vec![Xid(11)]));
+        assert_eq!(name(&state, 10).unwrap(), "first");
+        assert_eq!(name(&state, 20), None);
+        state.apply(Step::Commit(vec![Xid(10)]));
+        assert_eq!(name(&state, 20).unwrap(), "first");
+        assert!(!state.has_open_writes());
     }
 
     #[test]
     fn a_subtransaction_of_unknown_parentage_commits_in_order() {
-        let mut history = History::default();
-        history.apply(rename(1, 11, 11, Some("early")));
-        history.apply(rename(2, 10, 10, Some("late")));
-        history.apply(Step::Commit(vec![Xid(10), Xid(11)]));
-        assert_eq!(name(&history, 0).unwrap(), "late");
+        let mut state = CatalogState::default();
+        state.apply(rename(1, 11, 11, Some("early")));
+        state.apply(rename(2, 10, 10, Some("late")));
+        state.apply(Step::Commit(vec![Xid(10), Xid(11)]));
+        assert_eq!(name(&state, 0).unwrap(), "late");
     }
 
     #[test]
     fn a_crashed_transaction_expires() {
-        let mut history = History::default();
-        history.apply(rename(1, 10, 12, Some("lost")));
-        assert_eq!(history.abandoned(Xid(10)), []);
-        history.apply(Step::Abort(history.abandoned(Xid(11))));
-        assert!(!history.has_open_writes());
+        let mut state = CatalogState::default();
+        state.apply(rename(1, 10, 12, Some("lost")));
+        assert_eq!(state.abandoned(Xid(10)), []);
+        state.apply(Step::Abort(state.abandoned(Xid(11))));
+        assert!(!state.has_open_writes());
     }
 }

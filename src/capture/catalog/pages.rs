@@ -1,9 +1,9 @@
-//! The tuple cache: the tuples of every catalog page that was changed since a redo pointer.
+//! The tuples of the catalog pages that were changed in the current WAL segment.
 //!
 //! WAL says little about a change to a catalog: a delete names a place, and an update may leave
 //! out what it shares with the old tuple. But the first change to a page after a redo pointer
-//! logs the page's image. So a reader that starts at one has seen the old tuple, unless a
-//! failover came between. For that case older pages wait on the [`Shelf`].
+//! logs the page's image, so a reader that started at one has seen the old tuple. The pages of
+//! earlier segments are on the [`Shelf`]. A page that is here has all that its shelved copy has.
 
 use foldhash::HashMap;
 use walrelay_wal::heap::{HeapRecord, Page, Place, Tuple, Tuples};
@@ -52,7 +52,7 @@ impl Pages {
         Ok(())
     }
 
-    /// Takes from the shelf the pages that a record changes without an image.
+    /// Copies from the shelf the pages that a record changes without an image.
     pub fn revive(
         &mut self,
         record: &HeapRecord<'_>,
@@ -78,10 +78,14 @@ impl Pages {
         }
     }
 
-    /// Adds the tuples that only `other` knows. It has seen the WAL up to the same record.
-    pub fn add(&mut self, other: Pages) {
+    /// Adds the tuples that only `other` knows. It has seen the WAL up to the same record, but may
+    /// have started after a page's image and so know less of that page than the shelf.
+    pub fn add(&mut self, other: Pages, shelf: &Shelf) {
         for (id, mut found) in other.pages {
-            let page = self.pages.entry(id).or_default();
+            let page = self.pages.entry(id).or_insert_with(|| CachedPage {
+                touched: shelf.changed(id).unwrap_or_default(),
+                tuples: shelf.get(id).unwrap_or_default(),
+            });
             found.tuples.append(&mut page.tuples);
             page.tuples = found.tuples;
             page.touched = page.touched.max(found.touched);
@@ -148,16 +152,32 @@ impl Pages {
         Tuple::parse(page.tuples.get(&place.offset)?).ok()
     }
 
-    pub fn ids(&self) -> impl Iterator<Item = PageId> {
-        self.pages.keys().copied()
+    /// Takes out all pages, each with the position of its last change, in that order.
+    pub fn drain(&mut self) -> Vec<(PageId, Lsn, Tuples)> {
+        let pages = std::mem::take(&mut self.pages).into_iter();
+        let mut pages = Vec::from_iter(pages.map(|(id, page)| (id, page.touched, page.tuples)));
+        pages.sort_by_key(|(_, changed, _)| *changed);
+        pages
     }
+}
 
-    /// Takes out the pages that have not changed since `redo`, in the order of their last changes.
-    pub fn evict(&mut self, redo: Lsn) -> Vec<(PageId, Tuples)> {
-        let mut old = Vec::from_iter(self.pages.extract_if(|_, page| page.touched < redo));
-        old.sort_by_key(|(_, page)| page.touched);
-        old.into_iter()
-            .map(|(id, page)| (id, page.tuples))
-            .collect()
+#[cfg(test)]
+mod tests {
+    use walrelay_wal::heap::Packed;
+    use walrelay_wire::Oid;
+
+    use super::*;
+
+    #[test]
+    fn a_reread_that_saw_part_of_a_page_keeps_the_shelved_rest() {
+        let (shared, number, block) = (false, Oid(1259), 3);
+        let file = CatalogFile { shared, number };
+        let page = PageId { file, block };
+        let whole = Tuples::from([(1, [1].into()), (2, [2].into())]);
+        let (mut shelf, mut pages, mut reread) = <(Shelf, Pages, Pages)>::default();
+        shelf.put(page, Lsn(200), Packed::new(&whole));
+        reread.put(file, Place { block, offset: 2 }, Some(vec![2]), Lsn(100));
+        pages.add(reread, &shelf);
+        assert_eq!(pages.drain(), [(page, Lsn(200), whole)]);
     }
 }

@@ -35,7 +35,7 @@ macro_rules! catalogs {
         #[derive(Clone, Debug, PartialEq)]
         pub enum Row {
             $($row($row),)*
-            /// An entry of a secondary index, whose key says it all.
+            /// An entry of a secondary index. Its key holds the indexed value and the row's OID.
             Link,
         }
 
@@ -65,7 +65,7 @@ macro_rules! catalogs {
                 }
             }
 
-            fn read(self, source: &mut Source<'_>) -> Option<Row> {
+            fn read(self, source: &mut ColumnValues<'_>) -> Option<Row> {
                 Some(match self {
                     $(Table::$row => Row::$row($row { $($column: source.field()?,)* }),)*
                 })
@@ -160,10 +160,12 @@ impl Table {
 
     fn row(self, values: Vec<Option<Cow<'_, [u8]>>>, stored: bool) -> PgResult<Row> {
         let values = values.into_iter();
-        let mut row = self.read(&mut Source { values, stored }).ok_or_else(|| {
-            let message = format!("a row of catalog \"{}\" is malformed", self.name());
-            PgError::new(SqlState::DATA_CORRUPTED, message)
-        })?;
+        let mut row = self
+            .read(&mut ColumnValues { values, stored })
+            .ok_or_else(|| {
+                let message = format!("a row of catalog \"{}\" is malformed", self.name());
+                PgError::new(SqlState::DATA_CORRUPTED, message)
+            })?;
         const INTERNAL_OR_C: [Oid; 2] = [Oid(12), Oid(13)];
         if let Row::Function(function) = &mut row
             && !INTERNAL_OR_C.contains(&function.prolang)
@@ -174,12 +176,13 @@ impl Table {
     }
 }
 
-struct Source<'a> {
+/// One row's values, as stored bytes or as SQL's texts.
+struct ColumnValues<'a> {
     values: std::vec::IntoIter<Option<Cow<'a, [u8]>>>,
     stored: bool,
 }
 
-impl Source<'_> {
+impl ColumnValues<'_> {
     fn field<T: Field>(&mut self) -> Option<T> {
         match self.values.next()? {
             None => Some(T::default()),

@@ -10,7 +10,7 @@ mod v2;
 
 use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, Xid};
 
-use super::history::{CatalogFile, History, Step};
+use super::history::{CatalogFile, CatalogState, Step};
 use super::rows::{Class, Table};
 use crate::storage::disk::{Dir, DiskError, DiskResult, Format, from_json, to_json};
 
@@ -38,7 +38,7 @@ const FILE_STEPS: usize = 1000;
 /// The base is rewritten only to be rid of at least this many files.
 const FOLD_FILES: usize = 4;
 
-/// What the bootstrap found out, and never changes.
+/// What the bootstrap noted about its reading of the catalogs. It never changes.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Facts {
     pub database: Oid,
@@ -59,11 +59,11 @@ pub struct Base {
 }
 
 impl Base {
-    pub fn new(facts: Facts, until: Lsn, history: History) -> Base {
+    pub fn new(facts: Facts, until: Lsn, state: CatalogState) -> Base {
         Base {
             facts,
             until,
-            steps: history.into_steps(),
+            steps: state.into_steps(),
             has_list: true,
         }
     }
@@ -83,40 +83,37 @@ pub struct Store {
 /// The state at some position.
 pub struct Restored {
     pub facts: Facts,
-    pub history: History,
+    pub state: CatalogState,
     /// The position after the last step.
     pub until: Lsn,
-    /// Where each checkpoint was logged, and its redo pointer. The first is the base's.
-    pub checkpoints: Vec<(Lsn, Lsn)>,
 }
 
 impl From<Base> for Restored {
     fn from(base: Base) -> Restored {
-        let mut history = History::default();
-        base.steps.into_iter().for_each(|step| history.apply(step));
-        track_origin_chunks(&mut history);
+        let mut state = CatalogState::default();
+        base.steps.into_iter().for_each(|step| state.apply(step));
+        track_origin_chunks(&mut state);
         Restored {
             facts: base.facts,
             until: base.until,
-            checkpoints: vec![(Lsn::INVALID, history.redo())],
-            history,
+            state,
         }
     }
 }
 
 /// Format version 1 did not note the file of the origins' TOAST table. It has its first name for as
 /// long as their catalog has. Otherwise the next change of the relation map tells it.
-fn track_origin_chunks(history: &mut History) {
+fn track_origin_chunks(state: &mut CatalogState) {
     let first = |table: Table| CatalogFile::of(table, table.oid());
     let chunks = Table::OriginChunk;
-    if history.files_of(chunks).next().is_none()
-        && history
+    if state.files_of(chunks).next().is_none()
+        && state
             .view(Xid::INVALID)
             .get::<Class>(chunks.oid())
             .is_some()
-        && history.table_in(first(Table::Origin)).is_some()
+        && state.table_in(first(Table::Origin)).is_some()
     {
-        history.apply(Step::Track(first(chunks), chunks));
+        state.apply(Step::Track(first(chunks), chunks));
     }
 }
 
@@ -206,9 +203,9 @@ impl Store {
     }
 
     fn replay(&self, base: Base, at: Lsn) -> PgResult<Restored> {
-        let mut state = Restored::from(base);
-        let wanted = state.until..at;
-        if at < state.until {
+        let mut restored = Restored::from(base);
+        let wanted = restored.until..at;
+        if at < restored.until {
             let message = format!("the catalog history no longer reaches back to {at}");
             return Err(PgError::new(
                 SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
@@ -218,15 +215,12 @@ impl Store {
         for &start in self.files.iter().take_while(|start| **start < at) {
             for (lsn, step) in self.read(start)? {
                 if wanted.contains(&lsn) {
-                    if let Step::Redo(redo) = step {
-                        state.checkpoints.push((lsn, redo));
-                    }
-                    state.history.apply(step);
-                    state.until = lsn + 1;
+                    restored.state.apply(step);
+                    restored.until = lsn + 1;
                 }
             }
         }
-        Ok(state)
+        Ok(restored)
     }
 
     /// Removes the steps from `at` on, durably: they may be of a lost timeline.
@@ -272,7 +266,8 @@ impl Store {
         Ok(())
     }
 
-    /// Gives up the means to restore a state before `horizon`, once that frees enough.
+    /// Folds the journal files before `horizon` into the base, once there are enough of them. No
+    /// earlier state can be restored afterwards.
     pub fn prune(&mut self, horizon: Lsn) -> PgResult<()> {
         let old = self
             .files
@@ -282,7 +277,7 @@ impl Store {
             return Ok(());
         }
         let restored = self.replay(self.base()?, self.files[old])?;
-        let base = Base::new(restored.facts, restored.until, restored.history);
+        let base = Base::new(restored.facts, restored.until, restored.state);
         self.dir.store(BASE_FILE, BASE, &base)?;
         self.files.drain(..old);
         self.store_list()?;

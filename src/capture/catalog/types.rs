@@ -184,27 +184,27 @@ mod tests {
     use walrelay_wire::{PgVersion, Xid};
 
     use super::*;
-    use crate::capture::catalog::history::History;
+    use crate::capture::catalog::history::CatalogState;
     use crate::capture::catalog::rows::Row;
 
     /// Composites of `width` fields each, nested `depth` deep around an integer.
     fn nested(width: i16, depth: u32) -> Arc<Type> {
-        let mut history = History::default();
+        let mut state = CatalogState::default();
         let mut inner = Oid(23);
-        history.seed(Row::Type(rows::Type {
+        state.seed(Row::Type(rows::Type {
             oid: inner,
             typtype: b'b',
             ..Default::default()
         }));
         for oid in (20_000..20_000 + depth).map(Oid) {
-            history.seed(Row::Type(rows::Type {
+            state.seed(Row::Type(rows::Type {
                 oid,
                 typtype: b'c',
                 typrelid: oid,
                 ..Default::default()
             }));
             for attnum in 1..=width {
-                history.seed(Row::Attribute(Attribute {
+                state.seed(Row::Attribute(Attribute {
                     attrelid: oid,
                     attnum,
                     atttypid: inner,
@@ -213,7 +213,7 @@ mod tests {
             }
             inner = oid;
         }
-        let view = history.view(Xid::INVALID);
+        let view = state.view(Xid::INVALID);
         Types::default().build(view, inner, 0).0
     }
 
@@ -272,19 +272,19 @@ mod tests {
             (OWN, b'e', homonym),
         ];
         for (oid, typtype, listed) in cases {
-            let mut history = History::default();
-            history.seed(Row::Type(rows::Type {
+            let mut state = CatalogState::default();
+            state.seed(Row::Type(rows::Type {
                 oid,
                 typtype,
                 typrelid: oid,
                 ..Default::default()
             }));
-            (1..=8000).for_each(|n| history.seed(listed(Oid(OWN.0 + n))));
+            (1..=8000).for_each(|n| state.seed(listed(Oid(OWN.0 + n))));
             let column = Attribute {
                 atttypid: oid,
                 ..Default::default()
             };
-            let (mut types, view) = (Types::default(), history.view(Xid::INVALID));
+            let (mut types, view) = (Types::default(), state.view(Xid::INVALID));
             for _definition in 0..2 {
                 let mut allowance = Allowance::default();
                 let columns =

@@ -14,7 +14,7 @@ use crate::storage::disk::DiskResult;
 pub struct Database {
     pub coverage: Coverage,
     pub writer: Writer,
-    /// A primary's databases have none, nor has one that is lost.
+    /// `None` on a primary, and once decoding of the database has stopped.
     pub catalog: Option<Catalog>,
     /// The catalog is shown the records from here on.
     pub catalog_from: Lsn,
@@ -23,7 +23,7 @@ pub struct Database {
     pub needed: Lsn,
 }
 
-/// What readers know of a database.
+/// What the decoder publishes about a database, for the readers of its slots.
 #[derive(Clone)]
 pub struct Captured {
     pub coverage: Coverage,
@@ -50,13 +50,14 @@ impl Database {
         lsn >= self.coverage.from && !self.coverage.is_lost()
     }
 
-    /// Whether a transaction that ends at `lsn` was seen whole.
+    /// Whether a transaction that ends at `lsn` was decoded from its start, and so goes to the log.
     #[inline]
     pub fn delivers(&self, lsn: Lsn) -> bool {
         self.coverage.open_from().is_some_and(|from| lsn >= from)
     }
 
-    /// Shows the catalog a record. Returns whether that has changed what readers know.
+    /// Shows the catalog a record. Returns whether [`Database::captured`] has changed. An error is
+    /// one that a retry can get past. Any other stops only this database.
     #[inline]
     pub fn observe(
         &mut self,

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 pub use checkpoint::Synced;
 use foldhash::HashMap;
-use walrelay_wal::{History, Parser};
+use walrelay_wal::{History, PAGE_SIZE, Parser};
 use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
 
 use super::READ_BYTES;
@@ -102,11 +102,13 @@ impl Engine {
             let mut database =
                 Database::new(coverage, writer.beside(self.log.layout().segment_size));
             if self.log.mode() == Mode::Relay && !database.coverage.is_lost() {
-                match self.load_catalog(oid, point.restart.max(database.coverage.from)) {
+                let at = point.restart.max(database.coverage.from);
+                match self.load_catalog(oid, at) {
                     Ok(catalog) => {
-                        database.catalog_from = catalog.restart_lsn();
+                        database.catalog_from = catalog.replay_from(at);
                         database.catalog = Some(catalog);
-                        from = from.min(database.catalog_from);
+                        // A parser can start at any page, but `at` need not be a record's start.
+                        from = from.min(database.catalog_from.align_down(PAGE_SIZE));
                     }
                     Err(error)
                         if matches!(error.code, SqlState::IO_ERROR | SqlState::DISK_FULL) =>
@@ -126,7 +128,7 @@ impl Engine {
     fn load_catalog(&self, database: Oid, at: Lsn) -> PgResult<Catalog> {
         let dir = self.dir.sub(&state::catalog_name(database));
         let catalog = Catalog::load(dir, &self.log, at)?;
-        self.log.pin(catalog.restart_lsn(), Holder::Decoder)?;
+        self.log.pin(catalog.replay_from(at), Holder::Decoder)?;
         Ok(catalog)
     }
 
@@ -140,7 +142,7 @@ impl Engine {
         let restart = self.state.points.last().map(|point| point.restart);
         let needs = self.reassembly.databases.values().filter_map(|database| {
             let at = restart?.max(database.coverage.from);
-            Some(database.catalog.as_ref()?.redo_for(at))
+            Some(database.catalog.as_ref()?.replay_from(at))
         });
         let oldest = needs.chain(restart).min();
         self.pin = oldest

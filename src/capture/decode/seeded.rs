@@ -1,4 +1,5 @@
-//! A new database's catalogs, on their way from the seed's redo pointer to the decoder.
+//! Replays WAL over a database's newly read catalogs, from the seed's redo pointer up to the
+//! decoder's position. Most of that runs on another thread, so that other databases do not wait.
 
 use walrelay_wal::Parser;
 use walrelay_wire::{Lsn, Oid, PgResult};
@@ -19,7 +20,7 @@ pub struct Seeded {
 }
 
 impl Seeded {
-    /// Stores the seed in the data directory, and brings it to where it is exact. Blocks.
+    /// Stores the seed in the data directory, and replays WAL until it is exact. Does blocking I/O.
     pub fn new(data: &Dir, log: &Log, seed: Seed) -> PgResult<Seeded> {
         let dir = data
             .sub(state::DIRECTORY)
@@ -27,8 +28,8 @@ impl Seeded {
         let catalog = Catalog::create(dir, log, &seed)?;
         let mut seeded = Seeded {
             database: seed.database,
-            position: catalog.restart_lsn(),
-            parser: Parser::new(log.layout(), catalog.restart_lsn()),
+            position: seed.redo,
+            parser: Parser::new(log.layout(), seed.redo),
             reader: log.reader(),
             catalog,
             _pin: seed.pin,
@@ -37,7 +38,7 @@ impl Seeded {
         Ok(seeded)
     }
 
-    /// Shows the catalog the records up to `upto`, which is flushed. Blocks.
+    /// Shows the catalog the records up to `upto`, which is flushed. Does blocking I/O.
     pub fn advance(&mut self, upto: Lsn) -> PgResult<()> {
         while self.parser.position() < upto {
             let chunk = self

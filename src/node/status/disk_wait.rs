@@ -56,7 +56,7 @@ pub struct Holdings<'a> {
     pub undecoded: u64,
     /// The WAL of the oldest open transaction, as far as it has been decoded.
     pub transaction: u64,
-    /// WAL before that, back to the upstream's checkpoint.
+    /// WAL before that, back to the upstream's checkpoint, while a first slot is being created.
     pub checkpoint: u64,
     pub settings: u64,
     /// Whether files that are not walrelay's take most of the file system.
@@ -105,9 +105,9 @@ impl Holdings<'_> {
                  are kept until it ends; enlarge the file system, or drop the logical slots"
             }
             DiskCause::Checkpoint => {
-                "decoding needs the WAL since the upstream's last checkpoint, and the next one does \
-                 not fit; enlarge the file system, or drop the logical slots, and to prevent it \
-                 lower max_wal_size on the upstream"
+                "a database's first logical slot is being created, which needs the WAL since the \
+                 upstream's last checkpoint; enlarge the file system, or cancel the creation, and \
+                 run CHECKPOINT on the upstream before the next attempt"
             }
             DiskCause::Settings => {
                 "max_wal_size or wal_keep_size keeps more WAL than fits; \

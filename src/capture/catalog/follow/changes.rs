@@ -10,7 +10,7 @@ use crate::capture::catalog::history::{CatalogFile, Step, Write};
 use crate::capture::catalog::rows::{Class, FilterChunk, OriginChunk, Row, Table};
 
 impl Catalog {
-    /// Takes a heap record on a catalog's page.
+    /// Applies a heap record on a catalog's page.
     pub(super) fn change(
         &mut self,
         record: &Record<'_>,
@@ -21,7 +21,7 @@ impl Catalog {
         let Some(heap) = HeapRecord::parse(record, contents)? else {
             return Ok(());
         };
-        let shelf = self.history.shelf();
+        let shelf = self.state.shelf();
         self.pages.revive(&heap, contents, shelf, record.start);
         let old = match &heap {
             // Chunks are forgotten when their transaction ends, so their removal means nothing.
@@ -41,7 +41,7 @@ impl Catalog {
             return Ok(());
         }
         let xid = record.xid;
-        let known_top = self.history.top_of(xid).or(self.parents.get(&xid).copied());
+        let known_top = self.state.top_of(xid).or(self.parents.get(&xid).copied());
         let writer = Writer {
             xid,
             top: known_top.or(contents.top_xid).unwrap_or(xid),
@@ -96,7 +96,7 @@ impl Catalog {
         new.retain(|entry| !old.contains(entry));
         writes.extend(new.into_iter().map(|(key, row)| (key, Some(row))));
         for (key, row) in writes {
-            self.own.remove(&writer.top);
+            self.resolver.forget_own(writer.top);
             let write = Write {
                 lsn: self.observed,
                 xid: writer.xid,
@@ -111,7 +111,8 @@ impl Catalog {
         Ok(())
     }
 
-    /// `VACUUM FULL` and `CLUSTER` of a catalog start by making a table that names it.
+    /// `VACUUM FULL` and `CLUSTER` of a catalog first make a table whose `relrewrite` names it. That
+    /// table's file will be the catalog's, so it is followed from here on.
     fn follow_rewrite(&mut self, class: &Class) {
         let table = Table::from_oid(class.relrewrite).filter(|table| !table.is_shared());
         let Some(table) = table.filter(|_| self.observed >= self.facts.files_from) else {
@@ -124,7 +125,7 @@ impl Catalog {
             class.relfilenode
         };
         let file = CatalogFile::of(table, number);
-        if self.history.table_in(file).is_none() {
+        if self.state.table_in(file).is_none() {
             self.step(Step::Track(file, table));
         }
     }
@@ -138,7 +139,7 @@ impl Catalog {
             return Err(checks::missed_image(writer.table, self.observed));
         };
         layout.read(tuple, |pointer| {
-            let (view, id) = (self.history.view(writer.top), pointer.value);
+            let (view, id) = (self.state.view(writer.top), pointer.value);
             let chunks: Vec<&[u8]> = match writer.table {
                 Table::PublishedRel => view
                     .under::<FilterChunk>(id)
@@ -172,7 +173,7 @@ fn join(chunks: &[&[u8]], pointer: ToastPointer) -> PgResult<Option<Vec<u8>>> {
     Ok(Some(value))
 }
 
-/// Who changes which catalog.
+/// The transaction that changes a catalog, and that catalog.
 #[derive(Clone, Copy)]
 struct Writer {
     xid: Xid,

@@ -12,7 +12,7 @@ use tokio::runtime::Handle;
 use walrelay_wal::heap::{HeapRecord, Place};
 use walrelay_wal::{Parser, Record, Rmgr};
 use walrelay_wire::replication::Streamed;
-use walrelay_wire::{Lsn, PgError, PgResult, SqlState};
+use walrelay_wire::{Cause, Lsn, PgError, PgResult, SqlState};
 
 use super::Catalog;
 use crate::backend::ConnectionKind;
@@ -23,8 +23,8 @@ use crate::pgclient::{Upstream, unexpected};
 use crate::storage::wal::Holder;
 
 const READ_BYTES: usize = 1 << 20;
-/// All databases wait while the upstream is silent.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a silent upstream is waited for. The decoder serves no database meanwhile.
+const UPSTREAM_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// One reading of older WAL, and what it has shown of the catalogs' pages.
 struct Reading {
@@ -44,9 +44,9 @@ impl Catalog {
     pub(super) fn reread(&mut self, file: CatalogFile, place: Place) -> PgResult<()> {
         let pin = self.log.pin_at_least(Lsn::INVALID, Holder::Decoder);
         let (own, segment) = (pin.lsn(), self.log.layout().segment_size.bytes());
-        let (timelines, redo) = (self.log.history(), self.history.redo());
+        let (timelines, redo) = (self.log.history(), self.state.redo());
         let is_promoted = timelines.timeline_at(redo) != timelines.timeline_at(self.observed);
-        // Nobody has WAL before this.
+        // Neither the relay nor the upstream has WAL before this.
         let mut floor = match self.upstream {
             Some(_) if is_promoted => Lsn(segment),
             _ => own,
@@ -64,7 +64,7 @@ impl Catalog {
             }
             match pages? {
                 Some(pages) => {
-                    self.pages.add(pages);
+                    self.pages.add(pages, self.state.shelf());
                     (searched, span) = (from, span.saturating_mul(2));
                 }
                 None => (floor, span) = (from + segment, segment.max(span / 2)),
@@ -87,9 +87,9 @@ impl Catalog {
                 let fork = timelines.end_of(timelines.timeline_at(at));
                 let range = at..fork.map_or(own, |fork| fork.at.min(own));
                 match Handle::current().block_on(self.fetch(upstream, range, &mut reading)) {
-                    Ok(()) => {}
+                    Ok(applied) => applied?,
+                    // PostgreSQL's answer for a segment that it has removed.
                     Err(error) if error.code == SqlState::UNDEFINED_FILE => return Ok(None),
-                    Err(error) if error.code == SqlState::DATA_CORRUPTED => return Err(error),
                     Err(error) => return Err(try_again(&error.message)),
                 }
             }
@@ -103,13 +103,14 @@ impl Catalog {
         Ok(Some(reading.pages))
     }
 
-    /// Streams WAL of one timeline from the upstream.
+    /// Streams WAL of one timeline from the upstream. The outer error is the connection's, and the
+    /// inner one says that the WAL is malformed.
     async fn fetch(
         &self,
         upstream: &Upstream,
         range: Range<Lsn>,
         reading: &mut Reading,
-    ) -> PgResult<()> {
+    ) -> PgResult<PgResult<()>> {
         let mut client = patiently(upstream.connect("", ConnectionKind::Physical)).await?;
         let (mut at, timeline) = (range.start, self.log.history().timeline_at(range.start));
         client.send_query(&format!(
@@ -122,14 +123,16 @@ impl Catalog {
                 b'd' => {
                     if let Streamed::Data { data, .. } = Streamed::parse(&frame.body)? {
                         let wanted = range.end.since(at).min(data.len() as u64);
-                        self.feed(reading, &data[..wanted as usize])?;
+                        if let Err(error) = self.feed(reading, &data[..wanted as usize]) {
+                            return Ok(Err(error));
+                        }
                         at += wanted;
                     }
                 }
                 _ => return Err(unexpected(&frame)),
             }
         }
-        Ok(())
+        Ok(Ok(()))
     }
 
     fn feed(&self, reading: &mut Reading, mut wal: &[u8]) -> PgResult<()> {
@@ -143,7 +146,7 @@ impl Catalog {
         let (contents, mut changed) = (record.contents()?, false);
         for block in contents.blocks() {
             let file = CatalogFile::from(block.file);
-            if block.fork != MAIN_FORK || self.history.table_in(file).is_none() {
+            if block.fork != MAIN_FORK || self.state.table_in(file).is_none() {
                 continue;
             }
             if file.shared || self.is_beside_catalogs(block.file) {
@@ -167,13 +170,13 @@ impl Catalog {
 
 async fn patiently<T>(answer: impl Future<Output = PgResult<T>>) -> PgResult<T> {
     let silent = |_| PgError::new(SqlState::CONNECTION_FAILURE, "the upstream does not answer");
-    tokio::time::timeout(PATIENCE, answer)
+    tokio::time::timeout(UPSTREAM_TIMEOUT, answer)
         .await
         .map_err(silent)?
 }
 
-/// After an I/O error the decoder starts again from its checkpoint, and no slot stops.
+/// After this error the decoder starts again from its checkpoint, and no slot stops.
 fn try_again(cause: &str) -> PgError {
     let message = format!("could not read older WAL for the image of a catalog page: {cause}");
-    PgError::new(SqlState::IO_ERROR, message)
+    PgError::new(SqlState::IO_ERROR, message).caused_by(Cause::Io)
 }

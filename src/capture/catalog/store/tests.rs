@@ -64,7 +64,7 @@ impl Disk for Undeleting {
 
 /// A history in which transaction `n` writes the name `n` at `10n` and commits at `10n + 5`.
 fn filled(dir: &Dir, transactions: u32) -> Store {
-    let base = Base::new(Facts::default(), Lsn::INVALID, History::default());
+    let base = Base::new(Facts::default(), Lsn::INVALID, CatalogState::default());
     let mut store = Store::create(dir.clone(), &base).unwrap();
     for n in 1..=transactions {
         let lsn = u64::from(n) * 10;
@@ -80,7 +80,7 @@ fn filled(dir: &Dir, transactions: u32) -> Store {
 
 fn name_at(dir: &Dir, at: u64, top: u32) -> String {
     let (_, restored) = Store::load(dir.clone(), Lsn(at)).unwrap();
-    name(&restored.history, top).unwrap()
+    name(&restored.state, top).unwrap()
 }
 
 #[test]
@@ -125,7 +125,7 @@ fn pruned_files_that_power_loss_brings_back_do_no_harm() {
     filled(&dir, 3500).prune(Lsn(30_005)).unwrap();
     disk.lose_power();
     let (mut store, restored) = Store::load(dir.clone(), Lsn::MAX).unwrap();
-    assert_eq!(name(&restored.history, 0).unwrap(), "3500");
+    assert_eq!(name(&restored.state, 0).unwrap(), "3500");
     // WAL that was removed can be back as well, and with it an earlier horizon.
     store.prune(Lsn(25_000)).unwrap();
     assert_eq!(present(&dir).unwrap().len(), 1);
@@ -174,7 +174,7 @@ fn a_history_of_version_1_gets_a_list_at_its_first_load() {
         dir.replace(name, content.as_bytes()).unwrap();
     }
     let (_, restored) = Store::load(dir.clone(), Lsn::MAX).unwrap();
-    assert_eq!(restored.history.redo(), Lsn(24_978_976));
+    assert_eq!(restored.state.redo(), Lsn(24_978_976));
     dir.remove(&journal).unwrap();
     let error = Store::verify(dir).unwrap_err();
     assert!(error.message.contains(&journal), "{error}");
@@ -216,18 +216,18 @@ fn version_2_keeps_all_of_version_1() {
 
 #[test]
 fn what_version_2_added_keeps_its_form() {
-    let json = r#"[[1,{"Shelve":[{"shared":true,"number":4181},3,"CAAAAIAHAAIAAABoaQ=="]}],
-        [2,{"Unshelve":[{"shared":true,"number":4181},3]}],
+    let json = r#"[[1,{"Shelve":[{"shared":true,"number":4181},3,8,"CAAAAIAHAAIAAABoaQ=="]}],
+        [2,{"ShelvedFrom":3}],[2,{"ImagesOff":2}],[2,{"Unfollowed":{"shared":true,"number":9}}],
         [3,{"Catalog":{"Seed":[[{"Rows":"OriginChunk"},9,0],
             {"OriginChunk":{"chunk_id":9,"chunk_seq":0,"chunk_data":[1]}}]}}]]"#;
     let journal = JOURNAL.read[1](json.as_bytes()).unwrap();
     let compact = String::from_iter(json.split_whitespace());
     assert_eq!((JOURNAL.write)(&journal).unwrap(), compact.as_bytes());
-    let Step::Shelve(page, packed) = journal[0].1.clone() else {
+    let Step::Shelve(page, changed, packed) = journal[0].1.clone() else {
         panic!("{journal:?}");
     };
     let mut shelf = Shelf::default();
-    shelf.put(page, packed);
+    shelf.put(page, changed, packed);
     assert_eq!(
         shelf.get(page).unwrap(),
         Tuples::from([(7, (*b"hi").into())])

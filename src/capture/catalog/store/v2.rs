@@ -80,26 +80,26 @@ impl From<history::CatalogFile> for File {
 #[derive(Serialize, Deserialize)]
 enum Step {
     Catalog(v1::Step<Table, Row>),
-    /// A file, a block, and its packed tuples in Base64.
-    Shelve(File, u32, String),
-    Unshelve(File, u32),
+    /// A file, a block, its last change, and its packed tuples in Base64.
+    Shelve(File, u32, Lsn, String),
+    ShelvedFrom(Lsn),
+    ImagesOff(Option<Lsn>),
+    Unfollowed(File),
 }
 
 impl TryFrom<Step> for history::Step {
     type Error = base64::DecodeError;
 
     fn try_from(step: Step) -> Result<Self, Self::Error> {
-        let page = |file: File, block| PageId {
-            file: file.into(),
-            block,
-        };
         Ok(match step {
             Step::Catalog(step) => step.into(),
-            Step::Shelve(file, block, tuples) => {
-                let tuples = Packed(BASE64_STANDARD.decode(tuples)?.into());
-                Self::Shelve(page(file, block), tuples)
+            Step::Shelve(file, block, changed, tuples) => {
+                let (file, tuples) = (file.into(), BASE64_STANDARD.decode(tuples)?);
+                Self::Shelve(PageId { file, block }, changed, Packed(tuples.into()))
             }
-            Step::Unshelve(file, block) => Self::Unshelve(page(file, block)),
+            Step::ShelvedFrom(lsn) => Self::ShelvedFrom(lsn),
+            Step::ImagesOff(at) => Self::ImagesOff(at),
+            Step::Unfollowed(file) => Self::Unfollowed(file.into()),
         })
     }
 }
@@ -123,10 +123,12 @@ impl From<&history::Step> for Step {
             Live::Track(file, table) => v1::Step::Track(file.into(), table.into()),
             Live::Untrack(file) => v1::Step::Untrack(file.into()),
             Live::Redo(redo) => v1::Step::Redo(redo),
-            Live::Shelve(page, Packed(tuples)) => {
-                return Self::Shelve(page.file.into(), page.block, BASE64_STANDARD.encode(tuples));
+            Live::Shelve(PageId { file, block }, changed, Packed(tuples)) => {
+                return Self::Shelve(file.into(), block, changed, BASE64_STANDARD.encode(tuples));
             }
-            Live::Unshelve(page) => return Self::Unshelve(page.file.into(), page.block),
+            Live::ShelvedFrom(lsn) => return Self::ShelvedFrom(lsn),
+            Live::ImagesOff(at) => return Self::ImagesOff(at),
+            Live::Unfollowed(file) => return Self::Unfollowed(file.into()),
         })
     }
 }

@@ -1,4 +1,4 @@
-//! Takes databases on when they get their first slot, and off when they lose their last.
+//! Starts decoding a database when it gets its first slot, and stops when its last is dropped.
 //!
 //! Each change is durable before its call returns, so no slot outlives its database's change log.
 
@@ -37,8 +37,8 @@ impl Engine {
         self.checkpoint()
     }
 
-    /// [`Engine::capture`] for a relay's database, be it new or lost. The inner error is the
-    /// catalog's own.
+    /// [`Engine::capture`] for a relay's database, whether it is new or its decoding had stopped.
+    /// The inner error concerns only this database, and leaves the engine usable.
     pub fn capture_seeded(&mut self, mut seeded: Seeded) -> PgResult<PgResult<()>> {
         self.finish_replay()?;
         let position = if self.is_idle() {
@@ -94,7 +94,7 @@ impl Engine {
     /// Says that every transaction that began before the database's capture ended before `lsn`.
     pub fn complete(&mut self, database: Oid, lsn: Lsn) -> PgResult<()> {
         self.finish_replay()?;
-        // Entries have not been kept so far.
+        // No entry has gone to the change log so far, so no slot can start earlier.
         let from = lsn.max(self.position());
         if let Some(Database { coverage, .. }) = self.reassembly.databases.get_mut(&database)
             && coverage.complete_from.is_none()

@@ -1,6 +1,6 @@
-//! Makes what has been decoded durable, and then lets go of the WAL that it came from.
+//! Makes what has been decoded durable, and then unpins the WAL that it came from.
 //!
-//! The state file is stored only after every file that it speaks of has been synced.
+//! The state file is stored only after every file that it refers to has been synced.
 
 use std::collections::BTreeMap;
 
@@ -24,7 +24,7 @@ pub struct Checkpoint {
 pub struct Synced(State);
 
 impl Checkpoint {
-    /// Can run beside [`Engine::step`], but beside nothing else of the engine.
+    /// Does blocking I/O. Meanwhile [`Engine::step`] may run, but no other method of the engine.
     pub fn sync(self) -> DiskResult<Synced> {
         self.unsynced.into_iter().try_for_each(Unsynced::sync)?;
         self.state.store(&self.dir)?;
@@ -33,7 +33,8 @@ impl Checkpoint {
 }
 
 impl Engine {
-    /// Writes out all that has been decoded. `None` if the durable state is as good.
+    /// Writes out all that has been decoded. `None` if no database is decoded, or recovery has yet
+    /// to pass the last checkpoint.
     pub fn begin_checkpoint(&mut self) -> PgResult<Option<Checkpoint>> {
         if self.is_idle() || self.is_replaying() {
             return Ok(None);
@@ -53,7 +54,8 @@ impl Engine {
         let mut unsynced = Vec::new();
         for database in self.reassembly.databases.values_mut() {
             if let Some(catalog) = &mut database.catalog {
-                catalog.save()?;
+                // A newly read catalog can be ahead of the decoder.
+                catalog.save(decoded.max(database.catalog_from))?;
                 // Pruning writes a copy of the catalogs before it frees anything.
                 if !self.log.is_short_of_space() {
                     catalog.prune(oldest)?;
@@ -75,7 +77,7 @@ impl Engine {
         }))
     }
 
-    /// Lets go of the WAL and the change log that the checkpoint has made needless.
+    /// Unpins the WAL, and removes the change log, that recovery and the slots no longer need.
     pub fn finish_checkpoint(&mut self, Synced(state): Synced) -> PgResult<()> {
         self.state = state;
         self.pin_wal()?;

@@ -1,4 +1,4 @@
-//! What the decoder does on a disk that runs short, so that it is never what keeps the disk full.
+//! The decoder on a nearly full disk: it waits for room before it writes, and frees what it can.
 
 use walrelay_wire::{Lsn, PgResult};
 
@@ -10,7 +10,7 @@ impl Engine {
         (!self.is_idle()).then_some(self.read)
     }
 
-    /// Whether a step would add to the change logs or the spill files of an earlier run.
+    /// Whether the next step would decode WAL for the first time, and so may need disk space.
     pub fn has_new_wal(&self, limit: Lsn) -> bool {
         let flushed = self.log.flushed();
         !self.is_idle()
@@ -19,7 +19,7 @@ impl Engine {
             && self.parser.position() < flushed.record_end.min(limit)
     }
 
-    /// Whether the disk has room for what a step can write, once the log has given what it can.
+    /// Whether the disk has room for what a step can write, after removing WAL that nobody needs.
     pub fn find_room(&self) -> PgResult<bool> {
         let buffered = self.reassembly.transactions.buffered() as u64;
         Ok(self.log.find_room_for_decoder(buffered)?)
@@ -31,7 +31,7 @@ impl Engine {
         (point.restart < point.decoded).then_some(point.restart)
     }
 
-    /// Lets go of all the WAL that it can, and closes the change logs' last segments, so that
+    /// Unpins all the WAL that it can, and closes the change logs' last segments, so that
     /// those can be removed as soon as their slots have confirmed them.
     pub fn make_room(&mut self) -> PgResult<()> {
         if self.is_idle() || self.is_replaying() {

@@ -1,0 +1,101 @@
+//! What the decoder asks of a [`Catalog`]. Each answer holds at the last record that it was shown.
+
+use std::sync::Arc;
+
+use walrelay_values::{Encoding, Name};
+use walrelay_wal::RelFile;
+use walrelay_wire::{Oid, PgError, PgResult, SqlState, Xid};
+
+use super::Catalog;
+use crate::capture::catalog::checks;
+use crate::capture::catalog::define::{self, Target};
+use crate::capture::catalog::rows::{Class, Origin};
+
+impl Catalog {
+    /// Whether a transaction that has changed a catalog is open. It may be another database's, so
+    /// the catalog must then be shown the ends of all transactions.
+    pub fn has_open_changes(&self) -> bool {
+        self.state.has_open_writes()
+    }
+
+    pub fn database_name(&self) -> &Name {
+        &self.database.datname
+    }
+
+    /// Whether [`Catalog::database_name`] has changed since the last call.
+    #[inline]
+    pub fn take_renamed(&mut self) -> bool {
+        std::mem::take(&mut self.renamed)
+    }
+
+    pub fn encoding(&self) -> PgResult<Encoding> {
+        Encoding::from_id(self.database.encoding)
+    }
+
+    pub fn origin_name(&self, origin: u16) -> Option<Name> {
+        let view = self.state.view(Xid::INVALID);
+        view.get::<Origin>(Oid(origin.into()))?.roname.clone()
+    }
+
+    /// What would stop a slot from here on: `full_page_writes` being off, and each column or row
+    /// filter that could not be decoded if its table changed now.
+    pub fn warnings(&self) -> Vec<PgError> {
+        let view = self.state.view(Xid::INVALID);
+        let columns = checks::undecodable_columns(view, self.version, self.encoding());
+        let images = self.state.images_off_at().map(|_| checks::images_at_risk());
+        images.into_iter().chain(columns).collect()
+    }
+
+    /// The relation that has this file, as the top-level transaction `top` sees it.
+    #[inline]
+    pub fn resolve(&mut self, mut file: RelFile, top: Xid) -> PgResult<&Target> {
+        self.check_exact()?;
+        // `pg_class` has zero for the database's default tablespace.
+        if file.tablespace == self.database.dattablespace {
+            file.tablespace = Oid(0);
+        }
+        self.resolver.by_file(&self.state, top, file)
+    }
+
+    /// [`Catalog::resolve`] for a record that names a relation by its OID.
+    pub fn resolve_oid(&mut self, oid: Oid, top: Xid) -> PgResult<Target> {
+        self.check_exact()?;
+        self.resolver.by_oid(&self.state, top, oid)
+    }
+
+    /// The names of all publications, as transaction `top` sees them. It is the same `Arc` for as
+    /// long as they are the same.
+    #[inline]
+    pub fn publication_names(&mut self, top: Xid) -> Arc<[Name]> {
+        self.resolver.publication_names(&self.state, top)
+    }
+
+    /// Whether a publication can carry this relation's changes, as transaction `top` sees it.
+    pub fn is_publishable(&self, oid: Oid, top: Xid) -> bool {
+        let class = self.state.view(top).get(oid);
+        class.is_some_and(define::is_publishable)
+    }
+
+    /// The tables that have an extension's access method, as transaction `top` sees them.
+    pub fn tables_outside_heap(&self, top: Xid) -> Vec<Oid> {
+        let classes = self.state.view(top).all::<Class>();
+        let outside = classes.filter(|class| define::is_outside_heap(class));
+        outside.map(|class| class.oid).collect()
+    }
+
+    /// Fails while the rows may be newer than the last record shown.
+    #[inline]
+    fn check_exact(&self) -> PgResult<()> {
+        if self.observed >= self.facts.exact_from.max(self.applied_until) {
+            return Ok(());
+        }
+        let message = format!(
+            "the change at {} is older than the catalog history",
+            self.observed
+        );
+        Err(PgError::new(
+            SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+            message,
+        ))
+    }
+}
