@@ -125,11 +125,12 @@ pub struct Expr {
     pub args: Vec<Expr>,
     /// The byte offset to which errors point.
     pub at: usize,
-    /// The longest way down to a leaf.
+    /// The depth of the tree below this node.
     pub height: usize,
 }
 
-/// Where it was written makes no difference, so that GROUP BY finds its expressions again.
+/// Ignores positions in the text, so that an expression in the select list equals the same one in
+/// GROUP BY.
 impl PartialEq for Expr {
     fn eq(&self, other: &Expr) -> bool {
         self.node == other.node && self.args == other.args
@@ -152,7 +153,7 @@ pub enum Node {
     Star(Option<String>),
     /// A field of a record, or `None` for all.
     Field(Option<String>),
-    /// With one operand or two.
+    /// An operator with one operand or two.
     Operator(String),
     /// `a op ANY (array)`, or `ALL`.
     Quantified {

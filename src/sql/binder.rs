@@ -24,7 +24,7 @@ const MAX_COLUMNS: usize = 1664;
 /// can make a plan of any size. These bound it.
 const MAX_PLAN_NODES: usize = 1_000_000;
 const MAX_CONSTANT_BYTES: usize = 1 << 30;
-/// What a SELECT counts as, beyond its expressions.
+/// The size that a SELECT adds to a plan, beyond its expressions.
 const QUERY_NODES: usize = 1000;
 
 pub struct Bound {
@@ -34,8 +34,9 @@ pub struct Bound {
     pub size_bytes: usize,
 }
 
-/// `declared` is `None` where there can be no parameters. `settings` only serve to read constants
-/// of the types that do not depend on them.
+/// Makes the plan of a SELECT. `declared` holds the parameters' types, and is `None` where there
+/// can be no parameters. The plan does not depend on `settings`, which the input functions merely
+/// require.
 pub fn bind(
     select: &Select,
     declared: Option<&[Type]>,
@@ -84,7 +85,7 @@ struct InScope {
     ty: Type,
     /// Left out of `*`, and found only with its table's name.
     hidden: bool,
-    /// Columns with a higher one come first in `*`, as those of USING do.
+    /// Columns with a higher value come first in `*`, as those of USING do.
     precedence: usize,
 }
 
@@ -130,7 +131,7 @@ impl<'a> Binder<'a> {
             .expect("expressions are bound within a query")
     }
 
-    /// Accounts for more of the plan.
+    /// Adds to the plan's size, and fails past the limits.
     fn grow(&mut self, nodes: usize, constant_bytes: usize) -> PgResult<()> {
         self.nodes += nodes;
         self.constant_bytes += constant_bytes;
@@ -329,7 +330,7 @@ impl<'a> Binder<'a> {
         Ok(())
     }
 
-    /// Equal for all spellings of one column.
+    /// Identifies an expression so that all spellings of one column compare equal.
     fn origin(&mut self, expr: &'a Expr) -> PgResult<Origin<'a>> {
         Ok(match &expr.node {
             Node::Column { table, name } => {

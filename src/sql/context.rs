@@ -8,7 +8,7 @@ use walrelay_values::OutputSettings;
 use walrelay_wire::reply::TransactionStatus;
 use walrelay_wire::{Lsn, PgError, PgResult, PgVersion, Severity, SqlState, Timestamp};
 
-use super::output::{Printer, STYLE_SETTINGS};
+use super::printer::{Printer, STYLE_SETTINGS};
 use super::transaction::Transaction;
 use crate::auth::Identity;
 use crate::backend::Backend;
@@ -27,8 +27,9 @@ const ALWAYS_FITS_BYTES: usize = 64 << 10;
 /// How many notices may wait for the next row.
 const MAX_NOTICES: usize = 1000;
 
-/// A slot's changes, shared between the cursor that reads them and the statement that consumes them.
-pub type Reading = Arc<Mutex<Changes>>;
+/// A slot's changes. A cursor reads them, and the statement advances the slot past them when it has
+/// succeeded.
+pub type SharedChanges = Arc<Mutex<Changes>>;
 
 pub struct Context {
     pub node: Arc<Node>,
@@ -36,14 +37,14 @@ pub struct Context {
     pub identity: Identity,
     pub settings: SessionSettings,
     pub transaction: Transaction,
-    /// To be sent ahead of the next row or completion.
+    /// Notices that go to the client before the next row or completion.
     pub notices: Vec<PgError>,
     /// The lengths of the values that functions have built for the current row.
     pub built_bytes: usize,
-    /// The work done since other tasks last had a turn, roughly in bytes handled.
+    /// The work done since this task last yielded to others, roughly in bytes handled.
     pub work: usize,
     /// The changes that the running statement consumes if it succeeds.
-    pub readings: Vec<Reading>,
+    pub readings: Vec<SharedChanges>,
     style: Option<Box<OutputSettings>>,
 }
 
@@ -77,7 +78,8 @@ impl Context {
         self.backend.client.database.as_deref().unwrap_or_default()
     }
 
-    /// Where statements that are not a relay's own go. In its admin database they go nowhere.
+    /// The server to which this session passes statements. `None` on a primary, in a relay's
+    /// console and on a physical replication connection.
     pub fn upstream(&self) -> Option<&Upstream> {
         let database = self.backend.client.database.as_deref();
         self.node
@@ -85,7 +87,7 @@ impl Context {
             .filter(|_| database.is_some_and(|name| name != ADMIN_DATABASE))
     }
 
-    /// For a step that needs the upstream, which may be away.
+    /// Starts a wait for the upstream, for a step that needs it while it may be away.
     pub fn wait(&self) -> Wait<'_> {
         Wait::new(&self.node, &self.backend, &self.settings)
     }
@@ -108,7 +110,8 @@ impl Context {
         }
     }
 
-    /// The log's writing side, for a user who may write to it.
+    /// The handle that writes WAL. Fails on a relay, and for a user who may not write. `function`
+    /// is named in the error.
     #[inline]
     pub fn writer(&self, function: &str) -> PgResult<&Primary> {
         let primary = self.node.primary().ok_or_else(|| {
@@ -120,7 +123,8 @@ impl Context {
         Ok(primary)
     }
 
-    /// Call before building a value that can be much longer than the arguments.
+    /// Fails if a value of this length exceeds `max_message_size`. Call it before building a value
+    /// that can be much longer than the arguments.
     #[inline]
     pub fn check_length(&self, bytes: usize) -> PgResult<()> {
         if bytes > ALWAYS_FITS_BYTES && bytes as u64 > self.node.settings.get().max_message_size {
@@ -143,14 +147,15 @@ impl Context {
         self.notify(PgError::new(code, message).with_severity(Severity::Warning));
     }
 
-    /// `None` returns to the default.
+    /// SET, or SET LOCAL if `local`. A `value` of `None` resets the setting.
     pub fn set(&mut self, name: &str, value: Option<&str>, local: bool) -> PgResult<()> {
         self.style = None;
         match value {
             Some(value) => self.settings.set(name, value, local)?,
             None => self.settings.reset(name, local)?,
         }
-        // Only the printer knows which time zones exist. A relay's upstream may know more.
+        // Building the style rejects an unknown time zone. A relay skips the check, because its
+        // upstream may know zones that this host does not.
         if self.node.primary().is_some()
             && STYLE_SETTINGS.iter().any(|s| s.eq_ignore_ascii_case(name))
         {
@@ -159,7 +164,7 @@ impl Context {
         Ok(())
     }
 
-    /// Opens an implicit transaction, unless there is a transaction. Returns the time.
+    /// Opens an implicit transaction unless a transaction is open, and returns the current time.
     #[inline]
     pub fn begin_statement(&mut self) -> Timestamp {
         let now = SystemTime::now().into();
@@ -172,7 +177,7 @@ impl Context {
         self.transaction.status != TransactionStatus::Idle
     }
 
-    /// Ends the transaction, and waits as long as `synchronous_commit` asks.
+    /// Commits the transaction, and waits as long as `synchronous_commit` asks.
     #[inline]
     pub async fn commit(&mut self) -> PgResult<()> {
         let level = self.settings.synchronous_commit();
@@ -182,7 +187,7 @@ impl Context {
         {
             self.notices.push(syncrep::interrupted_wait(&interrupt));
             if interrupt.is_fatal() {
-                // An answer would promise the client that the standbys have the commit.
+                // A completion would tell the client that the standbys have the commit.
                 return Err(self.backend.terminated().await);
             }
         }
@@ -195,7 +200,8 @@ impl Context {
         self.settings.rollback();
     }
 
-    /// What any error does to a connection.
+    /// After an error: fails the transaction and, as PostgreSQL does, drops the connection's
+    /// temporary slots.
     pub fn fail(&mut self) {
         self.readings.clear();
         self.transaction.fail(&mut self.settings);

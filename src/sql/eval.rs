@@ -1,6 +1,6 @@
 //! Runs plans: a stack machine computes expressions, and a [`Cursor`] feeds it rows.
 //!
-//! The machine bounds a statement's memory, and gives other tasks a turn as it works.
+//! The machine bounds a statement's memory, and yields to other tasks as it works.
 
 mod cursor;
 mod sort;
@@ -12,16 +12,16 @@ pub use self::cursor::Cursor;
 use super::context::Context;
 use super::functions::{Body, Function, wal};
 use super::operators::{Comparison, arithmetic, cast, connect};
-use super::output::{MAX_ROW_BYTES, row_too_long};
 use super::plan::{Gather, Op, Query};
+use super::printer::{MAX_ROW_BYTES, row_too_long};
 use super::value::{Value, row_bytes};
 
 /// What a connection may keep in memory: the rows that its running statement sorts, groups, joins
 /// or gathers, and all that its open portals hold.
 const MAX_KEPT_BYTES: usize = 256 << 20;
-/// How much work is done between looks at interrupts, when other tasks get a turn too.
+/// After this much work the machine checks for interrupts and yields to other tasks.
 const WORK_PER_TURN: usize = 256 << 10;
-/// What a row or a step counts as, beyond the bytes of its values.
+/// The work that a row or a step counts as, beyond the bytes of its values.
 const STEP_WORK: usize = 64;
 
 /// Runs the expressions of one statement.
@@ -139,14 +139,14 @@ impl<'a> Machine<'a> {
         self.stack.pop().expect("each step finds its operands")
     }
 
-    /// Every operand and result passes here, so its size stands for the cost of the steps.
+    /// Pushes a value, and counts its size as work. All operands and results pass through here.
     #[inline]
     fn push(&mut self, value: Value) {
         self.context.work += STEP_WORK + value.heap_bytes();
         self.stack.push(value);
     }
 
-    /// For a value that may have taken new memory.
+    /// Pushes a value that may have taken new memory, and fails if the row grows too large.
     #[inline]
     fn push_built(&mut self, value: Value) -> PgResult<()> {
         self.context.built_bytes += value.heap_bytes();
@@ -162,7 +162,8 @@ impl<'a> Machine<'a> {
         (self.pop(), right)
     }
 
-    /// Runs steps until the program ends, its turn does, or one must wait, which it returns.
+    /// Runs steps until the program ends, it is time to yield, or a step must wait. Returns that
+    /// step.
     fn run<'c>(&mut self, code: &mut &'c [Op], row: &[Value]) -> PgResult<Option<&'c Op>> {
         while self.context.work < WORK_PER_TURN
             && let Some(op) = code.split_off_first()
@@ -213,7 +214,7 @@ impl<'a> Machine<'a> {
         Ok(value)
     }
 
-    /// How many steps to skip.
+    /// Runs a jump or a discard, and returns how many of the following steps to skip.
     fn branch(&mut self, op: &Op) -> usize {
         let top = self.stack.last().unwrap_or(&Value::Null);
         match *op {

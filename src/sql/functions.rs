@@ -41,7 +41,7 @@ pub mod wal;
 
 /// The rows of a function, a bounded number at a time.
 pub type Batches = BoxStream<'static, PgResult<(Vec<Row>, Warnings)>>;
-/// Those that arose while a batch was made.
+/// The warnings that arose while a batch was made.
 pub type Warnings = Vec<walrelay_wire::PgError>;
 
 type Waiting<T> = for<'a> fn(&'a mut Context, &'a [Value]) -> BoxFuture<'a, PgResult<T>>;
@@ -53,7 +53,8 @@ pub enum Body {
     Rows(Waiting<Batches>),
     /// `generate_series`, whose rows a cursor makes as they are needed.
     Series,
-    /// `pg_logical_emit_message`, which seldom waits and must not pay for it when it does not.
+    /// `pg_logical_emit_message`. It is tried without a future first, since it is called often and
+    /// seldom waits.
     Emit,
 }
 

@@ -13,7 +13,8 @@ use super::value::{Row, Value};
 use crate::lexer::{clip_name, utf8};
 use crate::settings::{SessionSettings, parse_bool};
 
-/// Of an array that is read. An element takes many times the room in memory that it takes as input.
+/// The most elements that an input array may have. An element takes many times more memory than its
+/// text.
 const MAX_ELEMENTS: usize = 1_000_000;
 
 /// Whether the meaning of a text depends on the connection's settings.
@@ -32,7 +33,7 @@ pub fn fits(value: i64, ty: Type) -> bool {
     }
 }
 
-/// Strings share the bytes that they came in.
+/// Reads a value from its text. A string keeps `bytes` without a copy.
 pub fn from_text(bytes: Bytes, ty: Type, settings: &SessionSettings) -> PgResult<Value> {
     let text = utf8(&bytes)?;
     let trimmed = text.trim_ascii();
@@ -178,7 +179,7 @@ fn array_elements(text: &str) -> Option<Vec<Option<String>>> {
     Some(elements)
 }
 
-/// `None` if the bytes do not have the type's layout.
+/// Reads a value from its binary form. `None` if the bytes do not have the type's layout.
 pub fn from_binary(bytes: Bytes, ty: Type, settings: &SessionSettings) -> PgResult<Option<Value>> {
     let mut fields = Reader::new(&bytes);
     let value: Option<Value> = match ty {

@@ -7,7 +7,7 @@ use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::decimal::{Decimal, division_by_zero};
 use super::input::{self, fits};
-use super::output::Printer;
+use super::printer::Printer;
 use super::types::Type;
 use super::value::{Row, Value};
 
@@ -43,7 +43,7 @@ impl Comparison {
     }
 }
 
-/// OR if `decisive` is true and AND if it is false, where NULL is "not known".
+/// SQL's three-valued OR if `decisive` is true, and AND if it is false.
 pub fn connect(left: Value, right: Value, decisive: bool) -> Value {
     match (left, right) {
         (Value::Bool(value), _) | (_, Value::Bool(value)) if value == decisive => decisive.into(),
@@ -56,7 +56,8 @@ fn out_of_range(message: impl Into<String>) -> PgError {
     PgError::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, message)
 }
 
-/// `None` is a value that has overflowed.
+/// Fails unless `value` fits the integer type `ty`. `None` means that the caller's arithmetic
+/// overflowed.
 pub fn integer(value: Option<i128>, ty: Type) -> PgResult<Value> {
     match value.and_then(|value| i64::try_from(value).ok()) {
         Some(value) if fits(value, ty) => Ok(Value::Int(value)),
@@ -113,7 +114,7 @@ pub fn arithmetic(operator: u8, left: &Value, right: &Value, ty: Type) -> PgResu
     }
 }
 
-/// For types of which `from` converts explicitly to `to`.
+/// Casts a value. The binder has checked that the cast exists.
 pub fn cast(value: Value, from: Type, to: Type, printer: &mut Printer<'_>) -> PgResult<Value> {
     let to_float = matches!(to, Type::Float4 | Type::Float8);
     match (value, from, to) {

@@ -40,20 +40,20 @@ pub enum Op {
     Not,
     /// See [`super::operators::connect`].
     Connect(bool),
-    /// The last value, or the one before it, that is greatest (`true`) or least.
+    /// Keeps the greater (`true`) or the lesser of the top two values.
     Extreme(bool),
     NullIf,
     Duplicate,
     Discard,
     /// Jumps count the steps that they skip.
     Jump(usize),
-    /// Takes the condition off the stack.
+    /// Pops a condition, and jumps unless it is true.
     JumpUnless(usize),
-    /// Leaves the value on the stack.
+    /// Jumps if the top value is this boolean, and leaves it on the stack.
     JumpIfEqual(bool, usize),
-    /// Leaves the value on the stack if it jumps.
+    /// Jumps if the top value is not NULL, and otherwise pops it.
     JumpIfPresent(usize),
-    /// With that many arguments.
+    /// Calls a function with that many arguments.
     Call(&'static Function, usize),
     Subquery(Box<Query>, Gather),
 }
@@ -76,10 +76,10 @@ pub struct Column {
 pub struct Query {
     /// How many columns belong to enclosing queries.
     pub outer_width: usize,
-    pub source: Option<Source>,
+    pub source: Option<RowSource>,
     pub filter: Option<Code>,
     pub grouping: Option<Grouping>,
-    /// One for each column, and then the sort keys that are none.
+    /// The code of each result column, and then of the sort keys that are not result columns.
     pub outputs: Vec<Code>,
     pub columns: Vec<Column>,
     pub distinct: bool,
@@ -96,12 +96,12 @@ impl Query {
     }
 }
 
-pub enum Source {
-    /// With the positions, in the view's rows, of the columns that this version has.
+pub enum RowSource {
+    /// A view, and the positions in its rows of the columns that this version has.
     View(&'static View, Vec<usize>),
-    /// Makes an array of the first value, the last and the step.
+    /// `generate_series`. The code makes an array of the first value, the last and the step.
     Series(Code),
-    /// Makes an array of the arguments of a function that returns rows.
+    /// A function that returns rows. The code makes an array of its arguments.
     Rows(&'static Function, Code),
     /// One row: a value, or that many fields of a record.
     Value(Code, Option<usize>),
@@ -110,8 +110,8 @@ pub enum Source {
 }
 
 pub struct Join {
-    pub left: Source,
-    pub right: Source,
+    pub left: RowSource,
+    pub right: RowSource,
     /// Whether `right` must be run again for each row of `left`.
     pub lateral: bool,
     pub condition: Option<Code>,

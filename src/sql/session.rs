@@ -36,10 +36,10 @@ const MAX_RECENT_BYTES: usize = 8 << 10;
 
 pub struct Session {
     context: Context,
-    /// Set where statements are passed to an upstream.
+    /// Set on a relay, except in its console and on physical replication connections.
     passthrough: Option<Box<Passthrough>>,
     statements: Statements,
-    /// They last until the transaction ends.
+    /// The open portals, which last until the transaction ends.
     portals: Vec<Portal>,
     /// A closed portal, whose buffers the next one takes over.
     spare: Option<Portal>,
@@ -49,7 +49,8 @@ pub struct Session {
     skipping: bool,
 }
 
-/// The last statement that was made. Clients that prepare nothing tend to repeat themselves.
+/// The statement that was last parsed and bound. Clients that prepare nothing tend to send the same
+/// text again.
 struct Recent {
     text: Box<[u8]>,
     declared: Option<Vec<Type>>,
@@ -83,7 +84,7 @@ impl Session {
         &self.context.settings
     }
 
-    /// Fails in a transaction in which no logical slot can be created.
+    /// Fails if this transaction has written, since a new logical slot would wait for it to end.
     pub fn require_no_writes(&self) -> PgResult<()> {
         self.context.transaction.require_no_writes()
     }
@@ -96,7 +97,7 @@ impl Session {
         self.context.in_block()
     }
 
-    /// Answers any message but Terminate. An `Err` is fatal, and has not been sent.
+    /// Answers any message but Terminate. An `Err` ends the connection, and the caller sends it.
     pub async fn handle(&mut self, frame: Frame, connection: &mut Connection) -> PgResult<()> {
         if self.skipping && frame.tag != b'S' {
             return Ok(());
@@ -159,7 +160,7 @@ impl Session {
         }
     }
 
-    /// Sends an error and fails the transaction, or hands back one that is fatal.
+    /// Sends an error to the client and fails the transaction. A fatal error is returned instead.
     pub fn report(&mut self, error: PgError, out: &mut BytesMut) -> PgResult<()> {
         send_notices(&mut self.context, out);
         if error.is_fatal() {
@@ -197,7 +198,7 @@ impl Session {
         Ok(())
     }
 
-    /// Notes that a statement starts.
+    /// Records the start of a statement, for the transaction and for `pg_stat_activity`.
     #[inline]
     fn begin(&mut self, label: &Arc<str>) {
         let now = self.context.begin_statement();
@@ -308,7 +309,7 @@ impl Session {
     }
 }
 
-/// However a connection ends, it takes its temporary slots along.
+/// Aborts the open transaction and drops the temporary slots, however the connection ends.
 impl Drop for Session {
     fn drop(&mut self) {
         self.portals.clear();
@@ -325,8 +326,9 @@ fn simple_queries_only(tag: u8) -> PgError {
     PgError::new(SqlState::PROTOCOL_VIOLATION, message)
 }
 
-/// With `watch`, gives up on a commit's wait when the client leaves. Standbys can be away for
-/// long, and clients that time out and retry would otherwise use up all connections.
+/// Runs `commit`, and if `watch` is set stops waiting for it when the client disconnects.
+/// Synchronous standbys can be away for long, and clients that time out and retry would otherwise
+/// use up all connections.
 #[inline]
 async fn while_connected<T>(
     watch: bool,

@@ -18,9 +18,9 @@ const SHOW_ALL: &str =
 const MAX_LABEL_BYTES: usize = 1023;
 
 pub struct Statement {
-    /// The start of its text.
+    /// The start of its text, for `pg_stat_activity`.
     pub label: Arc<str>,
-    /// What stands for its memory: the length of its text, or the size of its plan if that is more.
+    /// An estimate of its memory: the length of its text, or the size of its plan if that is more.
     pub size_bytes: usize,
     pub action: Action,
     /// Its whole text, if a relay must run it upstream too.
@@ -103,7 +103,7 @@ impl Statement {
         }
     }
 
-    /// Columns beyond `formats` are text.
+    /// Appends RowDescription, or NoData. Columns beyond `formats` are text.
     pub fn describe(&self, formats: &[Format], out: &mut BytesMut) {
         let Some(query) = self.query() else {
             return reply::no_data(out);

@@ -15,11 +15,11 @@ use crate::storage::wal::{Primary, Running};
 const MAX_SAVEPOINTS: usize = 10_000;
 /// A `SET` between two savepoints has each keep its own copy of the connection's parameters.
 const MAX_SAVED_BYTES: usize = 256 << 20;
-/// A commit record lists them all.
+/// The limit exists because a commit record lists all subtransactions.
 const MAX_SUBTRANSACTIONS: usize = 1 << 20;
 
 pub struct Transaction {
-    /// `Idle` also while an implicit transaction runs.
+    /// The status for ReadyForQuery, which is `Idle` during an implicit transaction too.
     pub status: TransactionStatus,
     /// `None` between transactions.
     pub started: Option<Timestamp>,
@@ -39,14 +39,14 @@ struct Level {
     xid: Xid,
     /// The released subtransactions, which share its outcome.
     children: Vec<Xid>,
-    /// Whether a record has tied it to the top-level transaction.
+    /// Whether a WAL record has named this subtransaction's top-level transaction.
     linked: bool,
 }
 
 struct Savepoint {
     name: String,
     settings: settings::Savepoint,
-    /// What the `settings` of all savepoints up to this one take, beyond the first's.
+    /// The memory of the `settings` of all savepoints up to this one, not counting the first's.
     saved_bytes: usize,
     level: Level,
 }
@@ -162,7 +162,7 @@ impl Transaction {
         Some(primary.append(&mut self.batch, flush))
     }
 
-    /// Returns the end of the commit record, if one was needed.
+    /// Commits. Returns the end of the commit record, if the transaction needed one.
     #[inline]
     pub fn commit(&mut self, flush: bool) -> Option<Lsn> {
         self.release_from(0);
@@ -185,7 +185,8 @@ impl Transaction {
         self.batch.clear();
     }
 
-    /// After an error. What was written is aborted at once, so that it holds up no new slot.
+    /// Fails the transaction after an error. Its writes are aborted at once, so that no new slot
+    /// waits for the client's ROLLBACK.
     pub fn fail(&mut self, settings: &mut SessionSettings) {
         match self.savepoints.last() {
             Some(savepoint) => settings.rollback_to(&savepoint.settings),
@@ -279,7 +280,8 @@ impl Transaction {
             })
     }
 
-    /// A new logical slot waits for the transactions that have written, so it would wait for itself.
+    /// Fails if this transaction has written. A new logical slot waits for all such transactions to
+    /// end, so the client would wait for itself.
     pub fn require_no_writes(&self) -> PgResult<()> {
         if self.running.is_some() {
             let message =
@@ -308,7 +310,8 @@ impl Transaction {
     }
 }
 
-/// However the connection ends, the decoder learns that its transaction did.
+/// Logs an abort however the connection ends, so that the decoder does not keep the transaction
+/// open.
 impl Drop for Transaction {
     fn drop(&mut self) {
         self.abort();

@@ -1,4 +1,4 @@
-//! The types that values can have, and which of them convert to which unasked.
+//! SQL's types, and the implicit casts between them.
 
 use std::fmt;
 
@@ -30,7 +30,7 @@ pub enum Type {
     Interval,
     Inet,
     Void,
-    /// With one dimension.
+    /// An array of one dimension.
     Array(&'static Type),
     Record(&'static Fields),
 }
@@ -104,7 +104,7 @@ impl Type {
         facts.map(|facts| facts.ty)
     }
 
-    /// Zero, which leaves a parameter's type open, is [`Type::Unknown`].
+    /// The type with this OID. Zero, which leaves a parameter's type open, is [`Type::Unknown`].
     pub fn from_oid(Oid(oid): Oid) -> Option<Type> {
         FACTS.iter().find_map(|facts| match oid {
             0 => Some(Type::Unknown),
@@ -146,7 +146,7 @@ impl Type {
         matches!(self, Type::Int2 | Type::Int4 | Type::Int8)
     }
 
-    /// Each number converts unasked to those of a higher rank.
+    /// A number type casts implicitly to those of a higher rank.
     pub fn number_rank(self) -> Option<usize> {
         use Type::*;
         [Int2, Int4, Int8, Numeric, Float4, Float8]
@@ -187,7 +187,7 @@ impl Type {
         }
     }
 
-    /// Text, where nothing else decided.
+    /// This type, or text if it is still unknown.
     pub fn or_text(self) -> Type {
         if self == Type::Unknown {
             Type::Text

@@ -1,92 +1,16 @@
-//! The statements that return no rows. Each runs to its completion tag.
+//! The statements that return no rows. Each function returns its statement's completion tag.
 
+mod control;
 mod database;
 
 use walrelay_values::quote_identifier;
-use walrelay_wire::reply::TransactionStatus;
 use walrelay_wire::{PgError, PgResult, SqlState};
 
-use super::ast::{Control, Modes, Utility};
+pub use self::control::control;
+use self::control::set_modes;
+use super::ast::Utility;
 use super::context::Context;
 use crate::blocking::blocking;
-
-const MODE_SETTINGS: [&str; 2] = ["transaction_isolation", "transaction_read_only"];
-
-pub async fn control(context: &mut Context, control: &Control) -> PgResult<&'static str> {
-    match control {
-        Control::Begin { tag, modes } => {
-            if context.in_block() {
-                context.warn(
-                    SqlState::ACTIVE_SQL_TRANSACTION,
-                    "there is already a transaction in progress",
-                );
-            }
-            context.transaction.status = TransactionStatus::InTransaction;
-            set_modes(context, modes, false).map(|()| *tag)
-        }
-        Control::Commit { chain } => end(context, "COMMIT", *chain).await,
-        Control::Rollback { chain } => end(context, "ROLLBACK", *chain).await,
-        Control::Savepoint(name) => context
-            .transaction
-            .savepoint(name, &context.settings)
-            .map(|()| "SAVEPOINT"),
-        Control::Release(name) => context.transaction.release(name).map(|()| "RELEASE"),
-        Control::RollbackTo(name) => context
-            .transaction
-            .rollback_to(name, &mut context.settings)
-            .map(|()| "ROLLBACK"),
-    }
-}
-
-async fn end(context: &mut Context, verb: &str, chain: bool) -> PgResult<&'static str> {
-    let mut modes = Vec::new();
-    if chain {
-        context
-            .transaction
-            .require_block(&format!("{verb} AND CHAIN"))?;
-        modes.extend(
-            MODE_SETTINGS
-                .iter()
-                .flat_map(|name| context.settings.show(name)),
-        );
-    } else if !context.in_block() {
-        context.warn(
-            SqlState::NO_ACTIVE_SQL_TRANSACTION,
-            "there is no transaction in progress",
-        );
-    }
-    let commits = verb == "COMMIT" && context.transaction.status != TransactionStatus::Failed;
-    if commits {
-        context.commit().await?;
-    } else {
-        context.rollback();
-    }
-    if chain {
-        context.begin_statement();
-        context.transaction.status = TransactionStatus::InTransaction;
-        modes
-            .iter()
-            .try_for_each(|(name, value)| context.set(name, Some(value), true))?;
-    }
-    Ok(if commits { "COMMIT" } else { "ROLLBACK" })
-}
-
-/// With no tables to read or write, the modes have no effect beyond being shown.
-fn set_modes(context: &mut Context, modes: &Modes, session: bool) -> PgResult<()> {
-    let values = [
-        modes.isolation,
-        modes.read_only.map(|on| if on { "on" } else { "off" }),
-    ];
-    for (name, value) in MODE_SETTINGS
-        .into_iter()
-        .zip(values)
-        .filter(|mode| mode.1.is_some())
-    {
-        let prefix = if session { "default_" } else { "" };
-        context.set(&format!("{prefix}{name}"), value, !session)?;
-    }
-    Ok(())
-}
 
 /// `alone` is false for one of several statements in a simple query.
 pub async fn run(context: &mut Context, utility: &Utility, alone: bool) -> PgResult<&'static str> {
@@ -142,7 +66,7 @@ pub async fn run(context: &mut Context, utility: &Utility, alone: bool) -> PgRes
                 .interruptible(context.node.checkpoint())
                 .await?;
         }
-        // Prepared statements are the session's.
+        // The session owns the prepared statements, and removes them itself.
         Utility::Deallocate(_) => {}
     }
     Ok(tag)
@@ -162,7 +86,7 @@ fn tag(utility: &Utility) -> &'static str {
     }
 }
 
-/// The one text that a list of values stands for.
+/// Joins the values of `SET name = a, b` into the setting's text. `None` stands for DEFAULT.
 pub fn joined(
     context: &Context,
     name: &str,

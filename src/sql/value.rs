@@ -1,4 +1,4 @@
-//! Values at run time. Their types are known from binding, so several types share a form.
+//! Values at run time. The binder knows each value's SQL type, so several types share a variant.
 
 use std::cmp::Ordering;
 use std::sync::Arc;
@@ -38,7 +38,8 @@ pub fn row_bytes(row: &[Value]) -> usize {
     size_of::<Row>() + row.iter().map(Value::footprint).sum::<usize>()
 }
 
-/// Each is called only where the binder has proved the type and NULL has been ruled out.
+/// Accessors that panic on another variant. Callers rely on the binder's types, and rule out NULL
+/// first.
 macro_rules! accessors {
     ($($name:ident: $variant:ident($value:ident) -> $ty:ty = $result:expr;)*) => {$(
         #[inline]
@@ -101,7 +102,7 @@ impl Value {
     }
 }
 
-/// Among values of one type. NULL equals itself and comes last, and text is ordered by bytes.
+/// Orders values of one type. NULL equals itself and comes last, and text is ordered by bytes.
 impl Ord for Value {
     fn cmp(&self, other: &Value) -> Ordering {
         match (self, other) {

@@ -22,7 +22,7 @@ mod server;
 pub struct View {
     pub name: &'static str,
     columns: &'static [ViewColumn],
-    /// With the columns of all versions.
+    /// Makes the rows, with the columns of all versions.
     pub rows: fn(&Context) -> PgResult<Vec<Row>>,
 }
 

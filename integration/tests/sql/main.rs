@@ -10,6 +10,7 @@ mod rights;
 mod slot_sync;
 mod statements;
 mod transcript;
+mod zones;
 
 use std::sync::LazyLock;
 

@@ -34,7 +34,7 @@ impl Encoding {
         known.map(Encoding).ok_or_else(|| unsupported(id))
     }
 
-    /// Case and punctuation do not count.
+    /// Finds an encoding by name, ignoring case and punctuation.
     pub fn from_name(name: &str) -> PgResult<Encoding> {
         let key = |name: &str| {
             name.replace(|c: char| !c.is_ascii_alphanumeric(), "")

@@ -31,7 +31,8 @@ enum Expr {
     Column(usize, Option<Base>),
     Call(Function, Vec<Expr>),
     Not(Box<Expr>),
-    /// OR, which `true` decides, or AND, which `false` decides.
+    /// OR if the flag is true, and AND if it is false. A term that equals the flag decides the
+    /// result.
     Junction {
         decisive: bool,
         terms: Vec<Expr>,
@@ -42,7 +43,7 @@ enum Expr {
     /// `IS DISTINCT FROM`, by an equality function.
     Distinct(Function, Box<[Expr; 2]>),
     NullIf(Function, Box<[Expr; 2]>),
-    /// `ANY`, which `true` decides, or `ALL`.
+    /// `ANY` if the flag is true, and `ALL` if it is false.
     Quantified {
         decisive: bool,
         function: Function,

@@ -5,7 +5,7 @@ use crate::settings::IntervalStyle;
 use crate::{OutputSettings, Put};
 use walrelay_wire::{PgVersion, Reader, Truncated};
 
-/// Its three parts have signs of their own.
+/// PostgreSQL's `interval`. Each of its three parts has its own sign.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Interval {
     pub micros: i64,

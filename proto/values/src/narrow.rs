@@ -27,7 +27,7 @@ impl Type {
         collect(self, stored, oids).map_err(|fault| fault.explain(self))
     }
 
-    /// This type, for values that name nothing but `oids`.
+    /// A copy of this type that lists only the objects needed to print values that name `oids`.
     pub fn narrowed(self: &Arc<Type>, oids: &BTreeSet<Oid>) -> Arc<Type> {
         let kind = match &self.kind {
             Kind::Named(objects) => Kind::Named(objects.narrowed(oids)),

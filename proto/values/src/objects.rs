@@ -56,7 +56,7 @@ pub struct Object {
     pub encoding: Option<i32>,
 }
 
-/// Both lists are in order of OID.
+/// The objects that a type's values can name. Both lists are in order of OID.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Objects {
     pub naming: Naming,
@@ -82,7 +82,7 @@ fn with_homonyms(objects: &[Object], oids: impl Iterator<Item = Oid>) -> Vec<Obj
     kept.cloned().collect()
 }
 
-/// What it takes to print these types, arrays among them.
+/// The objects needed to print these types' names, including those of array types.
 fn with_elements(types: &[Object], oids: impl Iterator<Item = Oid>) -> Vec<Object> {
     let found = oids.filter_map(|oid| find(types, oid));
     with_homonyms(
@@ -97,7 +97,7 @@ impl Objects {
         self.named.len() + self.types.len()
     }
 
-    /// Only what it takes to print values that name `oids`.
+    /// A copy with only the objects needed to print values that name `oids`.
     pub(crate) fn narrowed(&self, oids: &BTreeSet<Oid>) -> Objects {
         let named = match self.naming {
             Naming::Type => with_elements(&self.named, oids.iter().copied()),

@@ -12,7 +12,8 @@ use crate::{Name, Type};
 use walrelay_wal::heap::{Align, Datum, Tuple};
 use walrelay_wire::{Oid, PgError, PgResult, SqlState};
 
-/// The end of each hint for a slot that has stopped at a change. It says what each way on costs.
+/// The end of the hint for a slot that has stopped at a change: the ways to go on, and what each
+/// loses.
 pub const PAST_A_STOP: &str = "For a slot that has stopped, either drop it and start its consumer \
     from a new snapshot, or move it past the transaction with pg_replication_slot_advance(), which \
     loses that whole transaction for the consumer.";
@@ -90,7 +91,7 @@ pub struct Column {
 }
 
 impl Column {
-    /// A nullable column with nothing else to it.
+    /// A nullable column with no other properties.
     pub fn new(name: impl Into<Name>, ty: Arc<Type>) -> Column {
         Column {
             name: name.into(),
@@ -122,13 +123,13 @@ pub enum Missing {
     Null,
     /// As [`Datum::Inline`] holds it.
     Value(Vec<u8>),
-    /// The upstream has one, but its stored form could not be learned.
+    /// The upstream has such a value, but its stored form could not be learned.
     Unknown,
 }
 
 impl Relation {
-    /// One datum for each of `columns`, with the value that a column had from the start where
-    /// the tuple is older than it.
+    /// One datum for each of `columns`. A column that was added after the tuple was written gets
+    /// the default that it was added with.
     #[inline]
     pub fn values<'a>(
         &'a self,

@@ -1,4 +1,4 @@
-//! Chooses the code for each base type, and holds that of the small ones.
+//! Dispatches on a value's base type, and prints the types that are too simple for a module.
 
 use std::io::Write;
 

@@ -35,7 +35,7 @@ pub enum SendFunction {
 }
 
 impl SendFunction {
-    /// What a type of this kind has unless its author chose otherwise.
+    /// The send function that a type of this kind has by default.
     pub fn presumed(kind: &Kind) -> SendFunction {
         match kind {
             Kind::Named(objects) if objects.naming == Naming::Grant => SendFunction::Absent,
@@ -72,7 +72,8 @@ pub struct Field {
     pub ty: Option<Arc<Type>>,
     pub len: i16,
     pub align: Align,
-    /// In a table's row type, what a value from before the column was added has there.
+    /// In a table's row type, the field's value in rows that were stored before the column was
+    /// added.
     pub missing: Missing,
 }
 

@@ -184,7 +184,8 @@ impl<'a> Binder<'a> {
         ))
     }
 
-    /// The caller has checked that the types convert. This is where an unknown one is settled.
+    /// Compiles a conversion that the caller has found to be allowed. A constant or parameter of
+    /// unknown type gets its type here.
     pub(super) fn convert(&mut self, value: Typed, to: Type) -> PgResult<Code> {
         let Typed {
             mut code,

@@ -5,12 +5,12 @@ use walrelay_wire::{PgError, PgResult, SqlState};
 use super::{Binder, InScope, Typed};
 use crate::sql::ast::{self, Alias, Expr, Node, Select, Table};
 use crate::sql::functions::{self, Body};
-use crate::sql::plan::{Code, Join, Op, Query, Source};
+use crate::sql::plan::{Code, Join, Op, Query, RowSource};
 use crate::sql::types::Type;
 use crate::sql::{unsupported, views};
 
 impl<'a> Binder<'a> {
-    pub(super) fn table(&mut self, table: &'a Table) -> PgResult<Source> {
+    pub(super) fn table(&mut self, table: &'a Table) -> PgResult<RowSource> {
         match table {
             Table::Named { name, alias, at } => {
                 let view = views::find(name).ok_or_else(|| {
@@ -18,7 +18,7 @@ impl<'a> Binder<'a> {
                 })?;
                 let (positions, columns): (_, Vec<_>) = view.columns_in(self.version).unzip();
                 self.introduce(name, alias, columns)?;
-                Ok(Source::View(view, positions))
+                Ok(RowSource::View(view, positions))
             }
             Table::Function { call, alias } => Ok(self.function_table(call, alias)?.0),
             Table::Subquery { select, alias } => {
@@ -28,7 +28,7 @@ impl<'a> Binder<'a> {
                     .iter()
                     .map(|column| (column.name.as_str(), column.ty));
                 self.introduce("unnamed_subquery", alias, columns.collect())?;
-                Ok(Source::Subquery(Box::new(query)))
+                Ok(RowSource::Subquery(Box::new(query)))
             }
             Table::Join(join) => self.join(join),
         }
@@ -61,7 +61,7 @@ impl<'a> Binder<'a> {
     }
 
     /// Also gives the type of a whole row.
-    fn function_table(&mut self, expr: &'a Expr, alias: &Alias) -> PgResult<(Source, Type)> {
+    fn function_table(&mut self, expr: &'a Expr, alias: &Alias) -> PgResult<(RowSource, Type)> {
         let Node::Call(call) = &expr.node else {
             unreachable!("only a call is parsed as a function in FROM")
         };
@@ -79,20 +79,21 @@ impl<'a> Binder<'a> {
             Some(last @ &mut Op::Call(function, count)) if function.returns_rows() => {
                 *last = Op::List(count);
                 match function.body {
-                    Body::Series => Source::Series(code),
-                    _ => Source::Rows(function, code),
+                    Body::Series => RowSource::Series(code),
+                    _ => RowSource::Rows(function, code),
                 }
             }
-            _ => Source::Value(code, width),
+            _ => RowSource::Value(code, width),
         };
         Ok((source, ty))
     }
 
-    fn join(&mut self, join: &'a ast::Join) -> PgResult<Source> {
+    fn join(&mut self, join: &'a ast::Join) -> PgResult<RowSource> {
         let start = self.columns.len();
         let left = self.table(&join.left)?;
         let middle = self.columns.len();
-        // No grouping is known yet, so any use of a column to the left shows as a loose one.
+        // GROUP BY is not bound yet, so any use of a column to the left is recorded as ungrouped.
+        // That tells whether this item is lateral.
         let used_before = self.level().loose.take();
         let right = self.table(&join.right)?;
         let lateral = self.level().loose.is_some();
@@ -116,7 +117,7 @@ impl<'a> Binder<'a> {
         }
         self.level().loose = self.level().loose.or(used_before);
         let padding = join.outer.then_some(end - middle);
-        Ok(Source::Join(Box::new(Join {
+        Ok(RowSource::Join(Box::new(Join {
             left,
             right,
             lateral,
@@ -133,7 +134,7 @@ impl<'a> Binder<'a> {
         if query.source.is_some() && query.filter.is_some() {
             // The filter would run after the call, which may have effects.
             let outputs = (query.outer_width..self.columns.len()).map(|i| vec![Op::Column(i)]);
-            query.source = Some(Source::Subquery(Box::new(Query {
+            query.source = Some(RowSource::Subquery(Box::new(Query {
                 outer_width: query.outer_width,
                 source: query.source.take(),
                 filter: query.filter.take(),
@@ -149,7 +150,7 @@ impl<'a> Binder<'a> {
         let columns = start..self.columns.len();
         self.level().set_calls.push((expr, ty, columns));
         query.source = Some(match query.source.take() {
-            Some(left) => Source::Join(Box::new(Join {
+            Some(left) => RowSource::Join(Box::new(Join {
                 left,
                 right,
                 lateral: true,

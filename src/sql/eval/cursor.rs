@@ -13,7 +13,7 @@ use walrelay_wire::{PgError, PgResult, SqlState};
 use super::Machine;
 use super::sort::arranged;
 use crate::sql::functions::{Batches, Body};
-use crate::sql::plan::{Code, Join, Query, Source};
+use crate::sql::plan::{Code, Join, Query, RowSource};
 use crate::sql::value::{Row, Value, row_bytes};
 
 #[derive(Default)]
@@ -64,7 +64,7 @@ impl From<Vec<Row>> for Stored {
 impl Stored {
     fn next(&mut self) -> Option<Row> {
         let row = self.rows.next()?;
-        // Its place in the vector is freed only with the whole.
+        // The row's own entry in the vector is freed only with the vector.
         self.bytes -= row_bytes(&row) - size_of::<Row>();
         Some(row)
     }
@@ -76,13 +76,13 @@ impl Stored {
 
 impl Input {
     fn open<'f>(
-        source: &'f Source,
+        source: &'f RowSource,
         outer: &'f [Value],
         machine: &'f mut Machine<'_>,
     ) -> BoxFuture<'f, PgResult<Input>> {
         Box::pin(async move {
             let rows = match source {
-                Source::View(view, positions) => {
+                RowSource::View(view, positions) => {
                     let pick =
                         |row: Row| positions.iter().map(|&index| row[index].clone()).collect();
                     (view.rows)(machine.context)?
@@ -90,10 +90,10 @@ impl Input {
                         .map(pick)
                         .collect()
                 }
-                Source::Series(code) => {
+                RowSource::Series(code) => {
                     return Input::series(machine.eval(code, outer).await?.list());
                 }
-                Source::Rows(function, code) => {
+                RowSource::Rows(function, code) => {
                     let args = machine.eval(code, outer).await?;
                     let batches = match function.body {
                         _ if function.strict && args.list().iter().any(Value::is_null) => {
@@ -104,19 +104,19 @@ impl Input {
                     };
                     return Ok(Input::Batches(Stored::default(), batches));
                 }
-                Source::Value(code, width) => {
+                RowSource::Value(code, width) => {
                     vec![match (machine.eval(code, outer).await?, width) {
                         (Value::Null, Some(width)) => vec![Value::Null; *width],
                         (record, Some(_)) => record.list().to_vec(),
                         (value, None) => vec![value],
                     }]
                 }
-                Source::Subquery(query) => {
+                RowSource::Subquery(query) => {
                     let mut cursor = Box::<Cursor>::default();
                     cursor.open(query, outer, machine).await?;
                     return Ok(Input::Subquery(cursor));
                 }
-                Source::Join(join) => joined(join, outer, machine).await?,
+                RowSource::Join(join) => joined(join, outer, machine).await?,
             };
             Ok(Input::Rows(rows.into()))
         })
@@ -141,7 +141,7 @@ impl Input {
     #[inline]
     async fn next(
         &mut self,
-        source: Option<&Source>,
+        source: Option<&RowSource>,
         row: &mut Row,
         machine: &mut Machine<'_>,
     ) -> PgResult<bool> {
@@ -176,7 +176,7 @@ impl Input {
                 row.extend(rows.next().into_iter().flatten());
                 true
             }
-            (Input::Subquery(cursor), Some(Source::Subquery(query))) => {
+            (Input::Subquery(cursor), Some(RowSource::Subquery(query))) => {
                 let found = cursor.next_boxed(query, machine).await?;
                 found.map(|found| row.extend_from_slice(found)).is_some()
             }
@@ -186,7 +186,7 @@ impl Input {
 }
 
 async fn all_rows(
-    source: &Source,
+    source: &RowSource,
     outer: &[Value],
     machine: &mut Machine<'_>,
 ) -> PgResult<Vec<Row>> {
@@ -261,8 +261,8 @@ impl Cursor {
         }
     }
 
-    /// Lets go of the current row of a statement's own cursor, which can still go on. Returns the
-    /// memory of the rows that remain.
+    /// Frees the current row when a portal is suspended. Returns the memory of the rows that the
+    /// cursor still holds.
     pub fn suspend(&mut self) -> usize {
         self.row.clear();
         self.output.clear();
@@ -274,7 +274,7 @@ impl Cursor {
         input_bytes + self.finished.as_ref().map_or(0, |rows| rows.bytes)
     }
 
-    /// Lets go of all rows.
+    /// Frees all rows.
     #[inline]
     pub fn close(&mut self) {
         (self.input, self.finished) = (Input::Exhausted, None);
@@ -341,7 +341,8 @@ impl Cursor {
         Ok(None)
     }
 
-    /// For a query within another, where the future would otherwise contain itself.
+    /// [`Cursor::next`] for a subquery. It is boxed because the future would otherwise contain
+    /// itself.
     pub fn next_boxed<'f, 'c: 'f>(
         &'c mut self,
         query: &'f Query,

@@ -7,7 +7,7 @@ use crate::blocking::blocking;
 use crate::sql::ast::Direction;
 use crate::sql::value::{Row, Value};
 
-/// More than this is sorted on a thread of its own, since a sort cannot give other tasks a turn.
+/// More than this is sorted on a blocking thread, since a sort cannot yield to other tasks.
 const INLINE_BYTES: usize = 256 << 10;
 
 pub async fn arranged(

@@ -8,7 +8,7 @@ use super::Batches;
 use super::slots::{CREATED, usable};
 use crate::backend::Backend;
 use crate::logical::{ChangesRequest, Created, NewSlot};
-use crate::sql::context::{Context, Reading};
+use crate::sql::context::{Context, SharedChanges};
 use crate::sql::types::Type;
 use crate::sql::value::{Value, row};
 
@@ -152,7 +152,7 @@ async fn changes(
     let open = || node.logical.changes(request(), backend, settings);
     let open = context.wait().complete(context.database(), open);
     let changes = backend.interruptible(open).await?;
-    let changes = Reading::new(changes.into());
+    let changes = SharedChanges::new(changes.into());
     if mode == Mode::Get {
         context.readings.push(changes.clone());
     }
@@ -169,7 +169,7 @@ async fn changes(
 
 /// Moves the slots that a statement has read, now that it has succeeded. As in PostgreSQL, they
 /// move past all that the function returns, whether or not the query asked for those rows.
-pub async fn consume(readings: Vec<Reading>, backend: &Backend) -> PgResult<()> {
+pub async fn consume(readings: Vec<SharedChanges>, backend: &Backend) -> PgResult<()> {
     for reading in &readings {
         let mut changes = reading.lock().await;
         while backend.interruptible(changes.next()).await?.is_some() {

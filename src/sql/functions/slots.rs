@@ -1,6 +1,7 @@
 //! Functions on replication slots.
 //!
-//! A physical slot takes the right to stream WAL, and a logical one the right to its database.
+//! A user needs the right to stream WAL for a physical slot, and the right to its database for a
+//! logical one.
 
 use walrelay_wire::{Lsn, PgError, PgResult, SqlState};
 
@@ -28,7 +29,7 @@ functions! {
     #[takes_nulls] "pg_stat_reset_replication_slot"(target: Text) -> Void = Immediate(reset_statistics);
 }
 
-/// A slot that the user has the right to.
+/// Finds a slot, and checks the user's right to it.
 pub(super) fn usable(context: &Context, name: &str) -> PgResult<SlotInfo> {
     let slot = context
         .node

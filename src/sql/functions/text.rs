@@ -13,7 +13,7 @@ use crate::sql::{input, unsupported};
 
 const TEXTS: Type = Type::TEXTS;
 const ANYTHING: Type = Type::Array(&Type::Unknown);
-/// How many steps a LIKE, which cannot be cancelled, may take beyond two for each byte of text.
+/// A LIKE cannot be canceled, so it may take only this many steps, plus two for each byte of text.
 const MAX_LIKE_STEPS: usize = 1_000_000;
 
 functions! {

@@ -68,7 +68,8 @@ pub fn must_flush(args: &[Value]) -> bool {
     args[3].is_true() && !args[0].is_true()
 }
 
-/// `None` if the call has to wait, for room or for its flush.
+/// Logs a message without waiting. `None` if the call must wait for room in the WAL buffer, or for
+/// its flush.
 #[inline]
 pub fn try_emit(context: &mut Context, args: &[Value]) -> PgResult<Option<Value>> {
     if must_flush(args) || !context.node.log.has_room() {
@@ -86,7 +87,7 @@ pub async fn emit_when_possible(context: &mut Context, args: &[Value]) -> PgResu
     Ok(end.into())
 }
 
-/// Waits until the log takes more from this user.
+/// Waits until the WAL has room for more of this user's messages.
 pub async fn room(context: &Context, function: &str) -> PgResult<()> {
     let log = context.writer(function)?.log();
     context.backend.interruptible(log.room().map(Ok)).await
@@ -121,7 +122,7 @@ async fn restore_point(context: &mut Context, args: &[Value]) -> PgResult<Value>
 }
 
 async fn assign_xid(context: &mut Context) -> PgResult<Value> {
-    // For its commit record, which cannot wait.
+    // Wait for room now, because the commit record cannot wait for it later.
     room(context, "pg_current_xact_id").await?;
     Ok(context.transaction.assign_xid().map(|xid| xid.0).into())
 }

@@ -25,7 +25,7 @@ const MAX_PORTALS: usize = 100;
 #[derive(Default)]
 pub struct Statements {
     unnamed: Option<Arc<Statement>>,
-    /// With what each counts towards `bytes`.
+    /// Each named statement, with the size that it adds to `bytes`.
     named: HashMap<Box<[u8]>, (Arc<Statement>, usize)>,
     bytes: usize,
 }

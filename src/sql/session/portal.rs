@@ -8,7 +8,7 @@ use super::{Session, flush, repeated, send_notices, while_connected};
 use crate::net::Connection;
 use crate::node::outage::attend;
 use crate::sql::ast::Utility;
-use crate::sql::context::Reading;
+use crate::sql::context::SharedChanges;
 use crate::sql::eval::{Cursor, Machine, check_memory};
 use crate::sql::functions::logical;
 use crate::sql::plan::Query;
@@ -26,13 +26,15 @@ pub struct PortalState {
     /// Columns beyond these are text.
     pub formats: Vec<Format>,
     pub started: bool,
-    /// What its name, statement and parameters count towards the connection's memory.
+    /// The memory of its name, statement and parameters, which counts towards the connection's
+    /// limit.
     pub bound_bytes: usize,
-    /// What the rows count that wait in `cursor`.
+    /// The memory of the rows that wait in `cursor`.
     row_bytes: usize,
     cursor: Cursor,
-    /// While it is suspended, what the context holds while it runs.
-    readings: Vec<Reading>,
+    /// Holds [`Context::readings`](crate::sql::context::Context::readings) while the portal is
+    /// suspended.
+    readings: Vec<SharedChanges>,
 }
 
 /// How an execution ended.
@@ -93,7 +95,8 @@ impl Session {
         }
     }
 
-    /// Runs a statement, or goes on with it, and sends at most `max_rows` of its rows.
+    /// Starts or resumes a portal, and sends at most `max_rows` of its rows. `alone` is false for
+    /// one of several statements in a simple query.
     pub(super) async fn run(
         &mut self,
         statement: &Statement,
@@ -134,7 +137,7 @@ impl Session {
         outcome
     }
 
-    /// Runs a statement for its effects alone.
+    /// Runs a statement and discards its rows.
     pub(super) async fn act(&mut self, action: &Action, alone: bool) -> PgResult<Outcome> {
         Ok(match action {
             Action::Empty => Outcome::Empty,

@@ -1,6 +1,6 @@
 //! The fast path for one message that is logged for each row of a series.
 //!
-//! Its arguments are computed once, and many records share one turn at the log's lock.
+//! The message's arguments are computed once, and each append to the WAL writes many records.
 
 use walrelay_wire::{Format, Lsn, PgResult};
 
@@ -8,8 +8,8 @@ use super::flush;
 use crate::net::Connection;
 use crate::sql::eval::Machine;
 use crate::sql::functions::{Body, wal};
-use crate::sql::output::position_row;
-use crate::sql::plan::{Op, Query, Source};
+use crate::sql::plan::{Op, Query, RowSource};
+use crate::sql::printer::position_row;
 use crate::sql::value::Value;
 
 /// Roughly the most that one append holds, unless a single message is longer.
@@ -21,7 +21,7 @@ const RECORD_BYTES: usize = 56;
 /// generate_series(...)` and they are the same for every row.
 #[inline]
 pub fn arguments(query: &Query) -> Option<&[Op]> {
-    let (Some(Source::Series(_)), [output]) = (&query.source, &query.outputs[..]) else {
+    let (Some(RowSource::Series(_)), [output]) = (&query.source, &query.outputs[..]) else {
         return None;
     };
     let (Op::Call(function, _), arguments) = output.split_last()? else {
@@ -39,7 +39,7 @@ pub fn arguments(query: &Query) -> Option<&[Op]> {
         .then_some(arguments)
 }
 
-/// Sends `count` rows.
+/// Logs the message `count` times, and sends a row with the position of each.
 pub async fn run(
     arguments: &[Op],
     count: u64,

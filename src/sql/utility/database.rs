@@ -60,18 +60,19 @@ pub async fn remove(
             "cannot drop the currently open database",
         ));
     }
-    // The catalog refuses to remove the console, which must then still have its slots and users.
+    // The console cannot be dropped, so its slots and connections must be left alone until the
+    // catalog refuses.
     if name != ADMIN_DATABASE {
         vacate(context, name, oid, force).await?;
     }
     let name = name.to_owned();
     blocking(move || databases.remove(&name)).await?;
-    // Whoever got in meanwhile would commit messages that no slot can ever get.
+    // A client that connected meanwhile would commit messages that no slot can ever get.
     users_of(context, oid, true);
     Ok(())
 }
 
-/// Sees the database's connections out, and drops its slots.
+/// Waits for the database's connections to end, terminating them if forced, and drops its slots.
 async fn vacate(context: &Context, name: &str, oid: Oid, force: bool) -> PgResult<()> {
     let node = &context.node;
     let slots = || {

@@ -107,7 +107,8 @@ pub static SETTINGS: View = View {
     },
 };
 
-/// Every version has all that any psql reads for `\l`, so that an older psql can ask too.
+/// Every version gets all the columns that any psql reads for `\l`, so that an older psql works
+/// too.
 pub static DATABASES: View = View {
     name: "pg_database",
     columns: columns! {

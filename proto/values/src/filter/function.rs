@@ -10,7 +10,7 @@ use walrelay_wire::{PgError, PgResult, Reader, SqlState, Truncated};
 #[derive(Clone, Debug)]
 pub(super) enum Value<'a> {
     Null,
-    /// Also booleans, dates and times.
+    /// Integers, and also booleans, dates and times.
     Integer(i64),
     Float(f64),
     /// Any other value, as stored.
@@ -91,7 +91,7 @@ pub(super) enum Function {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Order {
-    /// By number, or by bytes.
+    /// Numbers compare by value, and other values by their bytes.
     Plain,
     Text,
     /// As text without trailing spaces.

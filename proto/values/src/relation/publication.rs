@@ -14,7 +14,7 @@ pub struct Actions {
     pub truncate: bool,
 }
 
-/// One publication's terms for one table.
+/// How one publication publishes one table.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Coverage {
     pub publication: Name,

@@ -29,10 +29,11 @@ pub fn row_too_long() -> PgError {
     )
 }
 
-/// Writes values by a connection's settings, which it reads only for a type that needs them.
+/// Writes values as a connection's settings ask. It parses the settings only when a type needs
+/// them.
 pub struct Printer<'a> {
     pub settings: &'a SessionSettings,
-    /// What was read from `settings`. Whoever changes them clears it.
+    /// A cache of the parsed `settings`. Code that changes a setting must clear it.
     pub style: &'a mut Option<Box<OutputSettings>>,
 }
 
