@@ -22,7 +22,7 @@ use crate::auth::Identity;
 use crate::backend::{Backend, ConnectionKind};
 use crate::net::Connection;
 use crate::node::Node;
-use crate::node::outage::{Failure, Wait, attend};
+use crate::node::outage::{UpstreamFailure, Wait, attend};
 use crate::pgclient::{Client, Upstream, parse_error, quote_literal};
 use crate::settings::SessionSettings;
 
@@ -249,8 +249,8 @@ impl Passthrough {
         };
         let attempt = || async {
             connect().await.map_err(|error| match if_away {
-                IfAway::Wait => Failure::of(explain(error), &self.upstream),
-                IfAway::Fail => Failure::Final(explain(error)),
+                IfAway::Wait => UpstreamFailure::of(explain(error), &self.upstream),
+                IfAway::Fail => UpstreamFailure::Final(explain(error)),
             })
         };
         let wait = Wait::new(local.node, local.backend, local.settings);

@@ -21,15 +21,15 @@ const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// Why the upstream could not be used.
-pub enum Failure {
+pub enum UpstreamFailure {
     /// It is down, starting, stopping or not yet promoted, so a later attempt may succeed.
     Away(PgError),
     /// Another attempt would fail in the same way.
     Final(PgError),
 }
 
-impl Failure {
-    pub fn of(error: PgError, upstream: &Upstream) -> Failure {
+impl UpstreamFailure {
+    pub fn of(error: PgError, upstream: &Upstream) -> UpstreamFailure {
         /// What a server sends while it starts or stops. The first two come from an upstream that
         /// is itself a relay, whose own upstream is away.
         const AWAY: [SqlState; 4] = [
@@ -50,8 +50,8 @@ impl Failure {
             && (link.error).is_some_and(|refusal| LOCKED_OUT.contains(&refusal.code));
         let gone = matches!(error.cause, Some(Cause::Unreachable | Cause::ServerGone));
         match (gone || AWAY.contains(&error.code)) && !never_admitted {
-            true => Failure::Away(error),
-            false => Failure::Final(error),
+            true => UpstreamFailure::Away(error),
+            false => UpstreamFailure::Final(error),
         }
     }
 }
@@ -82,12 +82,12 @@ impl<'a> Wait<'a> {
     /// Repeats `attempt`, which opens a connection, for as long as the upstream is away.
     pub async fn connect<T, F>(mut self, attempt: impl Fn() -> F) -> PgResult<T>
     where
-        F: Future<Output = Result<T, Failure>>,
+        F: Future<Output = Result<T, UpstreamFailure>>,
     {
         match self.bounded(attempt()).await? {
             Ok(connection) => Ok(connection),
-            Err(Failure::Final(error)) => Err(error),
-            Err(Failure::Away(cause)) => self.outlast(cause, attempt).await,
+            Err(UpstreamFailure::Final(error)) => Err(error),
+            Err(UpstreamFailure::Away(cause)) => self.outlast(cause, attempt).await,
         }
     }
 
@@ -102,18 +102,21 @@ impl<'a> Wait<'a> {
         };
         let probe = || async {
             let connected = upstream.connect(database, ConnectionKind::Sql).await;
-            connected.map_err(|error| Failure::of(error, upstream))
+            connected.map_err(|error| UpstreamFailure::of(error, upstream))
         };
         let mut repeated = false;
         loop {
-            let error = match work().await.map_err(|error| Failure::of(error, upstream)) {
+            let error = match work()
+                .await
+                .map_err(|error| UpstreamFailure::of(error, upstream))
+            {
                 Ok(done) => return Ok(done),
-                Err(Failure::Final(error)) => return Err(error),
-                Err(Failure::Away(error)) => error,
+                Err(UpstreamFailure::Final(error)) => return Err(error),
+                Err(UpstreamFailure::Away(error)) => error,
             };
             // A single connection can break while the upstream is up, so try a new login to tell.
             match self.bounded(probe()).await? {
-                Err(Failure::Away(cause)) => {
+                Err(UpstreamFailure::Away(cause)) => {
                     let back = self.outlast(cause, probe).await;
                     back.map_err(|last| match self.backend.check_interrupts() {
                         Err(interrupt) => interrupt,
@@ -147,7 +150,7 @@ impl<'a> Wait<'a> {
     /// Repeats `attempt` until the upstream is back, or `upstream_wait_timeout` has passed.
     async fn outlast<T, F>(&mut self, mut cause: PgError, attempt: impl Fn() -> F) -> PgResult<T>
     where
-        F: Future<Output = Result<T, Failure>>,
+        F: Future<Output = Result<T, UpstreamFailure>>,
     {
         let patience = self.node.settings.get().upstream_wait_timeout;
         if patience.is_zero() {
@@ -172,8 +175,8 @@ impl<'a> Wait<'a> {
                 }
                 outcome = again => match outcome? {
                     Ok(connection) => return Ok(connection),
-                    Err(Failure::Final(error)) => return Err(error),
-                    Err(Failure::Away(cause)) => cause,
+                    Err(UpstreamFailure::Final(error)) => return Err(error),
+                    Err(UpstreamFailure::Away(cause)) => cause,
                 },
                 () = sleep_until(deadline) => {
                     stats.wait_timeouts.increment();

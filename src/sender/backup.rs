@@ -10,7 +10,7 @@ use super::{Sender, unsupported};
 use crate::backend::ConnectionKind;
 use crate::net::Connection;
 use crate::node::Node;
-use crate::node::outage::{Failure, Wait, attend};
+use crate::node::outage::{UpstreamFailure, Wait, attend};
 use crate::pgclient::{Client, LinkState, Row, field, parse_error, unexpected};
 use crate::slots::refusal;
 use crate::storage::wal::Holder;
@@ -101,14 +101,16 @@ impl Sender<'_> {
                 let message = "cannot take a backup while the relay is not following its upstream";
                 let error = refusal(message).with_detail(cause.to_string());
                 return Err(match state {
-                    LinkState::Connecting => Failure::Away(error),
-                    _ => Failure::Final(error),
+                    LinkState::Connecting => UpstreamFailure::Away(error),
+                    _ => UpstreamFailure::Final(error),
                 });
             }
             let parameters = vec![("application_name".into(), name.into())];
             let opened =
                 upstream.connect_as(identity, "", ConnectionKind::Physical, parameters, false);
-            opened.await.map_err(|error| Failure::of(error, upstream))
+            opened
+                .await
+                .map_err(|error| UpstreamFailure::of(error, upstream))
         };
         let wait = Wait::new(self.node, self.backend, self.settings);
         attend(self.backend, self.client, wait.connect(connect))

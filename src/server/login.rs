@@ -12,7 +12,7 @@ use crate::auth::Identity;
 use crate::backend::{ClientInfo, ConnectionKind, Limits, Pid, Registered};
 use crate::capture::catalog::ADMIN_DATABASE;
 use crate::net::{self, Connection};
-use crate::node::outage::Failure;
+use crate::node::outage::UpstreamFailure;
 use crate::node::{Node, Phase, Source};
 use crate::pgclient::{LinkState, Upstream};
 use crate::settings::{ServerFacts, SessionSettings, parse_bool};
@@ -219,7 +219,7 @@ async fn refuse_if_upstream_would(node: &Node, database: &str) -> PgResult<()> {
         && let Some(upstream) = node.upstream()
         && upstream.link().state.is_connected()
         && let Err(error) = upstream.connect(database, ConnectionKind::Sql).await
-        && let Failure::Away(_) = Failure::of(error, upstream)
+        && let UpstreamFailure::Away(_) = UpstreamFailure::of(error, upstream)
     {
         return Err(defer_login(node, "The upstream takes no logins now"));
     }
