@@ -25,7 +25,7 @@ pub enum DiskCause {
 }
 
 impl DiskWait {
-    /// Each cause's name, and whether it is that of `wait`.
+    /// For the metrics: the name of every cause, and whether it is the cause of `wait`.
     pub fn by_cause(wait: Option<&DiskWait>) -> [(&'static str, bool); 7] {
         DiskCause::ALL.map(|(cause, name)| (name, wait.is_some_and(|wait| wait.cause == cause)))
     }
@@ -43,7 +43,7 @@ impl DiskCause {
     ];
 }
 
-/// Who holds how many bytes. Holders of WAL overlap.
+/// How many bytes each party keeps on the disk. Several can keep the same WAL.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Holdings<'a> {
     pub segment: u64,
@@ -64,13 +64,14 @@ pub struct Holdings<'a> {
 }
 
 impl Holdings<'_> {
-    /// Consumers come first, because they free room with no operator.
+    /// Picks the cause to report. Consumers are preferred, because they can free room without an
+    /// operator.
     pub fn explain(&self) -> DiskWait {
         let own = |bytes| if self.crowded { 0 } else { bytes };
         let holders = [
             (own(self.settings), DiskCause::Settings),
             (own(self.checkpoint), DiskCause::Checkpoint),
-            // Its changes are in a spill file too.
+            // Counted twice, because its changes are in a spill file as well as in the WAL.
             (2 * self.transaction, DiskCause::Transaction),
             (self.undecoded, DiskCause::Decoder),
             (self.sender, DiskCause::Sender),
