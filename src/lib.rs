@@ -9,6 +9,7 @@ pub mod backend;
 pub mod blocking;
 pub mod capture;
 pub mod cli;
+pub mod failover;
 pub mod lexer;
 pub mod logical;
 pub mod net;

@@ -25,8 +25,11 @@ use crate::capture::catalog::{Databases, Defaults};
 use crate::capture::decode::Decoder;
 use crate::output::Renderings;
 use crate::pgclient::{Upstream, field};
+use crate::settings::SharedSettings;
 use crate::slots::{AcquiredSlot, LogicalSlot, Slots, refusal};
-use crate::storage::wal::{FULL_DISK_PATIENCE, Health, Primary};
+use crate::stats::Stats;
+use crate::storage::disk::Dir;
+use crate::storage::wal::{FULL_DISK_PATIENCE, Health, Log, Primary};
 use crate::syncrep::Quorum;
 
 /// How long a command on a relay waits to see all that the upstream had when it began.
@@ -38,7 +41,7 @@ const SWITCH_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Where the WAL comes from.
 #[derive(Clone)]
-pub enum Source {
+pub enum WalSource {
     Primary {
         primary: Primary,
         databases: Databases,
@@ -49,50 +52,58 @@ pub enum Source {
 #[derive(Clone)]
 pub struct Logical(Arc<Shared>);
 
+/// The parts of the server that logical slots are built on.
+pub struct Parts {
+    pub dir: Dir,
+    pub log: Log,
+    pub settings: SharedSettings,
+    pub stats: Stats,
+    pub slots: Slots,
+    pub decoder: Decoder,
+    pub source: WalSource,
+    /// Of the server's own synchronous standbys.
+    pub quorum: watch::Receiver<Quorum>,
+}
+
 struct Shared {
+    dir: Dir,
+    log: Log,
+    settings: SharedSettings,
+    stats: Stats,
     slots: Slots,
     decoder: Decoder,
-    source: Source,
+    source: WalSource,
     /// What a relay's readers get for the settings that they leave alone.
     defaults: Option<Defaults>,
     renderings: Renderings,
     /// Databases get their first slots in turn. Each waits for the same transactions anyway.
     capturing: Arc<tokio::sync::Mutex<()>>,
+    /// Bounds the connections that [`Logical::present`] opens upstream.
     asking: Semaphore,
-    /// Turns for new slots that wait for commits upstream. They can take long, unlike `asking`.
+    /// The same for new slots that wait for commits upstream, which can take much longer.
     checking: Semaphore,
-    /// Of the relay's own synchronous standbys.
     quorum: watch::Receiver<Quorum>,
     /// Changes at most once a second, while the decoder's position moves.
     tick: watch::Sender<()>,
 }
 
 impl Logical {
-    /// Starts the decoder, and the task that tells it what the slots need. Blocks.
-    pub fn start(
-        slots: Slots,
-        source: Source,
-        quorum: watch::Receiver<Quorum>,
-    ) -> PgResult<Logical> {
-        let (dir, log) = (slots.dir(), slots.log());
-        let (settings, stats) = (slots.settings(), slots.stats());
-        let limit = slots.limit_at_start()?;
-        let upstream = match &source {
-            Source::Primary { .. } => None,
-            Source::Relay(upstream) => Some(upstream.clone()),
-        };
+    /// Starts the task that tells the decoder what the slots need.
+    pub fn start(parts: Parts) -> Logical {
+        let Parts {
+            dir,
+            log,
+            settings,
+            stats,
+            slots,
+            decoder,
+            source,
+            quorum,
+        } = parts;
         let logical = Logical(Arc::new(Shared {
-            decoder: Decoder::start(
-                dir,
-                log.clone(),
-                settings.clone(),
-                stats.clone(),
-                limit,
-                upstream,
-            )?,
             defaults: match &source {
-                Source::Primary { .. } => None,
-                Source::Relay(upstream) => Some(Defaults::new(dir.clone(), upstream.clone())),
+                WalSource::Primary { .. } => None,
+                WalSource::Relay(upstream) => Some(Defaults::new(dir.clone(), upstream.clone())),
             },
             renderings: Renderings::new(settings.clone(), stats.clone()),
             capturing: Arc::default(),
@@ -100,11 +111,16 @@ impl Logical {
             checking: Semaphore::new(MAX_QUESTIONS),
             quorum,
             tick: watch::Sender::new(()),
+            dir,
+            log,
+            settings,
+            stats,
             slots,
+            decoder,
             source,
         }));
         tokio::spawn(logical.clone().keep());
-        Ok(logical)
+        logical
     }
 
     pub fn decoder(&self) -> &Decoder {
@@ -115,11 +131,11 @@ impl Logical {
     pub fn waits_for_disk(&self) -> bool {
         let stalled = self.0.decoder.stalled_since();
         stalled.is_some_and(|since| since.elapsed() >= FULL_DISK_PATIENCE)
-            || matches!(*self.0.slots.log().health().borrow(), Health::Full(_))
+            || matches!(*self.0.log.health().borrow(), Health::Full(_))
     }
 
-    /// Waits out a timeline switch that is under way, which would only fail what begins during it.
-    /// Returns the timeline that is being decoded.
+    /// Waits until the decoder has followed a timeline switch that is under way, since the switch
+    /// would fail a command that began during it. Returns the timeline that is being decoded.
     async fn await_switch(&self) -> TimelineId {
         let mut view = self.0.decoder.view();
         let switched = view.wait_for(|view| self.0.slots.fence(view.timeline).is_none());
@@ -127,7 +143,7 @@ impl Logical {
         view.borrow().timeline
     }
 
-    /// Takes a logical slot for a connection to `database`.
+    /// Acquires a logical slot for a connection to `database`.
     fn acquire(
         &self,
         name: &str,
@@ -135,8 +151,8 @@ impl Logical {
         owner: Pid,
     ) -> PgResult<(AcquiredSlot, LogicalSlot)> {
         let database = require_database(database)?;
-        let held = self.0.slots.acquire(name, owner)?;
-        let Some(slot) = held.state().logical().cloned() else {
+        let acquired = self.0.slots.acquire(name, owner)?;
+        let Some(slot) = acquired.state().logical().cloned() else {
             return Err(refusal(
                 "cannot use physical replication slot for logical decoding",
             ));
@@ -146,7 +162,7 @@ impl Logical {
                 "replication slot \"{name}\" was not created in this database"
             )));
         }
-        Ok((held, slot))
+        Ok((acquired, slot))
     }
 
     /// A relay's database can have been renamed since the slot was made.
@@ -160,15 +176,15 @@ impl Logical {
     }
 
     /// The database's identifier, and the end of the WAL that is flushed as of now. A relay asks
-    /// its upstream for both, so that a client sees what it has just committed there, and makes do
-    /// with what it has while that is away.
+    /// its upstream for both, so that a client sees what it has just committed there. While the
+    /// upstream is away, the relay answers from what it has.
     async fn present(&self, database: &str) -> PgResult<(Oid, Lsn)> {
-        let log = self.0.slots.log();
+        let log = &self.0.log;
         let upstream = match &self.0.source {
-            Source::Primary { databases, .. } => {
+            WalSource::Primary { databases, .. } => {
                 return Ok((databases.oid(database)?, log.flushed().record_end));
             }
-            Source::Relay(upstream) => upstream,
+            WalSource::Relay(upstream) => upstream,
         };
         let view = self.0.decoder.view();
         let known = view.borrow().databases.iter().find_map(|(oid, captured)| {
@@ -202,14 +218,14 @@ impl Logical {
 
     /// Waits until the log is durable up to `lsn`.
     async fn flushed(&self, lsn: Lsn) {
-        let mut flushed = self.0.slots.log().subscribe();
+        let mut flushed = self.0.log.subscribe();
         // The log holds the sending side, so the wait cannot fail.
         let _ = flushed.wait_for(|flushed| flushed.lsn >= lsn).await;
     }
 
     /// `pg_replication_slot_advance`: returns where the slot now is.
     pub async fn advance(&self, name: &str, database: &str, owner: Pid, to: Lsn) -> PgResult<Lsn> {
-        let (held, slot) = self.acquire(name, Some(database), owner)?;
+        let (acquired, slot) = self.acquire(name, Some(database), owner)?;
         let confirmed = slot.confirmed.unwrap_or_default();
         if to < confirmed {
             return Err(refusal(format!(
@@ -223,9 +239,9 @@ impl Logical {
             self.0.decoder.catch_up(end.min(to)).await?;
         }
         let position = to.min(self.0.decoder.position()).max(confirmed);
-        held.give(timeline, position)?;
-        held.confirm(timeline, position);
-        held.set_stopped(None);
+        acquired.record_sent(timeline, position)?;
+        acquired.confirm(timeline, position);
+        acquired.set_stopped(None);
         Ok(position)
     }
 }

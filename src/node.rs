@@ -14,8 +14,9 @@ pub use self::status::{
 use crate::auth::Access;
 use crate::backend::{Backend, Backends};
 use crate::blocking::blocking;
+use crate::failover::Gate;
 use crate::logical::Logical;
-pub use crate::logical::Source;
+pub use crate::logical::WalSource;
 use crate::pgclient::Upstream;
 use crate::settings::{SharedSettings, SynchronousCommit};
 use crate::slots::Slots;
@@ -34,13 +35,14 @@ pub struct Node {
     pub backends: Backends,
     pub access: Access,
     pub log: Log,
-    pub source: Source,
+    pub source: WalSource,
     pub slots: Slots,
+    pub gate: Gate,
     pub logical: Logical,
     pub syncrep: SyncRep,
     pub phase: watch::Sender<Phase>,
     pub started: Timestamp,
-    /// One for each snapshot that a relay may be waiting for. Each takes a WAL sender upstream.
+    /// Bounds the snapshots that a relay waits for at once, since each takes a WAL sender upstream.
     pub snapshot_turns: Arc<Semaphore>,
 }
 
@@ -56,15 +58,15 @@ pub enum Phase {
 impl Node {
     pub fn primary(&self) -> Option<&Primary> {
         match &self.source {
-            Source::Primary { primary, .. } => Some(primary),
-            Source::Relay(_) => None,
+            WalSource::Primary { primary, .. } => Some(primary),
+            WalSource::Relay(_) => None,
         }
     }
 
     pub fn upstream(&self) -> Option<&Upstream> {
         match &self.source {
-            Source::Primary { .. } => None,
-            Source::Relay(upstream) => Some(upstream),
+            WalSource::Primary { .. } => None,
+            WalSource::Relay(upstream) => Some(upstream),
         }
     }
 

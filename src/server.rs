@@ -33,8 +33,10 @@ use crate::auth::{self, Access};
 use crate::backend::Backends;
 use crate::blocking::blocking;
 use crate::capture::catalog::Databases;
-use crate::logical::Logical;
-use crate::node::{CONCURRENT_SNAPSHOTS, Node, Phase, Source};
+use crate::capture::decode::Decoder;
+use crate::failover::Gate;
+use crate::logical::{Logical, Parts};
+use crate::node::{CONCURRENT_SNAPSHOTS, Node, Phase, WalSource};
 use crate::pgclient::{Conninfo, Upstream};
 use crate::settings::SharedSettings;
 use crate::slots::Slots;
@@ -184,9 +186,10 @@ async fn open(
         stats.clone(),
         backends.clone(),
     )?;
-    let source = match upstream {
-        Some(upstream) => Source::Relay(upstream),
-        None => Source::Primary {
+    let gate = Gate::recover(&dir, &log, &slots, &settings.get())?;
+    let source = match upstream.clone() {
+        Some(upstream) => WalSource::Relay(upstream),
+        None => WalSource::Primary {
             databases: Databases::open(&dir)?,
             primary: Primary::new(log.clone()),
         },
@@ -197,8 +200,27 @@ async fn open(
     }
     log.start().context("could not start the WAL writer")?;
     let syncrep = SyncRep::start(settings.clone(), stats.clone());
+    let decoder = Decoder::start(
+        &dir,
+        log.clone(),
+        settings.clone(),
+        stats.clone(),
+        gate.subscribe(),
+        upstream,
+    )?;
+    let logical = Logical::start(Parts {
+        dir: dir.clone(),
+        log: log.clone(),
+        settings: settings.clone(),
+        stats: stats.clone(),
+        slots: slots.clone(),
+        decoder,
+        source: source.clone(),
+        quorum: syncrep.subscribe_quorum(),
+    });
     Ok(Arc::new(Node {
-        logical: Logical::start(slots.clone(), source.clone(), syncrep.subscribe_quorum())?,
+        gate,
+        logical,
         syncrep,
         phase: watch::Sender::new(Phase::Running),
         started: SystemTime::now().into(),

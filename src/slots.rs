@@ -5,13 +5,13 @@
 //! one file, so that a thousand consumers' feedback costs one sync.
 
 mod acquired;
-mod given;
 mod retention;
+mod sent;
 mod state;
 mod store;
 mod stored;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,7 +19,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
 pub use acquired::AcquiredSlot;
-pub use given::{RELEASED_FILE, stored_release};
 use parking_lot::{Mutex, RwLock};
 pub use retention::{Retention, WalStatus};
 pub use state::{Invalidation, InvalidationReason, LogicalSlot, PhysicalSlot, SlotKind, SlotState};
@@ -42,10 +41,11 @@ struct Shared {
     stored: Mutex<Option<Vec<SlotState>>>,
     slots: Mutex<BTreeMap<String, Arc<Mutex<Slot>>>>,
     /// The forks of this run, which output from before them must not pass.
-    fences: RwLock<Vec<given::Fence>>,
+    fences: RwLock<Vec<sent::Fence>>,
     dirty: AtomicBool,
     saves: store::Saves,
-    released: Notify,
+    /// Wakes those who wait for an active slot, when any slot is released or dropped.
+    freed: Notify,
     changed: watch::Sender<()>,
     dir: Dir,
     log: Log,
@@ -62,7 +62,7 @@ struct Slot {
     /// An idle connection stays the owner of its temporary slots.
     owner: Option<Pid>,
     /// Whether there is an [`AcquiredSlot`] for it. There is never more than one.
-    held: bool,
+    acquired: bool,
     inactive_since: Option<Timestamp>,
     /// A physical slot's hold on the WAL.
     pin: Option<Pin>,
@@ -73,7 +73,7 @@ struct Slot {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
-    /// Being created or dropped. It goes when its holder lets go.
+    /// Being created or dropped. The slot is removed when its [`AcquiredSlot`] is dropped.
     Transient,
     Temporary,
     Persistent,
@@ -109,24 +109,13 @@ pub fn missing(name: &str) -> PgError {
     )
 }
 
+fn active(name: &str, pid: Pid) -> PgError {
+    let message = format!("replication slot \"{name}\" is active for PID {pid}");
+    PgError::new(SqlState::OBJECT_IN_USE, message)
+}
+
 impl Slots {
-    pub fn dir(&self) -> &Dir {
-        &self.0.dir
-    }
-
-    pub fn log(&self) -> &Log {
-        &self.0.log
-    }
-
-    pub fn settings(&self) -> &SharedSettings {
-        &self.0.settings
-    }
-
-    pub fn stats(&self) -> &Stats {
-        &self.0.stats
-    }
-
-    /// Loads the stored slots, and pins the WAL that they need. Blocks.
+    /// Loads the stored slots, and pins the WAL that they need. Does blocking I/O.
     pub fn open(
         dir: &Dir,
         log: Log,
@@ -134,7 +123,7 @@ impl Slots {
         stats: Stats,
         backends: Backends,
     ) -> DiskResult<Slots> {
-        let mut stored = stored_slots(dir)?;
+        let stored = stored_slots(dir)?;
         let slots = Slots(Arc::new(Shared {
             // What was just read may not have reached the disk, so it is stored afresh.
             stored: Mutex::new(None),
@@ -142,7 +131,7 @@ impl Slots {
             fences: RwLock::default(),
             dirty: AtomicBool::new(true),
             saves: store::Saves::default(),
-            released: Notify::new(),
+            freed: Notify::new(),
             changed: watch::Sender::new(()),
             dir: dir.clone(),
             log,
@@ -150,16 +139,12 @@ impl Slots {
             stats,
             backends,
         }));
-        slots.recover_given(&mut stored)?;
         for state in stored {
             let slot = slots.new_slot(state, Stage::Persistent, None);
             let name = slot.lock().state.name.clone();
             slots.0.slots.lock().insert(name, slot);
         }
         unless_full(slots.save_now())?;
-        if slots.0.settings.get().synchronized_standby_slots.is_empty() {
-            slots.set_released(None)?;
-        }
         Ok(slots)
     }
 
@@ -169,7 +154,7 @@ impl Slots {
             state,
             stage,
             owner,
-            held: owner.is_some(),
+            acquired: owner.is_some(),
             inactive_since: owner.is_none().then(now),
             pin: None,
             retention: Retention::default(),
@@ -214,37 +199,38 @@ impl Slots {
             restart,
             ..PhysicalSlot::default()
         });
-        let held = self.create(SlotState::new(name, temporary, kind), owner)?;
-        held.persist().await?;
-        Ok(held.state())
+        let acquired = self.create(SlotState::new(name, temporary, kind), owner)?;
+        acquired.persist().await?;
+        Ok(acquired.state())
     }
 
-    /// Takes a slot for use. One that is active or invalidated is refused.
+    /// Acquires a slot for a connection. One that is active or invalidated is refused.
     pub fn acquire(&self, name: &str, owner: Pid) -> PgResult<AcquiredSlot> {
-        let held = self.acquire_any(name, owner)?;
-        held.check_valid()?;
-        Ok(held)
+        let acquired = (self.try_acquire(name, owner)?).map_err(|pid| active(name, pid))?;
+        acquired.check_valid()?;
+        Ok(acquired)
     }
 
-    fn acquire_any(&self, name: &str, owner: Pid) -> PgResult<AcquiredSlot> {
+    /// Acquires a slot, valid or not. The inner error is the connection for which it is active.
+    fn try_acquire(&self, name: &str, owner: Pid) -> PgResult<Result<AcquiredSlot, Pid>> {
         let slots = self.0.slots.lock();
         let shared = slots.get(name).ok_or_else(|| missing(name))?;
         let mut slot = shared.lock();
-        if let Some(pid) = slot.owner.filter(|&pid| pid != owner || slot.held) {
-            let message = format!("replication slot \"{name}\" is active for PID {pid}");
-            return Err(PgError::new(SqlState::OBJECT_IN_USE, message));
+        if let Some(pid) = slot.owner.filter(|&pid| pid != owner || slot.acquired) {
+            return Ok(Err(pid));
         }
-        (slot.owner, slot.held, slot.inactive_since) = (Some(owner), true, None);
-        Ok(AcquiredSlot::new(self.clone(), shared.clone()))
+        (slot.owner, slot.acquired, slot.inactive_since) = (Some(owner), true, None);
+        Ok(Ok(AcquiredSlot::new(self.clone(), shared.clone())))
     }
 
     /// Drops a slot durably. With `wait` it waits for an active one, and may be cancelled meanwhile.
     pub async fn drop_slot(&self, name: &str, owner: Pid, wait: bool) -> PgResult<()> {
         loop {
-            let released = self.0.released.notified();
-            match self.acquire_any(name, owner) {
-                Err(error) if wait && error.code == SqlState::OBJECT_IN_USE => released.await,
-                held => return Ok(held?.remove().await?),
+            let freed = self.0.freed.notified();
+            match self.try_acquire(name, owner)? {
+                Ok(acquired) => return Ok(acquired.remove().await?),
+                Err(_) if wait => freed.await,
+                Err(pid) => return Err(active(name, pid)),
             }
         }
     }
@@ -261,7 +247,7 @@ impl Slots {
     fn forget(&self, name: &str) {
         self.0.stats.forget_slot(name);
         self.0.changed.send_replace(());
-        self.0.released.notify_waiters();
+        self.0.freed.notify_waiters();
     }
 
     fn all(&self) -> Vec<Arc<Mutex<Slot>>> {

@@ -8,10 +8,12 @@
 
 mod database;
 mod definitions;
+mod doze;
 mod engine;
 mod inventory;
-mod pace;
+mod limit;
 mod reassembly;
+mod requests;
 mod rewind;
 mod seeded;
 mod speculative;
@@ -37,6 +39,7 @@ pub use inventory::{
     decoded, ensure_log_directory, ensure_stored, give_up_catalog, has_change_logs, holes,
     lost_catalog_files, verify,
 };
+pub use limit::{Frontier, OutputLimit};
 pub use seeded::Seeded;
 pub use state::{Coverage, DIRECTORY, STATE_FILE};
 
@@ -67,8 +70,8 @@ pub struct View {
 struct Published {
     view: watch::Sender<View>,
     position: watch::Sender<Lsn>,
-    /// The limit of [`Decoder::hold_at`] at which the decoder stands, if it does.
-    held: watch::Sender<Option<Lsn>>,
+    /// The limit that keeps the decoder from reading flushed WAL, once it has read all before it.
+    waits_at: watch::Sender<Option<OutputLimit>>,
     /// Since when the decoder has had no room to go on, if it has none.
     stalled: watch::Sender<Option<Instant>>,
     /// [`Engine::oldest_open`], as of the last [`Decoder::make_room`].
@@ -89,7 +92,7 @@ pub struct Decoder {
     log: Log,
     published: Arc<Published>,
     commands: mpsc::Sender<Command>,
-    limit: watch::Sender<Option<Lsn>>,
+    limit: watch::Receiver<OutputLimit>,
 }
 
 /// The error for work that the decoder's recovery has cut short.
@@ -99,13 +102,14 @@ pub fn interrupted() -> PgError {
 }
 
 impl Decoder {
-    /// Recovers, pins the WAL that is needed, and starts the thread, held at `limit`. Blocks.
+    /// Recovers, pins the WAL that is needed, and starts the thread, which obeys `limit`. Does
+    /// blocking I/O.
     pub fn start(
         dir: &Dir,
         log: Log,
         settings: SharedSettings,
         stats: Stats,
-        limit: Option<Lsn>,
+        limit: watch::Receiver<OutputLimit>,
         upstream: Option<Upstream>,
     ) -> PgResult<Decoder> {
         let open = {
@@ -120,13 +124,12 @@ impl Decoder {
         published.open(&engine);
         log.note_decoded(engine.read_upto());
         let (commands, received) = mpsc::channel(MAX_QUEUED_COMMANDS);
-        let limit = watch::Sender::new(limit);
         let worker = worker::Worker {
             open: Box::new(open),
             log: log.clone(),
             published: published.clone(),
             commands: received,
-            limit: limit.subscribe(),
+            limit: limit.clone(),
             runtime: tokio::runtime::Handle::current(),
         };
         let thread = std::thread::Builder::new().name("decoder".to_owned());
@@ -189,25 +192,6 @@ impl Decoder {
         *self.published.oldest_open.lock()
     }
 
-    /// See [`Engine::make_room`].
-    pub async fn make_room(&self) -> PgResult<()> {
-        let made = self.call(|engine| engine.make_room().map(|()| engine.oldest_open()));
-        let oldest_open = made.await?;
-        *self.published.oldest_open.lock() = oldest_open;
-        Ok(())
-    }
-
-    /// Decodes nothing past `limit`, which holds back all logical output and its keepalives.
-    pub fn hold_at(&self, limit: Option<Lsn>) {
-        self.limit
-            .send_if_modified(|known| std::mem::replace(known, limit) != limit);
-    }
-
-    /// What [`Decoder::hold_at`] or the start last set.
-    pub fn limit(&self) -> Option<Lsn> {
-        *self.limit.borrow()
-    }
-
     /// Waits until `lsn`, which is not past the last flushed record, is decoded.
     pub async fn reach(&self, lsn: Lsn) -> PgResult<()> {
         let (mut position, mut view) = (self.subscribe_position(), self.view());
@@ -227,9 +211,9 @@ impl Decoder {
         }
     }
 
-    /// Like [`Decoder::reach`], but it also ends where output is held back, and at the end of a
-    /// log that a fork has cut short. So it does where the decoder has no room to go on, because
-    /// the caller may be the consumer that would make some.
+    /// Like [`Decoder::reach`], but it also returns at the output limit, at the end of a log that a
+    /// fork has cut short, and when the decoder waits for room on the disk: the caller may be the
+    /// consumer whose progress would free some.
     pub async fn catch_up(&self, mut lsn: Lsn) -> PgResult<()> {
         let (mut flushed, mut stalled) = (self.log.subscribe(), self.published.stalled.subscribe());
         loop {
@@ -246,52 +230,17 @@ impl Decoder {
 
     /// Waits until the decoder stands at the present limit. Standing at an earlier one is not enough.
     async fn reach_limit(&self) {
-        let (mut held, mut limit) = (self.published.held.subscribe(), self.limit.subscribe());
+        let (mut waits_at, mut limit) = (self.published.waits_at.subscribe(), self.limit.clone());
         loop {
-            let held_at = *held.borrow_and_update();
-            if (limit.borrow_and_update()).is_some_and(|limit| held_at >= Some(limit)) {
+            let reached = waits_at.borrow_and_update().map(OutputLimit::end);
+            if reached >= Some(limit.borrow_and_update().end()) {
                 return;
             }
-            // `self` holds both sending sides, so neither wait can fail.
+            // `self` holds the sending side of `waits_at`, so that wait cannot fail.
             tokio::select! {
-                _ = held.changed() => {}
-                _ = limit.changed() => {}
+                _ = waits_at.changed() => {}
+                Ok(()) = limit.changed() => {}
             }
         }
-    }
-
-    /// Runs `work` on the decoder's thread, between two steps. If it fails, the decoder recovers.
-    pub async fn call<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&mut Engine) -> PgResult<T> + Send + 'static,
-    ) -> PgResult<T> {
-        let (reply, answer) = oneshot::channel();
-        let work: Work = Box::new(move |engine, published| {
-            let result = work(engine);
-            let outcome = result.as_ref().map(drop).map_err(PgError::clone);
-            if outcome.is_ok() {
-                published.follow(engine);
-            }
-            // The caller may have been cancelled.
-            let _ = reply.send(result);
-            outcome
-        });
-        // Either way, a command that is not run drops `reply`.
-        let _ = self.commands.send(Command::Run(work)).await;
-        answer
-            .await
-            .unwrap_or_else(|_| Err(self.failure().unwrap_or_else(interrupted)))
-    }
-
-    pub async fn checkpoint(&self) -> PgResult<()> {
-        self.call(Engine::checkpoint).await
-    }
-
-    /// Makes a last checkpoint and ends the thread.
-    pub async fn stop(&self) {
-        let (done, stopped) = oneshot::channel();
-        // Both fail once the thread has ended, which is what this waits for.
-        let _ = self.commands.send(Command::Stop(done)).await;
-        let _ = stopped.await;
     }
 }

@@ -13,9 +13,10 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::report::size;
 use crate::capture::catalog::{Databases, Defaults};
+use crate::failover::stored_limit;
 use crate::server::{inventory, roles};
 use crate::settings::{SettingSources, SharedSettings};
-use crate::slots::{SlotState, stored_release, stored_slots};
+use crate::slots::{SlotState, stored_slots};
 use crate::source::receiver::stored_parameters;
 use crate::storage::disk::{Dir, DirLock};
 use crate::storage::wal::{self, Log, Mode};
@@ -132,7 +133,7 @@ fn count(count: u64, one: &str, many: &str) -> String {
 
 fn check_other_state(dir: &Dir, _: &ProgressBar) -> anyhow::Result<String> {
     stored_parameters(dir)?;
-    stored_release(dir)?;
+    stored_limit(dir)?;
     roles::load(dir)?;
     Databases::open(dir)?;
     SharedSettings::load(SettingSources {

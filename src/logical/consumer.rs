@@ -60,7 +60,7 @@ pub struct Consumer {
     from: Lsn,
     /// Every entry before this has been delivered.
     position: Lsn,
-    /// What follows the output that was last delivered.
+    /// An error to report once the output before it has been sent.
     error: Option<PgError>,
 }
 
@@ -84,14 +84,14 @@ impl Logical {
     ) -> PgResult<Consumer> {
         self.await_switch().await;
         let mut view = self.0.decoder.view();
-        let (held, slot) = self.acquire(
+        let (acquired, slot) = self.acquire(
             reading.slot,
             backend.client.database.as_deref(),
             backend.pid,
         )?;
         let confirmed = slot.confirmed.unwrap_or_default();
         let from = reading.from.max(confirmed);
-        held.check_start(from)?;
+        acquired.check_start(from)?;
         let encoding = readable(&view.borrow(), slot.database, from)?
             .coverage
             .encoding;
@@ -99,21 +99,21 @@ impl Logical {
         let format = Format::new(Request {
             plugin: slot.plugin.clone(),
             options: reading.options,
-            version: self.0.slots.log().layout().version,
+            version: self.0.log.layout().version,
             settings: settings.clone(),
             framing: reading.framing,
             two_phase: slot.two_phase,
         })?;
         let two_phase_at = slot.two_phase_at.unwrap_or(from);
         if format.is_two_phase() && !slot.two_phase {
-            held.update(|state| {
+            acquired.update(|state| {
                 let slot = state.logical_mut();
                 slot.map(|slot| (slot.two_phase, slot.two_phase_at) = (true, Some(two_phase_at)))
             });
-            held.save().await?;
+            acquired.save().await?;
         }
-        held.begin_giving().await?;
-        held.set_stopped(None);
+        acquired.begin_streaming().await?;
+        acquired.set_stopped(None);
         let limits = Limits {
             before: reading.before,
             ..Limits::from(from, two_phase_at)
@@ -125,9 +125,9 @@ impl Logical {
         let (epoch, timeline) = (current.epoch, current.timeline);
         drop(current);
         // A fork can have come during the waits above.
-        held.check_start(from)?;
+        acquired.check_start(from)?;
         Ok(Consumer {
-            slot: held,
+            slot: acquired,
             database: slot.database,
             stream,
             plugin: slot.plugin,
@@ -135,7 +135,7 @@ impl Logical {
             settings,
             announced: Announced::default(),
             wants_warnings: session.explicit("client_min_messages") != Some("error"),
-            stats: self.0.slots.stats().slot(reading.slot),
+            stats: self.0.stats.slot(reading.slot),
             view,
             epoch,
             timeline,
@@ -170,7 +170,7 @@ impl Logical {
                     .map(|value| (name.to_owned(), value.to_owned())),
             );
         }
-        let mut settings = OutputSettings::new(self.0.slots.log().layout().version, encoding);
+        let mut settings = OutputSettings::new(self.0.log.layout().version, encoding);
         for (name, value) in &values {
             settings.set(name, value, &user, find_zone)?;
         }
@@ -184,14 +184,14 @@ impl Consumer {
         self.position
     }
 
-    /// Takes over the decoder's position if nothing lies between. What keeps it from doing so is
-    /// left for [`Consumer::deliver`] to find.
+    /// Moves [`Consumer::position`] up to the decoder's if no output lies between. Any error that
+    /// prevents this is reported by the next [`Consumer::deliver`].
     pub fn refresh(&mut self) {
         let decoded = *self.decoded.borrow();
         if self.error.is_none()
             && self.view.has_changed().is_ok_and(|changed| !changed)
             && self.stream.is_caught_up()
-            && self.slot.give(self.timeline, decoded).is_ok()
+            && self.slot.record_sent(self.timeline, decoded).is_ok()
         {
             self.position = self.position.max(decoded);
         }
@@ -234,7 +234,7 @@ impl Consumer {
                 Ok(Next::Waiting) => Ok(Delivered::Waiting),
                 Ok(Next::CaughtUp) => {
                     if decoded > self.position {
-                        self.slot.give(self.timeline, decoded)?;
+                        self.slot.record_sent(self.timeline, decoded)?;
                         self.position = decoded;
                     }
                     Ok(Delivered::CaughtUp)
@@ -249,7 +249,8 @@ impl Consumer {
     }
 
     fn pass_on(&mut self, chunk: &Chunk, mut send: impl FnMut(Part<'_>)) -> PgResult<Delivered> {
-        self.slot.give(self.timeline, self.stream.reached())?;
+        self.slot
+            .record_sent(self.timeline, self.stream.reached())?;
         self.position = self.position.max(self.stream.finished());
         self.error = chunk.error.clone().map(|error| self.stop(error));
         let (stats, counts) = (&self.stats, chunk.counts);
@@ -268,7 +269,7 @@ impl Consumer {
         Ok(Delivered::Messages(messages))
     }
 
-    /// Notes an error that a new start would only meet again.
+    /// Marks the slot as stopped, for an error that the consumer would meet again if it reconnected.
     fn stop(&self, error: PgError) -> PgError {
         self.slot.set_stopped(Some(error.to_string()));
         error

@@ -6,7 +6,7 @@
 
 use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
 
-use super::{Logical, Source};
+use super::{Logical, WalSource};
 use crate::backend::Pid;
 use crate::blocking::blocking;
 use crate::capture::catalog;
@@ -32,7 +32,7 @@ pub struct Created {
     pub warnings: Vec<PgError>,
 }
 
-/// A slot that is listed and has no position yet. It goes if this is dropped.
+/// A slot that is listed and has no position yet. Dropping this removes the slot.
 pub struct Pending {
     logical: Logical,
     slot: AcquiredSlot,
@@ -40,7 +40,7 @@ pub struct Pending {
     database_name: String,
     /// Every transaction that commits from here on is kept for it.
     earliest: Lsn,
-    /// The one that `earliest` is on.
+    /// The timeline that `earliest` is on.
     timeline: TimelineId,
 }
 
@@ -62,7 +62,7 @@ impl Logical {
             let message = "cannot enable failover for a temporary replication slot";
             return Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message));
         }
-        if let Source::Primary { primary, .. } = &self.0.source {
+        if let WalSource::Primary { primary, .. } = &self.0.source {
             // Or an asynchronous commit from before the slot would be sent to it.
             primary.log().flush(primary.log().end()).await;
         }
@@ -88,7 +88,7 @@ impl Logical {
             slot,
             database,
             database_name: new.database,
-            earliest: from.max(self.0.slots.log().flushed().record_end),
+            earliest: from.max(self.0.log.flushed().record_end),
             timeline,
         })
     }
@@ -98,7 +98,7 @@ impl Logical {
         let decoder = &self.0.decoder;
         // Asking the decoder's own thread orders this after any dropping of the database that was
         // decided before the slot was listed.
-        let coverage = || decoder.call(move |engine| Ok(engine.coverage(database)));
+        let coverage = || decoder.coverage(database);
         if let Some(from) = coverage().await?.and_then(|coverage| coverage.open_from()) {
             return Ok(from);
         }
@@ -109,18 +109,18 @@ impl Logical {
             return Ok(from);
         }
         let (_turn, ended) = match &self.0.source {
-            Source::Primary { primary, .. } => {
-                decoder.call(move |engine| engine.capture(database)).await?;
+            WalSource::Primary { primary, .. } => {
+                decoder.capture(database).await?;
                 primary.running_ended().await;
                 let end = primary.log().end();
                 primary.log().flush(end).await;
                 (turn, end)
             }
-            Source::Relay(upstream) => {
+            WalSource::Relay(upstream) => {
                 let turn = match known {
                     Some(coverage) if !coverage.is_lost() => turn,
                     _ => {
-                        let seed = catalog::bootstrap(upstream, name, self.0.slots.log()).await?;
+                        let seed = catalog::bootstrap(upstream, name, &self.0.log).await?;
                         if seed.database != database {
                             return Err(refusal(format!(
                                 "database \"{name}\" was replaced while the slot was being created"
@@ -134,14 +134,8 @@ impl Logical {
                 (turn, ended)
             }
         };
-        let view = decoder.view();
-        let completed = decoder.call(move |engine| {
-            if view.borrow().epoch == epoch {
-                engine.complete(database, ended)?;
-            }
-            Ok(engine.coverage(database))
-        });
-        let coverage = completed.await?.ok_or_else(interrupted)?;
+        let completed = decoder.complete(database, ended, epoch).await?;
+        let coverage = completed.ok_or_else(interrupted)?;
         match (coverage.open_from(), coverage.gaps.last()) {
             (Some(from), _) => Ok(from),
             (None, Some(gap)) if coverage.is_lost() => Err(gap.stop.to_error()),
@@ -156,23 +150,17 @@ impl Logical {
         epoch: u64,
         turn: T,
     ) -> PgResult<T> {
-        let (logical, view) = (self.clone(), self.0.decoder.view());
-        // Most of the way is made here, so that the other databases' slots do not wait for it.
+        let shared = self.0.clone();
+        // The seed catches up with the decoder on another thread, so that the other databases'
+        // slots do not wait meanwhile.
         let (seeded, turn) = blocking(move || {
-            let (slots, decoder) = (&logical.0.slots, &logical.0.decoder);
-            let mut seeded = Seeded::new(slots.dir(), slots.log(), seed)?;
-            seeded.advance(decoder.position().min(slots.log().flushed().record_end))?;
+            let mut seeded = Seeded::new(&shared.dir, &shared.log, seed)?;
+            let decoded = shared.decoder.position();
+            seeded.advance(decoded.min(shared.log.flushed().record_end))?;
             PgResult::Ok((seeded, turn))
         })
         .await?;
-        let installed = self.0.decoder.call(move |engine| {
-            // Recovery has removed the seed's files, and a fork may have undone what it saw.
-            if view.borrow().epoch != epoch {
-                return Ok(Err(interrupted()));
-            }
-            Ok(engine.capture_seeded(seeded)?.map(|()| turn))
-        });
-        installed.await?
+        self.0.decoder.capture_seeded(seeded, epoch, turn).await
     }
 
     /// `pg_copy_logical_replication_slot`. What is not given is as in the original.
@@ -223,7 +211,7 @@ impl Logical {
             temporary.unwrap_or(was_temporary),
             SlotKind::Logical(copy),
         );
-        let held = self.0.slots.create(state, owner)?;
+        let acquired = self.0.slots.create(state, owner)?;
         // The copy now keeps the whole change log, so what the original needs now is there.
         let (again, _, position) = original()?;
         if again.database != slot.database {
@@ -231,18 +219,18 @@ impl Logical {
                 "could not copy replication slot \"{from}\""
             )));
         }
-        held.give(timeline, position)?;
-        self.finish(held, position, Vec::new()).await
+        acquired.record_sent(timeline, position)?;
+        self.finish(acquired, position, Vec::new()).await
     }
 
     /// Waits until `position` of `timeline` is decoded, or never will be.
     async fn decoded(&self, timeline: TimelineId, position: Lsn) -> PgResult<()> {
-        let (slots, decoder) = (&self.0.slots, &self.0.decoder);
+        let (log, decoder) = (&self.0.log, &self.0.decoder);
         let reached = async {
-            let mut flushed = slots.log().subscribe();
+            let mut flushed = log.subscribe();
             let arrived = flushed.wait_for(|now| now.lsn >= position || now.timeline > timeline);
             let end = arrived.await.map_or(position, |now| now.record_end);
-            let history = slots.log().history();
+            let history = log.history();
             let is_past = history
                 .end_of(timeline)
                 .is_some_and(|fork| position > fork.at);
@@ -320,14 +308,13 @@ impl Pending {
         } = self;
         logical.decoded(timeline, position).await?;
         let mut unchecked = None;
-        if let Source::Relay(upstream) = &logical.0.source {
+        if let WalSource::Relay(upstream) = &logical.0.source {
             let visible = logical.await_visible(upstream, (database, &database_name), position);
             unchecked = logical.unless_forked(timeline, position, visible).await?;
         }
         let decoder = &logical.0.decoder;
-        let inspect =
-            decoder.call(move |engine| Ok((engine.coverage(database), engine.warnings(database))));
-        let (coverage, mut warnings) = inspect.await?;
+        let mut warnings = decoder.warnings(database).await?;
+        let coverage = decoder.coverage(database).await?;
         warnings.extend(unchecked);
         let from = coverage
             .and_then(|coverage| coverage.open_from())
@@ -337,7 +324,7 @@ impl Pending {
                 "a slot cannot start at {position}: its database is decoded from {from} on"
             )));
         }
-        slot.give(timeline, position).map_err(|_| forked())?;
+        slot.record_sent(timeline, position).map_err(|_| forked())?;
         logical.finish(slot, position, warnings).await
     }
 }

@@ -23,17 +23,12 @@ impl Logical {
 
     async fn follow_slots(&self) {
         let (mut slots, mut view) = (self.0.slots.subscribe(), self.0.decoder.view());
-        let mut settings = self.0.slots.settings().subscribe();
+        let mut settings = self.0.settings.subscribe();
         loop {
             self.review();
             let all = self.0.slots.clone();
-            // The slots are listed on the decoder's thread, so that the list is never stale. The
-            // decoder logs a failure itself, and its recovery brings this loop round again.
-            let _ = self
-                .0
-                .decoder
-                .call(move |engine| engine.retain(&all.changes_needed()))
-                .await;
+            // The decoder logs a failure itself, and its recovery brings this loop round again.
+            let _ = self.0.decoder.retain(move || all.changes_needed()).await;
             tokio::select! {
                 _ = slots.changed() => {}
                 _ = view.changed() => {}

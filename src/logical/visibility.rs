@@ -66,8 +66,7 @@ impl Logical {
         let mut suspects = running(primary, database).await.map_err(lost)?;
         let (mut pause, mut has_flushed) = (SHORTEST_POLL, false);
         while !suspects.is_empty() {
-            let not_open = self.0.decoder.call(|engine| engine.not_open(suspects));
-            suspects = not_open.await?;
+            suspects = self.0.decoder.not_open(suspects).await?;
             if suspects.is_empty() {
                 break;
             }

@@ -88,8 +88,6 @@ pub struct Link {
     pub last_received: Option<Timestamp>,
     /// The flush position that the upstream was last told.
     pub acknowledged: Lsn,
-    /// How far `synchronized_standby_slots` lets logical output go, if it is set.
-    pub released: Option<Lsn>,
 }
 
 impl Link {

@@ -13,6 +13,7 @@ use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState};
 use super::roles;
 use crate::capture::catalog::Databases;
 use crate::capture::decode;
+use crate::failover;
 use crate::slots::{self, Invalidation, InvalidationReason, SlotState};
 use crate::source::receiver;
 use crate::storage;
@@ -81,9 +82,9 @@ static STATE_FILES: [StateFile; 7] = [
                log in again until they are removed from the users file",
     },
     StateFile {
-        name: slots::RELEASED_FILE,
+        name: failover::LIMIT_FILE,
         modes: &[],
-        ensure: |dir, _| dir.store_again(slots::RELEASED_FILE).map(drop),
+        ensure: |dir, _| dir.store_again(failover::LIMIT_FILE).map(drop),
         implied: |_, _| Ok(false),
         cost: "logical output waits for synchronized_standby_slots anew, and after a crash a \
                failover can invalidate slots that it would have spared",
@@ -103,8 +104,8 @@ fn readers(slots: &[SlotState]) -> impl Iterator<Item = (&str, Oid, Lsn)> {
 
 /// How far a slot's consumer is known to have got.
 fn reach(slot: &SlotState) -> Lsn {
-    let given = slot.logical().map(|slot| slot.given);
-    slot.position().max(given).unwrap_or_default()
+    let sent = slot.logical().map(|slot| slot.sent_upto);
+    slot.position().max(sent).unwrap_or_default()
 }
 
 /// A file or directory that is gone.

@@ -13,7 +13,7 @@ use crate::backend::{ClientInfo, ConnectionKind, Limits, Pid, Registered};
 use crate::capture::catalog::ADMIN_DATABASE;
 use crate::net::{self, Connection};
 use crate::node::outage::UpstreamFailure;
-use crate::node::{Node, Phase, Source};
+use crate::node::{Node, Phase, WalSource};
 use crate::pgclient::{LinkState, Upstream};
 use crate::settings::{ServerFacts, SessionSettings, parse_bool};
 
@@ -109,7 +109,7 @@ async fn admit(
                 identity.require_database(database)?;
                 refuse_if_upstream_would(node, database).await?;
             }
-            if let Source::Primary { databases, .. } = source {
+            if let WalSource::Primary { databases, .. } = source {
                 who.database_oid = Some(databases.oid(database)?);
             }
         }
@@ -137,7 +137,7 @@ async fn admit(
     // Checked again: shutdown and DROP DATABASE may have read the registry just before this
     // connection entered it.
     refuse_if_closing(node)?;
-    if let (Some(database), Source::Primary { databases, .. }) =
+    if let (Some(database), WalSource::Primary { databases, .. }) =
         (&backend.client.database, &node.source)
     {
         databases.oid(database)?;

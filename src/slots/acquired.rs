@@ -9,7 +9,7 @@ use super::{Slot, SlotState, Slots, Stage, now, refusal};
 use crate::blocking::blocking;
 use crate::storage::disk::DiskResult;
 
-/// Makes the slot active, until it is dropped.
+/// A slot that a connection has acquired. It is active until this is dropped.
 pub struct AcquiredSlot {
     pub(super) slots: Slots,
     pub(super) slot: Arc<Mutex<Slot>>,
@@ -40,7 +40,7 @@ impl AcquiredSlot {
         blocking(move || persist(&slots, &slot)).await
     }
 
-    /// [`AcquiredSlot::persist`], blocking.
+    /// [`AcquiredSlot::persist`] on the caller's thread. Does blocking I/O.
     pub fn persist_now(&self) -> DiskResult<()> {
         persist(&self.slots, &self.slot)
     }
@@ -49,7 +49,7 @@ impl AcquiredSlot {
         blocking(move || self.remove_now()).await
     }
 
-    /// Drops the slot, blocking. It keeps its data until the file no longer lists it.
+    /// Drops the slot. What it retains is kept until the file no longer lists it. Does blocking I/O.
     pub fn remove_now(self) -> DiskResult<()> {
         restage(&self.slots, &self.slot, Stage::Transient)
     }
@@ -73,6 +73,7 @@ impl AcquiredSlot {
             .with_hint("Drop the slot, and start its consumer afresh."))
     }
 
+    /// Sets or clears [`SlotInfo::stopped`](super::SlotInfo::stopped).
     pub fn set_stopped(&self, reason: Option<String>) {
         self.slot.lock().stopped = reason;
     }
@@ -132,13 +133,17 @@ impl Drop for AcquiredSlot {
     fn drop(&mut self) {
         let mut all = self.slots.0.slots.lock();
         let mut slot = self.slot.lock();
-        (slot.held, slot.inactive_since) = (false, Some(now()));
-        if slot.state.logical().is_some_and(|logical| logical.giving) {
+        (slot.acquired, slot.inactive_since) = (false, Some(now()));
+        if slot
+            .state
+            .logical()
+            .is_some_and(|logical| logical.streaming)
+        {
             (self.slots).change(&mut slot, |state| {
-                state.logical_mut().map(|l| l.giving = false)
+                state.logical_mut().map(|l| l.streaming = false)
             });
         }
-        // An error drops a temporary slot even while it is held, and frees its name for another.
+        // An error drops a temporary slot even while it is acquired, and frees its name for another.
         let listed = all
             .get(&slot.state.name)
             .is_some_and(|listed| Arc::ptr_eq(listed, &self.slot));
@@ -150,7 +155,7 @@ impl Drop for AcquiredSlot {
             Stage::Transient | Stage::Temporary => {}
             Stage::Persistent => {
                 slot.owner = None;
-                self.slots.0.released.notify_waiters();
+                self.slots.0.freed.notify_waiters();
             }
         }
     }

@@ -37,10 +37,10 @@ pub struct LogicalSlot {
     pub two_phase: bool,
     pub two_phase_at: Option<Lsn>,
     pub failover: bool,
-    /// No consumer of this slot was given a later position, by data or by keepalive.
-    pub given: Lsn,
-    /// It is being read, so the stored `given` may be behind.
-    pub giving: bool,
+    /// No consumer of this slot was sent a later position, by data or by keepalive.
+    pub sent_upto: Lsn,
+    /// A consumer is reading the slot, so the stored `sent_upto` may be behind.
+    pub streaming: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,4 +1,4 @@
-//! The file of persistent slots, and the release of what a save has made needless.
+//! Saves the persistent slots to their file, and then moves their pins on the WAL forward.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -9,8 +9,8 @@ use crate::storage::disk::{Dir, DiskResult};
 
 pub const SLOTS_FILE: &str = "slots";
 
-/// Numbers the saves, so that one serves all who were waiting when it began. `dirty` cannot tell
-/// them that, since other consumers' feedback keeps setting it.
+/// Numbers the saves, so that a caller who waited can tell that another's save included its change.
+/// `dirty` cannot tell it that, since other consumers' feedback keeps setting it.
 #[derive(Default)]
 pub(super) struct Saves {
     begun: AtomicU64,
@@ -31,17 +31,17 @@ impl Saves {
     }
 }
 
-/// The slots in a data directory. Blocks.
+/// The slots in a data directory. Does blocking I/O.
 pub fn stored_slots(dir: &Dir) -> DiskResult<Vec<SlotState>> {
     Ok(dir.load(SLOTS_FILE, SLOTS)?.unwrap_or_default())
 }
 
-/// Replaces the slots of a data directory that no server is using. Blocks.
+/// Replaces the slots of a data directory that no server is using. Does blocking I/O.
 pub fn store_slots(dir: &Dir, slots: &[SlotState]) -> DiskResult<()> {
     dir.store(SLOTS_FILE, SLOTS, &slots.to_vec())
 }
 
-/// Makes the file exist durably. Blocks.
+/// Makes the file exist durably. Does blocking I/O.
 pub fn ensure_stored(dir: &Dir) -> DiskResult<()> {
     dir.ensure(SLOTS_FILE, SLOTS, &Vec::new())
 }
@@ -59,7 +59,7 @@ impl Slots {
         blocking(move || slots.save_now()).await
     }
 
-    /// [`Slots::save`], blocking.
+    /// [`Slots::save`] on the caller's thread. Does blocking I/O.
     pub fn save_now(&self) -> DiskResult<()> {
         let saves = &self.0.saves;
         let needed = saves.next();

@@ -1,4 +1,4 @@
-//! The stored forms of the slots and of the limit on output. A released version is frozen.
+//! The stored form of the slots. A released version is frozen.
 
 use serde::{Deserialize, Serialize};
 use walrelay_wire::{FullXid, Lsn, Oid};
@@ -10,12 +10,6 @@ pub(super) const SLOTS: Format<Vec<SlotState>> = Format {
     kind: "slots",
     read: &[from_json::<SlotsV1, _>],
     write: to_json::<SlotsV1, _>,
-};
-
-pub(super) const RELEASED: Format<Lsn> = Format {
-    kind: "released",
-    read: &[from_json::<ReleasedV1, _>],
-    write: to_json::<ReleasedV1, _>,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -97,8 +91,8 @@ impl From<SlotV1> for SlotState {
                 two_phase: slot.two_phase,
                 two_phase_at: slot.two_phase_at,
                 failover: slot.failover,
-                given: slot.given,
-                giving: slot.giving,
+                sent_upto: slot.given,
+                streaming: slot.giving,
             }),
         };
         let invalidated = stored.invalidated.map(|stored| Invalidation {
@@ -132,8 +126,8 @@ impl From<&SlotState> for SlotV1 {
                 two_phase: live.two_phase,
                 two_phase_at: live.two_phase_at,
                 failover: live.failover,
-                given: live.given,
-                giving: live.giving,
+                given: live.sent_upto,
+                giving: live.streaming,
             }),
         };
         let invalidated = live.invalidated.as_ref().map(|live| InvalidationV1 {
@@ -149,21 +143,6 @@ impl From<&SlotState> for SlotV1 {
             kind,
             invalidated,
         }
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-struct ReleasedV1(u64);
-
-impl From<ReleasedV1> for Lsn {
-    fn from(stored: ReleasedV1) -> Lsn {
-        Lsn(stored.0)
-    }
-}
-
-impl From<&Lsn> for ReleasedV1 {
-    fn from(limit: &Lsn) -> ReleasedV1 {
-        ReleasedV1(limit.0)
     }
 }
 
@@ -191,15 +170,15 @@ mod tests {
             database_name: "shop".into(),
             plugin: "test_decoding".into(),
             confirmed: Some(at),
-            given: at,
-            giving: true,
+            sent_upto: at,
+            streaming: true,
             ..LogicalSlot::default()
         };
         let prepared = LogicalSlot {
             plugin: "pgoutput".into(),
             two_phase: true,
             two_phase_at: Some(at),
-            giving: false,
+            streaming: false,
             ..events.clone()
         };
         let expected = [
@@ -227,11 +206,5 @@ mod tests {
             let detail = "Why.".into();
             assert_eq!(slot.invalidated, Some(Invalidation { reason, detail }));
         }
-    }
-
-    #[test]
-    fn released_version_1() {
-        let limit = RELEASED.pinned("walrelay released 1 21124c53", "0");
-        assert_eq!(limit, Lsn(0));
     }
 }

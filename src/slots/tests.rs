@@ -1,6 +1,6 @@
 use tempfile::TempDir;
 use walrelay_wal::{Layout, SegmentSize};
-use walrelay_wire::PgVersion;
+use walrelay_wire::{PgVersion, TimelineId};
 
 use super::*;
 use crate::storage::wal::{Holder, Origin, Primary};
@@ -8,7 +8,13 @@ use crate::storage::wal::{Holder, Origin, Primary};
 pub(super) const ONE: Pid = Pid(1);
 const TWO: Pid = Pid(2);
 
+pub const FIRST: TimelineId = TimelineId(1);
+
 pub(super) fn open(dir: &TempDir) -> Slots {
+    open_with_log(dir).0
+}
+
+pub fn open_with_log(dir: &TempDir) -> (Slots, Log) {
     let (dir, settings, stats) = (Dir::os(dir), SharedSettings::default(), Stats::default());
     if Log::identify(&dir).unwrap().is_none() {
         let layout = Layout {
@@ -19,10 +25,24 @@ pub(super) fn open(dir: &TempDir) -> Slots {
         Log::create(&dir, &Origin::primary(layout)).unwrap();
     }
     let log = Log::open(&dir, settings.clone(), stats.clone()).unwrap();
-    Slots::open(&dir, log, settings, stats, Backends::default()).unwrap()
+    let slots = Slots::open(&dir, log.clone(), settings, stats, Backends::default());
+    (slots.unwrap(), log)
 }
 
-pub(super) fn write_segments(slots: &Slots, count: usize) {
+pub fn create_logical(slots: &Slots, name: &str, slot: LogicalSlot) -> AcquiredSlot {
+    let state = SlotState::new(name, false, SlotKind::Logical(slot));
+    let acquired = slots.create(state, ONE).unwrap();
+    acquired.persist_now().unwrap();
+    acquired
+}
+
+pub fn invalid(slots: &Slots) -> Vec<String> {
+    let states = slots.list().into_iter().map(|slot| slot.state);
+    let invalid = states.filter(|state| state.invalidated.is_some());
+    invalid.map(|state| state.name).collect()
+}
+
+pub fn write_segments(slots: &Slots, count: usize) {
     for _ in 0..count {
         Primary::new(slots.0.log.clone()).switch();
     }

@@ -4,18 +4,18 @@
 //! due, and streams until something ends it. Stored WAL is served throughout. Nothing is
 //! acknowledged before it is durable here and the relay's own synchronous standbys have it.
 //!
-//! [`plan`] and [`pace`] make the decisions, without I/O.
+//! [`plan`] and [`timers`] make the decisions, without I/O.
 
 mod attempt;
 mod bootstrap;
+mod candidate;
 mod continuity;
 mod holdback;
 mod hosts;
-mod pace;
 mod plan;
-mod source;
 mod stored;
 mod stream;
+mod timers;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -26,12 +26,13 @@ use tokio_util::sync::CancellationToken;
 use walrelay_wire::{Lsn, PgResult, SqlState, TimelineId};
 
 use self::attempt::{Complaints, in_time, while_writable};
+use self::candidate::Candidate;
 use self::continuity::{compare, local};
 use self::holdback::Holdback;
-use self::pace::Backoff;
 use self::plan::Obstacle;
-use self::source::Source;
+use self::timers::Backoff;
 use crate::blocking::blocking;
+use crate::failover::Switch;
 use crate::node::Node;
 use crate::pgclient::{LinkState, Upstream};
 use crate::stats::Positions;
@@ -50,11 +51,13 @@ pub struct Following {
 impl Following {
     pub fn start(node: Arc<Node>, upstream: Upstream) -> Following {
         let stop = CancellationToken::new();
-        let holdback = Holdback::new(node.clone(), upstream.clone());
-        // It goes on during a shutdown, in which consumers are given what their standbys have.
-        tokio::spawn(holdback.clone().run());
+        let holdback = Holdback {
+            node: node.clone(),
+            upstream: upstream.clone(),
+        };
+        // It goes on during a shutdown, so that consumers are sent all that the standbys have.
+        tokio::spawn(holdback.run());
         let receiver = Receiver {
-            holdback,
             ingest: Ingest::new(node.log.clone()),
             acknowledged: Positions::default(),
             complaints: Complaints::default(),
@@ -83,18 +86,10 @@ struct Receiver {
     node: Arc<Node>,
     upstream: Upstream,
     ingest: Ingest,
-    holdback: Holdback,
-    /// It only rises, but for a fork.
+    /// What the upstream has been told. Only a fork lowers it.
     acknowledged: Positions,
     complaints: Complaints,
     stop: CancellationToken,
-}
-
-/// A timeline to change to.
-struct Switch {
-    timeline: TimelineId,
-    fork: Lsn,
-    history: Vec<u8>,
 }
 
 impl Receiver {
@@ -139,9 +134,9 @@ impl Receiver {
         match stop.run_until_cancelled(preparation).await.transpose()? {
             None => Ok(()),
             Some((_, Some(switch))) => Ok(self.switch(switch).await?),
-            Some((source, None)) => {
-                let host = source.client.host().clone();
-                let following = while_writable(&node.log, self.follow(source));
+            Some((candidate, None)) => {
+                let host = candidate.client.host().clone();
+                let following = while_writable(&node.log, self.follow(candidate));
                 let outcome = stop.run_until_cancelled(following).await;
                 outcome.unwrap_or(Ok(())).map_err(|o| o.at(&host))
             }
@@ -149,40 +144,40 @@ impl Receiver {
     }
 
     /// Finds a server whose WAL continues ours, and changes nothing in the log.
-    async fn prepare(&self) -> Result<(Source, Option<Switch>), Obstacle> {
+    async fn prepare(&self) -> Result<(Candidate, Option<Switch>), Obstacle> {
         self.node.log.flush(self.ingest.end()).await;
         let local = local(&self.node.log);
         let accept = |remote: &_| plan::plan(&local, remote).map(drop);
-        let mut source = Source::choose(&self.upstream, accept).await?;
-        let host = source.client.host().clone();
+        let mut candidate = Candidate::choose(&self.upstream, accept).await?;
+        let host = candidate.client.host().clone();
         let checks = async {
-            let plan = plan::plan(&local, &source.remote)?;
+            let plan = plan::plan(&local, &candidate.remote)?;
             if let Some(span) = plan.overlap {
-                compare(&self.node.log, &mut source, span).await?;
+                compare(&self.node.log, &mut candidate, span).await?;
             }
-            (source.ensure_slot(&self.node.settings.get().primary_slot_name)).await?;
-            let parameters = source.parameters().await?;
+            (candidate.ensure_slot(&self.node.settings.get().primary_slot_name)).await?;
+            let parameters = candidate.parameters().await?;
             bootstrap::remember(&self.node.dir, &self.upstream, parameters).await?;
-            self.fetch_older_histories(&mut source).await?;
+            self.fetch_older_histories(&mut candidate).await?;
             let Some((timeline, fork)) = plan.switch else {
                 return Ok(None);
             };
             Ok(Some(Switch {
                 timeline,
                 fork,
-                history: bootstrap::required_history(&mut source, timeline).await?,
+                history: bootstrap::required_history(&mut candidate, timeline).await?,
             }))
         };
         let switch = checks
             .await
             .map_err(|obstacle: Obstacle| obstacle.at(&host))?;
-        let timeline = source.remote.history.timeline();
+        let timeline = candidate.remote.history.timeline();
         (self.upstream).update(|link| (link.host, link.host_timeline) = (Some(host), timeline));
-        Ok((source, switch))
+        Ok((candidate, switch))
     }
 
     /// A standby asks for the history file of each timeline between its own and the relay's.
-    async fn fetch_older_histories(&self, source: &mut Source) -> PgResult<()> {
+    async fn fetch_older_histories(&self, candidate: &mut Candidate) -> PgResult<()> {
         let log = &self.node.log;
         let known = log.history();
         let ancestors = known.forks().iter().map(|fork| fork.from.0);
@@ -195,31 +190,23 @@ impl Receiver {
                 Err(DiskError::Damaged { .. }) => false,
                 stored => stored?.is_some(),
             };
-            if !is_stored && let Some(content) = source.history_file(timeline).await? {
+            if !is_stored && let Some(content) = candidate.history_file(timeline).await? {
                 blocking(move || writing.store_history_file(timeline, &content)).await?;
             }
         }
         Ok(())
     }
 
+    /// Has the gate carry out a fork, then forgets what was acknowledged past it. Not cancel-safe.
     async fn switch(&mut self, switch: Switch) -> PgResult<()> {
-        let holdback = self.holdback.clone();
-        holdback.across(switch.fork, self.fork(switch)).await
-    }
-
-    async fn fork(&mut self, switch: Switch) -> PgResult<()> {
-        let Switch {
-            timeline,
-            fork,
-            history,
-        } = switch;
-        let surplus = self.ingest.end().since(fork);
-        let slots = self.node.slots.clone();
-        let switched = match blocking(move || slots.prepare_fork(fork)).await {
-            Ok(()) => self.ingest.switch_timeline(timeline, history).await,
-            Err(error) => Err(error.into()),
-        };
-        switched.inspect_err(|_| self.node.slots.call_off_fork())?;
+        let (timeline, fork, before) = (switch.timeline, switch.fork, self.position().0);
+        let (gate, surplus) = (self.node.gate.clone(), self.ingest.end().since(fork));
+        let mut ingest = Ingest::new(self.node.log.clone());
+        let outcome;
+        (outcome, self.ingest) = blocking(move || (gate.fork(&mut ingest, &switch), ingest)).await;
+        if self.position().0 == before {
+            return outcome;
+        }
         self.node.syncrep.rewind(fork);
         self.acknowledged = self.acknowledged.to_array().map(|lsn| lsn.min(fork)).into();
         self.upstream.update(|link| {
@@ -230,18 +217,18 @@ impl Receiver {
         if surplus > 0 {
             tracing::warn!("set aside {surplus} bytes of WAL past the fork at {fork}");
         }
-        Ok(())
+        outcome
     }
 
-    async fn follow(&mut self, mut source: Source) -> Result<(), Obstacle> {
+    async fn follow(&mut self, mut candidate: Candidate) -> Result<(), Obstacle> {
         let (node, upstream) = (self.node.clone(), self.upstream.clone());
         let (timeline, start) = self.position();
         let settings = node.settings.get();
-        let opening = open(&mut source, &settings.primary_slot_name, start, timeline);
+        let opening = open(&mut candidate, &settings.primary_slot_name, start, timeline);
         if !in_time(&settings, opening).await? {
             return Ok(());
         }
-        let Source { mut client, remote } = source;
+        let Candidate { mut client, remote } = candidate;
         let host = client.host().clone();
         node.stats.upstream.connects.increment();
         upstream.update(|link| {
@@ -264,18 +251,18 @@ impl Receiver {
 }
 
 async fn open(
-    source: &mut Source,
+    candidate: &mut Candidate,
     slot: &str,
     start: Lsn,
     timeline: TimelineId,
 ) -> Result<bool, Obstacle> {
-    match source.start(Some(slot), start, timeline).await {
+    match candidate.start(Some(slot), start, timeline).await {
         // PostgreSQL 18 refuses a slot that it has invalidated, even if the WAL is there.
         Err(error) if error.code == SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE => {
             tracing::warn!("replacing the relay's slot upstream: {error}");
-            source.drop_slot(slot).await?;
-            source.ensure_slot(slot).await?;
-            Ok(source.start(Some(slot), start, timeline).await?)
+            candidate.drop_slot(slot).await?;
+            candidate.ensure_slot(slot).await?;
+            Ok(candidate.start(Some(slot), start, timeline).await?)
         }
         Err(error) if error.code == SqlState::OBJECT_IN_USE => Err(error
             .with_hint(

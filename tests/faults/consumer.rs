@@ -1,7 +1,7 @@
 //! What a logical slot's consumer would get from the decoder's change log.
 
 use crc32c::crc32c_append;
-use walrelay::capture::decode::{Engine, Step};
+use walrelay::capture::decode::{Engine, OutputLimit, Step};
 use walrelay::storage::changelog::{ChangeKind, EntryKind, Io};
 use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, Xid};
 
@@ -21,7 +21,7 @@ pub struct Delivery {
 /// Decodes all that is flushed, up to a change of timeline.
 pub fn catch_up(engine: &mut Engine) -> PgResult<Step> {
     loop {
-        match engine.step(Lsn::MAX)? {
+        match engine.step(OutputLimit::Open)? {
             Step::Decoded => {}
             rest => return Ok(rest),
         }

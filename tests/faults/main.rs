@@ -6,25 +6,27 @@
 
 mod consumer;
 mod disk;
+mod failover;
+mod producer;
 mod promises;
 mod recording;
+mod relay;
 mod server;
-mod source;
 mod world;
 
 use std::collections::BTreeSet;
 
 use anyhow::Result;
 use disk::{FaultyDisk, Site};
+use producer::Producer;
 use recording::Recording;
-use source::Source;
 use walrelay::storage::wal::Mode;
 use walrelay_integration::env_or;
 use world::World;
 
 /// A new data directory's life.
 fn live(seed: u64, disk: &FaultyDisk) -> Result<()> {
-    let world = |mode| World::new(seed, disk, Source::new(mode), None);
+    let world = |mode| World::new(seed, disk, Producer::new(mode), None);
     match seed % 3 {
         0 => world(Mode::Primary).live(),
         1 => world(Mode::Primary).live_after_interrupted_release(),

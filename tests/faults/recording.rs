@@ -11,8 +11,8 @@ use walrelay_wire::{Lsn, TimelineId};
 
 use crate::consumer::{self, SLOT};
 use crate::disk::FaultyDisk;
+use crate::producer::{Producer, Timeline};
 use crate::server::Server;
-use crate::source::{Source, Timeline};
 use crate::world::World;
 
 pub struct Recording {
@@ -112,8 +112,8 @@ impl Recording {
 
     pub fn live(&self, seed: u64, disk: &FaultyDisk) -> anyhow::Result<()> {
         disk.load(&self.relay.data_dir());
-        let source = Source::recorded(self.first.clone(), self.second.clone());
-        World::new(seed, disk, source, Some(self.slot)).live()
+        let producer = Producer::recorded(self.first.clone(), self.second.clone());
+        World::new(seed, disk, producer, Some(self.slot)).live()
     }
 }
 
@@ -136,7 +136,7 @@ fn decode(directory: PathBuf, timeline: &mut Timeline, slot: Lsn) {
     if timeline.id > TimelineId(1) {
         append(&mut ingest, timeline.fork);
         ingest
-            .switch_timeline_now(timeline.id, timeline.history.as_bytes())
+            .switch_timeline(timeline.id, timeline.history.as_bytes())
             .unwrap();
     }
     append(&mut ingest, timeline.end());

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use walrelay::backend::{Backends, Pid};
 use walrelay::capture::catalog::Databases;
-use walrelay::capture::decode::Engine;
+use walrelay::capture::decode::{Engine, Frontier};
+use walrelay::failover::Gate;
 use walrelay::server::inventory;
 use walrelay::settings::{Settings, SharedSettings};
 use walrelay::slots::{SlotKind, SlotState, Slots};
@@ -13,40 +14,49 @@ use walrelay::storage::disk::Dir;
 use walrelay::storage::wal::{Holder, Log, Pin};
 use walrelay_wire::{Lsn, PgResult};
 
-const OWNER: Pid = Pid(1);
+pub const OWNER: Pid = Pid(1);
 
 pub struct Server {
-    dir: Dir,
+    pub dir: Dir,
     pub log: Log,
     pub slots: Slots,
+    pub gate: Gate,
     pub databases: Databases,
     /// While the decoder is down, all WAL is kept for it.
     engine: Result<Engine, Pin>,
+    frontier: Option<Frontier>,
 }
 
 fn settings() -> SharedSettings {
     SharedSettings::new(Settings {
         max_wal_size: 2 << 20,
         logical_decoding_work_mem: 64 << 10,
-        synchronized_standby_slots: vec!["standby".into()],
+        max_replication_slots: 100,
         ..Settings::default()
     })
 }
 
 impl Server {
     pub fn open(dir: &Dir) -> PgResult<Server> {
+        Server::open_with(dir, true)
+    }
+
+    /// `is_held` says whether `synchronized_standby_slots` is set.
+    pub fn open_with(dir: &Dir, is_held: bool) -> PgResult<Server> {
         inventory::check(dir)?;
         let log = Log::open(dir, settings(), Stats::default())?;
         inventory::complete(dir, &log)?;
+        let (stats, backends) = (Stats::default(), Backends::default());
+        let slots = Slots::open(dir, log.clone(), settings(), stats, backends)?;
+        let holding = Settings {
+            synchronized_standby_slots: Vec::from_iter(is_held.then(|| "standby".into())),
+            ..Settings::default()
+        };
         let mut server = Server {
             dir: dir.clone(),
-            slots: Slots::open(
-                dir,
-                log.clone(),
-                settings(),
-                Stats::default(),
-                Backends::default(),
-            )?,
+            gate: Gate::recover(dir, &log, &slots, &holding)?,
+            slots,
+            frontier: None,
             databases: Databases::open(dir)?,
             engine: Err(log.pin_at_least(Lsn::INVALID, Holder::Decoder)),
             log,
@@ -62,11 +72,20 @@ impl Server {
         let running = std::mem::replace(&mut self.engine, Err(pin)).ok();
         let mut engine = match running.filter(|engine| engine.timeline() == timeline) {
             Some(engine) => engine,
-            None => Engine::open(&self.dir, self.log.clone(), settings(), Stats::default())?,
+            None => {
+                let opened =
+                    Engine::open(&self.dir, self.log.clone(), settings(), Stats::default());
+                self.frontier.iter().fold(opened?, Engine::after)
+            }
         };
-        let result = work(&mut engine)?;
-        self.engine = Ok(engine);
-        Ok(result)
+        let result = work(&mut engine);
+        self.frontier = Some(engine.frontier());
+        result.inspect(|_| self.engine = Ok(engine))
+    }
+
+    /// Has the decoder recover at its next step, as an error would.
+    pub fn fail_decoder(&mut self) {
+        self.engine = Err(self.log.pin_at_least(Lsn::INVALID, Holder::Decoder));
     }
 
     /// Lets the decoder drop what the logical slot could not ask for, even after a crash.

@@ -5,16 +5,17 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use walrelay::capture::catalog::Databases;
-use walrelay::capture::decode::{self, Engine};
+use walrelay::capture::decode::{self, Engine, Frontier};
+use walrelay::failover::{OutputLimit, stored_limit};
 use walrelay::slots::{LogicalSlot, PhysicalSlot, SlotKind};
 use walrelay::storage::wal::{self, Health, Log, Mode, Origin};
 use walrelay_wire::{Lsn, PgResult};
 
 use crate::consumer::{self, DATABASE, SLOT};
 use crate::disk::{Fault, FaultyDisk, Operation};
+use crate::producer::{LAYOUT, Producer, Writer};
 use crate::promises::Promises;
 use crate::server::Server;
-use crate::source::{LAYOUT, Source, Writer};
 
 const RUNS: usize = 8;
 /// What a server can do next, and how likely each is.
@@ -34,13 +35,11 @@ const STEPS: [(&str, usize); 14] = [
     ("consumer", 2),
     ("release", 1),
 ];
-const RELEASED: &str = "the limit on logical output";
+const LIMIT: &str = "the limit on logical output";
 
-fn released(server: &Server) -> PgResult<BTreeMap<String, Lsn>> {
-    Ok(server
-        .slots
-        .released()?
-        .map(|lsn| (RELEASED.to_owned(), lsn))
+fn limit(server: &Server) -> PgResult<BTreeMap<String, Lsn>> {
+    Ok(stored_limit(&server.dir)?
+        .map(|lsn| (LIMIT.to_owned(), lsn))
         .into_iter()
         .collect())
 }
@@ -48,10 +47,10 @@ fn released(server: &Server) -> PgResult<BTreeMap<String, Lsn>> {
 pub struct World<'a> {
     disk: &'a FaultyDisk,
     random: Rng,
-    source: Source,
+    producer: Producer,
     slots: Promises<Option<Lsn>>,
     databases: Promises<()>,
-    released: Promises<Lsn>,
+    limit: Promises<Lsn>,
     /// Whether a server has ever started.
     created: bool,
     /// What has happened, for the report of a violation.
@@ -60,7 +59,12 @@ pub struct World<'a> {
 
 impl World<'_> {
     /// `consumer` is the position of the logical slot, if the disk has a data directory already.
-    pub fn new(seed: u64, disk: &FaultyDisk, source: Source, consumer: Option<Lsn>) -> World<'_> {
+    pub fn new(
+        seed: u64,
+        disk: &FaultyDisk,
+        producer: Producer,
+        consumer: Option<Lsn>,
+    ) -> World<'_> {
         let mut slots = Promises::default();
         slots.promise(
             consumer
@@ -68,14 +72,14 @@ impl World<'_> {
                 .into_iter()
                 .collect(),
         );
-        let story = vec![source.mode().to_string()];
+        let story = vec![producer.mode().to_string()];
         World {
             disk,
             random: Rng::with_seed(!seed),
-            source,
+            producer,
             slots,
             databases: Promises::default(),
-            released: Promises::default(),
+            limit: Promises::default(),
             created: consumer.is_some(),
             story,
         }
@@ -105,7 +109,7 @@ impl World<'_> {
         for step in steps.concat() {
             self.step(step, &mut server, &mut writer)?;
         }
-        self.source.observe(&server.log)?;
+        self.producer.observe(&server.log)?;
         self.disk
             .plan(Fault::Death, self.random.u32(..2), Operation::Sync);
         let released = server.release_changes();
@@ -168,7 +172,7 @@ impl World<'_> {
             Log::create(
                 &dir,
                 &Origin {
-                    mode: self.source.mode(),
+                    mode: self.producer.mode(),
                     ..Origin::primary(LAYOUT)
                 },
             )?;
@@ -179,9 +183,9 @@ impl World<'_> {
     /// Checks a server that has just recovered.
     fn check(&mut self, server: &mut Server) -> Result<Writer> {
         self.disk.heal();
-        let writer = self.source.recovered(&server.log)?;
+        let writer = self.producer.recovered(&server.log)?;
         self.slots.recovered(server.slot_positions())?;
-        self.released.recovered(released(server)?)?;
+        self.limit.recovered(limit(server)?)?;
         self.databases.recovered(server.created_databases())?;
         self.check_changes(server)?;
         for (_, entries) in decode::verify(&self.disk.dir())? {
@@ -201,7 +205,7 @@ impl World<'_> {
             upto <= server.log.flushed().lsn,
             "WAL up to {upto} was decoded, which is not flushed"
         );
-        let all = self.source.deliveries().iter().copied();
+        let all = self.producer.deliveries().iter().copied();
         let expected: Vec<_> = all
             .filter(|delivery| (from..upto).contains(&delivery.start))
             .collect();
@@ -233,7 +237,7 @@ impl World<'_> {
             let step = weighted[self.random.usize(..weighted.len())];
             let stepped = self.step(step, &mut server, &mut writer);
             let failed = self.excuse(stepped, failures)?.is_none();
-            self.source.observe(&server.log)?;
+            self.producer.observe(&server.log)?;
             for slot in server
                 .slots
                 .list()
@@ -256,7 +260,7 @@ impl World<'_> {
                     server.log.flush_now().is_err() == broken,
                     "a flush after a failure"
                 );
-                self.source.observe(&server.log)?;
+                self.producer.observe(&server.log)?;
             }
         }
         self.disk.heal();
@@ -267,7 +271,16 @@ impl World<'_> {
         let name = format!("test_{}", self.random.u8(..3));
         self.story.push(step.into());
         match step {
-            "write" => self.source.write(writer, &server.log, &mut self.random)?,
+            "write" => {
+                if let Some(fork) = self.producer.due_fork(writer) {
+                    self.limit.attempt(LIMIT, None);
+                    self.limit.attempt(LIMIT, Some(fork));
+                    for (name, position) in server.slot_positions() {
+                        self.slots.attempt(&name, Some(position.min(Some(fork))));
+                    }
+                }
+                self.producer.write(writer, server, &mut self.random)?;
+            }
             "flush" => server.log.flush_now().map_err(|error| error.into_inner())?,
             "prepare" => server.log.prepare_ahead()?,
             "mark" => server.log.record_mark()?,
@@ -288,18 +301,32 @@ impl World<'_> {
                 change(&server.databases, &name)?;
                 self.databases.promise(server.created_databases());
             }
-            "hold back" => {
-                let limit = self.random.bool().then(|| server.log.flushed().lsn);
-                self.released.attempt(RELEASED, limit);
-                server.slots.set_released(limit)?;
-                self.released.promise(released(server)?);
-            }
+            "hold back" => self.change_limit(server)?,
             "decode" => drop(server.decoder(consumer::catch_up)?),
-            "decode a little" => drop(server.decoder(|engine| engine.step(Lsn::MAX))?),
+            "decode a little" => drop(server.decoder(|engine| engine.step(OutputLimit::Open))?),
             "checkpoint" => server.decoder(Engine::checkpoint)?,
             "consumer" => self.change_logical_slot(server, writer)?,
             _ => server.release_changes()?,
         }
+        Ok(())
+    }
+
+    /// Lifts the output limit, or sets it to the end of the log.
+    fn change_limit(&mut self, server: &Server) -> PgResult<()> {
+        let (gate, flushed) = (&server.gate, server.log.flushed());
+        let (history, lsn) = (server.log.history(), flushed.lsn);
+        if self.random.bool() {
+            self.limit.attempt(LIMIT, None);
+            gate.open()?;
+        } else if gate.limit() == OutputLimit::UpTo(lsn) {
+            return Ok(());
+        } else {
+            self.limit.attempt(LIMIT, Some(lsn));
+            gate.close();
+            gate.hold_at(&Frontier { history, lsn })?;
+            gate.raise(flushed.timeline, lsn)?;
+        }
+        self.limit.promise(limit(server)?);
         Ok(())
     }
 
@@ -345,7 +372,7 @@ impl World<'_> {
     /// Confirms what has been decoded. In a primary the slot also comes and goes.
     fn change_logical_slot(&mut self, server: &mut Server, writer: &Writer) -> PgResult<()> {
         match (server.slots.get(SLOT), writer) {
-            (Some(_), _) if self.source.mode() == Mode::Primary && self.random.u8(..15) == 0 => {
+            (Some(_), _) if self.producer.mode() == Mode::Primary && self.random.u8(..15) == 0 => {
                 self.drop_slot(server, SLOT)
             }
 
@@ -354,7 +381,7 @@ impl World<'_> {
                 let confirmed = slot
                     .state
                     .position()
-                    .max(Some(decoded.min(self.source.lasting())));
+                    .max(Some(decoded.min(self.producer.lasting())));
                 self.slots.attempt(SLOT, Some(confirmed));
                 server.slots.update(SLOT, |slot| {
                     slot.logical_mut().unwrap().confirmed = confirmed

@@ -14,12 +14,12 @@ use foldhash::HashMap;
 use walrelay_wal::{History, PAGE_SIZE, Parser};
 use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
 
-use super::READ_BYTES;
 use super::database::{Captured, Database};
 use super::reassembly::Reassembly;
 use super::rewind::rewind;
 use super::state::{self, Coverage, Point, State};
 use super::transactions::Transactions;
+use super::{Frontier, OutputLimit, READ_BYTES};
 use crate::capture::catalog::Catalog;
 use crate::settings::SharedSettings;
 use crate::stats::{ReadSource, Stats};
@@ -49,6 +49,8 @@ pub struct Engine {
     reader: LogReader,
     /// The end of the last record read.
     read: Lsn,
+    /// No entry past this has been published, by this engine or by those before it in the process.
+    furthest: Lsn,
     /// The databases that are decoded need the WAL from here on, should the process end now.
     pin: Option<Pin>,
 }
@@ -78,6 +80,7 @@ impl Engine {
             parser: Parser::new(layout, Lsn::INVALID),
             reader: log.reader(),
             read: Lsn::INVALID,
+            furthest: Lsn::INVALID,
             pin: Some(pin),
             dir,
             log,
@@ -161,6 +164,21 @@ impl Engine {
         self.read.max(self.reassembly.decoded)
     }
 
+    /// How far this engine and those before it have been.
+    pub fn frontier(&self) -> Frontier {
+        Frontier {
+            history: self.history.clone(),
+            lsn: self.furthest.max(self.position()),
+        }
+    }
+
+    /// Takes over the frontier of the engine that this one replaces, as far as a fork has left it.
+    pub fn after(mut self, before: &Frontier) -> Engine {
+        let fork = before.history.divergence(&self.history);
+        self.furthest = before.lsn.min(fork.unwrap_or(Lsn::MAX));
+        self
+    }
+
     /// Whether no database has a slot, so that the WAL is not even read.
     pub fn is_idle(&self) -> bool {
         self.reassembly.databases.is_empty()
@@ -211,7 +229,7 @@ impl Engine {
     }
 
     /// Decodes some of the WAL before `limit`, and publishes its entries.
-    pub fn step(&mut self, limit: Lsn) -> PgResult<Step> {
+    pub fn step(&mut self, limit: OutputLimit) -> PgResult<Step> {
         let flushed = self.log.flushed();
         if flushed.timeline > self.timeline() {
             return Ok(Step::Forked);
@@ -221,7 +239,9 @@ impl Engine {
         }
         let (at, upto) = (
             self.parser.position(),
-            flushed.record_end.min(limit.max(self.reassembly.decoded)),
+            flushed
+                .record_end
+                .min(limit.end().max(self.reassembly.decoded)),
         );
         // While the log changes timeline, its history can be ahead of what it has published.
         let settled =
@@ -235,6 +255,8 @@ impl Engine {
         };
         self.reassembly.transactions.max_buffered =
             self.settings.get().logical_decoding_work_mem as usize;
+        // Noted first, since a step that fails can have published some of its entries.
+        self.furthest = self.furthest.max(at + chunk.bytes.len() as u64);
         let read = self.decode(&chunk)?;
         self.reassembly.publish()?;
         self.read = read;
@@ -262,7 +284,7 @@ impl Engine {
 
     fn finish_replay(&mut self) -> PgResult<()> {
         while self.is_replaying() {
-            if self.step(Lsn::INVALID)? != Step::Decoded {
+            if self.step(OutputLimit::Closed)? != Step::Decoded {
                 return Err(super::interrupted());
             }
         }

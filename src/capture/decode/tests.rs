@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use walrelay_wal::{Batch, Layout, Message, Outcome, SegmentSize};
 use walrelay_wire::{Lsn, Oid, PgVersion, Timestamp, Xid};
 
-use super::{Decoder, Engine, Step, verify};
+use super::{Decoder, Engine, OutputLimit, Step, verify};
 use crate::settings::{Settings, SharedSettings};
 use crate::stats::Stats;
 use crate::storage::changelog::{ChangeKind, Io};
@@ -122,7 +122,7 @@ impl World {
     fn decode(&mut self, short: u64) {
         self.primary.log().flush_now().unwrap();
         let limit = self.primary.log().flushed().lsn.saturating_sub(short);
-        while self.engine().step(limit).unwrap() == Step::Decoded {}
+        while self.engine().step(OutputLimit::UpTo(limit)).unwrap() == Step::Decoded {}
     }
 
     fn emit(&mut self, database: Oid, xid: Xid, top_xid: Option<Xid>, len: usize) -> u64 {
@@ -290,7 +290,7 @@ fn without_slots_nothing_is_read_or_kept() {
         }
         world.apply(1, Op::EmitAlone);
         world.primary.log().flush_now().unwrap();
-        assert_eq!(world.engine().step(Lsn::MAX), Ok(Step::Idle));
+        assert_eq!(world.engine().step(OutputLimit::Open), Ok(Step::Idle));
         assert_eq!(world.primary.log().pinned_by(Holder::Decoder), None);
         assert_eq!(world.dir.sub("logical").list().unwrap(), ["spill", "state"]);
         assert_eq!(world.spill_files(), 0);
@@ -309,28 +309,20 @@ async fn a_wait_for_the_decoder_ends_where_it_can_get_no_further() {
     let (log, settings) = (world.primary.log().clone(), world.settings.clone());
     log.flush_now().unwrap();
     let (first, last) = (ends[0], log.end());
-    let decoder = Decoder::start(
-        &world.dir,
-        log,
-        settings,
-        Stats::default(),
-        Some(first),
-        None,
-    )
-    .unwrap();
+    let (gate, limit) = tokio::sync::watch::channel(OutputLimit::UpTo(first));
+    let decoder = Decoder::start(&world.dir, log, settings, Stats::default(), limit, None).unwrap();
     decoder.catch_up(last).await.unwrap();
     assert_eq!(decoder.position(), first);
     for limit in ends {
-        decoder.hold_at(Some(limit));
+        gate.send_replace(OutputLimit::UpTo(limit));
         decoder.catch_up(last).await.unwrap();
         assert_eq!(decoder.position(), limit);
     }
-    decoder.hold_at(None);
+    gate.send_replace(OutputLimit::Open);
     // As after a fork that took the position back.
     let beyond = timeout(Duration::from_secs(60), decoder.catch_up(last + 8));
     beyond.await.unwrap().unwrap();
-    let drop_all = decoder.call(|engine| engine.retain(&Default::default()));
-    drop_all.await.unwrap();
+    decoder.retain(Default::default).await.unwrap();
     let never = timeout(Duration::from_secs(60), decoder.reach(last + 8));
     assert_eq!(never.await.unwrap(), Err(super::interrupted()));
     decoder.stop().await;

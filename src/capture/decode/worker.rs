@@ -11,9 +11,9 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 use walrelay_wire::{Lsn, PgError, PgResult, SqlState};
 
+use super::doze::{DOZE_TIME, Doze};
 use super::engine::{Engine, Step, Synced};
-use super::pace::{DOZE, Pace};
-use super::{Command, Published, READ_BYTES, View};
+use super::{Command, OutputLimit, Published, READ_BYTES, View};
 use crate::storage::disk::DiskResult;
 use crate::storage::wal::{Flushed, Holder, Log, Mode};
 
@@ -31,11 +31,11 @@ pub struct Worker {
     pub log: Log,
     pub published: Arc<Published>,
     pub commands: mpsc::Receiver<Command>,
-    pub limit: watch::Receiver<Option<Lsn>>,
+    pub limit: watch::Receiver<OutputLimit>,
     pub runtime: Handle,
 }
 
-/// One engine's time, from opening to an error, a fork or the end.
+/// The thread's state while one engine is open, which lasts until an error, a fork or shutdown.
 struct Run {
     engine: Engine,
     flushed: watch::Receiver<Flushed>,
@@ -43,7 +43,7 @@ struct Run {
     /// When the next checkpoint is due, or decoding is tried again after an error.
     timer: std::pin::Pin<Box<Sleep>>,
     paused: bool,
-    pace: Pace,
+    doze: Doze,
     /// An error has been reported, and the engine has not caught up since.
     recovering: bool,
     /// The disk is known to have room for decoding up to here.
@@ -68,7 +68,8 @@ enum End {
 }
 
 impl Published {
-    /// The position goes last, so that it never passes a stop that readers cannot see.
+    /// Publishes what the engine has done. The view goes first, so that a reader who sees the new
+    /// position also sees any stop marker before it.
     pub(super) fn follow(&self, engine: &mut Engine) {
         if engine.take_changed() {
             self.view
@@ -79,9 +80,10 @@ impl Published {
             .send_if_modified(|known| std::mem::replace(known, position) != position);
     }
 
-    /// The position goes first, so that no reader of the new logs has one from the old.
+    /// Publishes an engine that has just recovered. The position goes first, so that no reader of
+    /// the reopened change logs sees the position of the engine before.
     pub(super) fn open(&self, engine: &Engine) {
-        self.held.send_replace(None);
+        self.waits_at.send_replace(None);
         self.position.send_replace(engine.position());
         self.view.send_modify(|view| {
             *view = View {
@@ -126,7 +128,7 @@ impl Worker {
                 syncing: None,
                 timer: Box::pin(sleep_until(Instant::now() + delay)),
                 paused,
-                pace: Pace::default(),
+                doze: Doze::default(),
                 recovering: true,
                 room_until: Lsn::INVALID,
                 stalled: false,
@@ -150,10 +152,11 @@ impl Worker {
                 }
             };
             let _pin = self.log.pin_at_least(Lsn::INVALID, Holder::Decoder);
+            let frontier = run.engine.frontier();
             drop(run);
             engine = loop {
                 match (self.open)() {
-                    Ok(engine) => break engine,
+                    Ok(engine) => break engine.after(&frontier),
                     Err(error) => self.fail(error),
                 }
                 paused = true;
@@ -184,8 +187,8 @@ impl Worker {
     fn serve(&mut self, run: &mut Run) -> PgResult<End> {
         loop {
             run.flushed.mark_unchanged();
-            let limit = self.limit.borrow_and_update().unwrap_or(Lsn::MAX);
-            run.stalled = !run.paused && !run.has_room(limit)?;
+            let limit = *self.limit.borrow_and_update();
+            run.stalled = !run.paused && !run.has_room(limit.end())?;
             let waits = run.paused || run.stalled;
             let step = if waits {
                 Step::Idle
@@ -200,9 +203,10 @@ impl Worker {
             }
             self.published.follow(&mut run.engine);
             (self.published).set_stalled(run.stalled || run.full_at.is_some());
-            let held = (caught_up && limit < run.flushed.borrow().record_end).then_some(limit);
-            if *self.published.held.borrow() != held {
-                self.published.held.send_replace(held);
+            let is_held = caught_up && limit.end() < run.flushed.borrow().record_end;
+            let waits_at = is_held.then_some(limit);
+            if *self.published.waits_at.borrow() != waits_at {
+                self.published.waits_at.send_replace(waits_at);
             }
             if step == Step::Forked {
                 return Ok(End::Forked);
@@ -212,7 +216,7 @@ impl Worker {
             }
             match self.runtime.clone().block_on(self.next(run, step)) {
                 Event::Wal => {}
-                Event::Dozed => run.pace.woke(self.log.flushed().record_end),
+                Event::Dozed => run.doze.woke(self.log.flushed().record_end),
                 Event::Timer if run.paused => run.paused = false,
                 Event::Timer => run.checkpoint()?,
                 Event::Synced(synced) => {
@@ -241,10 +245,10 @@ impl Worker {
         let awake = !run.paused && (!run.engine.is_idle() || self.log.mode() == Mode::Relay);
         // What a relay's WAL is for shows only when it is decoded.
         if self.log.mode() == Mode::Primary {
-            run.pace
+            run.doze
                 .observe(run.engine.position(), self.log.interest().until());
         }
-        let dozes = awake && run.pace.dozes();
+        let dozes = awake && run.doze.dozes();
         let stalled = run.stalled;
         let Run {
             syncing,
@@ -266,7 +270,7 @@ impl Worker {
             () = async {}, if step == Step::Decoded => Event::Wal,
             _ = flushed.changed(), if awake && !dozes => Event::Wal,
             () = self.log.interest().raised(), if dozes => Event::Wal,
-            () = async { sleep(DOZE).await }, if dozes => Event::Dozed,
+            () = async { sleep(DOZE_TIME).await }, if dozes => Event::Dozed,
             () = async { sleep(STALL_INTERVAL).await }, if stalled => Event::Wal,
             Ok(()) = self.limit.changed() => Event::Wal,
         }

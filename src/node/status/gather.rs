@@ -11,6 +11,7 @@ use super::{
     SynchronousStatus, UpstreamStatus,
 };
 use crate::capture::decode::Decoder;
+use crate::failover::OutputLimit;
 use crate::node::{Node, Phase};
 use crate::pgclient::Link;
 use crate::slots::SlotInfo;
@@ -99,7 +100,9 @@ impl Node {
                 quorum_missing: self.syncrep.quorum() == Quorum::Missing,
                 waiting_commits: self.syncrep.waiting(),
             }),
-            upstream: self.upstream().map(|upstream| link_status(upstream.link())),
+            upstream: self
+                .upstream()
+                .map(|upstream| link_status(upstream.link(), self.gate.limit())),
             senders: senders.into_iter().map(sender).collect(),
             slots: slots.into_iter().map(slot).collect(),
         }
@@ -122,7 +125,7 @@ fn changelogs(decoder: &Decoder, slots: &[SlotInfo]) -> Vec<ChangeLogStatus> {
     sizes.into_iter().map(status).collect()
 }
 
-fn link_status(link: Link) -> UpstreamStatus {
+fn link_status(link: Link, limit: OutputLimit) -> UpstreamStatus {
     let now = Timestamp::from(SystemTime::now());
     let silence = |last: Timestamp| now.0.saturating_sub(last.0).max(0) as f64 / 1e6;
     let end = link.upstream_end.max(link.received);
@@ -133,7 +136,10 @@ fn link_status(link: Link) -> UpstreamStatus {
         lag_bytes: link.lag_bytes(),
         unacknowledged_bytes: end.since(link.acknowledged.valid().unwrap_or(link.start)),
         silent_seconds: link.last_received.map(silence),
-        held_back_bytes: link.released.map(|limit| link.received.since(limit)),
+        held_back_bytes: match limit {
+            OutputLimit::UpTo(limit) => Some(link.received.since(limit)),
+            OutputLimit::Open | OutputLimit::Closed => None,
+        },
         slot: link.slot_name,
     }
 }

@@ -6,10 +6,10 @@ use std::collections::BTreeMap;
 use walrelay_wire::{PgResult, TimelineId};
 
 use super::attempt::{Complaints, in_time};
-use super::pace::Backoff;
+use super::candidate::Candidate;
 use super::plan::{self, Obstacle};
-use super::source::Source;
 use super::stored::UPSTREAM;
+use super::timers::Backoff;
 use crate::blocking::blocking;
 use crate::pgclient::Upstream;
 use crate::settings::{Settings, SharedSettings};
@@ -20,12 +20,12 @@ pub const UPSTREAM_FILE: &str = "upstream";
 
 pub(super) type Parameters = BTreeMap<String, String>;
 
-/// Reads what an earlier run stored about the upstream. Blocks.
+/// Reads what an earlier run stored about the upstream. Does blocking I/O.
 pub fn stored_parameters(dir: &Dir) -> DiskResult<Parameters> {
     Ok(dir.load(UPSTREAM_FILE, UPSTREAM)?.unwrap_or_default())
 }
 
-/// Makes the file exist durably. Blocks.
+/// Makes the file exist durably. Does blocking I/O.
 pub fn ensure_stored(dir: &Dir) -> DiskResult<()> {
     dir.ensure(UPSTREAM_FILE, UPSTREAM, &Parameters::new())
 }
@@ -58,8 +58,12 @@ pub async fn create(dir: &Dir, upstream: &Upstream, settings: &SharedSettings) -
 
 /// Says which server a new relay would follow, or why it could follow none. Changes nothing.
 pub async fn probe(upstream: &Upstream) -> PgResult<String> {
-    let chosen = in_time(&Settings::default(), Source::choose(upstream, |_| Ok(()))).await;
-    let Source { client, remote } = chosen.map_err(|obstacle| obstacle.error().clone())?;
+    let chosen = in_time(
+        &Settings::default(),
+        Candidate::choose(upstream, |_| Ok(())),
+    )
+    .await;
+    let Candidate { client, remote } = chosen.map_err(|obstacle| obstacle.error().clone())?;
     let role = if remote.is_standby {
         "standby"
     } else {
@@ -73,24 +77,24 @@ pub async fn probe(upstream: &Upstream) -> PgResult<String> {
 }
 
 async fn survey(upstream: &Upstream, slot: &str) -> Result<(Origin, Parameters), Obstacle> {
-    let mut source = Source::choose(upstream, |_| Ok(())).await?;
-    let kept_from = source.ensure_slot(slot).await?;
-    let (timeline, start) = plan::beginning(&source.remote, kept_from);
+    let mut candidate = Candidate::choose(upstream, |_| Ok(())).await?;
+    let kept_from = candidate.ensure_slot(slot).await?;
+    let (timeline, start) = plan::beginning(&candidate.remote, kept_from);
     let origin = Origin {
         mode: Mode::Relay,
-        layout: source.remote.layout,
+        layout: candidate.remote.layout,
         timeline,
-        history: required_history(&mut source, timeline).await?,
+        history: required_history(&mut candidate, timeline).await?,
         start,
     };
-    Ok((origin, source.parameters().await?))
+    Ok((origin, candidate.parameters().await?))
 }
 
 pub(super) async fn required_history(
-    source: &mut Source,
+    candidate: &mut Candidate,
     timeline: TimelineId,
 ) -> Result<Vec<u8>, Obstacle> {
-    source.history_file(timeline).await?.ok_or_else(|| {
+    candidate.history_file(timeline).await?.ok_or_else(|| {
         let message = format!("the upstream lacks the history file of timeline {timeline}");
         Obstacle::refusal(
             message,

@@ -3,8 +3,8 @@
 use walrelay_wire::SqlState;
 use walrelay_wire::replication::Streamed;
 
+use super::candidate::Candidate;
 use super::plan::{Local, Obstacle, START_OVER, Span};
-use super::source::Source;
 use crate::pgclient::unexpected;
 use crate::storage::wal::Log;
 
@@ -19,19 +19,19 @@ pub fn local(log: &Log) -> Local {
 
 /// Refuses a server whose WAL in `span` is not ours. Returns whether that proved anything: the
 /// server may have removed it, and the zeros after a segment switch are alike in every history.
-pub async fn compare(log: &Log, source: &mut Source, span: Span) -> Result<bool, Obstacle> {
+pub async fn compare(log: &Log, candidate: &mut Candidate, span: Span) -> Result<bool, Obstacle> {
     let (mut at, mut telling) = (span.from, false);
     let mut reader = log.reader();
-    if !source.start(None, span.from, span.timeline).await? {
+    if !candidate.start(None, span.from, span.timeline).await? {
         return Ok(false);
     }
     while at < span.to {
-        let frame = match source.client.reply().await {
+        let frame = match candidate.client.reply().await {
             Ok(frame) if frame.tag == b'd' => frame,
             Ok(frame) => return Err(unexpected(&frame).into()),
             Err(error) => {
                 // Then the back link of the next record is the only check there is.
-                let error = source.recover(error).await;
+                let error = candidate.recover(error).await;
                 let removed = error.code == SqlState::UNDEFINED_FILE;
                 return if removed {
                     Ok(false)
@@ -58,6 +58,6 @@ pub async fn compare(log: &Log, source: &mut Source, span: Span) -> Result<bool,
             (at, data) = (at + ours.len() as u64, &data[ours.len()..]);
         }
     }
-    source.stop().await?;
+    candidate.stop().await?;
     Ok(telling)
 }

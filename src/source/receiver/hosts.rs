@@ -11,9 +11,9 @@ use walrelay_wire::Lsn;
 use walrelay_wire::replication::{HotStandbyFeedback, StatusUpdate};
 
 use super::attempt::in_time;
+use super::candidate::Candidate;
 use super::continuity::{compare, local};
 use super::plan::{self, Obstacle, Plan, Remote};
-use super::source::Source;
 use crate::node::Node;
 use crate::pgclient::{Host, Upstream};
 use crate::storage::wal::Log;
@@ -55,9 +55,9 @@ async fn visit(
 ) -> Result<bool, Obstacle> {
     // Taken first, or a busy primary could seem to be behind the relay.
     let ours = local(&node.log);
-    let mut source = Source::connect(upstream, host).await?;
+    let mut candidate = Candidate::connect(upstream, host).await?;
     let (remote, slot) = (
-        source.remote.clone(),
+        candidate.remote.clone(),
         &node.settings.get().primary_slot_name,
     );
     let verdict = plan::plan(&ours, &remote);
@@ -67,7 +67,7 @@ async fn visit(
     let (timeline, current) = (remote.history.timeline(), followed.history.timeline());
     if timeline < current && !remote.is_standby {
         // Its commits may wait for this name, and the relay will never have them.
-        if source.drop_slot(slot).await? {
+        if candidate.drop_slot(slot).await? {
             tracing::warn!("dropped the relay's slot on {host}, a primary on an old timeline");
         }
         return Ok(false);
@@ -76,22 +76,22 @@ async fn visit(
     // same point have the same history. So only its WAL says how much of it the relay has.
     let shared = match remote.is_standby && timeline <= current {
         true => Ok(remote.end),
-        false => proven(&node.log, &mut source, verdict).await,
+        false => proven(&node.log, &mut candidate, verdict).await,
     };
     if let Err(Obstacle::Refusal(refusal)) = shared {
         // The slot would never move. A new connection, since a comparison may have broken off.
-        Source::connect(upstream, host)
+        Candidate::connect(upstream, host)
             .await?
             .drop_slot(slot)
             .await?;
         return Err(Obstacle::Refusal(refusal));
     }
-    source.ensure_slot(slot).await?;
+    candidate.ensure_slot(slot).await?;
     if timeline > current {
-        return Ok(shared.is_ok() && source.suits(upstream.target()).is_ok());
+        return Ok(shared.is_ok() && candidate.suits(upstream.target()).is_ok());
     }
     let position = upstream.link().acknowledged.min(shared?);
-    if position.valid().is_some() && source.start(Some(slot), remote.end, timeline).await? {
+    if position.valid().is_some() && candidate.start(Some(slot), remote.end, timeline).await? {
         let sent = SystemTime::now().into();
         let status = StatusUpdate {
             write: position,
@@ -99,14 +99,14 @@ async fn visit(
             sent,
             ..Default::default()
         };
-        status.write(source.client.out());
+        status.write(candidate.client.out());
         // An xmin from when this host was followed would hold vacuum back.
         let nothing = HotStandbyFeedback {
             sent,
             ..Default::default()
         };
-        nothing.write(source.client.out());
-        source.stop().await?;
+        nothing.write(candidate.client.out());
+        candidate.stop().await?;
     }
     Ok(false)
 }
@@ -114,11 +114,11 @@ async fn visit(
 /// Up to where the server's WAL is shown to be the relay's. Invalid if nothing shows it.
 async fn proven(
     log: &Log,
-    source: &mut Source,
+    candidate: &mut Candidate,
     verdict: Result<Plan, Obstacle>,
 ) -> Result<Lsn, Obstacle> {
     Ok(match verdict?.overlap {
-        Some(span) if compare(log, source, span).await? => span.to,
+        Some(span) if compare(log, candidate, span).await? => span.to,
         _ => Lsn::INVALID,
     })
 }

@@ -8,8 +8,8 @@ use walrelay_wire::replication::{HotStandbyFeedback, Keepalive, StatusUpdate, St
 use walrelay_wire::{Frame, Lsn, PgError, SqlState, Timestamp};
 
 use super::Receiver;
-use super::pace::{Due, Intervals, Pace, acknowledgement};
 use super::plan::{Obstacle, START_OVER};
+use super::timers::{Due, Intervals, Timers, acknowledgement};
 use crate::node::Node;
 use crate::pgclient::{Client, parse_error, unexpected};
 
@@ -61,7 +61,7 @@ impl Receiver {
         let (mut horizon, mut told_horizon) = (oldest_xmins(&node), None);
         let mut horizon_checks = tokio::time::interval(HORIZON_INTERVAL);
         horizon_checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut pace = Pace::new(Instant::now());
+        let mut timers = Timers::new(Instant::now());
         let mut timer = std::pin::pin!(tokio::time::sleep_until(Instant::now().into()));
         loop {
             let current = settings.borrow_and_update().clone();
@@ -75,7 +75,7 @@ impl Receiver {
             self.acknowledged = acknowledgement(self.acknowledged, durable, quorum_now);
 
             let now = Instant::now();
-            let due = pace.poll(now, intervals, self.acknowledged);
+            let due = timers.poll(now, intervals, self.acknowledged);
             let is_read = client.backlog() < MAX_FEEDBACK_BACKLOG;
             match due {
                 Some(Due::Silent) => {
@@ -100,7 +100,7 @@ impl Receiver {
             let _ = client.flush().now_or_never();
 
             // A timer that is early costs one more turn, and moving it would cost on every turn.
-            let deadline = pace.deadline(intervals).map(tokio::time::Instant::from);
+            let deadline = timers.deadline(intervals).map(tokio::time::Instant::from);
             if let Some(deadline) = deadline
                 && (timer.is_elapsed() || deadline < timer.deadline())
             {
@@ -115,10 +115,10 @@ impl Receiver {
                         return Ok(());
                     }
                     let now = Instant::now();
-                    pace.heard(now);
+                    timers.heard(now);
                     let withheld = self.acknowledged.flush < self.ingest.end();
                     for keepalive in batch.keepalives {
-                        pace.keepalive(now, keepalive, withheld);
+                        timers.keepalive(now, keepalive, withheld);
                     }
                 }
                 _ = flushed.changed() => {}

@@ -6,7 +6,7 @@ use walrelay_wire::{Oid, PgError, PgResult, Severity, SqlState};
 
 use crate::blocking::blocking;
 use crate::capture::catalog::{ADMIN_DATABASE, Databases};
-use crate::node::Source;
+use crate::node::WalSource;
 use crate::sql::context::Context;
 
 /// How long DROP DATABASE waits for its connections to end, as in PostgreSQL.
@@ -15,8 +15,8 @@ const DROP_PATIENCE: Duration = Duration::from_secs(5);
 fn databases(context: &Context, action: &str) -> PgResult<Databases> {
     context.identity.require_admin(action)?;
     match &context.node.source {
-        Source::Primary { databases, .. } => Ok(databases.clone()),
-        Source::Relay(_) => {
+        WalSource::Primary { databases, .. } => Ok(databases.clone()),
+        WalSource::Relay(_) => {
             let message = format!("cannot {action} on a relay, whose databases are its upstream's");
             Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message))
         }

@@ -4,7 +4,7 @@ use walrelay_wire::FullXid;
 
 use super::View;
 use crate::backend::Backend;
-use crate::node::Source;
+use crate::node::WalSource;
 use crate::sql::context::Context;
 use crate::sql::unsupported;
 use crate::sql::value::{Row, Value, row};
@@ -118,8 +118,8 @@ pub static DATABASES: View = View {
     },
     rows: |context| {
         let databases = match &context.node.source {
-            Source::Primary { databases, .. } => databases.list(),
-            Source::Relay(_) => {
+            WalSource::Primary { databases, .. } => databases.list(),
+            WalSource::Relay(_) => {
                 let error = unsupported("pg_database in a statement that runs on a relay");
                 return Err(error.with_hint(
                     "Query it in one of the upstream's databases, in a statement of its own.",

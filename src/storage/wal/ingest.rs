@@ -71,25 +71,9 @@ impl Ingest {
 
     /// Moves to `timeline`, whose history file is `history`, at the point where the stored WAL and
     /// that history part. The log must have reached that point, and `timeline` must be the one
-    /// that follows it. WAL past it is set aside. Do not drop this future.
-    pub async fn switch_timeline(
-        &mut self,
-        timeline: TimelineId,
-        history: Vec<u8>,
-    ) -> PgResult<()> {
-        self.log.flush(self.tip.end).await;
-        let log = self.log.clone();
-        let switched = blocking(move || log.fork(timeline, &history)).await;
-        self.switched(switched)
-    }
-
-    /// [`Ingest::switch_timeline`] for a log that has been flushed. Does blocking I/O.
-    pub fn switch_timeline_now(&mut self, timeline: TimelineId, history: &[u8]) -> PgResult<()> {
-        self.switched(self.log.fork(timeline, history))
-    }
-
-    fn switched(&mut self, tip: PgResult<Tip>) -> PgResult<()> {
-        self.tip = tip?;
+    /// that follows it. WAL past it is set aside. The log must be flushed. Does blocking I/O.
+    pub fn switch_timeline(&mut self, timeline: TimelineId, history: &[u8]) -> PgResult<()> {
+        self.tip = self.log.fork(timeline, history)?;
         self.parser = None;
         Ok(())
     }

@@ -192,7 +192,7 @@ fn wal_past_a_fork_is_set_aside() {
         log.prepare_ahead().unwrap();
         let mut stale = log.reader();
         ingest
-            .switch_timeline_now(TimelineId(2), format!("1\t{fork}\tpromoted\n").as_bytes())
+            .switch_timeline(TimelineId(2), format!("1\t{fork}\tpromoted\n").as_bytes())
             .unwrap();
 
         assert_eq!(

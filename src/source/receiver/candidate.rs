@@ -17,34 +17,37 @@ use crate::pgclient::{
 /// How long other hosts may take to answer once one has that would do.
 const STRAGGLER_GRACE: Duration = Duration::from_secs(1);
 
-pub struct Source {
+pub struct Candidate {
     pub client: Client,
     pub remote: Remote,
 }
 
-impl Source {
-    pub async fn connect(upstream: &Upstream, host: &Host) -> Result<Source, Obstacle> {
+impl Candidate {
+    pub async fn connect(upstream: &Upstream, host: &Host) -> Result<Candidate, Obstacle> {
         let options = ConnectOptions::new(ConnectionKind::Physical);
         let hosts = std::slice::from_ref(host);
         let mut client =
             Client::connect_among(upstream.conninfo(), hosts, Target::Any, &options).await?;
         let remote = identify(&mut client).await.map_err(|o| o.at(host))?;
-        Ok(Source { client, remote })
+        Ok(Candidate { client, remote })
     }
 
     /// Asks all hosts at once, and takes the best of those that `accept` does.
     pub async fn choose(
         upstream: &Upstream,
         accept: impl Fn(&Remote) -> Result<(), Obstacle>,
-    ) -> Result<Source, Obstacle> {
+    ) -> Result<Candidate, Obstacle> {
         let (target, accept) = (upstream.target(), &accept);
         let hosts = upstream.conninfo().hosts.iter().enumerate();
         let mut attempts: FuturesUnordered<_> = hosts
             .map(|(index, host)| async move {
                 let attempt = async {
-                    let source = Source::connect(upstream, host).await?;
-                    let fit = source.suits(target).and_then(|()| accept(&source.remote));
-                    fit.map(|()| source).map_err(|obstacle| obstacle.at(host))
+                    let candidate = Candidate::connect(upstream, host).await?;
+                    let fit = candidate
+                        .suits(target)
+                        .and_then(|()| accept(&candidate.remote));
+                    fit.map(|()| candidate)
+                        .map_err(|obstacle| obstacle.at(host))
                 };
                 (index, attempt.await)
             })
@@ -55,14 +58,15 @@ impl Source {
             false => (tokio::time::timeout(STRAGGLER_GRACE, attempts.next()).await).unwrap_or(None),
         } {
             match outcome {
-                (index, Ok(source)) => found.push((index, source)),
+                (index, Ok(candidate)) => found.push((index, candidate)),
                 (index, Err(obstacle)) => drop(obstacles.insert(index, obstacle)),
             }
         }
         let prefer_standby = target == Target::PreferStandby;
-        let best = (found.into_iter())
-            .min_by_key(|(index, source)| plan::preference(&source.remote, prefer_standby, *index));
-        let best = best.map(|(_, source)| source);
+        let best = (found.into_iter()).min_by_key(|(index, candidate)| {
+            plan::preference(&candidate.remote, prefer_standby, *index)
+        });
+        let best = best.map(|(_, candidate)| candidate);
         best.ok_or_else(|| Obstacle::of_all(obstacles.into_values().collect()))
     }
 

@@ -6,12 +6,14 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use bytes::BytesMut;
 use fastrand::Rng;
+use walrelay::failover::Switch;
 use walrelay::storage::wal::{Ingest, Log, Mode, Primary, Running};
 use walrelay_wal::body::{LogicalMessage, XactKind, XactRecord};
 use walrelay_wal::{Batch, Encoder, Layout, Message, Outcome, Parser, Rmgr, SegmentSize};
 use walrelay_wire::{Lsn, PgResult, PgVersion, TimelineId, Timestamp, Xid};
 
 use crate::consumer::{DATABASE, Delivery};
+use crate::server::Server;
 
 pub const LAYOUT: Layout = Layout {
     version: PgVersion::V18,
@@ -78,6 +80,15 @@ impl Timeline {
         &self.wal[from.since(self.start) as usize..upto.since(self.start) as usize]
     }
 
+    /// The change to this timeline from the one before.
+    pub fn switch(&self) -> Switch {
+        Switch {
+            timeline: self.id,
+            fork: self.fork,
+            history: self.history.clone().into(),
+        }
+    }
+
     pub fn fork_at(&self, fork: Lsn) -> Timeline {
         Timeline {
             id: TimelineId(self.id.0 + 1),
@@ -112,7 +123,7 @@ enum Kind {
     Recorded { failover: Option<Arc<Timeline>> },
 }
 
-pub struct Source {
+pub struct Producer {
     kind: Kind,
     current: Timeline,
     /// The timeline to which the upstream has moved, until the relay has too.
@@ -121,8 +132,8 @@ pub struct Source {
     promised: Lsn,
 }
 
-impl Source {
-    pub fn new(mode: Mode) -> Source {
+impl Producer {
+    pub fn new(mode: Mode) -> Producer {
         let start = Lsn(1 << 20);
         let kind = match mode {
             Mode::Primary => Kind::Primary {
@@ -135,7 +146,7 @@ impl Source {
             },
         };
         let current = Timeline::first(start);
-        Source {
+        Producer {
             kind,
             current,
             next: None,
@@ -143,8 +154,8 @@ impl Source {
         }
     }
 
-    pub fn recorded(first: Timeline, second: Arc<Timeline>) -> Source {
-        Source {
+    pub fn recorded(first: Timeline, second: Arc<Timeline>) -> Producer {
+        Producer {
             kind: Kind::Recorded {
                 failover: Some(second),
             },
@@ -178,6 +189,14 @@ impl Source {
             ) => next.fork,
             _ => Lsn::MAX,
         }
+    }
+
+    /// Where the next [`Producer::write`] will have the relay change timeline, if it will.
+    pub fn due_fork(&self, writer: &Writer) -> Option<Lsn> {
+        let Writer::Relay(ingest) = writer else {
+            return None;
+        };
+        Some(self.next.as_ref()?.fork).filter(|&fork| ingest.end() >= fork)
     }
 
     /// Checks a log that has just been opened, and takes it over.
@@ -277,9 +296,14 @@ impl Source {
     }
 
     /// Appends something, or has the upstream fail over, or follows it to its new timeline.
-    pub fn write(&mut self, writer: &mut Writer, log: &Log, random: &mut Rng) -> PgResult<()> {
+    pub fn write(
+        &mut self,
+        writer: &mut Writer,
+        server: &Server,
+        random: &mut Rng,
+    ) -> PgResult<()> {
         match writer {
-            Writer::Relay(ingest) => return self.stream(ingest, log, random),
+            Writer::Relay(ingest) => return self.stream(ingest, server, random),
             Writer::Primary { primary, .. } if random.u8(..20) == 0 => drop(primary.switch()),
             Writer::Primary { primary, open } => {
                 let index = random.usize(..=open.len());
@@ -301,14 +325,16 @@ impl Source {
         Ok(())
     }
 
-    fn stream(&mut self, ingest: &mut Ingest, log: &Log, random: &mut Rng) -> PgResult<()> {
-        let from = ingest.end();
+    fn stream(&mut self, ingest: &mut Ingest, server: &Server, random: &mut Rng) -> PgResult<()> {
+        let (from, log) = (ingest.end(), &server.log);
         match &self.next {
             Some(next) if from >= next.fork => {
                 log.flush_now().map_err(|error| error.into_inner())?;
-                ingest.switch_timeline_now(next.id, next.history.as_bytes())?;
-                self.move_on();
-                return Ok(());
+                let forked = server.gate.fork(ingest, &next.switch());
+                if log.flushed().timeline == next.id {
+                    self.move_on();
+                }
+                return forked;
             }
             Some(_) => {}
             None => self.advance_upstream(from, random),

@@ -5,20 +5,20 @@ use std::time::Duration;
 use walrelay_wire::Lsn;
 
 /// How far a quiet slot's position can be behind while the decoder dozes.
-pub const DOZE: Duration = Duration::from_millis(50);
+pub const DOZE_TIME: Duration = Duration::from_millis(50);
 /// A database that is written now and then keeps the decoder awake, which is cheaper than waking it
 /// at the append and again at the flush.
 const IDLE_STEPS: u32 = 8;
 
 #[derive(Default)]
-pub struct Pace {
+pub struct Doze {
     wanted: Lsn,
     position: Lsn,
     /// Steps in a row over WAL that nobody waited for.
     idle_steps: u32,
 }
 
-impl Pace {
+impl Doze {
     /// Takes the decoder's position, and the position that someone waits for.
     pub fn observe(&mut self, position: Lsn, wanted: Lsn) {
         if std::mem::replace(&mut self.wanted, wanted) != wanted || position < wanted {
@@ -47,23 +47,23 @@ mod tests {
 
     #[test]
     fn it_dozes_only_while_the_log_grows_and_nobody_waits() {
-        let (mut pace, mut end) = (Pace::default(), Lsn(100));
-        let mut dozes_after_steps = |pace: &mut Pace, wanted| {
+        let (mut doze, mut end) = (Doze::default(), Lsn(100));
+        let mut dozes_after_steps = |doze: &mut Doze, wanted| {
             for _ in 0..=IDLE_STEPS {
                 end += 10;
-                pace.observe(end, wanted);
+                doze.observe(end, wanted);
             }
-            pace.dozes()
+            doze.dozes()
         };
-        assert!(dozes_after_steps(&mut pace, Lsn(50)));
-        assert!(!dozes_after_steps(&mut pace, Lsn::MAX));
-        assert!(dozes_after_steps(&mut pace, Lsn(50)));
-        pace.observe(pace.position, Lsn(60));
-        assert!(!pace.dozes());
-        assert!(dozes_after_steps(&mut pace, Lsn(60)));
-        pace.woke(pace.position + 10);
-        assert!(pace.dozes());
-        pace.woke(pace.position);
-        assert!(!pace.dozes());
+        assert!(dozes_after_steps(&mut doze, Lsn(50)));
+        assert!(!dozes_after_steps(&mut doze, Lsn::MAX));
+        assert!(dozes_after_steps(&mut doze, Lsn(50)));
+        doze.observe(doze.position, Lsn(60));
+        assert!(!doze.dozes());
+        assert!(dozes_after_steps(&mut doze, Lsn(60)));
+        doze.woke(doze.position + 10);
+        assert!(doze.dozes());
+        doze.woke(doze.position);
+        assert!(!doze.dozes());
     }
 }

@@ -47,7 +47,7 @@ pub enum Due {
     ShutdownHeldUp,
 }
 
-pub struct Pace {
+pub struct Timers {
     heard: Instant,
     pinged: bool,
     /// The last status update.
@@ -61,9 +61,9 @@ pub struct Pace {
     pressed: Option<(Instant, Instant)>,
 }
 
-impl Pace {
-    pub fn new(now: Instant) -> Pace {
-        Pace {
+impl Timers {
+    pub fn new(now: Instant) -> Timers {
+        Timers {
             heard: now,
             pinged: false,
             told: None,
@@ -170,11 +170,11 @@ mod tests {
     #[test]
     fn a_quiet_upstream_is_told_then_asked_then_left() {
         let start = Instant::now();
-        let (mut pace, mut now, mut seen) = (Pace::new(start), start, Vec::new());
+        let (mut timers, mut now, mut seen) = (Timers::new(start), start, Vec::new());
         while seen.last().is_none_or(|(_, due)| *due != Due::Silent) {
-            let due = pace.poll(now, INTERVALS, at([1; 3])).unwrap();
+            let due = timers.poll(now, INTERVALS, at([1; 3])).unwrap();
             seen.push(((now - start).as_secs(), due));
-            now = pace.deadline(INTERVALS).unwrap();
+            now = timers.deadline(INTERVALS).unwrap();
         }
         let status = |reply_requested| Due::Status { reply_requested };
         let expected = [
@@ -190,7 +190,7 @@ mod tests {
     /// After how many milliseconds an upstream is left that asks `pause` after it reads each reply.
     fn left_after(round_trip: u64, pause: u64, withheld: bool) -> Option<u64> {
         let start = Instant::now();
-        let mut pace = Pace::new(start);
+        let mut timers = Timers::new(start);
         let mut probed = false;
         (1..200).map(|n| n * (round_trip + pause)).find(|&elapsed| {
             let now = start + Duration::from_millis(elapsed);
@@ -199,12 +199,12 @@ mod tests {
                 sent: Timestamp(millis as i64 * 1000),
                 reply_requested,
             };
-            pace.heard(now);
+            timers.heard(now);
             if probed {
-                pace.keepalive(now, keepalive(elapsed - pause, false), withheld);
+                timers.keepalive(now, keepalive(elapsed - pause, false), withheld);
             }
-            pace.keepalive(now, keepalive(elapsed, true), withheld);
-            let due = pace.poll(now, INTERVALS, at([1; 3])).unwrap();
+            timers.keepalive(now, keepalive(elapsed, true), withheld);
+            let due = timers.poll(now, INTERVALS, at([1; 3])).unwrap();
             probed = matches!(due, Due::Status { reply_requested } if reply_requested);
             due == Due::ShutdownHeldUp
         })
