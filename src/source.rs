@@ -1,3 +1,5 @@
-//! Where the log's WAL comes from.
+//! The tasks that bring WAL into the log: a relay's receiver.
+//!
+//! A primary needs no task, since each SQL connection appends through `storage::wal::Primary`.
 
 pub mod receiver;

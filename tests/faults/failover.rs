@@ -132,6 +132,12 @@ fn setting_and_lifting_the_limit_survives_a_fault_at_every_step() {
     fail_at_every_operation(false, &[STREAMING, SEND_BOTH], &during);
 }
 
+#[test]
+fn no_output_passes_a_limit_that_could_not_be_stored() {
+    let held = &[Close, Hold, WRITE, Report(0)];
+    fail_at_every_operation(true, &[STREAMING, held], &[&[Raise, Decode], SEND_BOTH]);
+}
+
 /// Runs the relay once for each list of steps, with a power loss after each. Returns whether each
 /// slot is valid in the end.
 fn validity_after(runs: &[(bool, &[&[Step]])]) -> Vec<bool> {

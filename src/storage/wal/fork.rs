@@ -1,8 +1,8 @@
-//! Moves the log to another timeline.
+//! Moves the log's files to another timeline, which is one step of `failover::Gate::fork`.
 //!
 //! The new timeline's history and first segment are stored, then the control file commits the move,
-//! then the old timeline's files are set aside. After a crash, recovery clears away whichever
-//! files the control file does not claim.
+//! then the old timeline's files are set aside. After a crash, recovery clears away the files
+//! of whichever timeline the control file does not name.
 
 use walrelay_wal::History;
 use walrelay_wire::{Lsn, PgError, PgResult, SqlState, TimelineId};
@@ -15,7 +15,8 @@ use super::{Flushed, Log};
 use crate::storage::disk::{DiskResult, Open};
 
 impl Log {
-    /// Returns the new end of the log. All that was appended has been flushed.
+    /// Moves to `timeline`, whose history file is `content`, and returns the new end of the log.
+    /// All that was appended must have been flushed. Does blocking I/O.
     pub(super) fn fork(&self, timeline: TimelineId, content: &[u8]) -> PgResult<Tip> {
         let mut writer = self.0.writer.lock();
         let mut prepared = self.0.prepared.lock();
@@ -46,7 +47,8 @@ impl Log {
             }
             return Err(self.fail_unless_full(error).into());
         }
-        // Even a full disk can fail this after the rename, and only recovery can tell.
+        // Any error here, even a full disk, can come after the file's rename. Only recovery can
+        // tell which timeline the log is on then, so the log stops.
         (moved.store(&self.0.dir)).map_err(|error| self.fail(error))?;
 
         let generation = flushed.generation + u64::from(at < flushed.lsn);
