@@ -166,8 +166,12 @@ impl Relay<'_> {
         let Some(server) = self.excuse(opened, failures)? else {
             return Ok(None);
         };
-        if self.disk.failures() == failures {
-            (self.consumers.values_mut()).for_each(|consumer| consumer.may_stream = false);
+        for consumer in self.consumers.values_mut().filter(|c| c.may_stream) {
+            consumer.may_stream = self.disk.failures() > failures;
+            // A start that cannot read the WAL at the limit takes the limit for a record's end.
+            if consumer.may_stream {
+                consumer.presumed = consumer.presumed.max(self.highest_limit);
+            }
         }
         let is_kept = matches!(server.gate.limit(), OutputLimit::UpTo(_));
         ensure!(is_kept || !self.is_limit_stored, "the stored limit is gone");
