@@ -2,11 +2,13 @@
 //!
 //! A [`Format`] is a plugin with its options and its reader's settings. What it renders from a
 //! place in a change log depends on nothing else, so the [`Stream`]s of equal formats render each
-//! [`Chunk`] once between them. Only what a reader has been told about tables is kept per reader.
+//! [`Chunk`] once between them. Each reader keeps for itself only what it has been
+//! told about tables, and what it has streamed of open transactions.
 
 mod announce;
 mod budget;
 mod chunk;
+mod following;
 mod out;
 mod pgoutput;
 mod plugin;
@@ -75,6 +77,10 @@ pub struct Format {
     render: Arc<dyn Render>,
     binary: bool,
     two_phase: bool,
+    /// Whether it is sent large transactions before their end.
+    streams: bool,
+    /// Whether it leaves out what was replayed from another server.
+    skips_replayed: bool,
 }
 
 impl Format {
@@ -91,6 +97,8 @@ impl Format {
         };
         Ok(Format {
             binary: plugin.is_binary(),
+            streams: plugin.streams(),
+            skips_replayed: plugin.skips_origin(u16::MAX),
             render: Arc::new(Renderer::new(plugin, request.framing, two_phase)),
             two_phase,
             request,

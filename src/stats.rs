@@ -81,6 +81,9 @@ pub struct DecoderStats {
     /// Plugin output that was rendered, and that was taken from another reader's rendering.
     pub rendered_bytes: Counter,
     pub shared_bytes: Counter,
+    /// What readers were sent before the end of its transaction.
+    pub streamed_transactions: Counter,
+    pub streamed_bytes: Counter,
     /// What open transactions take in memory.
     pub memory_bytes: Gauge,
     /// Large plugin output that readers hold, and the readers that wait to render more.
@@ -125,6 +128,9 @@ pub struct SlotStats {
     pub spill_txns: Counter,
     pub spill_count: Counter,
     pub spill_bytes: Counter,
+    pub stream_txns: Counter,
+    pub stream_count: Counter,
+    pub stream_bytes: Counter,
     pub total_txns: Counter,
     pub total_bytes: Counter,
     pub reset: Mutex<Option<Timestamp>>,
@@ -134,7 +140,8 @@ impl SlotStats {
     pub fn reset(&self) {
         let spills = [&self.spill_txns, &self.spill_count, &self.spill_bytes];
         let totals = [&self.total_txns, &self.total_bytes];
-        spills.into_iter().chain(totals).for_each(Counter::reset);
+        let streams = [&self.stream_txns, &self.stream_count, &self.stream_bytes];
+        (spills.into_iter().chain(streams).chain(totals)).for_each(Counter::reset);
         *self.reset.lock() = Some(SystemTime::now().into());
     }
 }

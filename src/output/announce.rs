@@ -8,11 +8,11 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 use walrelay_values::Name;
 use walrelay_wal::Stale;
-use walrelay_wire::{Oid, PgError, Severity, SqlState};
+use walrelay_wire::{Oid, PgError, Severity, SqlState, Xid};
 
 /// Nothing says when a table is dropped, so past this a reader's list starts over. That only has
 /// tables described again, which the protocol allows at any time.
-pub(super) const MAX_ANNOUNCED: usize = 16 << 10;
+pub(super) const MAX_ANNOUNCED: usize = 128 << 10;
 
 /// A table's Type messages and its Relation message.
 #[derive(Debug, PartialEq, Eq)]
@@ -39,6 +39,9 @@ pub struct Announced {
     /// The tables that have been announced since they were last invalidated.
     valid: HashSet<Oid>,
     absent: Option<Absent>,
+    /// The same for each streamed transaction. A subscriber applies such a transaction's messages
+    /// later, or in another process, so each needs descriptions of its own.
+    pub(super) streams: HashMap<Xid, Announced>,
 }
 
 impl Announced {
@@ -70,9 +73,34 @@ impl Announced {
         }
     }
 
+    /// Like [`Announced::learn`], inside a block of the streamed transaction `xid`.
+    pub(super) fn learn_streamed(&mut self, xid: Xid, announcement: &Announcement) -> bool {
+        // With parallel apply the subscriber's leader takes these descriptions in at once.
+        for new in &announcement.descriptions {
+            if self.described.get(&new.table) != Some(new) {
+                self.described.remove(&new.table);
+            }
+        }
+        self.streams.entry(xid).or_default().learn(announcement)
+    }
+
+    /// A subscriber takes in a streamed transaction's descriptions when it applies the transaction,
+    /// and they then replace any that were sent meanwhile.
+    pub(super) fn end_stream(&mut self, xid: Xid) {
+        for table in self
+            .streams
+            .remove(&xid)
+            .unwrap_or_default()
+            .described
+            .keys()
+        {
+            self.described.remove(table);
+        }
+    }
+
     pub(super) fn prune(&mut self) {
         if self.described.len() > MAX_ANNOUNCED {
-            *self = Announced::default();
+            (self.described, self.valid) = Default::default();
         }
     }
 }

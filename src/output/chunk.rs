@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use walrelay_wire::{Lsn, PgError};
 
 use super::budget::{Budget, LARGE_BYTES, Lease};
+use super::following::Update;
 use super::out::Output;
 use super::plugin::Progress;
 use crate::storage::changelog::Place;
@@ -29,6 +30,10 @@ pub struct Counts {
     pub bytes: u64,
     pub spilled_transactions: u64,
     pub spilled_bytes: u64,
+    /// Those that it begins to stream, and its blocks of them.
+    pub streamed_transactions: u64,
+    pub streamed_blocks: u64,
+    pub streamed_bytes: u64,
 }
 
 /// The output for a stretch of a change log. It can begin and end inside a transaction.
@@ -38,6 +43,8 @@ pub struct Chunk {
     /// The earliest prepare that it commits.
     pub(super) oldest_prepare: Lsn,
     pub counts: Counts,
+    /// What it does about streamed transactions. A chunk that has any is one reader's alone.
+    pub(super) updates: Vec<Update>,
     /// What stops the reader after this output.
     pub error: Option<PgError>,
     pub(super) lease: Mutex<Weak<Lease>>,

@@ -36,7 +36,7 @@ impl Framing {
 
     /// Fills in the header that `message` begins with.
     #[inline]
-    fn finish(self, message: &mut [u8], at: Source, now: Timestamp, last: bool) {
+    fn finish(self, message: &mut [u8], at: Label, now: Timestamp, last: bool) {
         let len = message.len() - self.header_len();
         let mut header = message;
         match self {
@@ -61,17 +61,21 @@ impl Framing {
     }
 }
 
-/// What a message is about.
+/// The position and the transaction that a message is sent with.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Source {
+pub struct Label {
     pub lsn: Lsn,
     pub xid: Xid,
 }
 
 /// Something at an offset of the output, between two messages, that is not the same for all readers.
 enum Splice {
-    Announce(Arc<Announcement>, Source),
+    /// With [`Out::subxact`].
+    Announce(Arc<Announcement>, Label, Option<Xid>),
     Forget(Stale),
+    /// Subtransactions of this streamed transaction are gone, with the descriptions among them.
+    RollBackStream(Xid),
+    EndStream(Xid),
     WarnAbsent(Absent),
     Warn(Arc<PgError>),
 }
@@ -87,7 +91,11 @@ pub enum Part<'a> {
 pub struct Out {
     framing: Framing,
     now: Timestamp,
-    pub(super) at: Source,
+    pub(super) at: Label,
+    /// The transaction that the output is a streamed block of, if it is one.
+    stream: Option<Xid>,
+    /// In such a block, the transaction or subtransaction that made the present change.
+    pub(super) subxact: Option<Xid>,
     bytes: Vec<u8>,
     /// Where the unfinished message starts.
     open: Option<usize>,
@@ -105,7 +113,9 @@ impl Out {
         Out {
             framing,
             now: SystemTime::now().into(),
-            at: Source::default(),
+            at: Label::default(),
+            stream: None,
+            subxact: None,
             bytes: Vec::new(),
             open: None,
             opened_at: Lsn::INVALID,
@@ -126,6 +136,17 @@ impl Out {
             self.bytes.put_bytes(0, self.framing.header_len());
         }
         &mut self.bytes
+    }
+
+    /// Starts one of pgoutput's messages about a change, which in a streamed block names its
+    /// transaction.
+    #[inline]
+    pub fn change_message(&mut self, tag: u8) -> &mut Vec<u8> {
+        let subxact = self.subxact;
+        let message = self.message();
+        message.push(tag);
+        subxact.inspect(|xid| message.put_u32(xid.0));
+        message
     }
 
     /// Finishes the message.
@@ -170,7 +191,11 @@ impl Out {
     #[inline]
     pub fn announce(&mut self, announcement: &Arc<Announcement>) {
         if self.announced.learn(announcement) {
-            self.splice(Splice::Announce(announcement.clone(), self.at));
+            self.splice(Splice::Announce(
+                announcement.clone(),
+                self.at,
+                self.subxact,
+            ));
         }
     }
 
@@ -192,6 +217,20 @@ impl Out {
             self.warnings += 1;
             self.splice(Splice::Warn(warning.clone()));
         }
+    }
+
+    /// Makes all of the output one block of a streamed transaction.
+    pub(super) fn begin_block(&mut self, xid: Xid) {
+        self.stream = Some(xid);
+    }
+
+    pub(super) fn roll_back_stream(&mut self, xid: Xid) {
+        self.splice(Splice::RollBackStream(xid));
+    }
+
+    pub(super) fn end_stream(&mut self, xid: Xid) {
+        self.announced = Announced::default();
+        self.splice(Splice::EndStream(xid));
     }
 
     /// It comes before the unfinished message, if there is one.
@@ -226,6 +265,7 @@ impl Out {
             bytes: self.bytes.into(),
             messages: self.messages,
             splices: self.splices,
+            stream: self.stream,
         }
     }
 }
@@ -238,6 +278,7 @@ pub struct Output {
     pub(super) weight: usize,
     messages: u64,
     splices: Vec<(usize, Splice)>,
+    stream: Option<Xid>,
 }
 
 impl Output {
@@ -258,7 +299,14 @@ impl Output {
                 )
             };
             match splice {
-                Splice::Announce(announcement, at) if announced.learn(announcement) => {
+                Splice::Announce(announcement, at, subxact) => {
+                    let is_lacking = match self.stream {
+                        Some(xid) => announced.learn_streamed(xid, announcement),
+                        None => announced.learn(announcement),
+                    };
+                    if !is_lacking {
+                        continue;
+                    }
                     send(before());
                     for message in announcement
                         .descriptions
@@ -266,7 +314,9 @@ impl Output {
                         .flat_map(|each| &each.messages)
                     {
                         let mut framed = vec![0; self.framing.header_len()];
-                        framed.extend_from_slice(message);
+                        framed.push(message[0]);
+                        subxact.inspect(|xid| framed.put_u32(xid.0));
+                        framed.extend_from_slice(&message[1..]);
                         self.framing.finish(&mut framed, *at, self.now, false);
                         send(Part::Messages(framed.into()));
                         messages += 1;
@@ -283,8 +333,15 @@ impl Output {
                     send(before());
                     send(Part::Warning(warning));
                 }
-                Splice::Forget(stale) => announced.forget(*stale),
-                Splice::Announce(..) | Splice::WarnAbsent(_) => {}
+                Splice::Forget(stale) => match self.stream {
+                    Some(xid) => announced.streams.entry(xid).or_default().forget(*stale),
+                    None => announced.forget(*stale),
+                },
+                Splice::RollBackStream(xid) => {
+                    (announced.streams.entry(*xid).or_default()).forget(Stale::AllTables);
+                }
+                Splice::EndStream(xid) => announced.end_stream(*xid),
+                Splice::WarnAbsent(_) => {}
             }
         }
         send(Part::Messages(self.bytes.slice(sent..)));

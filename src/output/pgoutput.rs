@@ -5,20 +5,26 @@ mod options;
 mod table;
 
 use bytes::BufMut;
+use foldhash::HashSet;
 use walrelay_values::relation::Relation;
 use walrelay_values::{Format, Name, OutputSettings};
 use walrelay_wal::Stale;
-use walrelay_wire::{PgResult, Xid};
+use walrelay_wire::{PgError, PgResult, PgVersion, SqlState, Xid};
 
 use super::Request;
+use super::announce::Absent;
 use super::out::Out;
-use super::plugin::{Message, Outcome, Plugin, RowChange, Transaction, Truncate, TwoPhase};
-use crate::storage::changelog::{Action, Stamp, Use};
+use super::plugin::{
+    Message, Outcome, Plugin, RowChange, StreamEvent, Transaction, Truncate, TwoPhase,
+};
+use crate::storage::changelog::{Action, Origin, Stamp, Use};
 use options::Options;
-use table::{Seen, Table};
+use table::Table;
 
 /// No message defines any flag yet.
 const NO_FLAGS: u8 = 0;
+/// A reader is warned of no more absent publications than this at a time.
+const MAX_ABSENT: usize = 100;
 
 pub struct PgOutput {
     options: Options,
@@ -66,7 +72,13 @@ impl PgOutput {
             message.put_i64(at.time.0);
             message.put_u32(transaction.xid.0);
         }
-        let Some(origin) = &at.origin else {
+        self.send_with_origin(at.origin.as_ref(), out)
+    }
+
+    /// Finishes the message that begins a transaction, and follows it with Origin if there is one.
+    #[inline]
+    fn send_with_origin(&self, origin: Option<&Origin>, out: &mut Out) -> PgResult<()> {
+        let Some(origin) = origin else {
             return out.send();
         };
         out.send_leading()?;
@@ -109,8 +121,7 @@ impl PgOutput {
             _ => b'D',
         };
         self.introduce(transaction, table, out)?;
-        let message = out.message();
-        message.push(tag);
+        let message = out.change_message(tag);
         message.extend_from_slice(&table.target.0.to_be_bytes());
         if let Some(old) = old {
             message.push(table.old_tag);
@@ -125,7 +136,10 @@ impl PgOutput {
 }
 
 impl Plugin for PgOutput {
-    type Table = Seen;
+    /// `None` if it is in none of the reader's publications.
+    type Table = Option<Table>;
+
+    const SKIPS_EMPTY_TRANSACTIONS: bool = true;
 
     fn start(request: &Request) -> PgResult<PgOutput> {
         let (options, settings) = (Options::parse(&request.options)?, request.settings.clone());
@@ -145,6 +159,62 @@ impl Plugin for PgOutput {
         })
     }
 
+    fn streams(&self) -> bool {
+        self.options.streaming || self.options.parallel
+    }
+
+    fn stream(
+        &self,
+        transaction: &mut Transaction<'_>,
+        event: StreamEvent,
+        out: &mut Out,
+    ) -> PgResult<()> {
+        let message = out.message();
+        match event {
+            StreamEvent::Start { is_first } => {
+                transaction.progress.begun = true;
+                message.push(b'S');
+                message.put_u32(transaction.xid.0);
+                message.push(is_first.into());
+                return self
+                    .send_with_origin(transaction.at.origin.as_ref().filter(|_| is_first), out);
+            }
+            StreamEvent::Stop => message.push(b'E'),
+            StreamEvent::Abort(aborted, abort) => {
+                message.push(b'A');
+                message.put_u32(transaction.xid.0);
+                message.put_u32(aborted.0);
+                if self.options.parallel {
+                    message.put_u64(abort.lsn.0);
+                    message.put_i64(abort.time.0);
+                }
+            }
+        }
+        out.send()
+    }
+
+    /// Such a publication is an error before version 18.
+    fn absent_publications(&self, existed: &[Name]) -> PgResult<Option<Absent>> {
+        let existed: HashSet<_> = existed.iter().collect();
+        let absent = self
+            .publications
+            .iter()
+            .filter(|name| !existed.contains(name));
+        let absent: Absent = absent.take(MAX_ABSENT).cloned().collect();
+        match absent.first() {
+            Some(name) if self.settings.version < PgVersion::V18 => {
+                let message = format!("publication \"{name}\" does not exist");
+                Err(PgError::new(SqlState::UNDEFINED_OBJECT, message))
+            }
+            Some(_) => Ok(Some(absent)),
+            None => Ok(None),
+        }
+    }
+
+    fn ignores(&self, table: &Option<Table>) -> bool {
+        table.is_none()
+    }
+
     fn is_binary(&self) -> bool {
         true
     }
@@ -161,13 +231,12 @@ impl Plugin for PgOutput {
         self.options.only_local && origin != 0
     }
 
-    fn table(&self, relation: Relation) -> PgResult<Seen> {
-        Seen::new(self, relation)
+    fn table(&self, relation: Relation) -> PgResult<Option<Table>> {
+        Table::new(self, relation)
     }
 
-    fn check(&self, seen: &Seen, used: Use) -> PgResult<()> {
-        let table = seen.published.as_ref();
-        table.map_or(Ok(()), |table| table.check(used))
+    fn check(&self, table: &Option<Table>, used: Use) -> PgResult<()> {
+        table.as_ref().map_or(Ok(()), |table| table.check(used))
     }
 
     fn begin(&self, transaction: &mut Transaction<'_>, out: &mut Out) -> PgResult<()> {
@@ -180,11 +249,11 @@ impl Plugin for PgOutput {
     fn row(
         &self,
         transaction: &mut Transaction<'_>,
-        seen: &Seen,
+        table: &Option<Table>,
         row: &RowChange<'_>,
         out: &mut Out,
     ) -> PgResult<()> {
-        let Some(table) = seen.meet(out).filter(|table| table.publishes(row.action)) else {
+        let Some(table) = table.as_ref().filter(|table| table.publishes(row.action)) else {
             return Ok(());
         };
         let filters = table.filters.of(row.action)?;
@@ -205,11 +274,11 @@ impl Plugin for PgOutput {
     fn truncate(
         &self,
         transaction: &mut Transaction<'_>,
-        truncate: &Truncate<Seen>,
+        truncate: &Truncate<'_, Option<Table>>,
         out: &mut Out,
     ) -> PgResult<()> {
         // Emptying a partition does not empty the ancestor that it is sent as.
-        let tables = truncate.tables.iter().filter_map(|seen| seen.meet(out));
+        let tables = truncate.tables.iter().filter_map(|table| table.as_ref());
         let is_sent = |table: &&Table| table.publishes(Action::Truncate) && !table.is_redirected();
         let tables: Vec<_> = tables.filter(is_sent).collect();
         if tables.is_empty() {
@@ -218,8 +287,7 @@ impl Plugin for PgOutput {
         for table in &tables {
             self.introduce(transaction, table, out)?;
         }
-        let message = out.message();
-        message.push(b'T');
+        let message = out.change_message(b'T');
         message.put_u32(tables.len() as u32);
         message.push(u8::from(truncate.cascade) | u8::from(truncate.restart_identity) << 1);
         tables
@@ -241,8 +309,8 @@ impl Plugin for PgOutput {
         if let Some(transaction) = transaction {
             self.ensure_begun(transaction, out)?;
         }
-        let bytes = out.message();
-        bytes.put_slice(&[b'M', transactional.into()]);
+        let bytes = out.change_message(b'M');
+        bytes.push(transactional.into());
         bytes.put_u64(message.lsn.0);
         self.put_string(message.prefix, bytes)?;
         bytes.put_u32(message.content.len() as u32);
@@ -257,9 +325,15 @@ impl Plugin for PgOutput {
     fn end(&self, transaction: &mut Transaction<'_>, out: &mut Out) -> PgResult<()> {
         if let Some(gid) = transaction.gid {
             let message = out.message();
-            message.put_slice(&[b'P', NO_FLAGS]);
+            message.put_slice(&[if transaction.is_streamed { b'p' } else { b'P' }, NO_FLAGS]);
             put_stamp(transaction.at, message);
             self.put_prepared(transaction.xid, gid, message)?;
+        } else if transaction.is_streamed {
+            let message = out.message();
+            message.push(b'c');
+            message.put_u32(transaction.xid.0);
+            message.push(NO_FLAGS);
+            put_stamp(transaction.at, message);
         } else if transaction.progress.begun {
             let message = out.message();
             message.put_slice(&[b'C', NO_FLAGS]);

@@ -5,7 +5,6 @@
 
 use std::borrow::Cow;
 use std::cell::Cell;
-use std::sync::Arc;
 
 use walrelay_values::relation::{Column, PAST_A_STOP, Relation};
 use walrelay_values::{self as values, OutputSettings};
@@ -14,8 +13,9 @@ use walrelay_wal::heap::{Datum, Tuple};
 use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, Xid};
 
 use super::Request;
+use super::announce::Absent;
 use super::out::Out;
-use crate::storage::changelog::{Action, Prepared, Stamp, Toasted, Use};
+use crate::storage::changelog::{Abort, Action, Prepared, Stamp, Toasted, Use};
 
 /// Whether a plugin sends prepared transactions at their prepare.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +40,31 @@ pub struct Transaction<'a> {
     /// Set if it is sent as a prepared transaction.
     pub gid: Option<&'a [u8]>,
     pub progress: Progress,
+    /// Whether it is sent in blocks, which begin before its end. Until then `at` has only its origin.
+    pub is_streamed: bool,
+}
+
+impl<'a> Transaction<'a> {
+    pub(super) fn streamed(xid: Xid, at: &'a Stamp, progress: Progress) -> Transaction<'a> {
+        Transaction {
+            xid,
+            at,
+            gid: None,
+            progress,
+            is_streamed: true,
+        }
+    }
+}
+
+/// What happens to a streamed transaction, apart from its changes and its commit or prepare.
+#[derive(Clone, Copy)]
+pub enum StreamEvent {
+    Start {
+        is_first: bool,
+    },
+    Stop,
+    /// The transaction, or this subtransaction of it, has rolled back.
+    Abort(Xid, Abort),
 }
 
 /// The end of a transaction that was sent at its prepare.
@@ -56,8 +81,8 @@ pub struct Message<'a> {
     pub content: &'a [u8],
 }
 
-pub struct Truncate<T> {
-    pub tables: Vec<Arc<T>>,
+pub struct Truncate<'a, T> {
+    pub tables: Vec<&'a T>,
     pub cascade: bool,
     pub restart_identity: bool,
 }
@@ -109,7 +134,29 @@ pub trait Plugin: Sized + Send + Sync + 'static {
     /// What it works out once for each definition of a table.
     type Table: Send + Sync;
 
+    /// Whether a committed transaction gives no output if it changes only tables that are ignored.
+    const SKIPS_EMPTY_TRANSACTIONS: bool = false;
+
     fn start(request: &Request) -> PgResult<Self>;
+
+    /// Whether it wants large transactions before their end. Only then is [`Plugin::stream`] called.
+    fn streams(&self) -> bool {
+        false
+    }
+
+    fn stream(&self, _: &mut Transaction<'_>, _: StreamEvent, _: &mut Out) -> PgResult<()> {
+        Ok(())
+    }
+
+    /// Which of the reader's publications are not among those that `existed` at a change.
+    fn absent_publications(&self, _existed: &[values::Name]) -> PgResult<Option<Absent>> {
+        Ok(None)
+    }
+
+    /// Whether no change to this table gives any output.
+    fn ignores(&self, _table: &Self::Table) -> bool {
+        false
+    }
 
     fn is_binary(&self) -> bool;
 
@@ -143,7 +190,7 @@ pub trait Plugin: Sized + Send + Sync + 'static {
     fn truncate(
         &self,
         transaction: &mut Transaction<'_>,
-        truncate: &Truncate<Self::Table>,
+        truncate: &Truncate<'_, Self::Table>,
         out: &mut Out,
     ) -> PgResult<()>;
 

@@ -1,31 +1,36 @@
 //! Takes a plugin through a change log, a chunk at a time.
 //!
 //! Chunks end at the same points whoever renders them and wherever they began: where the log's
-//! bytes cross a multiple of [`CHUNK_BYTES`]. So readers that start apart come to share them.
+//! positions cross a multiple of [`CHUNK_BYTES`]. So readers that start apart come to share them.
 
-use std::cell::Cell;
+mod changes;
+mod entries;
+mod pieces;
+
 use std::sync::Arc;
 use std::time::Instant;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use walrelay_wal::heap::Tuple;
 use walrelay_wire::{Lsn, PgError, PgResult, SqlState};
 
-use super::budget::LARGE_BYTES;
+use super::announce::Absent;
 use super::chunk::{Chunk, Counts, Cursor};
-use super::out::{Framing, Out, Source};
-use super::plugin::{Message, Outcome, Plugin, RowChange, Transaction, Truncate, origin_of};
+use super::following::{Streamed, Task, Update};
+use super::out::{Framing, Out};
+use super::plugin::Plugin;
 use super::tables::Tables;
 use crate::storage::changelog::{
-    Change, ChangeKind, Definition, DefinitionId, EntryKind, Found, Invalidated, Io, READ_BYTES,
-    ReadError, ReadResult, Reader, Stamp,
+    Definition, DefinitionId, Io, Piece, ReadError, ReadResult, Reader,
 };
 
-/// A little less than one read, so that most chunks take only one.
-const CHUNK_BYTES: u64 = (READ_BYTES - (8 << 10)) as u64;
+const CHUNK_BYTES: u64 = 256 << 10;
 /// Compressed values can make a chunk's output many times its input.
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
+/// About how many times more memory a parsed definition takes than a stored one.
+const PARSED_WEIGHT: usize = 8;
+/// One chunk keeps no more definitions at hand, however many tables a transaction changes.
+const MAX_AT_HAND: usize = 4096;
 
 /// Which entries a reader wants, and how.
 #[derive(Clone, Copy, Debug)]
@@ -52,22 +57,45 @@ impl Limits {
 
 /// A [`Renderer`] of any plugin.
 pub trait Render: Send + Sync {
-    /// A failure that is not for the caller to get around is in the chunk. Unless the reader's
-    /// [`Reader::max_change_bytes`] is lifted, a chunk that gets large is [`ReadError::Large`].
+    /// Renders one chunk. An error that stops the reader is returned inside it, after the output
+    /// that came first. The other errors ask for another try: with the disk, or, for
+    /// [`ReadError::Large`], with the reader's [`Reader::max_change_bytes`] lifted.
     fn render(
         &self,
         reader: &mut Reader,
+        task: &Task,
         from: Cursor,
         limits: Limits,
         io: Io,
     ) -> ReadResult<Chunk>;
 }
 
+/// What a plugin has made of one definition.
+struct Known<T> {
+    /// `None` for a list of publications.
+    table: Option<T>,
+    /// Those of the reader's publications that the definition shows not to have existed.
+    absent: Option<Absent>,
+}
+
+impl<T> Known<T> {
+    fn table(&self) -> PgResult<&T> {
+        self.table
+            .as_ref()
+            .ok_or_else(|| damaged("it is not a table's"))
+    }
+}
+
+fn damaged(reason: &str) -> PgError {
+    let message = format!("a table's definition in the change log is unusable: {reason}");
+    PgError::new(SqlState::DATA_CORRUPTED, message)
+}
+
 pub struct Renderer<P: Plugin> {
     plugin: P,
     framing: Framing,
     two_phase: bool,
-    tables: Mutex<Tables<P::Table>>,
+    tables: Mutex<Tables<Known<P::Table>>>,
 }
 
 impl<P: Plugin> Renderer<P> {
@@ -80,35 +108,23 @@ impl<P: Plugin> Renderer<P> {
         }
     }
 
-    fn table(
-        &self,
-        reader: &mut Reader,
-        segment: Lsn,
-        id: DefinitionId,
-        io: Io,
-    ) -> ReadResult<Arc<P::Table>> {
-        if let Some(table) = self.tables.lock().get(id) {
-            return Ok(table);
-        }
-        let stored = reader.definition(segment, id, io)?;
-        let relation = Definition::relation(stored).ok_or_else(|| damaged("it is malformed"))?;
-        let table = self.plugin.table(relation)?;
-        Ok(self
-            .tables
-            .lock()
-            .insert(id, table, stored.len(), Instant::now()))
+    fn learn(&self, id: DefinitionId, content: &[u8]) -> PgResult<Arc<Known<P::Table>>> {
+        let stored = Definition::parse(content).ok_or_else(|| damaged("it is malformed"))?;
+        let absent = (stored.publications).map(|names| self.plugin.absent_publications(&names));
+        let known = Known {
+            absent: absent.transpose()?.flatten(),
+            table: (stored.table.map(|table| self.plugin.table(table))).transpose()?,
+        };
+        let weight = content.len() * PARSED_WEIGHT;
+        Ok(self.tables.lock().insert(id, known, weight, Instant::now()))
     }
-}
-
-fn damaged(reason: &str) -> PgError {
-    let message = format!("a table's definition in the change log is unusable: {reason}");
-    PgError::new(SqlState::DATA_CORRUPTED, message)
 }
 
 impl<P: Plugin> Render for Renderer<P> {
     fn render(
         &self,
         reader: &mut Reader,
+        task: &Task,
         from: Cursor,
         limits: Limits,
         io: Io,
@@ -120,14 +136,24 @@ impl<P: Plugin> Render for Renderer<P> {
             max_bytes: reader.max_change_bytes,
             cursor: from,
             out: Out::new(self.framing),
-            tables: HashMap::default(),
+            at_hand: HashMap::default(),
             counts: Counts::default(),
             oldest_prepare: Lsn::MAX,
+            streamed: Vec::new(),
+            updates: Vec::new(),
         };
         if io == Io::Disk {
             pass.out.reserve(CHUNK_BYTES as usize * 5 / 4);
         }
-        let error = match pass.run(reader) {
+        let rendered = match task {
+            Task::Entries(streamed) => {
+                pass.streamed.clone_from(streamed);
+                pass.entries(reader)
+            }
+            Task::Piece(piece) => pass.piece(reader, piece),
+            Task::Abort(abort) => pass.abort(abort).map_err(ReadError::from),
+        };
+        let error = match rendered {
             Ok(()) => None,
             Err(ReadError::Failed(error)) => Some(error),
             Err(other) => return Err(other),
@@ -137,10 +163,18 @@ impl<P: Plugin> Render for Renderer<P> {
             end: pass.cursor,
             oldest_prepare: pass.oldest_prepare,
             counts: pass.counts,
+            updates: pass.updates,
             error,
             lease: Mutex::default(),
         })
     }
+}
+
+/// Where the definitions of some changes are to be found.
+#[derive(Clone, Copy)]
+enum Shelf<'a> {
+    Segment(Lsn),
+    Piece(&'a Piece),
 }
 
 /// The rendering of one chunk.
@@ -152,223 +186,73 @@ struct Pass<'a, P: Plugin> {
     max_bytes: usize,
     cursor: Cursor,
     out: Out,
-    /// The tables of the entries so far.
-    tables: HashMap<DefinitionId, Arc<P::Table>>,
+    /// The definitions that it has used, which spares it the lock of the renderer's.
+    at_hand: HashMap<DefinitionId, Arc<Known<P::Table>>>,
     counts: Counts,
     oldest_prepare: Lsn,
-}
-
-fn crosses(from: u64, to: u64) -> bool {
-    from / CHUNK_BYTES != to / CHUNK_BYTES
+    /// The transactions that the reader has been sent pieces of, and not yet the end.
+    streamed: Vec<Streamed>,
+    updates: Vec<Update>,
 }
 
 impl<P: Plugin> Pass<'_, P> {
-    fn run(&mut self, reader: &mut Reader) -> ReadResult<()> {
-        while let Some(found) = reader.entry(&mut self.cursor.place, self.io)? {
-            let start = found.entry.at.start;
-            let enough = start >= self.limits.before || self.out.messages >= self.limits.messages;
-            if enough && self.cursor.within.is_none() {
-                break;
-            }
-            self.cursor.reached = start;
-            if start >= self.limits.from && !self.entry(reader, &found)? {
-                break;
-            }
-            if start >= self.limits.from {
-                self.invalidate(&found.entry.invalidated);
-            }
-            let place = std::mem::replace(&mut self.cursor.place, found.next);
-            self.cursor.finished = found.entry.at.end;
-            let full = self.out.len() >= MAX_OUTPUT_BYTES;
-            if full || found.is_spilled() || crosses(place.offset, found.next.offset) {
-                break;
-            }
-        }
-        Ok(())
-    }
-
+    /// Makes room for more definitions. Call it only where none is relied on to be at hand.
     #[inline]
-    fn invalidate(&mut self, invalidated: &Invalidated) {
-        for stale in invalidated.iter() {
-            self.renderer.plugin.invalidate(stale, &mut self.out);
+    fn tidy(&mut self) {
+        if self.at_hand.len() > MAX_AT_HAND {
+            self.at_hand.clear();
         }
     }
 
-    /// Returns whether it came to the entry's end.
-    fn entry(&mut self, reader: &mut Reader, found: &Found) -> ReadResult<bool> {
-        let Renderer {
-            plugin, two_phase, ..
-        } = self.renderer;
-        let (entry, at) = (&found.entry, &found.entry.at);
-        let (prepared, committed) = match &entry.kind {
-            EntryKind::Stop(stop) => return Err(stop.to_error().into()),
-            _ if plugin.skips_origin(origin_of(at)) => return Ok(true),
-            EntryKind::StopAtPrepare(stop, gid) if *two_phase && !plugin.defers(gid) => {
-                return Err(stop.to_error().into());
-            }
-            // If it commits, that has a stop of its own.
-            EntryKind::StopAtPrepare(..) | EntryKind::Invalidation => return Ok(true),
-            EntryKind::Message => return self.lone_message(reader, found).map(|()| true),
-            EntryKind::Commit => return self.transaction(reader, found, at, None),
-            EntryKind::Prepare(prepared) => {
-                let sent = *two_phase && !plugin.defers(&prepared.gid);
-                return Ok(!sent || self.transaction(reader, found, at, Some(&prepared.gid))?);
-            }
-            EntryKind::CommitPrepared(prepared) => (prepared, true),
-            EntryKind::RollbackPrepared(prepared) => (prepared, false),
-        };
-        if !two_phase || plugin.defers(&prepared.gid) {
-            return Ok(!committed || self.transaction(reader, found, at, None)?);
-        }
-        if committed {
-            self.oldest_prepare = self.oldest_prepare.min(prepared.at.start);
-            if prepared.at.start < self.limits.two_phase_at
-                && !self.transaction(reader, found, &prepared.at, Some(&prepared.gid))?
-            {
-                return Ok(false);
-            }
-        }
-        let xid = entry.xid;
-        self.out.at = Source { lsn: at.end, xid };
-        let outcome = Outcome {
-            xid,
-            committed,
-            at,
-            prepared,
-        };
-        plugin.outcome(&outcome, &mut self.out)?;
-        Ok(true)
-    }
-
-    fn lone_message(&mut self, reader: &mut Reader, found: &Found) -> ReadResult<()> {
-        let (Change { lsn, kind, .. }, _) = reader.change(found, 0, self.io)?;
-        if let ChangeKind::Message { prefix, content } = kind {
-            let xid = found.entry.xid;
-            self.out.at = Source { lsn, xid };
-            let message = Message {
-                lsn,
-                prefix,
-                content,
-            };
-            self.renderer
-                .plugin
-                .message(None, &message, &mut self.out)?;
-        }
-        Ok(())
-    }
-
-    /// Returns whether it came to the transaction's end.
-    fn transaction(
+    /// Has a definition at hand, and returns it.
+    #[inline]
+    fn fetch(
         &mut self,
         reader: &mut Reader,
-        found: &Found,
-        at: &Stamp,
-        gid: Option<&[u8]>,
-    ) -> ReadResult<bool> {
-        let plugin = &self.renderer.plugin;
-        let (xid, first) = (found.entry.xid, found.entry.first);
-        let begun = self.cursor.within.take();
-        let (mut offset, progress) = begun.unwrap_or_default();
-        let mut transaction = Transaction {
-            xid,
-            at,
-            gid,
-            progress,
+        shelf: Shelf<'_>,
+        id: DefinitionId,
+    ) -> ReadResult<&Known<P::Table>> {
+        use std::collections::hash_map::Entry::{Occupied, Vacant};
+        let vacant = match self.at_hand.entry(id) {
+            Occupied(known) => return Ok(known.into_mut()),
+            Vacant(vacant) => vacant,
         };
-        for used in &found.uses {
-            if !self.tables.contains_key(&used.table) {
-                let table = self
-                    .renderer
-                    .table(reader, found.next.segment, used.table, self.io)?;
-                self.tables.insert(used.table, table);
+        let cached = self.renderer.tables.lock().get(id);
+        let known = match (cached, shelf) {
+            (Some(known), _) => known,
+            (None, Shelf::Segment(start)) => {
+                (self.renderer).learn(id, &reader.definition(start, id, self.io)?)?
             }
-            if begun.is_none() {
-                plugin.check(&self.tables[&used.table], *used)?;
+            (None, Shelf::Piece(piece)) => {
+                let definition = piece
+                    .definition(id)
+                    .ok_or_else(|| damaged("it is not listed"))?;
+                self.renderer.learn(id, &definition.content)?
             }
-        }
-        self.out.at = Source { lsn: first, xid };
-        if begun.is_none() {
-            plugin.begin(&mut transaction, &mut self.out)?;
-        }
-        while offset < found.size() {
-            let (change, size) = reader.change(found, offset, self.io)?;
-            if !plugin.skips_origin(change.origin) {
-                self.change(&mut transaction, change)?;
-            }
-            offset += size;
-            if crosses(offset - size, offset) || self.out.len() >= MAX_OUTPUT_BYTES {
-                self.out.check_length()?;
-                if self.out.len().saturating_sub(LARGE_BYTES) > self.max_bytes {
-                    return Err(ReadError::Large);
-                }
-                if self.out.is_between_messages() {
-                    self.cursor.within = Some((offset, transaction.progress));
-                    return Ok(false);
-                }
-            }
-        }
-        self.out.at.lsn = at.end;
-        plugin.end(&mut transaction, &mut self.out)?;
-        self.counts.transactions += 1;
-        self.counts.bytes += found.size();
-        if found.is_spilled() {
-            self.counts.spilled_transactions += 1;
-            self.counts.spilled_bytes += found.size();
-        }
-        Ok(true)
+        };
+        Ok(vacant.insert(known))
     }
 
+    fn fetch_all(
+        &mut self,
+        reader: &mut Reader,
+        shelf: Shelf<'_>,
+        ids: Vec<DefinitionId>,
+    ) -> ReadResult<()> {
+        self.tidy();
+        (ids.into_iter()).try_for_each(|id| self.fetch(reader, shelf, id).map(drop))
+    }
+
+    /// Whether the output so far is enough for a chunk. Fails if it is too much for one.
     #[inline]
-    fn change(&mut self, transaction: &mut Transaction<'_>, change: Change<'_>) -> ReadResult<()> {
-        let (plugin, out, lsn) = (&self.renderer.plugin, &mut self.out, change.lsn);
-        let table = |id| {
-            self.tables
-                .get(&id)
-                .ok_or_else(|| damaged("it is not listed"))
-        };
-        out.at.lsn = lsn;
-        let sent = match change.kind {
-            ChangeKind::Invalidate(invalidated) => {
-                self.invalidate(&invalidated);
-                Ok(())
-            }
-            ChangeKind::Message { prefix, content } => plugin.message(
-                Some(transaction),
-                &Message {
-                    lsn,
-                    prefix,
-                    content,
-                },
-                out,
-            ),
-            ChangeKind::Row(row) => {
-                let tuple =
-                    |bytes: Option<_>| bytes.map(Tuple::parse).transpose().map_err(PgError::from);
-                let change = RowChange {
-                    action: row.action,
-                    old: tuple(row.old)?,
-                    new: tuple(row.new)?,
-                    toasted: row.toasted,
-                    room: Cell::new(Some(self.max_bytes)),
-                };
-                let sent = plugin.row(transaction, table(row.table)?, &change, out);
-                change.room.get().ok_or(ReadError::Large)?;
-                sent
-            }
-            ChangeKind::Truncate {
-                tables,
-                cascade,
-                restart_identity,
-            } => {
-                let tables = tables.into_iter().map(|id| table(id).cloned());
-                let truncate = Truncate {
-                    tables: tables.collect::<PgResult<_>>()?,
-                    cascade,
-                    restart_identity,
-                };
-                plugin.truncate(transaction, &truncate, out)
-            }
-        };
-        Ok(sent?)
+    fn is_full(&self) -> ReadResult<bool> {
+        if self.out.len() < MAX_OUTPUT_BYTES {
+            return Ok(false);
+        }
+        self.out.check_length()?;
+        match self.out.len() - MAX_OUTPUT_BYTES > self.max_bytes {
+            true => Err(ReadError::Large),
+            false => Ok(true),
+        }
     }
 }

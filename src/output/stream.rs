@@ -8,6 +8,7 @@ use walrelay_wire::Lsn;
 
 use super::budget::{LARGE_BYTES, Lease, Permit, Waiting};
 use super::chunk::{Chunk, Cursor};
+use super::following::{Following, Task};
 use super::render::{Limits, Render};
 use super::share::{Group, Key, Renderings};
 use super::{Format, Framing};
@@ -38,6 +39,8 @@ pub struct Stream {
     group: Arc<Group>,
     log: ChangeLog,
     changed: watch::Receiver<()>,
+    open_changed: watch::Receiver<()>,
+    following: Following,
     /// Away while `job` runs.
     reader: Option<Reader>,
     job: Option<JoinHandle<(Reader, Rendered)>>,
@@ -55,6 +58,7 @@ pub struct Stream {
 struct Job {
     render: Arc<dyn Render>,
     renderings: Renderings,
+    task: Task,
     cursor: Cursor,
     limits: Limits,
     turn: Option<Turn>,
@@ -72,10 +76,18 @@ impl Job {
             Some(_) => usize::MAX,
             None => LARGE_BYTES,
         };
-        let chunk = Arc::new(self.render.render(reader, self.cursor, self.limits, io)?);
+        let chunk =
+            Arc::new(
+                self.render
+                    .render(reader, &self.task, self.cursor, self.limits, io)?,
+            );
         let lease = chunk.lease(&self.renderings.budget);
         let stats = &self.renderings.stats.decoder;
         stats.rendered_bytes.add(chunk.output.len() as u64);
+        if chunk.counts.streamed_blocks > 0 {
+            (stats.streamed_transactions).add(chunk.counts.streamed_transactions);
+            stats.streamed_bytes.add(chunk.counts.streamed_bytes);
+        }
         if let Some(Turn { key, mut cell }) = self.turn.take() {
             let common = chunk.error.is_none() && chunk.oldest_prepare >= self.limits.two_phase_at;
             *cell = common.then(|| chunk.clone());
@@ -105,6 +117,8 @@ impl Stream {
             group: renderings.join(log, format),
             log: log.clone(),
             changed: log.subscribe(),
+            open_changed: log.subscribe_open(),
+            following: Following::default(),
             reader: Some(reader),
             job: None,
             cursor,
@@ -118,7 +132,7 @@ impl Stream {
 
     /// The same stream in a log that has been opened anew, unless it is inside a transaction.
     pub fn reopen(&self, log: &ChangeLog) -> ReadResult<Stream> {
-        if self.cursor.within.is_some() {
+        if self.cursor.within.is_some() || self.following.has_begun() {
             return Err(ReadError::Closed);
         }
         let limits = Limits {
@@ -135,7 +149,7 @@ impl Stream {
 
     /// No position in what has been returned is later than this. BEGIN can name its commit's.
     pub fn reached(&self) -> Lsn {
-        self.cursor.finished.max(self.cursor.reached + 1)
+        (self.cursor.finished.max(self.cursor.reached + 1)).max(self.following.reached)
     }
 
     /// Lets no further entry begin once `messages` more have been made.
@@ -160,10 +174,13 @@ impl Stream {
     /// Waits until there may be more than when [`Stream::next`] last began.
     pub async fn changed(&mut self) {
         // This stream's own handles keep the senders alive.
-        let _ = match self.waiting {
-            Some(_) => self.freed.changed().await,
-            None => self.changed.changed().await,
-        };
+        let waits = self.waiting.is_some();
+        tokio::select! {
+            biased;
+            _ = self.freed.changed(), if waits => {}
+            _ = self.changed.changed(), if !waits => {}
+            _ = self.open_changed.changed(), if self.group.format.streams => {}
+        }
     }
 
     /// Whether the chunk that was returned last is large.
@@ -194,12 +211,11 @@ impl Stream {
         if self.job.is_none() {
             self.freed.mark_unchanged();
             self.changed.mark_unchanged();
-            let reader = self.reader.get_or_insert_with(|| self.log.reader());
-            if !reader.has_entry(&mut self.cursor.place)? {
-                reader.rest();
+            let Some(task) = self.task()? else {
+                self.waiting = None;
                 return Ok(Next::CaughtUp);
-            }
-            match self.begin().await? {
+            };
+            match self.begin(task).await? {
                 Begun::Found(held) => return Ok(self.pass(held)),
                 Begun::Waiting => return Ok(Next::Waiting),
                 Begun::Job => {}
@@ -214,11 +230,36 @@ impl Stream {
         Ok(self.pass(chunk?))
     }
 
+    /// What to render next, if anything.
+    fn task(&mut self) -> ReadResult<Option<Task>> {
+        let format = &self.group.format;
+        let may_stream = format.streams && self.cursor.within.is_none() && self.limits.messages > 0;
+        if may_stream {
+            self.open_changed.mark_unchanged();
+            let open = self.log.open_transactions().into_iter();
+            let wanted = open.filter(|open| open.origin.is_none() || !format.skips_replayed);
+            self.following.look(wanted, self.limits);
+        }
+        let reader = self.reader.get_or_insert_with(|| self.log.reader());
+        let has_entry = reader.has_entry(&mut self.cursor.place)?;
+        let task = match (may_stream, has_entry) {
+            (true, true) => self.following.task(self.cursor.reached),
+            (true, false) => self.following.task(Lsn::MAX),
+            (false, _) => has_entry.then(|| self.following.entries()),
+        };
+        if task.is_none() {
+            reader.rest();
+        }
+        Ok(task)
+    }
+
     /// Finds or renders the next chunk, or else starts the job that will.
-    async fn begin(&mut self) -> ReadResult<Begun> {
+    async fn begin(&mut self, task: Task) -> ReadResult<Begun> {
+        let is_common = matches!(&task, Task::Entries(streamed) if streamed.is_empty());
         let mut job = Job {
             render: self.group.format.render.clone(),
             renderings: self.renderings.clone(),
+            task,
             cursor: self.cursor,
             limits: self.limits,
             turn: None,
@@ -229,6 +270,7 @@ impl Stream {
         let framing = self.group.format.request.framing;
         let key = self.group.key(&self.cursor);
         if framing == Framing::Stream
+            && is_common
             && self.cursor.reached >= self.limits.from
             && let Some(cell) = self.renderings.cell(key, readers)
         {
@@ -284,7 +326,11 @@ impl Stream {
         (self.lease, self.waiting) = (lease, None);
         let before = self.group.key(&self.cursor);
         self.cursor = chunk.end;
-        if before == self.group.key(&self.cursor) && chunk.error.is_none() {
+        (chunk.updates.iter()).for_each(|update| self.following.apply(update));
+        if before == self.group.key(&self.cursor)
+            && chunk.error.is_none()
+            && chunk.updates.is_empty()
+        {
             return Next::AtLimit;
         }
         Next::Chunk(chunk)

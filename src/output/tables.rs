@@ -12,9 +12,9 @@ use crate::storage::changelog::DefinitionId;
 
 /// A definition goes once it has not been used for one whole such period.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
-/// Past either of these the cache starts over. The bytes are those of the stored definitions.
-const MAX_TABLES: usize = 16 << 10;
-const MAX_BYTES: usize = 64 << 20;
+/// Past either of these the cache starts over.
+const MAX_TABLES: usize = 128 << 10;
+const MAX_BYTES: usize = 256 << 20;
 
 pub struct Tables<T> {
     known: HashMap<DefinitionId, Known<T>>,

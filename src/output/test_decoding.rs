@@ -8,8 +8,8 @@ use walrelay_wire::{Oid, PgError, PgResult, PgVersion, SqlState, Timestamp, Xid}
 use super::Request;
 use super::out::Out;
 use super::plugin::{
-    Message, Outcome, Plugin, RowChange, Transaction, Truncate, TwoPhase, Value, check_column,
-    check_use, flag, is_number, unknown_option,
+    Message, Outcome, Plugin, RowChange, StreamEvent, Transaction, Truncate, TwoPhase, Value,
+    check_column, check_use, flag, is_number, unknown_option,
 };
 use crate::storage::changelog::{Action, Use};
 
@@ -22,6 +22,7 @@ pub struct TestDecoding {
     skip_empty: bool,
     only_local: bool,
     binary: bool,
+    streams: bool,
 }
 
 pub struct Table {
@@ -67,18 +68,35 @@ impl TestDecoding {
     fn put_begin(&self, transaction: &mut Transaction<'_>, out: &mut Out) {
         transaction.progress.begun = true;
         let line = out.message();
-        line.put(b"BEGIN");
-        self.put_xid(b" ", transaction.xid, line);
+        if transaction.is_streamed {
+            line.put(b"opening a streamed block for transaction");
+            self.put_xid(b" TXN ", transaction.xid, line);
+        } else {
+            line.put(b"BEGIN");
+            self.put_xid(b" ", transaction.xid, line);
+        }
     }
 
     /// Sends the BEGIN that `skip-empty-xacts` has put off.
     #[inline]
     fn before_change(&self, transaction: &mut Transaction<'_>, out: &mut Out) -> PgResult<()> {
+        transaction.progress.has_changes = true;
         if self.skip_empty && !transaction.progress.begun {
             self.put_begin(transaction, out);
             out.send_leading()?;
         }
         Ok(())
+    }
+
+    /// A streamed change is only mentioned, since it may yet be rolled back.
+    fn send_streamed(&self, what: &str, xid: Xid, out: &mut Out) -> PgResult<()> {
+        let line = out.message();
+        line.put(what);
+        match self.include_xids {
+            true => self.put_xid(b" for TXN ", xid, line),
+            false => line.put(b" for transaction"),
+        }
+        out.send()
     }
 
     fn put_xid(&self, label: &[u8], xid: Xid, line: &mut Vec<u8>) {
@@ -88,9 +106,10 @@ impl TestDecoding {
         }
     }
 
+    /// `label` comes before the identifier of a transaction that has no `gid`.
     fn send_end(
         &self,
-        word: &str,
+        (word, label): (&str, &str),
         gid: Option<&[u8]>,
         xid: Xid,
         time: Timestamp,
@@ -103,7 +122,7 @@ impl TestDecoding {
                 quote_literal(gid, line);
                 self.put_xid(b", txid ", xid, line);
             }
-            None => self.put_xid(b" ", xid, line),
+            None => self.put_xid(label.as_bytes(), xid, line),
         }
         if let Some(settings) = &self.times {
             line.put(b" (at ");
@@ -169,6 +188,7 @@ impl Plugin for TestDecoding {
             skip_empty: false,
             only_local: false,
             binary: false,
+            streams: false,
         };
         // Commit times are in ISO format, whatever the reader's DateStyle.
         let iso = request.settings.clone().with_iso_dates();
@@ -181,7 +201,7 @@ impl Plugin for TestDecoding {
                 "only-local" => plugin.only_local = on()?,
                 // These three mean nothing without a value.
                 "force-binary" => plugin.binary |= on()? && value.is_some(),
-                "stream-changes" => drop(on()?),
+                "stream-changes" => plugin.streams = on()? && value.is_some(),
                 "include-rewrites" if on()? && value.is_some() => {
                     let message = "option \"include-rewrites\" is not supported";
                     return Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message));
@@ -191,6 +211,35 @@ impl Plugin for TestDecoding {
             }
         }
         Ok(plugin)
+    }
+
+    fn streams(&self) -> bool {
+        self.streams
+    }
+
+    fn stream(
+        &self,
+        transaction: &mut Transaction<'_>,
+        event: StreamEvent,
+        out: &mut Out,
+    ) -> PgResult<()> {
+        let (text, xid) = match event {
+            StreamEvent::Start { .. } => {
+                transaction.progress.begun = false;
+                return self.begin(transaction, out);
+            }
+            StreamEvent::Stop if transaction.progress.begun => {
+                ("closing a streamed block for transaction", transaction.xid)
+            }
+            StreamEvent::Abort(xid, _) if transaction.progress.has_changes || !self.skip_empty => {
+                ("aborting streamed (sub)transaction", xid)
+            }
+            StreamEvent::Stop | StreamEvent::Abort(..) => return Ok(()),
+        };
+        let line = out.message();
+        line.put(text);
+        self.put_xid(b" TXN ", xid, line);
+        out.send()
     }
 
     fn is_binary(&self) -> bool {
@@ -257,6 +306,9 @@ impl Plugin for TestDecoding {
         out: &mut Out,
     ) -> PgResult<()> {
         self.before_change(transaction, out)?;
+        if transaction.is_streamed {
+            return self.send_streamed("streaming change", transaction.xid, out);
+        }
         let line = out.message();
         line.put(b"table ");
         line.put(&table.name);
@@ -282,10 +334,13 @@ impl Plugin for TestDecoding {
     fn truncate(
         &self,
         transaction: &mut Transaction<'_>,
-        truncate: &Truncate<Table>,
+        truncate: &Truncate<'_, Table>,
         out: &mut Out,
     ) -> PgResult<()> {
         self.before_change(transaction, out)?;
+        if transaction.is_streamed {
+            return self.send_streamed("streaming truncate", transaction.xid, out);
+        }
         let names: Vec<_> = truncate
             .tables
             .iter()
@@ -311,19 +366,23 @@ impl Plugin for TestDecoding {
         out: &mut Out,
     ) -> PgResult<()> {
         let transactional = if transaction.is_some() { b'1' } else { b'0' };
+        let is_streamed = transaction.as_ref().is_some_and(|open| open.is_streamed);
         // Before version 17 a message does not count for `skip-empty-xacts`.
         if let Some(transaction) = transaction.filter(|_| self.version >= PgVersion::V17) {
             self.before_change(transaction, out)?;
         }
         let line = out.message();
+        line.put(if is_streamed { "streaming " } else { "" });
         line.put(b"message: transactional: ");
         line.push(transactional);
         line.put(b" prefix: ");
         line.put(message.prefix);
         line.put(b", sz: ");
         line.put_decimal(message.content.len());
-        line.put(b" content:");
-        line.put(message.content);
+        if !is_streamed {
+            line.put(b" content:");
+            line.put(message.content);
+        }
         out.send()
     }
 
@@ -333,16 +392,19 @@ impl Plugin for TestDecoding {
             at,
             gid,
             progress,
+            is_streamed,
         } = *transaction;
-        if self.skip_empty && !progress.begun {
+        if self.skip_empty && !progress.has_changes {
             return Ok(());
         }
-        let word = if gid.is_some() {
-            "PREPARE TRANSACTION "
-        } else {
-            "COMMIT"
+        let words = match (is_streamed, gid) {
+            (false, None) => ("COMMIT", " "),
+            (false, Some(_)) => ("PREPARE TRANSACTION ", ""),
+            (true, None) => ("committing streamed transaction", " TXN "),
+            (true, Some(_)) if self.include_xids => ("preparing streamed transaction TXN ", ""),
+            (true, Some(_)) => ("preparing streamed transaction ", ""),
         };
-        self.send_end(word, gid, xid, at.time, out)
+        self.send_end(words, gid, xid, at.time, out)
     }
 
     fn outcome(&self, outcome: &Outcome<'_>, out: &mut Out) -> PgResult<()> {
@@ -352,7 +414,7 @@ impl Plugin for TestDecoding {
             "ROLLBACK PREPARED "
         };
         self.send_end(
-            word,
+            (word, ""),
             Some(&outcome.prepared.gid),
             outcome.xid,
             outcome.at.time,

@@ -73,6 +73,10 @@ impl Plugin for Wal2Json {
             .then(|| Table::new(self, relation)))
     }
 
+    fn ignores(&self, table: &Option<Table>) -> bool {
+        table.is_none()
+    }
+
     fn check(&self, table: &Option<Table>, used: Use) -> PgResult<()> {
         match table {
             Some(table) if used.action == Action::Unknown => table.check(used),
@@ -112,16 +116,13 @@ impl Plugin for Wal2Json {
     fn truncate(
         &self,
         transaction: &mut Transaction<'_>,
-        truncate: &Truncate<Option<Table>>,
+        truncate: &Truncate<'_, Option<Table>>,
         out: &mut Out,
     ) -> PgResult<()> {
         if self.options.format == 1 || !self.options.actions.contains(&Action::Truncate) {
             return Ok(());
         }
-        let mut tables = truncate
-            .tables
-            .iter()
-            .filter_map(|table| table.as_ref().as_ref());
+        let mut tables = truncate.tables.iter().filter_map(|table| table.as_ref());
         tables.try_for_each(|table| objects::truncate(self, transaction, table, out))
     }
 

@@ -120,6 +120,8 @@ fn decoder(page: &mut Page, stats: &Stats, status: &Status) {
         ("walrelay_changelog_written_bytes_total", decoder.changelog_written_bytes.get(), "Bytes added to change logs."),
         ("walrelay_output_rendered_bytes_total", decoder.rendered_bytes.get(), "Plugin output that senders rendered."),
         ("walrelay_output_shared_bytes_total", decoder.shared_bytes.get(), "Plugin output that they took from one another."),
+        ("walrelay_output_streamed_transactions_total", decoder.streamed_transactions.get(), "Transactions that a reader began to be sent before their end."),
+        ("walrelay_output_streamed_bytes_total", decoder.streamed_bytes.get(), "Bytes of changes that were sent that way."),
         ("walrelay_output_large_bytes", decoder.large_output_bytes.get(), "Memory of large plugin output that readers have yet to read."),
         ("walrelay_output_large_waiting", decoder.large_output_waiting.get(), "Readers whose next output is large and not rendered yet."),
     ] {

@@ -8,17 +8,22 @@
 //! alone synced, and after a crash is opened at a [`Mark`] that was; the decoder makes the rest
 //! again from WAL.
 
+mod block;
 mod body;
 mod definition;
+mod definition_files;
 mod entry;
 mod frame;
 mod holes;
 mod invalidation;
 mod reader;
 mod segment;
+mod spill;
+mod summary;
 #[cfg(test)]
 mod tests;
 mod verify;
+mod window;
 mod writer;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -30,13 +35,15 @@ use tokio::sync::watch;
 use walrelay_wire::Lsn;
 
 pub use body::Body;
-pub use definition::{Definition, DefinitionId};
+pub use definition::{Definition, DefinitionId, Stored};
 pub use entry::{
     Action, Change, ChangeKind, Entry, EntryKind, Origin, Prepared, Row, Stamp, Stop, Toasted, Use,
 };
 pub use holes::{Bounds, Hole, holes};
 pub use invalidation::Invalidated;
 pub use reader::{Found, Io, Place, READ_BYTES, ReadError, ReadResult, Reader, Reads};
+pub use spill::{Abort, OpenTransaction, Piece, Reached};
+pub use summary::Summary;
 pub use verify::verify;
 pub use writer::{Mark, Unsynced, Writer};
 
@@ -51,6 +58,7 @@ struct Shared {
     dir: Dir,
     state: Mutex<State>,
     changed: watch::Sender<()>,
+    open_changed: watch::Sender<()>,
 }
 
 /// What has been published.
@@ -64,6 +72,8 @@ struct State {
     /// The end of the segment that was removed last. A reader that had caught up when that one was
     /// closed can still stand there.
     removed_end: Option<Place>,
+    /// The large transactions that have not ended, which readers may stream.
+    open: Vec<Arc<OpenTransaction>>,
     /// The writer has gone, and the files may now belong to another.
     closed: bool,
 }
@@ -78,6 +88,29 @@ impl State {
 }
 
 impl ChangeLog {
+    fn new(dir: Dir, segments: BTreeMap<Lsn, Segment>) -> ChangeLog {
+        let state = Mutex::new(State {
+            segments,
+            ..State::default()
+        });
+        let (changed, open_changed) = Default::default();
+        ChangeLog(Arc::new(Shared {
+            dir,
+            state,
+            changed,
+            open_changed,
+        }))
+    }
+
+    pub fn open_transactions(&self) -> Vec<Arc<OpenTransaction>> {
+        self.0.state.lock().open.clone()
+    }
+
+    /// Changes when one of the open transactions has grown or rolled back.
+    pub fn subscribe_open(&self) -> watch::Receiver<()> {
+        self.0.open_changed.subscribe()
+    }
+
     pub fn reader(&self) -> Reader {
         Reader::new(self.clone())
     }

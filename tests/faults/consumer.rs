@@ -45,10 +45,10 @@ pub fn deliveries(engine: &Engine, position: Lsn) -> PgResult<Vec<Delivery>> {
             return Err(stop.to_error());
         }
         let (mut checksum, mut offset) = (0, 0);
-        for used in &found.uses {
+        for used in found.uses.iter() {
             checksum = crc32c_append(
                 checksum,
-                reader.definition(place.segment, used.table, Io::Disk)?,
+                &reader.definition(place.segment, used.table, Io::Disk)?,
             );
         }
         while offset < found.size() {

@@ -13,7 +13,8 @@ fn state_file(kind: &str, json: &[u8]) -> Vec<u8> {
     [format!("{title} {crc:08x}\n").as_bytes(), json].concat()
 }
 
-/// A change log's frames, from a run of a length byte, a tag and a payload each.
+/// A change log's frames, from a run of a length byte, a tag and a payload each. An input of even
+/// length gives a file of version 2.
 fn segment(mut input: &[u8]) -> Vec<u8> {
     let frame = |tagged: &[u8]| {
         [
@@ -23,7 +24,8 @@ fn segment(mut input: &[u8]) -> Vec<u8> {
         ]
         .concat()
     };
-    let mut file = frame(b"Fwalrelay changes\x01\0\0\0");
+    let version = 2 - input.len() as u32 % 2;
+    let mut file = frame(&[&b"Fwalrelay changes"[..], &version.to_le_bytes()].concat());
     while let [length, rest @ ..] = input
         && let Some((tagged, rest)) = rest.split_at_checked(1 + usize::from(*length))
     {
@@ -34,7 +36,7 @@ fn segment(mut input: &[u8]) -> Vec<u8> {
 }
 
 pub fn run(input: &[u8]) {
-    Definition::relation(input);
+    Definition::parse(input);
     let temporary = tempfile::tempdir().unwrap();
     let dir = Dir::os(&temporary);
     let write = |name: &str, bytes: &[u8]| std::fs::write(dir.join(name), bytes).unwrap();

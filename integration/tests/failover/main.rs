@@ -6,6 +6,7 @@ mod forks;
 mod holdback;
 mod images;
 mod scenario;
+mod streaming;
 
 use walrelay_integration::*;
 

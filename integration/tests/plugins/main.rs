@@ -8,6 +8,8 @@ mod limits;
 mod pgoutput;
 mod publications;
 mod relations;
+mod skipping;
+mod streaming;
 mod wal2json;
 mod warnings;
 

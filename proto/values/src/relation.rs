@@ -34,8 +34,6 @@ pub struct Relation {
     pub ancestors: Vec<Arc<Relation>>,
     /// The publications that carry this table's changes.
     pub publications: Vec<Coverage>,
-    /// The database's other publications.
-    pub other_publications: Vec<Name>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -179,8 +179,7 @@ pub fn describe_published(
             .ancestors
             .push(describe(view, ancestor, version, types, allowance)?.into());
     }
-    (relation.publications, relation.other_publications) =
-        publications::of(view, class, &ancestors);
+    relation.publications = publications::of(view, class, &ancestors);
     Ok(relation)
 }
 

@@ -1,24 +1,16 @@
 //! Which publications cover a table, and on what terms.
 
-use walrelay_values::Name;
 use walrelay_values::relation::{Actions, Coverage};
 use walrelay_wire::Oid;
 
 use super::history::View;
 use super::rows::{Class, Publication, PublishedRel, PublishedSchema};
 
-/// The publications that cover a table, and the names of the others. `ancestors` start with
-/// its parent.
-pub fn of(view: View<'_>, class: &Class, ancestors: &[&Class]) -> (Vec<Coverage>, Vec<Name>) {
+/// The publications that cover a table. `ancestors` start with its parent.
+pub fn of(view: View<'_>, class: &Class, ancestors: &[&Class]) -> Vec<Coverage> {
     let lineage = [&[class], ancestors].concat();
-    let (mut covering, mut others) = (Vec::new(), Vec::new());
-    for publication in view.all::<Publication>() {
-        match coverage(view, publication, &lineage) {
-            Some(coverage) => covering.push(coverage),
-            None => others.push(publication.pubname.clone()),
-        }
-    }
-    (covering, others)
+    let publications = view.all::<Publication>();
+    (publications.filter_map(|publication| coverage(view, publication, &lineage))).collect()
 }
 
 /// `lineage` is the table and then its ancestors.

@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use walrelay_values::Name;
 use walrelay_values::relation::{Missing, Relation};
 use walrelay_wal::heap::Tuple;
 use walrelay_wire::{Oid, PgResult};
@@ -18,7 +19,10 @@ use crate::storage::changelog::{Definition, Toasted};
 const OBJECT_BYTES: usize = 30;
 
 #[derive(Default)]
-pub struct Definitions(HashMap<Oid, Forms>);
+pub struct Definitions {
+    tables: HashMap<Oid, Forms>,
+    publications: Option<(Arc<[Name]>, Arc<Definition>)>,
+}
 
 /// What has been stored for one definition of a table.
 pub struct Forms {
@@ -34,7 +38,7 @@ pub struct Forms {
 impl Definitions {
     #[inline]
     pub fn of(&mut self, relation: &Arc<Relation>) -> &mut Forms {
-        let entry = self.0.entry(relation.oid);
+        let entry = self.tables.entry(relation.oid);
         let forms = entry.or_insert_with(|| Forms::new(relation));
         if !Arc::ptr_eq(&forms.relation, relation) {
             *forms = Forms::new(relation);
@@ -42,9 +46,17 @@ impl Definitions {
         forms
     }
 
+    /// The stored form of a list of all publications.
+    #[inline]
+    pub fn of_publications(&mut self, names: Arc<[Name]>) -> &Arc<Definition> {
+        (self.publications).take_if(|(known, _)| !Arc::ptr_eq(known, &names));
+        let store = || (names.clone(), Arc::new(Definition::of_publications(&names)));
+        &self.publications.get_or_insert_with(store).1
+    }
+
     /// Forgets the definitions that the catalog has let go of.
     pub fn prune(&mut self) {
-        self.0
+        self.tables
             .retain(|_, forms| Arc::strong_count(&forms.relation) > 1);
     }
 }

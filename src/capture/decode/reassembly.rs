@@ -13,7 +13,7 @@ use super::tables::{self, SHARED};
 use super::transactions::Transactions;
 use crate::stats::Stats;
 use crate::storage::changelog::{
-    Body, Change, ChangeKind, Entry, EntryKind, Invalidated, Origin, Prepared, Stamp,
+    Abort, Body, Change, ChangeKind, Entry, EntryKind, Invalidated, Origin, Prepared, Stamp,
 };
 
 pub struct Reassembly {
@@ -29,8 +29,10 @@ pub struct Reassembly {
     pub decoded: Lsn,
     /// Set when a database's coverage changes, for readers to be told.
     pub coverage_changed: bool,
-    /// The databases with entries that are not published.
+    /// The databases with entries that are not published, or with transactions that are streamed.
     appended: Vec<Oid>,
+    /// The end of the last record that was applied.
+    applied: Lsn,
     ended: u64,
 }
 
@@ -51,6 +53,7 @@ impl Reassembly {
             decoded: Lsn::INVALID,
             coverage_changed: false,
             appended: Vec::new(),
+            applied: Lsn::INVALID,
             ended: 0,
         }
     }
@@ -69,6 +72,7 @@ impl Reassembly {
     pub fn apply(&mut self, record: &Record<'_>) -> PgResult<()> {
         let contents = record.contents()?;
         let current = record.start >= self.restart;
+        self.applied = record.end;
         if let Some(top) = contents.top_xid.filter(|_| current) {
             self.transactions
                 .begin_subxact(record.xid, top, record.start);
@@ -203,6 +207,7 @@ impl Reassembly {
         let change = Change {
             lsn: record.end,
             origin: contents.origin.unwrap_or_default(),
+            xid: record.xid,
             kind: ChangeKind::Message {
                 prefix: message.prefix,
                 content: message.content,
@@ -245,20 +250,12 @@ impl Reassembly {
         time: Timestamp,
         lsn: Lsn,
     ) -> Stamp {
-        let origin = contents.origin.filter(|&id| id != 0).map(|id| {
-            let catalog = self
-                .databases
-                .get(&database)
-                .and_then(|database| database.catalog.as_ref());
-            let name = catalog.and_then(|catalog| catalog.origin_name(id));
-            let name = name.map(|name| name.to_vec()).unwrap_or_default();
-            Origin { id, lsn, name }
-        });
         Stamp {
             start: record.start,
             end: record.end,
             time,
-            origin,
+            origin: (self.databases.get(&database))
+                .and_then(|database| origin(database, contents.origin?, lsn)),
         }
     }
 
@@ -281,7 +278,8 @@ impl Reassembly {
         }
         let xid = xact.prepared_xid.unwrap_or(record.xid);
         if xact.kind == XactKind::Abort {
-            self.transactions.abort(xid, xact.subxacts());
+            let (lsn, time) = (record.end, xact.origin.map_or(xact.time, |(_, time)| time));
+            (self.transactions).abort(xid, xact.subxacts(), Abort { lsn, time });
             return Ok(());
         }
         let database = xact
@@ -355,7 +353,7 @@ impl Reassembly {
             && entry.at.start >= self.decoded
             && target.delivers(entry.at.start)
         {
-            target.writer.append_copy(&entry, &transaction.body)?;
+            target.writer.append_copy(&entry, &mut transaction.body)?;
             self.appended.push(database);
         }
         Ok(())
@@ -379,19 +377,50 @@ impl Reassembly {
         Ok(())
     }
 
-    /// Shows readers the new entries. Only the readers of their databases wake.
-    pub fn publish(&mut self) -> PgResult<()> {
-        let stats = &self.stats.decoder;
-        for database in self.appended.drain(..) {
-            if let Some(database) = self.databases.get_mut(&database) {
-                stats
-                    .changelog_written_bytes
-                    .add(database.writer.unpublished_bytes());
-                database.writer.publish()?;
+    /// Lets readers stream the transactions that have become large. While WAL is read again after a
+    /// start that has to wait: a transaction that is open there may have an entry already.
+    fn offer_large_transactions(&mut self) -> PgResult<()> {
+        while self.applied >= self.decoded
+            && let Some(xid) = self.transactions.large.pop()
+        {
+            if let Some(open) = self.transactions.get_mut(xid)
+                && open.prepared.is_none()
+                && let Some(database) = open.database.and_then(|oid| self.databases.get_mut(&oid))
+            {
+                let origin = origin(database, open.body.origin(), Lsn::INVALID);
+                database.writer.offer(&mut open.body, xid, origin)?;
+                self.appended.push(database.coverage.database);
             }
         }
+        Ok(())
+    }
+
+    /// Shows readers the new entries. Only the readers of their databases wake.
+    pub fn publish(&mut self) -> PgResult<()> {
+        self.offer_large_transactions()?;
+        let stats = &self.stats.decoder;
+        self.appended.sort_unstable();
+        self.appended.dedup();
+        for oid in &self.appended {
+            if let Some(database) = self.databases.get_mut(oid) {
+                database.writer.publish()?;
+                (stats.changelog_written_bytes).add(database.writer.take_written_bytes());
+            }
+        }
+        let streams = |database: &Database| database.writer.has_open_transactions();
+        (self.appended).retain(|oid| self.databases.get(oid).is_some_and(streams));
         stats.transactions.add(std::mem::take(&mut self.ended));
         stats.memory_bytes.set(self.transactions.buffered() as u64);
         Ok(())
     }
+}
+
+/// The replication origin `id`, unless that is zero. `lsn` is the transaction's end on that server.
+#[inline]
+fn origin(database: &Database, id: u16, lsn: Lsn) -> Option<Origin> {
+    (id != 0).then(|| {
+        let name = (database.catalog.as_ref()).and_then(|catalog| catalog.origin_name(id));
+        let name = name.map(|name| name.to_vec()).unwrap_or_default();
+        Origin { id, lsn, name }
+    })
 }

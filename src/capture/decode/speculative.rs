@@ -9,7 +9,7 @@ use std::sync::Arc;
 use walrelay_wal::RelFile;
 use walrelay_wire::{Lsn, Xid};
 
-use crate::storage::changelog::{Action, Body, Change, ChangeKind, Definition, Row, Toasted};
+use crate::storage::changelog::{Action, Change, ChangeKind, Definition, Row, Toasted};
 
 pub struct Unconfirmed {
     pub xid: Xid,
@@ -23,9 +23,9 @@ pub struct Unconfirmed {
 }
 
 impl Unconfirmed {
-    pub fn confirm(self, body: &mut Body) {
-        body.note_use(&self.definition, Action::Insert, self.short);
-        body.push(&Change {
+    pub fn change(&self) -> Change<'_> {
+        Change {
+            xid: self.xid,
             lsn: self.lsn,
             origin: self.origin,
             kind: ChangeKind::Row(Row {
@@ -35,7 +35,7 @@ impl Unconfirmed {
                 new: Some(&self.tuple),
                 toasted: Toasted(&self.toasted),
             }),
-        });
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use walrelay_values::relation::{PAST_A_STOP, Relation};
+use walrelay_values::relation::{PAST_A_STOP, Relation, RelationKind};
 use walrelay_wal::body::named_database;
 use walrelay_wal::heap::{HeapRecord, Truncate, Tuple};
 use walrelay_wal::{Contents, Record, RelFile, Rmgr};
@@ -55,9 +55,9 @@ pub fn decode(
         let Some(mut decoder) = HeapDecoder::new(record.start, top, transaction, database) else {
             return Ok(());
         };
-        decoder.origin = contents.origin.unwrap_or_default();
+        (decoder.origin, decoder.xid) = (contents.origin.unwrap_or_default(), record.xid);
         match heap {
-            Some(heap) => decoder.decode(heap, record.xid),
+            Some(heap) => decoder.decode(heap),
             None => (contents.blocks()).try_for_each(|block| decoder.unknown_change(block.file)),
         }
     })();
@@ -105,6 +105,8 @@ fn stop(lsn: Lsn, error: PgError) -> Box<Stop> {
 struct HeapDecoder<'a> {
     lsn: Lsn,
     origin: u16,
+    /// The transaction or subtransaction that wrote the record, and its top-level transaction.
+    xid: Xid,
     top: Xid,
     transaction: &'a mut Transaction,
     catalog: &'a mut Catalog,
@@ -115,8 +117,7 @@ struct HeapDecoder<'a> {
 #[derive(Clone, Copy)]
 enum Standing {
     Final,
-    /// With the transaction or subtransaction that inserted it.
-    Speculative(Xid),
+    Speculative,
 }
 
 impl<'a> HeapDecoder<'a> {
@@ -133,6 +134,7 @@ impl<'a> HeapDecoder<'a> {
         Some(HeapDecoder {
             lsn,
             origin: 0,
+            xid: top,
             top,
             transaction,
             catalog: database.catalog.as_mut()?,
@@ -141,12 +143,12 @@ impl<'a> HeapDecoder<'a> {
     }
 
     #[inline]
-    fn decode(&mut self, heap: HeapRecord<'_>, xid: Xid) -> PgResult<()> {
+    fn decode(&mut self, heap: HeapRecord<'_>) -> PgResult<()> {
         use Standing::{Final, Speculative};
         match heap {
             HeapRecord::Insert(insert) if insert.is_logical() => {
                 let standing = if insert.is_speculative() {
-                    Speculative(xid)
+                    Speculative
                 } else {
                     Final
                 };
@@ -162,7 +164,11 @@ impl<'a> HeapDecoder<'a> {
             }
             HeapRecord::Confirm { file } => {
                 if let Some(insert) = self.transaction.speculative.take(file) {
-                    insert.confirm(self.transaction.body_at(self.lsn));
+                    let body = self.transaction.body_at(self.lsn);
+                    if body.note_use(&insert.definition, Action::Insert, insert.short) {
+                        self.note_publications();
+                    }
+                    self.transaction.body.push(&insert.change());
                 }
             }
             HeapRecord::Delete(delete) if delete.is_speculative_abort() => {
@@ -230,12 +236,13 @@ impl<'a> HeapDecoder<'a> {
             Some(new) => transaction.toast.take_for(relation, new)?,
             None => Vec::new(),
         };
+        let is_publishable = relation.kind != RelationKind::MaterializedView;
         let forms = self.definitions.of(relation);
         let short = forms.short([old, new]);
         let definition = forms.covering([old, new], Toasted(&toasted));
-        if let (Standing::Speculative(xid), Some(new)) = (standing, new) {
+        if let (Standing::Speculative, Some(new)) = (standing, new) {
             transaction.speculative.push(Unconfirmed {
-                xid,
+                xid: self.xid,
                 file,
                 lsn: self.lsn,
                 origin: self.origin,
@@ -246,20 +253,36 @@ impl<'a> HeapDecoder<'a> {
             });
             return Ok(true);
         }
-        let body = transaction.body_at(self.lsn);
-        body.note_use(definition, action, short);
-        body.push(&Change {
+        let table = definition.id;
+        if transaction
+            .body_at(self.lsn)
+            .note_use(definition, action, short)
+            && is_publishable
+        {
+            self.note_publications();
+        }
+        self.transaction.body.push(&Change {
             lsn: self.lsn,
             origin: self.origin,
+            xid: self.xid,
             kind: ChangeKind::Row(Row {
                 action,
-                table: definition.id,
+                table,
                 old: old.map(Tuple::bytes),
                 new: new.map(Tuple::bytes),
                 toasted: Toasted(&toasted),
             }),
         });
         Ok(true)
+    }
+
+    /// Records which publications exist at the next change. A reader that names another is warned,
+    /// or stopped.
+    #[inline]
+    fn note_publications(&mut self) {
+        let names = self.catalog.publication_names(self.top);
+        let definition = self.definitions.of_publications(names);
+        (self.transaction.body).note_use(definition, Action::Publications, None);
     }
 
     /// An extension's record changed a page of this file.
@@ -282,6 +305,7 @@ impl<'a> HeapDecoder<'a> {
             body.push(&Change {
                 lsn: self.lsn,
                 origin: 0,
+                xid: Xid::INVALID,
                 kind: ChangeKind::Invalidate(Invalidated::default()),
             });
         }
@@ -307,7 +331,9 @@ impl<'a> HeapDecoder<'a> {
             }
         }
         if !tables.is_empty() {
+            self.note_publications();
             self.transaction.body.push(&Change {
+                xid: self.xid,
                 lsn: self.lsn,
                 origin: self.origin,
                 kind: ChangeKind::Truncate {

@@ -9,7 +9,7 @@ use walrelay_wire::{Lsn, Oid, Xid};
 use super::speculative::Speculative;
 use super::toast::Toast;
 use crate::storage::changelog::{
-    Body, Change, ChangeKind, Entry, EntryKind, Invalidated, Prepared, Stamp, Stop,
+    Abort, Body, Change, ChangeKind, Entry, EntryKind, Invalidated, Prepared, Stamp, Stop,
 };
 use crate::storage::disk::{Dir, DiskResult};
 
@@ -44,6 +44,8 @@ pub struct Transaction {
     /// The part that came from other transactions, and the body's length when the last of it did.
     distributed: (Invalidated, u64),
     subxacts: Vec<Xid>,
+    /// Whether it has been listed in [`Transactions::large`].
+    is_large: bool,
     /// Its share of [`Transactions::buffered`].
     counted: usize,
 }
@@ -59,8 +61,13 @@ impl Transaction {
     pub fn body_at(&mut self, lsn: Lsn) -> &mut Body {
         if !self.newly_invalidated.is_empty() {
             let kind = ChangeKind::Invalidate(std::mem::take(&mut self.newly_invalidated));
-            let origin = 0;
-            self.body.push(&Change { lsn, origin, kind });
+            let (origin, xid) = (0, Xid::INVALID);
+            self.body.push(&Change {
+                lsn,
+                origin,
+                xid,
+                kind,
+            });
         }
         &mut self.body
     }
@@ -115,6 +122,8 @@ pub struct Transactions {
     buffered: usize,
     /// `logical_decoding_work_mem`.
     pub max_buffered: usize,
+    /// Those that have grown past `max_buffered`, and have yet to be offered for streaming.
+    pub large: Vec<Xid>,
 }
 
 impl Transactions {
@@ -125,6 +134,7 @@ impl Transactions {
             spills,
             buffered: 0,
             max_buffered: usize::MAX,
+            large: Vec::new(),
         }
     }
 
@@ -138,6 +148,10 @@ impl Transactions {
 
     pub fn is_open(&self, top: Xid) -> bool {
         self.open.contains_key(&top)
+    }
+
+    pub fn get_mut(&mut self, top: Xid) -> Option<&mut Transaction> {
+        self.open.get_mut(&top)
     }
 
     /// Where the oldest one began.
@@ -206,7 +220,13 @@ impl Transactions {
             true => WRITE_BYTES,
             false => INLINE_BYTES,
         };
-        if transaction.body.buffered() >= limit {
+        let is_newly_large =
+            !transaction.is_large && transaction.body.len() > self.max_buffered as u64;
+        if is_newly_large {
+            transaction.is_large = true;
+            self.large.push(top);
+        }
+        if is_newly_large || transaction.body.buffered() >= limit {
             transaction.spill(&self.spills, top, 2 * WRITE_BYTES)?;
         }
         let buffered = transaction.body.buffered();
@@ -251,9 +271,11 @@ impl Transactions {
     }
 
     /// Rolls back a transaction or a subtransaction, with those that were released into it.
-    pub fn abort(&mut self, xid: Xid, subxacts: impl Iterator<Item = Xid>) {
+    pub fn abort(&mut self, xid: Xid, subxacts: impl Iterator<Item = Xid>, abort: Abort) {
         for aborted in std::iter::once(xid).chain(subxacts) {
-            self.remove(aborted);
+            if let Some(transaction) = self.remove(aborted) {
+                transaction.body.abort(abort);
+            }
             if let Some(Subxact { top, offset }) = self.subxacts.remove(&aborted)
                 && let Some(transaction) = self.open.get_mut(&top)
             {
@@ -265,7 +287,7 @@ impl Transactions {
                     false => Invalidated::default(),
                 };
                 *at = offset.min(*at);
-                transaction.body.truncate(offset);
+                transaction.body.truncate(offset, abort);
                 transaction.toast.clear();
                 transaction.fault.take_if(|(by, _)| *by == aborted);
                 transaction.subxacts.pop_if(|last| *last == aborted);

@@ -16,6 +16,7 @@ pub fn publishes(actions: Actions, action: Action) -> bool {
         Action::Delete => actions.delete,
         Action::Truncate => actions.truncate,
         Action::Unknown => actions != Actions::default(),
+        Action::Publications => false,
     }
 }
 
@@ -50,7 +51,7 @@ impl Filters {
             Action::Insert => insert,
             Action::Update => update,
             Action::Delete => delete,
-            Action::Truncate | Action::Unknown => return Ok(&[]),
+            _ => return Ok(&[]),
         };
         filters.as_deref().map_err(Clone::clone)
     }

@@ -16,6 +16,9 @@ pub struct Options {
     pub binary: bool,
     pub messages: bool,
     pub two_phase: bool,
+    /// `streaming 'on'`, and `streaming 'parallel'`, whose aborts say when they happened.
+    pub streaming: bool,
+    pub parallel: bool,
     /// `origin 'none'`.
     pub only_local: bool,
 }
@@ -53,7 +56,7 @@ fn publication_names(text: &str) -> PgResult<Vec<Name>> {
 impl Options {
     pub fn parse(given: &[PluginOption]) -> PgResult<Options> {
         let mut options = Options::default();
-        let (mut version, mut streaming, mut parallel) = (None, false, false);
+        let mut version = None;
         for (index, (name, value)) in given.iter().enumerate() {
             if given[..index].iter().any(|(earlier, _)| earlier == name) {
                 return Err(syntax_error("conflicting or redundant options"));
@@ -71,9 +74,8 @@ impl Options {
                 "binary" => options.binary = on("")?,
                 "messages" => options.messages = on("")?,
                 "two_phase" => options.two_phase = on("")?,
-                // Accepted, though transactions are sent whole at their end, as the protocol allows.
-                "streaming" if is("parallel") => parallel = true,
-                "streaming" => streaming = on(" or \"parallel\"")?,
+                "streaming" if is("parallel") => options.parallel = true,
+                "streaming" => options.streaming = on(" or \"parallel\"")?,
                 "origin" if is("none") || is("any") => options.only_local = is("none"),
                 "origin" => {
                     return Err(invalid_option(format!(
@@ -93,8 +95,8 @@ impl Options {
             return Err(missing("publication_names"));
         }
         let features = [
-            (streaming, "streaming", 2),
-            (parallel, "parallel streaming", 4),
+            (options.streaming, "streaming", 2),
+            (options.parallel, "parallel streaming", 4),
             (options.two_phase, "two-phase commit", 3),
         ];
         check_protocol(version, features)?;

@@ -3,48 +3,20 @@
 use std::sync::Arc;
 
 use walrelay_values::relation::{
-    Actions, Column, Generated, Missing, Published, Relation, RelationKind, ReplicaIdentity,
+    Actions, Column, Generated, Missing, Published, Relation, ReplicaIdentity,
 };
 use walrelay_values::{self as values, Format, Put, SendFunction, Type};
 use walrelay_wal::heap::{Datum, Tuple};
-use walrelay_wire::{Oid, PgError, PgResult, PgVersion, SqlState};
+use walrelay_wire::{Oid, PgResult};
 
 use super::PgOutput;
 use super::filters::{Filters, publishes};
-use crate::output::announce::{Absent, Announcement, Description};
-use crate::output::out::Out;
+use crate::output::announce::{Announcement, Description};
 use crate::output::plugin::{RowChange, Value, check_column, check_use};
 use crate::storage::changelog::{Action, Use};
 
 /// Every server knows the types below this, so no Type message describes them.
 const FIRST_DESCRIBED_TYPE: Oid = Oid(10_000);
-/// Each table's definition keeps this list, so it is cut off.
-const MAX_ABSENT: usize = 100;
-
-/// A table, and the reader's publications as they stood at its changes.
-pub struct Seen {
-    /// `None` if it is in none of them.
-    pub published: Option<Table>,
-    absent: Option<Absent>,
-}
-
-impl Seen {
-    pub fn new(plugin: &PgOutput, relation: Relation) -> PgResult<Seen> {
-        Ok(Seen {
-            absent: absent_publications(plugin, &relation)?,
-            published: Table::new(plugin, relation)?,
-        })
-    }
-
-    /// The table, for a change to it. Warns of publications that might have carried the change.
-    #[inline]
-    pub fn meet(&self, out: &mut Out) -> Option<&Table> {
-        if let Some(absent) = &self.absent {
-            out.warn_absent(absent);
-        }
-        self.published.as_ref()
-    }
-}
 
 /// A table that at least one of the publications covers.
 pub struct Table {
@@ -68,7 +40,7 @@ pub struct Table {
 }
 
 impl Table {
-    fn new(plugin: &PgOutput, relation: Relation) -> PgResult<Option<Table>> {
+    pub fn new(plugin: &PgOutput, relation: Relation) -> PgResult<Option<Table>> {
         let Some(published) = relation.publish(&plugin.publications)? else {
             return Ok(None);
         };
@@ -220,23 +192,6 @@ impl Table {
             }
         }
         Ok(())
-    }
-}
-
-/// A publication that did not exist when a table changed is an error before version 18.
-fn absent_publications(plugin: &PgOutput, relation: &Relation) -> PgResult<Option<Absent>> {
-    if relation.kind == RelationKind::MaterializedView {
-        return Ok(None);
-    }
-    let unknown = relation.unknown_publications(&plugin.publications);
-    let absent: Absent = unknown.into_iter().take(MAX_ABSENT).cloned().collect();
-    match absent.first() {
-        Some(name) if plugin.settings.version < PgVersion::V18 => {
-            let message = format!("publication \"{name}\" does not exist");
-            Err(PgError::new(SqlState::UNDEFINED_OBJECT, message))
-        }
-        Some(_) => Ok(Some(absent)),
-        None => Ok(None),
     }
 }
 

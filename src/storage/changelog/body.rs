@@ -1,50 +1,36 @@
 //! The changes of one transaction, while it is being put together.
 //!
-//! They are framed as a change log frames them, so a small body is copied into a segment as it is
+//! They are framed as a change log frames them, so a small body is copied into a segment as it is,
 //! and a spill file becomes part of the log by being renamed.
 
 use std::sync::Arc;
 
 use foldhash::HashSet;
+use walrelay_wire::{Lsn, Xid};
 
 use super::definition::Definition;
-use super::entry::{Action, Change, Extent, Use};
-use super::frame::{self, FILE_HEADER_LEN};
-use crate::storage::disk::{Dir, DiskResult, Open};
-
-const COPY_BYTES: usize = 1 << 20;
+use super::entry::{Action, Change, ChangeKind, Extent, Origin, Use};
+use super::spill::{Abort, OpenTransaction, Spill};
+use crate::storage::disk::{Dir, DiskResult};
 
 #[derive(Default)]
 pub struct Body {
-    /// What follows the spilled part.
+    /// The changes that follow those in the spill file.
     buffer: Vec<u8>,
     spill: Option<Spill>,
     uses: Vec<FirstUse>,
     used: HashSet<Use>,
+    has_messages: bool,
+    /// The position of the latest change.
+    lsn: Lsn,
+    /// The replication origin that its changes came from, or zero.
+    origin: u16,
 }
 
 struct FirstUse {
     offset: u64,
     definition: Arc<Definition>,
-    action: Action,
-    short: Option<u16>,
-}
-
-impl FirstUse {
-    fn key(&self) -> Use {
-        Use {
-            table: self.definition.id,
-            action: self.action,
-            short: self.short,
-        }
-    }
-}
-
-struct Spill {
-    dir: Dir,
-    name: String,
-    /// Without the file's header.
-    len: u64,
+    used: Use,
 }
 
 impl Body {
@@ -65,6 +51,10 @@ impl Body {
         self.spill.is_some()
     }
 
+    pub fn origin(&self) -> u16 {
+        self.origin
+    }
+
     fn spilled_len(&self) -> u64 {
         self.spill.as_ref().map_or(0, |spill| spill.len)
     }
@@ -79,17 +69,17 @@ impl Body {
         short: Option<u16>,
     ) -> bool {
         let table = definition.id;
-        let is_first = self.used.insert(Use {
+        let used = Use {
             table,
             action,
             short,
-        });
+        };
+        let is_first = self.used.insert(used);
         if is_first {
             self.uses.push(FirstUse {
                 offset: self.len(),
                 definition: definition.clone(),
-                action,
-                short,
+                used,
             });
         }
         is_first
@@ -97,56 +87,79 @@ impl Body {
 
     #[inline]
     pub fn push(&mut self, change: &Change<'_>) {
+        self.has_messages |= matches!(change.kind, ChangeKind::Message { .. });
+        (self.lsn, self.origin) = (self.lsn.max(change.lsn), self.origin.max(change.origin));
         change.put(&mut self.buffer);
     }
 
-    /// Forgets all that was added since the body was `len` long.
-    pub fn truncate(&mut self, len: u64) {
+    /// Rolls a subtransaction back: forgets all that was added since the body was `len` long.
+    pub fn truncate(&mut self, len: u64, abort: Abort) {
         while let Some(dropped) = self.uses.pop_if(|first| first.offset >= len) {
-            self.used.remove(&dropped.key());
+            self.used.remove(&dropped.used);
         }
-        if let Some(spill) = &mut self.spill {
-            spill.len = spill.len.min(len);
+        if let Some(spill) = self.spill.as_mut().filter(|spill| len < spill.len) {
+            spill.truncate(len, abort);
         }
         self.buffer.truncate((len - self.spilled_len()) as usize);
     }
 
+    /// Tells the readers that are streaming the transaction that it has rolled back.
+    pub fn abort(self, abort: Abort) {
+        self.spill.inspect(|spill| spill.abort(abort));
+    }
+
     /// Moves the buffer to the end of the spill file, which is made in `dir` the first time. The
-    /// buffer keeps room for `keep` bytes.
+    /// buffer keeps room for `keep` bytes. Does blocking I/O.
     pub fn spill(
         &mut self,
         dir: &Dir,
         name: impl FnOnce() -> String,
         keep: usize,
     ) -> DiskResult<()> {
-        let (spill, file) = match &mut self.spill {
-            Some(spill) => {
-                let file = spill.dir.open(&spill.name, Open::Write)?;
-                (spill, file)
-            }
-            unspilled => {
-                let (dir, name) = (dir.clone(), name());
-                let file = dir.open(&name, Open::Create)?;
-                file.write_all_at(&frame::file_header(), 0)?;
-                (unspilled.insert(Spill { dir, name, len: 0 }), file)
-            }
-        };
-        file.write_all_at(&self.buffer, FILE_HEADER_LEN + spill.len)?;
-        spill.len += self.buffer.len() as u64;
-        self.buffer.clear();
+        if self.spill.is_none() {
+            self.spill = Some(Spill::create(dir, name())?);
+        }
+        self.spilled()?;
         self.buffer.shrink_to(keep);
         Ok(())
+    }
+
+    /// If it has a spill file, moves the buffer there and returns the file.
+    pub(super) fn spilled(&mut self) -> DiskResult<Option<&mut Spill>> {
+        let Some(spill) = &mut self.spill else {
+            return Ok(None);
+        };
+        let known = self.uses.partition_point(|first| first.offset < spill.len);
+        let new = self.uses[known..].iter();
+        spill.append(
+            &self.buffer,
+            self.lsn,
+            new.map(|first| first.definition.clone()),
+        )?;
+        self.buffer.clear();
+        Ok(Some(spill))
+    }
+
+    /// A handle by which readers can follow its spill file, if it has one.
+    pub(super) fn follow(
+        &mut self,
+        xid: Xid,
+        origin: Option<Origin>,
+    ) -> DiskResult<Option<Arc<OpenTransaction>>> {
+        let spill = self.spill.as_mut();
+        spill.map(|spill| spill.follow(xid, origin)).transpose()
     }
 
     pub(super) fn extent(&self) -> Extent {
         Extent {
             len: self.len(),
             spilled: self.is_spilled(),
+            only_tables: !self.has_messages,
         }
     }
 
     pub(super) fn uses(&self) -> impl Iterator<Item = Use> {
-        self.uses.iter().map(FirstUse::key)
+        self.uses.iter().map(|first| first.used)
     }
 
     pub(super) fn definitions(&self) -> impl Iterator<Item = &Definition> {
@@ -156,43 +169,5 @@ impl Body {
     /// The changes, unless they are spilled.
     pub(super) fn inline(&self) -> &[u8] {
         if self.is_spilled() { &[] } else { &self.buffer }
-    }
-
-    /// Makes a spilled body the file `name` in `dir`, and leaves this one without it.
-    pub(super) fn move_to(&mut self, dir: &Dir, name: &str) -> DiskResult<()> {
-        let Some(spill) = &self.spill else {
-            return Ok(());
-        };
-        let file = spill.dir.open(&spill.name, Open::Write)?;
-        file.write_all_at(&self.buffer, FILE_HEADER_LEN + spill.len)?;
-        file.set_len(FILE_HEADER_LEN + self.len())?;
-        spill.dir.rename(&spill.name, dir, name)?;
-        self.spill = None;
-        Ok(())
-    }
-
-    /// Writes a spilled body as the file `name` in `dir`.
-    pub(super) fn copy_to(&self, dir: &Dir, name: &str) -> DiskResult<()> {
-        let Some(spill) = &self.spill else {
-            return Ok(());
-        };
-        let from = spill.dir.open(&spill.name, Open::Read)?;
-        let to = dir.open(name, Open::Create)?;
-        let end = FILE_HEADER_LEN + spill.len;
-        let mut block = vec![0; COPY_BYTES];
-        for offset in (0..end).step_by(COPY_BYTES) {
-            let block = &mut block[..(end - offset).min(COPY_BYTES as u64) as usize];
-            from.read_exact_at(block, offset)?;
-            to.write_all_at(block, offset)?;
-        }
-        to.write_all_at(&self.buffer, end)
-    }
-}
-
-impl Drop for Body {
-    fn drop(&mut self) {
-        if let Some(Err(error)) = self.spill.take().map(|spill| spill.dir.remove(&spill.name)) {
-            tracing::warn!(%error, "could not remove a spill file; the next start will");
-        }
     }
 }

@@ -1,11 +1,13 @@
 //! What a change log holds, and how each thing is laid out in a frame.
 
+use std::sync::Arc;
+
 use bytes::BufMut;
 use walrelay_wal::heap::{Compressed, Datum};
 use walrelay_wire::{Lsn, Oid, PgError, Reader, SqlState, Timestamp, Xid};
 
 use super::definition::DefinitionId;
-use super::frame::{self, Frame, Malformed, counted, put_counted, tag};
+use super::frame::{self, Frame, Malformed, Version, counted, put_counted, tag};
 use super::invalidation::Invalidated;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,6 +19,8 @@ pub enum Action {
     Truncate = tag::TRUNCATE,
     /// Whatever an extension's own WAL records did to the table.
     Unknown = b'?',
+    /// Not an action: the definition lists the publications that existed at the next change.
+    Publications = b'p',
 }
 
 impl Action {
@@ -27,6 +31,7 @@ impl Action {
             tag::DELETE => Ok(Action::Delete),
             tag::TRUNCATE => Ok(Action::Truncate),
             b'?' => Ok(Action::Unknown),
+            b'p' => Ok(Action::Publications),
             _ => Err(Malformed::Unexpected),
         }
     }
@@ -47,6 +52,7 @@ const SHORT: u8 = 0x80;
 /// Flags of a stored entry. Version 1 has only the first.
 const SPILLED: u8 = 1;
 const INVALIDATES: u8 = 2;
+const ONLY_TABLES: u8 = 4;
 
 /// The server that a transaction was replayed from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -141,6 +147,8 @@ pub struct Entry {
 pub(super) struct Extent {
     pub len: u64,
     pub spilled: bool,
+    /// Whether it is known that none of them is a message.
+    pub only_tables: bool,
 }
 
 impl Extent {
@@ -224,20 +232,27 @@ impl EntryKind {
 }
 
 impl Entry {
+    /// When it committed, if it is a commit.
+    pub fn commit_time(&self) -> Option<Timestamp> {
+        matches!(self.kind, EntryKind::Commit | EntryKind::CommitPrepared(_))
+            .then_some(self.at.time)
+    }
+
     pub(super) fn put(&self, out: &mut Vec<u8>, extent: Extent, uses: impl Iterator<Item = Use>) {
-        frame::put(out, tag::ENTRY, |out| {
+        frame::put_bare(out, tag::ENTRY, |out| {
             self.kind.put(out);
             out.put_u32_le(self.xid.0);
             out.put_u64_le(self.first.0);
             self.at.put(out);
             out.put_u64_le(extent.len);
-            let spilled = if extent.spilled { SPILLED } else { 0 };
+            let flags =
+                (u8::from(extent.spilled) * SPILLED) | (u8::from(extent.only_tables) * ONLY_TABLES);
             if self.invalidated.is_empty() {
-                out.push(spilled);
+                out.push(flags);
             } else {
                 let mut invalidated = Vec::new();
                 self.invalidated.put(&mut invalidated);
-                out.push(spilled | INVALIDATES);
+                out.push(flags | INVALIDATES);
                 put_counted(out, &invalidated);
             }
             for Use {
@@ -255,11 +270,8 @@ impl Entry {
         });
     }
 
-    pub(super) fn parse(frame: Frame<'_>) -> Result<(Entry, Extent, Vec<Use>), Malformed> {
-        if frame.tag != tag::ENTRY {
-            return Err(Malformed::Unexpected);
-        }
-        let mut fields = Reader::new(frame.payload);
+    pub(super) fn parse(frame: Frame<'_>) -> Result<(Entry, Extent, Arc<[Use]>), Malformed> {
+        let mut fields = frame.fields(tag::ENTRY)?;
         let mut entry = Entry {
             kind: EntryKind::parse(&mut fields)?,
             xid: Xid(fields.u32()?),
@@ -268,7 +280,11 @@ impl Entry {
             invalidated: Invalidated::default(),
         };
         let (len, flags) = (fields.u64()?, fields.u8()?);
-        let spilled = flags & SPILLED != 0;
+        let extent = Extent {
+            len,
+            spilled: flags & SPILLED != 0,
+            only_tables: flags & ONLY_TABLES != 0,
+        };
         if flags & INVALIDATES != 0 {
             entry.invalidated = Invalidated::parse(counted(&mut fields)?);
         }
@@ -287,7 +303,7 @@ impl Entry {
                 short,
             });
         }
-        Ok((entry, Extent { len, spilled }, uses))
+        Ok((entry, extent, uses.into()))
     }
 }
 
@@ -359,6 +375,8 @@ pub struct Change<'a> {
     pub lsn: Lsn,
     /// The replication origin, or zero.
     pub origin: u16,
+    /// The transaction or subtransaction that made it. Version 1 does not say.
+    pub xid: Xid,
     pub kind: ChangeKind<'a>,
 }
 
@@ -371,9 +389,10 @@ impl<'a> Change<'a> {
             ChangeKind::Truncate { .. } => tag::TRUNCATE,
             ChangeKind::Invalidate(_) => tag::INVALIDATE,
         };
-        frame::put(out, tag, |out| {
+        frame::put_bare(out, tag, |out| {
             out.put_u64_le(self.lsn.0);
             out.put_u16_le(self.origin);
+            out.put_u32_le(self.xid.0);
             match &self.kind {
                 ChangeKind::Message { prefix, content } => {
                     put_counted(out, prefix);
@@ -399,9 +418,13 @@ impl<'a> Change<'a> {
     }
 
     #[inline]
-    pub(super) fn parse(frame: Frame<'a>) -> Result<Change<'a>, Malformed> {
+    pub(super) fn parse(frame: Frame<'a>, version: Version) -> Result<Change<'a>, Malformed> {
         let mut fields = Reader::new(frame.payload);
         let (lsn, origin) = (fields.lsn()?, fields.u16()?);
+        let xid = match version {
+            Version::V1 => Xid::INVALID,
+            Version::V2 => Xid(fields.u32()?),
+        };
         let kind = match frame.tag {
             tag::MESSAGE => ChangeKind::Message {
                 prefix: counted(&mut fields)?,
@@ -427,6 +450,11 @@ impl<'a> Change<'a> {
                 toasted: Toasted(fields.rest()),
             }),
         };
-        Ok(Change { lsn, origin, kind })
+        Ok(Change {
+            lsn,
+            origin,
+            xid,
+            kind,
+        })
     }
 }

@@ -3,19 +3,26 @@
 //! A reader has no position of its own: its caller keeps a [`Place`], and so can skip what another
 //! reader has already been through. Each call says whether it may wait on the disk.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use walrelay_wire::{Lsn, PgError, SqlState};
+use walrelay_wire::{Lsn, PgError, SqlState, Timestamp};
 
+use super::block::BLOCK_BYTES;
 use super::definition::{Definition, DefinitionId};
 use super::entry::{Change, Entry, Extent, Use};
-use super::frame::{self, FILE_HEADER_LEN, Frame, Malformed, tag};
-use super::segment::{self, FileName, Segment};
+use super::frame::{self, FILE_HEADER_LEN, Frame, Malformed, Version, tag};
+use super::segment::{FileName, Segment};
+use super::spill::Piece;
+use super::summary::Summary;
+use super::window::Window;
 use super::{ChangeLog, Mark, State};
-use crate::storage::disk::{DiskError, Open, OpenFile};
+use crate::storage::disk::DiskError;
 
-/// How much is read from a file at a time, unless a frame is longer.
+/// An entry that lists more tables than this is parsed once, and not again for each of its chunks.
+const MANY_USES: usize = 64;
+/// How much is read from a file of version 1 at a time, unless a frame is longer.
 pub const READ_BYTES: usize = 256 << 10;
 
 /// A point between two entries. Places of one log are ordered as its entries are.
@@ -85,7 +92,7 @@ fn removed() -> ReadError {
 #[derive(Clone, Debug)]
 pub struct Found {
     pub entry: Entry,
-    pub uses: Vec<Use>,
+    pub uses: Arc<[Use]>,
     /// The place behind it.
     pub next: Place,
     extent: Extent,
@@ -99,6 +106,11 @@ impl Found {
 
     pub fn is_spilled(&self) -> bool {
         self.extent.spilled
+    }
+
+    /// Whether it has no message, so that [`Found::uses`] tells all that its changes are about.
+    pub fn changes_only_tables(&self) -> bool {
+        self.extent.only_tables
     }
 }
 
@@ -118,35 +130,17 @@ impl Reads {
     }
 }
 
-/// Some bytes of one file.
-#[derive(Default)]
-struct Window {
-    name: Option<FileName>,
-    file: Option<OpenFile>,
-    offset: u64,
-    bytes: Bytes,
-}
-
-impl Window {
-    /// What it holds from `offset` on.
-    #[inline]
-    fn from(&self, offset: u64) -> &[u8] {
-        let skip = offset.checked_sub(self.offset);
-        let rest = skip.and_then(|skip| self.bytes.get(skip as usize..));
-        rest.unwrap_or_default()
-    }
-
-    #[inline]
-    fn has_frame(&self, name: FileName, offset: u64) -> bool {
-        let rest = self.from(offset);
-        self.name == Some(name) && frame::claimed_len(rest).is_some_and(|len| len <= rest.len())
-    }
-}
-
 pub struct Reader {
     log: ChangeLog,
-    /// One for segments and one for entries' own files.
-    windows: [Window; 2],
+    segment: Window,
+    /// For an entry's own file.
+    changes: Window,
+    definitions: Window,
+    piece: Window,
+    /// The last entry with [`MANY_USES`], and its place.
+    wide: Option<(Place, Found)>,
+    /// The end of the run that [`Reader::summary`] last looked at.
+    run_end: Option<Place>,
     /// All of this segment up to this offset is known to be published.
     published: Place,
     reads: Reads,
@@ -166,8 +160,8 @@ impl State {
         }
     }
 
-    /// The block of the tail that holds `offset` of the segment at `start`.
-    fn tail_block(&self, start: Lsn, offset: u64) -> Option<(u64, Bytes)> {
+    /// The part of the tail that holds `offset` of the segment at `start`.
+    fn tail_at(&self, start: Lsn, offset: u64) -> Option<(u64, Bytes)> {
         self.segments
             .keys()
             .next_back()
@@ -182,7 +176,12 @@ impl Reader {
     pub(super) fn new(log: ChangeLog) -> Reader {
         Reader {
             log,
-            windows: Default::default(),
+            segment: Window::default(),
+            changes: Window::default(),
+            definitions: Window::default(),
+            piece: Window::default(),
+            wide: None,
+            run_end: None,
             published: Place {
                 segment: Lsn::INVALID,
                 offset: 0,
@@ -197,16 +196,38 @@ impl Reader {
         std::mem::take(&mut self.reads)
     }
 
-    /// Gives up its buffers, so that a reader that stalls holds none.
+    /// Gives up its large buffers, so that a reader that stalls holds little. A small one is kept,
+    /// since the next chunk starts in the same block.
     pub fn release_buffers(&mut self) {
-        for window in &mut self.windows {
-            window.bytes = Bytes::new();
+        for window in [&mut self.segment, &mut self.changes] {
+            if window.len() > 2 * BLOCK_BYTES {
+                window.clear();
+            }
         }
+        self.piece.clear();
     }
 
     /// Gives up its buffers and files, for a while with nothing to read.
     pub fn rest(&mut self) {
-        self.windows = Default::default();
+        (self.segment, self.changes, self.definitions, self.wide) = Default::default();
+    }
+
+    /// Where the record of the first commit at or after `time` starts, in the order of the WAL.
+    pub fn first_commit_from(&mut self, time: Timestamp, io: Io) -> ReadResult<Option<Lsn>> {
+        let near = |(&segment, index): (&Lsn, &Segment)| {
+            let offset = index.offset_before_time(time)?;
+            Some(Place { segment, offset })
+        };
+        let Some(mut place) = self.log.0.state.lock().segments.iter().find_map(near) else {
+            return Ok(None);
+        };
+        while let Some(found) = self.entry(&mut place, io)? {
+            if found.entry.commit_time().is_some_and(|at| at >= time) {
+                return Ok(Some(found.entry.at.start));
+            }
+            place = found.next;
+        }
+        Ok(None)
     }
 
     /// A place at or a little before the first entry at or after `position`.
@@ -260,27 +281,74 @@ impl Reader {
         }
     }
 
+    /// The summary of the run that starts at `place`, if one does, and the place behind that run.
+    /// Does blocking I/O.
+    pub fn summary(&mut self, place: Place) -> ReadResult<Option<(Summary, Place)>> {
+        if self
+            .run_end
+            .is_some_and(|end| end.segment == place.segment && place < end)
+        {
+            return Ok(None);
+        }
+        let run = self
+            .log
+            .0
+            .state
+            .lock()
+            .segment(place.segment)?
+            .run_at(place.offset);
+        let Some((start, step)) = run else {
+            return Ok(None);
+        };
+        let end = *self.run_end.insert(Place {
+            offset: step.offset,
+            ..place
+        });
+        if start != place.offset || step.summary_at == 0 {
+            return Ok(None);
+        }
+        let name = FileName::Segment(place.segment);
+        let file = self.segment.file(&self.log.0.dir, name);
+        let summary =
+            file.and_then(|file| Ok(frame::read(&file, step.summary_at, Summary::parse)?));
+        self.log.check_open()?;
+        Ok(Some((summary?, end)))
+    }
+
     /// The entry that follows `place`, if one has been published.
     pub fn entry(&mut self, place: &mut Place, io: Io) -> ReadResult<Option<Found>> {
         if !self.has_entry(place)? {
             return Ok(None);
         }
-        let mut next = *place;
+        if let Some((_, found)) = self.wide.as_ref().filter(|(at, _)| at == place) {
+            return Ok(Some(found.clone()));
+        }
+        let (name, mut next) = (FileName::Segment(place.segment), *place);
         loop {
-            let name = FileName::Segment(next.segment);
-            let (head, size) = self.read(name, next.offset, io, |frame| match frame.tag {
-                tag::DEFINITION => Ok(None),
-                _ => Entry::parse(frame).map(Some),
-            })?;
+            let (head, size) =
+                self.read(
+                    name,
+                    next.offset,
+                    None,
+                    usize::MAX,
+                    io,
+                    |frame, _| match frame.tag {
+                        // Version 1 has definitions between its entries.
+                        tag::DEFINITION => Ok(None),
+                        _ => Entry::parse(frame).map(Some),
+                    },
+                )?;
             next.offset += size;
             if let Some((entry, extent, uses)) = head {
                 next.offset += extent.inline_len();
-                return Ok(Some(Found {
+                let found = Found {
                     entry,
                     uses,
                     next,
                     extent,
-                }));
+                };
+                self.wide = (found.uses.len() > MANY_USES).then(|| (*place, found.clone()));
+                return Ok(Some(found));
             }
         }
     }
@@ -288,102 +356,140 @@ impl Reader {
     /// The change that is `offset` bytes into an entry's changes, and how many bytes it takes.
     #[inline]
     pub fn change(&mut self, found: &Found, offset: u64, io: Io) -> ReadResult<(Change<'_>, u64)> {
-        let (name, base) = if found.extent.spilled {
-            (FileName::Changes(found.entry.at.start), FILE_HEADER_LEN)
-        } else {
-            let base = found.next.offset - found.extent.len;
-            (FileName::Segment(found.next.segment), base)
+        let (name, base) = match found.extent.spilled {
+            true => (FileName::Changes(found.entry.at.start), 0),
+            false => (
+                FileName::Segment(found.next.segment),
+                found.next.offset - found.extent.len,
+            ),
         };
-        self.read(name, base + offset, io, Change::parse)
+        let len = found.extent.spilled.then_some(found.extent.len);
+        self.read(
+            name,
+            base + offset,
+            len,
+            self.max_change_bytes,
+            io,
+            Change::parse,
+        )
+    }
+
+    /// The change at `offset` of an open transaction, and how many bytes it takes.
+    #[inline]
+    pub fn piece_change(
+        &mut self,
+        piece: &Piece,
+        offset: u64,
+        io: Io,
+    ) -> ReadResult<(Change<'_>, u64)> {
+        if io == Io::Memory {
+            return Err(ReadError::NeedsDisk);
+        }
+        if !self.piece.has_frame(offset, io) {
+            let (began, span) = (Instant::now(), piece.span(offset));
+            self.reads.disk_bytes += (self.piece).load(
+                piece.file(),
+                offset,
+                piece.range.end,
+                span,
+                self.max_change_bytes,
+            )?;
+            self.reads.disk_time += began.elapsed();
+        }
+        (self.piece.frame(offset))
+            .and_then(|frame| Ok((Change::parse(frame, Version::V2)?, frame.size)))
+            .map_err(|error| error.at(piece.file().path(), offset).into())
     }
 
     /// The content of a definition that an entry of the segment at `start` uses.
-    pub fn definition(&mut self, start: Lsn, id: DefinitionId, io: Io) -> ReadResult<&[u8]> {
-        let name = FileName::Segment(start);
+    pub fn definition(&mut self, start: Lsn, id: DefinitionId, io: Io) -> ReadResult<Vec<u8>> {
+        if io == Io::Memory {
+            return Err(ReadError::NeedsDisk);
+        }
         let state = self.log.0.state.lock();
-        let offset = state.segment(start)?.definitions.get(&id).copied();
+        let segment = state.segment(start)?;
+        let (version, location) = (segment.version, segment.definitions.get(&id).copied());
         drop(state);
-        let offset = offset.ok_or_else(|| {
-            let path = self.log.0.dir.join(&name.text());
+        let dir = &self.log.0.dir;
+        let location = location.ok_or_else(|| {
+            let path = dir.join(&FileName::Segment(start).text());
             DiskError::damaged(&path, "an entry uses a definition that is not there")
         })?;
-        let ((_, content), _) = self.read(name, offset, io, Definition::parse)?;
-        Ok(content)
+        let name = match version {
+            Version::V1 => FileName::Segment(start),
+            Version::V2 => FileName::Definitions(location.file),
+        };
+        let file = self.definitions.file(dir, name);
+        let content = file.and_then(|file| Ok(Definition::read(&file, location.offset, version)?));
+        self.log.check_open()?;
+        content
     }
 
+    /// Parses the frame at `offset`. `len` is the length of the changes in an entry's own file.
     #[inline]
     fn read<'a, T>(
         &'a mut self,
         name: FileName,
         offset: u64,
+        len: Option<u64>,
+        max_bytes: usize,
         io: Io,
-        parse: impl FnOnce(Frame<'a>) -> Result<T, Malformed>,
+        parse: impl FnOnce(Frame<'a>, Version) -> Result<T, Malformed>,
     ) -> ReadResult<(T, u64)> {
-        let which = usize::from(matches!(name, FileName::Changes(_)));
-        if !self.windows[which].has_frame(name, offset) {
-            self.fetch(which, name, offset, io)?;
+        let window = match len {
+            Some(_) => &mut self.changes,
+            None => &mut self.segment,
+        };
+        window.turn_to(name);
+        if !window.has_frame(offset, io) {
+            let reads = self.log.fetch(window, name, offset, len, max_bytes, io)?;
+            self.reads.add(reads);
         }
-        Frame::parse(self.windows[which].from(offset))
-            .and_then(|frame| Ok((parse(frame)?, frame.size())))
+        (window.frame(offset))
+            .and_then(|frame| Ok((parse(frame, window.version)?, frame.size)))
             .map_err(|error| error.at(&self.log.0.dir.join(&name.text()), offset).into())
+    }
+}
+
+impl ChangeLog {
+    /// To be called after a read: another writer may have changed the file meanwhile.
+    fn check_open(&self) -> ReadResult<()> {
+        match self.0.state.lock().closed {
+            true => Err(ReadError::Closed),
+            false => Ok(()),
+        }
     }
 
     /// Moves a window to the frame at `offset`.
-    fn fetch(&mut self, which: usize, name: FileName, offset: u64, io: Io) -> ReadResult<()> {
-        let window = &mut self.windows[which];
-        if window.name != Some(name) {
-            *window = Window::default();
-            window.name = Some(name);
-        }
-        // Beyond what is published, a file can hold half of a write.
-        let mut end = u64::MAX;
+    fn fetch(
+        &self,
+        window: &mut Window,
+        name: FileName,
+        offset: u64,
+        len: Option<u64>,
+        max_bytes: usize,
+        io: Io,
+    ) -> ReadResult<Reads> {
+        let (mut reads, mut end, mut span) = (Reads::default(), len.unwrap_or_default(), None);
         if let FileName::Segment(start) = name {
-            let state = self.log.0.state.lock();
-            end = state.segment(start)?.end();
-            if let Some(block) = state.tail_block(start, offset) {
-                (window.offset, window.bytes) = block;
-                self.reads.memory_bytes += window.from(offset).len() as u64;
-                return Ok(());
+            let state = self.0.state.lock();
+            let segment = state.segment(start)?;
+            if let Some((at, frames)) = state.tail_at(start, offset) {
+                window.show(at, frames);
+                reads.memory_bytes = window.from(offset).len() as u64;
+                return Ok(reads);
             }
+            end = segment.end();
+            span = segment.blocks.find(offset, segment.written().offset);
         }
         if io == Io::Memory {
             return Err(ReadError::NeedsDisk);
         }
         let began = Instant::now();
-        window.bytes = Bytes::new();
-        let read = (|| {
-            let file = match &mut window.file {
-                Some(file) => file,
-                closed => {
-                    let file = self.log.0.dir.open(&name.text(), Open::Read)?;
-                    segment::check_header(&file)?;
-                    closed.insert(file)
-                }
-            };
-            let available = end.min(file.size()?).saturating_sub(offset) as usize;
-            let mut bytes = vec![0; available.min(READ_BYTES)];
-            file.read_exact_at(&mut bytes, offset)?;
-            let have = bytes.len();
-            let tag = bytes.get(frame::HEADER_LEN - 1).copied();
-            let is_change = !matches!(tag, Some(tag::DEFINITION | tag::ENTRY));
-            if let Some(len) =
-                frame::claimed_len(&bytes).filter(|len| (have..=available).contains(len))
-            {
-                if is_change && len > self.max_change_bytes {
-                    return Err(ReadError::Large);
-                }
-                bytes.resize(len, 0);
-                file.read_exact_at(&mut bytes[have..], offset + have as u64)?;
-            }
-            Ok(bytes)
-        })();
-        // Another writer may have changed the file meanwhile.
-        if self.log.0.state.lock().closed {
-            return Err(ReadError::Closed);
-        }
-        (window.offset, window.bytes) = (offset, read?.into());
-        self.reads.disk_bytes += window.bytes.len() as u64;
-        self.reads.disk_time += began.elapsed();
-        Ok(())
+        let file = window.file(&self.0.dir, name);
+        let loaded = file.and_then(|file| window.load(&file, offset, end, span, max_bytes));
+        self.check_open()?;
+        (reads.disk_bytes, reads.disk_time) = (loaded?, began.elapsed());
+        Ok(reads)
     }
 }

@@ -2,12 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use parking_lot::Mutex;
-use tokio::sync::watch;
 use walrelay_wire::{Lsn, PgError, PgResult};
 
 use super::segment::{FileName, Segment};
-use super::{ChangeLog, Io, Mark, ReadResult, Shared, State};
+use super::{ChangeLog, Io, Mark, ReadResult};
 use crate::storage::disk::{Dir, DiskError, Open};
 
 /// Reads every entry, change and definition up to the durable `mark`, and counts the entries.
@@ -21,20 +19,13 @@ pub fn verify(dir: &Dir, mark: Mark) -> PgResult<u64> {
         }
     }
     let last = dir.open(&FileName::Segment(mark.segment).text(), Open::Read)?;
-    segments.insert(mark.segment, Segment::scan(&last, mark.offset)?);
+    segments.insert(mark.segment, Segment::scan(&last, mark.offset)?.segment);
     let mut nexts = segments.values().filter_map(|segment| segment.next);
     if let Some(missing) = nexts.find(|next| !segments.contains_key(next)) {
         let path = dir.join(&FileName::Segment(missing).text());
         return Err(DiskError::missing(&path).into());
     }
-    let log = ChangeLog(std::sync::Arc::new(Shared {
-        dir: dir.clone(),
-        state: Mutex::new(State {
-            segments,
-            ..State::default()
-        }),
-        changed: watch::Sender::new(()),
-    }));
+    let log = ChangeLog::new(dir.clone(), segments);
     read_all(&log, log.start()).map_err(PgError::from)
 }
 
@@ -43,6 +34,7 @@ fn read_all(log: &ChangeLog, from: Lsn) -> ReadResult<u64> {
     let mut place = reader.near(from)?;
     let mut entries = 0;
     while let Some(found) = reader.entry(&mut place, Io::Disk)? {
+        reader.summary(place)?;
         let mut offset = 0;
         while offset < found.size() {
             offset += reader.change(&found, offset, Io::Disk)?.1;

@@ -1,32 +1,35 @@
 //! Appending to a change log, trimming it, and opening it at its durable mark.
+//!
+//! New entries are published from memory at once. When enough have gathered, or at a checkpoint,
+//! they are compressed and written to the growing segment as one run.
+
+mod open;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use foldhash::HashSet;
-use parking_lot::Mutex;
-use tokio::sync::watch;
 use walrelay_wal::SegmentSize;
-use walrelay_wire::Lsn;
+use walrelay_wire::{Lsn, Xid};
 
-use super::definition::DefinitionId;
-use super::entry::{Entry, Extent};
-use super::frame::{self, FILE_HEADER_LEN};
-use super::segment::{self, FileName, Segment};
-use super::{Body, ChangeLog, Place, Shared, State};
-use crate::storage::disk::{Dir, DiskError, DiskResult, Open, OpenFile};
+use super::block::{BLOCK_BYTES, Blocks};
+use super::definition_files::DefinitionFiles;
+use super::entry::{Entry, Origin};
+use super::frame::{self, FILE_HEADER_LEN, tag};
+use super::segment::{FileName, Segment, Step};
+use super::spill::Spill;
+use super::summary::Summary;
+use super::{Body, ChangeLog, Place};
+use crate::storage::disk::{Dir, DiskResult, Open, OpenFile};
 
 /// Space is given back a segment at a time.
 const SEGMENT_BYTES: u64 = if cfg!(test) { 256 << 10 } else { 8 << 20 };
 /// On a disk that runs short, a segment of this size is worth closing early.
 const SMALL_SEGMENT_BYTES: u64 = 128 << 10;
-/// Small entries are served from memory until there are this many bytes to write.
-const WRITE_BYTES: usize = 64 << 10;
 /// Bounds the tail, which spares readers that keep up a trip to another thread.
 const TAIL_BYTES: u64 = if cfg!(test) { 16 << 10 } else { 1 << 20 };
 
-/// The end of a change log at some moment: a segment, and an offset in it.
+/// The end of a change log at some moment: a segment, and a position in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mark {
     pub segment: Lsn,
@@ -42,6 +45,7 @@ pub struct Unsynced {
 }
 
 impl Unsynced {
+    /// Does blocking I/O.
     pub fn sync(self) -> DiskResult<()> {
         for name in self.files {
             self.dir.open(&name.text(), Open::Write)?.sync()?;
@@ -53,42 +57,37 @@ impl Unsynced {
     }
 }
 
+/// The one writer of a change log. Its methods do blocking I/O.
 pub struct Writer {
     log: ChangeLog,
-    /// The start of the last segment. Earlier entries are already there, or no longer wanted.
+    /// The start of the growing segment. Earlier entries are already there, or no longer wanted.
     segment: Lsn,
     file: OpenFile,
-    /// The length of `file`, which `pending` follows.
-    written: u64,
+    /// The length of `file`.
+    stored: u64,
+    /// False if the next entry needs a new segment. See [`super::segment::Scanned::can_grow`].
+    can_grow: bool,
+    /// The end of the last run in `file`, which `pending` follows.
+    written: Step,
     pending: Vec<u8>,
-    /// How much of `pending` readers can see.
+    summary: Summary,
+    /// How much of `pending`, and of the summary's definitions, readers can see.
     published: usize,
-    /// The entries and definitions in the rest of `pending`, for the index.
-    new_entries: Vec<(Lsn, u64, Extent)>,
-    new_definitions: Vec<(DefinitionId, u64)>,
-    defined: HashSet<DefinitionId>,
+    published_definitions: usize,
+    definitions: DefinitionFiles,
+    /// Whether the log lists transactions that readers may stream.
+    has_open: bool,
     unsynced: Vec<FileName>,
     names_changed: bool,
     segment_bytes: u64,
+    /// What has gone to the disk since [`Writer::take_written_bytes`].
+    written_bytes: u64,
 }
 
 fn create_segment(dir: &Dir, start: Lsn) -> DiskResult<OpenFile> {
     let file = dir.open(&FileName::Segment(start).text(), Open::Create)?;
-    file.write_all_at(&frame::file_header(), 0)?;
+    frame::write_header(&file)?;
     Ok(file)
-}
-
-/// Keeps damage for the slots that come to it, and passes other errors on.
-fn or_damaged(segment: DiskResult<Segment>) -> DiskResult<Segment> {
-    match segment {
-        Err(error) if error.is_not_found() || matches!(error, DiskError::Damaged { .. }) => {
-            tracing::error!(%error, "slots that need this part of a change log will stop");
-            let mut segment = Segment::empty();
-            segment.damage = Some(error);
-            Ok(segment)
-        }
-        segment => segment,
-    }
 }
 
 impl Writer {
@@ -107,77 +106,24 @@ impl Writer {
     }
 
     fn new(dir: Dir, segments: BTreeMap<Lsn, Segment>, segment: Lsn, file: OpenFile) -> Writer {
-        let written = segments[&segment].end();
-        let defined = segments[&segment].definitions.keys().copied().collect();
-        let state = Mutex::new(State {
-            segments,
-            ..State::default()
-        });
-        let changed = watch::Sender::new(());
         Writer {
-            log: ChangeLog(Arc::new(Shared {
-                dir,
-                state,
-                changed,
-            })),
+            written: segments[&segment].last,
+            log: ChangeLog::new(dir, segments),
             segment,
             file,
-            written,
+            stored: FILE_HEADER_LEN,
+            can_grow: true,
             pending: Vec::new(),
+            summary: Summary::default(),
             published: 0,
-            new_entries: Vec::new(),
-            new_definitions: Vec::new(),
-            defined,
+            published_definitions: 0,
+            definitions: DefinitionFiles::default(),
+            has_open: false,
             unsynced: Vec::new(),
             names_changed: false,
             segment_bytes: SEGMENT_BYTES,
+            written_bytes: 0,
         }
-    }
-
-    /// Opens the log as it was at `mark`, when it held the entries before `decoded`. All that was
-    /// added later is removed.
-    pub fn open(dir: Dir, mark: Mark, decoded: Lsn) -> DiskResult<Writer> {
-        let mut segments = BTreeMap::new();
-        // The listing is sorted, so a segment comes before the files of its entries.
-        for name in dir.list()? {
-            match FileName::parse(&name) {
-                Some(FileName::Segment(start)) if start < mark.segment => {
-                    let loaded = Segment::load(&dir.open(&name, Open::Read)?);
-                    segments.insert(start, or_damaged(loaded)?);
-                }
-                Some(FileName::Segment(start)) if start > mark.segment => dir.remove(&name)?,
-                Some(FileName::Changes(lsn))
-                    if lsn >= decoded || (segments.is_empty() && lsn < mark.segment) =>
-                {
-                    dir.remove(&name)?;
-                }
-                _ => {}
-            }
-        }
-        dir.sync()?;
-        let file = dir.open(&FileName::Segment(mark.segment).text(), Open::Write);
-        let scanned = file.clone();
-        let mut last = or_damaged(scanned.and_then(|file| Segment::scan(&file, mark.offset)))?;
-        if last.damage.is_some() {
-            let start = decoded.max(mark.segment);
-            last.next = Some(start);
-            segments.insert(mark.segment, last);
-            return Writer::after(dir, segments, start);
-        }
-        let file = file?;
-        file.set_len(mark.offset)?;
-        let (version, last_entry) = (segment::check_header(&file)?, last.last_entry());
-        segments.insert(mark.segment, last);
-        let mut writer = Writer::new(dir, segments, mark.segment, file);
-        // Entries are added only to a segment of the newest version.
-        match last_entry {
-            _ if version == frame::VERSION => {}
-            Some(last) => writer.roll(decoded.max(last + 1))?,
-            None => writer.file.write_all_at(&frame::file_header(), 0)?,
-        }
-        // A segment's index is found from the end of its file, so the cut must last.
-        writer.note_written();
-        Ok(writer)
     }
 
     /// Where WAL segments are small, so that space is given back in small steps, these are too.
@@ -194,8 +140,8 @@ impl Writer {
         &self.log.0.dir
     }
 
-    fn end(&self) -> u64 {
-        self.written + self.pending.len() as u64
+    pub fn take_written_bytes(&mut self) -> u64 {
+        std::mem::take(&mut self.written_bytes)
     }
 
     fn note_new(&mut self, name: FileName) {
@@ -203,108 +149,195 @@ impl Writer {
         self.names_changed = true;
     }
 
-    fn note_written(&mut self) {
-        let name = FileName::Segment(self.segment);
-        if !self.unsynced.contains(&name) {
+    fn note_written(&mut self, name: FileName) {
+        if !self.unsynced.iter().rev().any(|noted| *noted == name) {
             self.unsynced.push(name);
         }
     }
 
     /// Appends an entry, taking over its spill file.
     pub fn append(&mut self, entry: &Entry, mut body: Body) -> DiskResult<()> {
-        if self.put(entry, &body) && body.is_spilled() {
-            let name = FileName::Changes(entry.at.start);
-            body.move_to(self.dir(), &name.text())?;
-            self.note_new(name);
-        }
-        Ok(())
+        self.put(entry, &mut body, Spill::move_to)
     }
 
     /// Appends an entry whose changes will be needed again.
-    pub fn append_copy(&mut self, entry: &Entry, body: &Body) -> DiskResult<()> {
-        if self.put(entry, body) && body.is_spilled() {
+    pub fn append_copy(&mut self, entry: &Entry, body: &mut Body) -> DiskResult<()> {
+        self.put(entry, body, |spill, dir, name| spill.copy_to(dir, name))
+    }
+
+    /// `adopt` makes a spill file the entry's own, and returns its length.
+    fn put(
+        &mut self,
+        entry: &Entry,
+        body: &mut Body,
+        adopt: impl FnOnce(&mut Spill, &Dir, &str) -> DiskResult<u64>,
+    ) -> DiskResult<()> {
+        if !self.can_grow {
+            self.roll()?;
+        }
+        if entry.at.start < self.segment {
+            return Ok(());
+        }
+        let mut other_bytes = self.store_definitions(body)?;
+        if let Some(spill) = body.spilled()? {
             let name = FileName::Changes(entry.at.start);
-            body.copy_to(self.dir(), &name.text())?;
+            other_bytes += adopt(spill, self.dir(), &name.text())?;
             self.note_new(name);
+        }
+        entry.put(&mut self.pending, body.extent(), body.uses());
+        self.pending.extend_from_slice(body.inline());
+        self.summary.add(entry, body);
+        self.summary.other_bytes += other_bytes;
+        self.written_bytes += other_bytes;
+        Ok(())
+    }
+
+    /// Returns how many bytes that took.
+    #[inline]
+    fn store_definitions(&mut self, body: &Body) -> DiskResult<u64> {
+        let before = self.definitions.len;
+        for definition in body.definitions() {
+            let location = (self.definitions).store(&self.log.0.dir, self.segment, definition)?;
+            (self.summary.located).extend(location.map(|location| (definition.id, location)));
+        }
+        let name = FileName::Definitions(self.segment);
+        match (before, self.definitions.len - before) {
+            (_, 0) => {}
+            (0, _) => self.note_new(name),
+            _ => self.note_written(name),
+        }
+        Ok(self.definitions.len - before)
+    }
+
+    /// Offers a spilled transaction to the readers that stream, from the next [`Writer::publish`] on.
+    pub fn offer(&mut self, body: &mut Body, xid: Xid, origin: Option<Origin>) -> DiskResult<()> {
+        if let Some(open) = body.follow(xid, origin)? {
+            self.log.0.state.lock().open.push(open);
+            self.has_open = true;
         }
         Ok(())
     }
 
-    /// Returns whether the entry belongs in the log.
-    fn put(&mut self, entry: &Entry, body: &Body) -> bool {
-        if entry.at.start < self.segment {
-            return false;
-        }
-        for definition in body.definitions() {
-            if self.defined.insert(definition.id) {
-                self.new_definitions.push((definition.id, self.end()));
-                definition.put(&mut self.pending);
-            }
-        }
-        let extent = body.extent();
-        entry.put(&mut self.pending, extent, body.uses());
-        self.pending.extend_from_slice(body.inline());
-        self.new_entries.push((entry.at.start, self.end(), extent));
-        true
-    }
-
-    /// What has been appended since the last [`Writer::publish`], entries' own files aside.
-    pub fn unpublished_bytes(&self) -> u64 {
-        (self.pending.len() - self.published) as u64
+    /// Whether [`Writer::publish`] can have something to say although no entry was appended.
+    pub fn has_open_transactions(&self) -> bool {
+        self.has_open
     }
 
     /// Lets readers see what has been appended, and wakes them.
     pub fn publish(&mut self) -> DiskResult<()> {
-        let Some(&(newest, ..)) = self.new_entries.last() else {
-            return Ok(());
-        };
-        let offset = self.written + self.published as u64;
-        let fresh = &self.pending[self.published..];
-        let block = (fresh.len() as u64 <= TAIL_BYTES).then(|| Bytes::copy_from_slice(fresh));
-        self.published = self.pending.len();
-        if block.is_none() || self.pending.len() >= WRITE_BYTES {
-            self.write()?;
-        }
-        let keep_from = self.written.min(self.end().saturating_sub(TAIL_BYTES));
-
-        let mut guard = self.log.0.state.lock();
-        let state = &mut *guard;
-        state.tail.extend(block.map(|block| (offset, block)));
-        let is_old = |(at, block): &mut (u64, Bytes)| *at + block.len() as u64 <= keep_from;
-        while state.tail.pop_front_if(is_old).is_some() {}
-        let segment = state.segments.entry(self.segment).or_default();
-        segment.definitions.extend(self.new_definitions.drain(..));
-        for (lsn, end, extent) in self.new_entries.drain(..) {
-            segment.add(lsn, end, extent);
-        }
-        let full = segment.bytes() >= self.segment_bytes;
-        drop(guard);
-
-        self.log.0.changed.send_replace(());
-        if full { self.roll(newest + 1) } else { Ok(()) }
-    }
-
-    /// Writes `pending`, all of which is published.
-    fn write(&mut self) -> DiskResult<()> {
-        if !self.pending.is_empty() {
-            self.file.write_all_at(&self.pending, self.written)?;
-            self.written = self.end();
-            self.pending.clear();
-            self.pending.shrink_to(TAIL_BYTES as usize);
-            self.published = 0;
-            self.note_written();
+        self.publish_entries(self.pending.len() >= BLOCK_BYTES)?;
+        self.publish_open_transactions();
+        if self.written.bytes >= self.segment_bytes {
+            self.roll()?;
         }
         Ok(())
     }
 
-    /// Closes the last segment with its index, and starts one at `next`.
-    fn roll(&mut self, next: Lsn) -> DiskResult<()> {
-        self.log.0.state.lock().segments[&self.segment].put_index(&mut self.pending, next);
-        self.write()?;
+    /// Publishes the new entries. With `write`, all of `pending` also goes to the file.
+    fn publish_entries(&mut self, write: bool) -> DiskResult<()> {
+        let (offset, fresh) = (
+            self.written.offset + self.published as u64,
+            &self.pending[self.published..],
+        );
+        let is_news = !fresh.is_empty();
+        let copy =
+            (is_news && fresh.len() as u64 <= TAIL_BYTES).then(|| Bytes::copy_from_slice(fresh));
+        let write = (write && !self.pending.is_empty()) || (is_news && copy.is_none());
+        if !is_news && !write {
+            return Ok(());
+        }
+        let run = write.then(|| self.write_run()).transpose()?;
+
+        let mut guard = self.log.0.state.lock();
+        let state = &mut *guard;
+        let segment = state.segments.entry(self.segment).or_default();
+        (segment.definitions).extend(
+            self.summary.located[self.published_definitions..]
+                .iter()
+                .copied(),
+        );
+        if let Some((at, blocks)) = run {
+            segment.add_run(&std::mem::take(&mut self.summary), at, blocks);
+            self.written = segment.last;
+            self.pending.clear();
+            self.pending.shrink_to(TAIL_BYTES as usize);
+        } else {
+            let len = self.pending.len() as u64;
+            segment.last = Step {
+                lsn: self.summary.last_start,
+                offset: self.written.offset + len,
+                bytes: self.written.bytes + len + self.summary.other_bytes,
+                time: self.written.time.max(self.summary.latest()),
+                summary_at: 0,
+            };
+        }
+        (self.published, self.published_definitions) =
+            (self.pending.len(), self.summary.located.len());
+        let keep_from = (self.written.offset).min(segment.end().saturating_sub(TAIL_BYTES));
+        state.tail.extend(copy.map(|copy| (offset, copy)));
+        let is_old = |(at, frames): &mut (u64, Bytes)| *at + frames.len() as u64 <= keep_from;
+        while state.tail.pop_front_if(is_old).is_some() {}
+        drop(guard);
+
+        if is_news {
+            self.log.0.changed.send_replace(());
+        }
+        Ok(())
+    }
+
+    /// Writes the summary and the blocks of `pending`. Returns where the summary is, and the blocks.
+    fn write_run(&mut self) -> DiskResult<(u64, Blocks)> {
+        let at = self.stored;
+        (self.summary.len, self.summary.definitions_len) =
+            (self.pending.len() as u64, self.definitions.len);
+        frame::write(
+            &self.file,
+            &mut self.stored,
+            tag::SUMMARY,
+            &self.summary.to_bytes(),
+            &[],
+        )?;
+        let blocks = Blocks::write(
+            &self.file,
+            &mut self.stored,
+            self.written.offset,
+            &self.pending,
+        )?;
+        self.written_bytes += self.stored - at;
+        self.note_written(FileName::Segment(self.segment));
+        Ok((at, blocks))
+    }
+
+    /// It follows the entries, because a reader must send those before a transaction's later changes.
+    fn publish_open_transactions(&mut self) {
+        if !self.has_open {
+            return;
+        }
+        let (mut is_news, mut state) = (false, self.log.0.state.lock());
+        state.open.retain(|open| {
+            let (has_moved, has_ended) = open.publish();
+            is_news |= has_moved;
+            !has_ended
+        });
+        self.has_open = !state.open.is_empty();
+        drop(state);
+        if is_news {
+            self.log.0.open_changed.send_replace(());
+        }
+    }
+
+    /// Closes the growing segment with its index, and starts one right behind its last entry. A later
+    /// start would not do: a fork can take the log back to this point, and bring other entries.
+    fn roll(&mut self) -> DiskResult<()> {
+        self.publish_entries(true)?;
+        let next = self.written.lsn + 1;
+        let index = self.log.0.state.lock().segments[&self.segment].index(next);
+        frame::write_index(&self.file, self.stored, &index)?;
+        self.note_written(FileName::Segment(self.segment));
         self.file = create_segment(self.dir(), next)?;
         self.note_new(FileName::Segment(next));
-        self.written = FILE_HEADER_LEN;
-        self.defined.clear();
+        (self.stored, self.written, self.can_grow) = (FILE_HEADER_LEN, Segment::empty().last, true);
+        self.definitions.start_segment();
 
         let mut state = self.log.0.state.lock();
         state.segments.entry(self.segment).or_default().next = Some(next);
@@ -314,24 +347,25 @@ impl Writer {
         Ok(())
     }
 
-    /// Closes the last segment early, so that [`Writer::trim`] can remove it. Returns whether it
+    /// Closes the growing segment early, so that [`Writer::trim`] can remove it. Returns whether it
     /// held enough for that.
     pub fn close_segment(&mut self) -> DiskResult<bool> {
-        self.publish()?;
-        let newest = {
-            let last = &self.log.0.state.lock().segments[&self.segment];
-            (last.last_entry()).filter(|_| last.bytes() >= SMALL_SEGMENT_BYTES)
-        };
-        newest.map_or(Ok(false), |newest| self.roll(newest + 1).map(|()| true))
+        self.publish_entries(true)?;
+        if self.written.bytes < SMALL_SEGMENT_BYTES {
+            return Ok(false);
+        }
+        self.roll().map(|()| true)
     }
 
     /// Publishes and writes everything. The mark holds once the rest is synced.
     pub fn flush(&mut self) -> DiskResult<(Mark, Unsynced)> {
-        self.publish()?;
-        self.write()?;
+        self.publish_entries(true)?;
+        if self.written.bytes >= self.segment_bytes {
+            self.roll()?;
+        }
         let mark = Mark {
             segment: self.segment,
-            offset: self.written,
+            offset: self.written.offset,
         };
         let unsynced = Unsynced {
             dir: self.dir().clone(),
@@ -348,22 +382,31 @@ impl Writer {
         let keep = first.map_or(Lsn::INVALID, |(start, _)| *start);
         let kept = state.segments.split_off(&keep);
         let old = std::mem::replace(&mut state.segments, kept);
-        if let Some((&segment, last)) = old.last_key_value() {
-            let offset = last.end();
-            state.removed_end = Some(Place { segment, offset });
-        }
-        drop(state);
-        if old.is_empty() {
+        let Some((&segment, last)) = old.last_key_value() else {
             return Ok(());
-        }
-        // One at a time and before their entries' files, so that a crash leaves no hole.
+        };
+        let offset = last.end();
+        state.removed_end = Some(Place { segment, offset });
+        let unpublished = self.summary.located.iter().map(|(_, location)| location);
+        let locations = (state.segments.values()).flat_map(|segment| segment.definitions.values());
+        let in_use: HashSet<_> = locations
+            .chain(unpublished)
+            .map(|location| location.file)
+            .collect();
+        drop(state);
+        self.definitions.forget_before(keep, self.segment);
+        // One at a time and before their other files, so that a crash leaves no hole.
         for start in old.keys() {
             self.dir().remove(&FileName::Segment(*start).text())?;
             self.dir().sync()?;
         }
         for name in self.dir().list()? {
-            if matches!(FileName::parse(&name), Some(FileName::Changes(lsn)) if lsn < keep) {
-                self.dir().remove(&name)?;
+            match FileName::parse(&name) {
+                Some(FileName::Changes(lsn)) if lsn < keep => self.dir().remove(&name)?,
+                Some(FileName::Definitions(lsn)) if lsn < keep && !in_use.contains(&lsn) => {
+                    self.dir().remove(&name)?;
+                }
+                _ => {}
             }
         }
         Ok(())

@@ -44,13 +44,6 @@ pub struct Published<'a> {
 }
 
 impl Relation {
-    /// Those of `names` that the database did not have at the definition's position.
-    pub fn unknown_publications<'a>(&'a self, names: &'a [Name]) -> impl Iterator<Item = &'a Name> {
-        let covering = self.publications.iter().map(|c| &c.publication);
-        let known: HashSet<_> = covering.chain(&self.other_publications).collect();
-        names.iter().filter(move |name| !known.contains(name))
-    }
-
     /// The table that a [`Coverage::level`] refers to.
     pub fn ancestor(&self, level: usize) -> &Relation {
         let ancestor = level.checked_sub(1).and_then(|n| self.ancestors.get(n));

@@ -9,8 +9,12 @@ use super::Definition;
 /// A partition with a column of each kind of type, as version 1 stored it.
 const VERSION_1: &str = include_str!("version-1.json");
 
+fn table(content: &[u8]) -> Option<Relation> {
+    Definition::parse(content)?.table
+}
+
 fn old() -> Relation {
-    Definition::relation(VERSION_1.as_bytes()).unwrap()
+    table(VERSION_1.as_bytes()).unwrap()
 }
 
 fn table_of(ty: Arc<Type>) -> Relation {
@@ -41,7 +45,8 @@ fn version_1_is_read_whole() {
     assert_eq!(table.name.as_ref(), "l\u{e9}af".as_bytes());
     assert_eq!(table.identity, ReplicaIdentity::Default);
     assert_eq!(table.ancestors[0].name, "root");
-    assert_eq!(table.other_publications, ["other"]);
+    let stored = Definition::parse(VERSION_1.as_bytes()).unwrap();
+    assert_eq!(stored.publications.unwrap(), ["other", "p"]);
     assert_eq!(table.publications[0].level, 1);
     assert_eq!(table.publications[0].columns, Some(vec![1]));
     assert!(table.publications[0].filter.is_some());
@@ -62,11 +67,17 @@ fn version_1_is_read_whole() {
 #[test]
 fn version_2_gives_back_what_it_was_given_and_notices_a_cut() {
     let late = table_of(composite(&int4(), 2, Missing::Value(vec![1; 200])));
-    for table in [old(), late] {
-        let content = Definition::of(&table).content;
-        assert_eq!(Definition::relation(&content), Some(table));
-        assert!((0..content.len()).all(|len| Definition::relation(&content[..len]).is_none()));
+    for relation in [old(), late] {
+        let content = Definition::of(&relation).content;
+        assert_eq!(table(&content), Some(relation));
+        assert!((0..content.len()).all(|len| table(&content[..len]).is_none()));
     }
+    let content = Definition::of_publications(&["a".into(), "bc".into()]).content;
+    assert_eq!(content, b"p\x02\x01a\x02bc");
+    assert_eq!(
+        Definition::parse(&content).unwrap().publications.unwrap(),
+        ["a", "bc"]
+    );
 }
 
 #[test]
@@ -74,7 +85,7 @@ fn version_2_has_these_bytes() {
     assert_eq!(
         Definition::of(&table_of(int4())).content,
         b"\x02\x01\x17\x0apg_catalog\x04int4\x05\x03Int,\0\x05Usualb\x04Int4\
-          \0\0\0\x05Table\x07Default\0\x01\0\x01c\x01\0\x05\x03Int\x02Non\0\0\0"
+          \0\0\0\x05Table\x07Default\0\x01\0\x01c\x01\0\x05\x03Int\x02Non\0\0"
     );
 }
 
@@ -84,6 +95,6 @@ fn a_type_that_would_take_too_long_to_walk_is_damage() {
         let nested = (0..depth).fold(int4(), |inner, _| composite(&inner, width, Missing::Null));
         let content = Definition::of(&table_of(nested)).content;
         assert!(content.len() < 100 * depth);
-        assert_eq!(Definition::relation(&content).is_some(), is_read);
+        assert_eq!(table(&content).is_some(), is_read);
     }
 }

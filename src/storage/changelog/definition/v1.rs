@@ -11,11 +11,23 @@ use walrelay_values::{Base, Field, Kind, Name, Naming, Object, Objects, SendFunc
 use walrelay_wal::heap::Align;
 use walrelay_wire::Oid;
 
+use super::Stored;
 use super::names::Named;
 
-pub fn read(content: &[u8]) -> Option<Relation> {
-    let stored: RelationV1 = serde_json::from_slice(content).ok()?;
-    Some(stored.into())
+pub fn read(content: &[u8]) -> Option<Stored> {
+    let mut stored: RelationV1 = serde_json::from_slice(content).ok()?;
+    let mut names = std::mem::take(&mut stored.other_publications);
+    names.extend(
+        stored
+            .publications
+            .iter()
+            .map(|terms| terms.publication.clone()),
+    );
+    Some(Stored {
+        // No publication is looked up for a materialized view.
+        publications: (stored.kind.0 != RelationKind::MaterializedView).then_some(names),
+        table: Some(stored.into()),
+    })
 }
 
 struct Word<T>(T);
@@ -145,7 +157,6 @@ impl From<RelationV1> for Relation {
             columns: each(stored.columns),
             ancestors: each(each::<_, Relation>(stored.ancestors)),
             publications: each(stored.publications),
-            other_publications: stored.other_publications,
         }
     }
 }

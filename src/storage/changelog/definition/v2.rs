@@ -11,9 +11,12 @@ use walrelay_values::relation::{Actions, Column, Coverage, Missing, Relation};
 use walrelay_values::{Field, Kind, Name, Object, Objects, Type};
 use walrelay_wire::{Oid, Reader};
 
+use super::Stored;
 use super::names::Named;
 
-pub const VERSION: u8 = 2;
+/// The first byte of a table's definition, and of a list of publications.
+const TABLE: u8 = 2;
+const PUBLICATIONS: u8 = b'p';
 
 /// Printing a value recurses through its type. The catalogs give no type that is nearly this deep
 /// or, with each use of a part counted, this large.
@@ -27,10 +30,15 @@ pub fn write(relation: &Relation) -> Vec<u8> {
         out.table(ancestor, &mut types)
     });
     tables.list(&relation.publications, Out::coverage);
-    tables.list(&relation.other_publications, Out::name);
-    let mut out = Out(vec![VERSION]);
+    let mut out = Out(vec![TABLE]);
     out.number(types.places.len() as u32);
     [out.0, types.stored.0, tables.0].concat()
+}
+
+pub fn write_publications(names: &[Name]) -> Vec<u8> {
+    let mut out = Out(vec![PUBLICATIONS]);
+    out.list(names, Out::name);
+    out.0
 }
 
 #[derive(Default)]
@@ -210,12 +218,22 @@ impl Out {
     }
 }
 
-pub fn read(content: &[u8]) -> Option<Relation> {
+pub fn read(content: &[u8]) -> Option<Stored> {
     let mut input = In {
-        fields: Reader::new(content.get(1..)?),
+        fields: Reader::new(content),
         types: Vec::new(),
         referred: Size::default(),
     };
+    let mut stored = Stored::default();
+    match input.byte()? {
+        TABLE => stored.table = Some(relation(&mut input)?),
+        PUBLICATIONS => stored.publications = Some(input.list(In::name)?),
+        _ => return None,
+    }
+    input.fields.is_empty().then_some(stored)
+}
+
+fn relation(input: &mut In<'_>) -> Option<Relation> {
     for _ in 0..input.number()? {
         input.referred = Size::default();
         let ty = input.ty()?;
@@ -226,13 +244,11 @@ pub fn read(content: &[u8]) -> Option<Relation> {
         input.types.push((Arc::new(ty), input.referred));
     }
     let table = input.table()?;
-    let relation = Relation {
+    Some(Relation {
         ancestors: input.list(|input| input.table().map(Arc::new))?,
         publications: input.list(In::coverage)?,
-        other_publications: input.list(In::name)?,
         ..table
-    };
-    input.fields.is_empty().then_some(relation)
+    })
 }
 
 /// How much lies below a type.
