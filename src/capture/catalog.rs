@@ -17,13 +17,15 @@ mod missing;
 mod objects;
 mod pages;
 mod publications;
+mod resolver;
 mod rows;
 mod shelf;
 mod store;
 mod types;
+mod view;
 
 pub use bootstrap::{Seed, bootstrap, connect, read_settings, read_tables, running_ended};
-pub use checks::obstacles;
+pub use checks::{Warnings, obstacles};
 pub use databases::{ADMIN_DATABASE, Databases};
 pub use defaults::Defaults;
 pub use define::Target;

@@ -22,7 +22,7 @@ pub use budget::{Budget, STATE_FILE_RESERVE};
 pub use dir::{Dir, OpenFile};
 pub use os::{DirLock, OsDisk};
 pub use stored::{Format, from_json, to_json};
-use walrelay_wire::{PgError, SqlState};
+use walrelay_wire::{Cause, PgError, SqlState};
 
 pub trait Disk: Send + Sync {
     fn open(&self, path: &Path, mode: Open) -> io::Result<Arc<dyn File>>;
@@ -139,15 +139,15 @@ impl DiskError {
 
 impl From<DiskError> for PgError {
     fn from(error: DiskError) -> PgError {
-        let code = match &error {
-            _ if error.is_full() => SqlState::DISK_FULL,
-            _ if error.is_not_found() => SqlState::UNDEFINED_FILE,
-            DiskError::Io { .. } => SqlState::IO_ERROR,
+        let with = |code| PgError::new(code, error.to_string());
+        match &error {
+            _ if error.is_full() => with(SqlState::DISK_FULL).caused_by(Cause::DiskFull),
+            _ if error.is_not_found() => with(SqlState::UNDEFINED_FILE),
+            DiskError::Io { .. } => with(SqlState::IO_ERROR).caused_by(Cause::Io),
             DiskError::Damaged { .. } | DiskError::Missing { .. } | DiskError::TooNew { .. } => {
-                SqlState::DATA_CORRUPTED
+                with(SqlState::DATA_CORRUPTED)
             }
-        };
-        PgError::new(code, error.to_string())
+        }
     }
 }
 

@@ -36,6 +36,24 @@ fn an_unknown_type_is_announced_and_stops_the_slot_before_its_transaction() {
     later.compare("").shows(&["k[integer]:5"]);
 }
 
+#[test]
+fn each_unknown_type_among_many_columns_is_announced_once() {
+    let rig = Rig::shared(Pg::V18);
+    rig.upstream.exec(OPAQUE);
+    let columns = String::from_iter((0..900).map(|column| format!(", c{column} int")));
+    for table in 0..8 {
+        rig.upstream
+            .exec(&format!("CREATE TABLE t{table} (secret opaque{columns})"));
+    }
+    let mut reader = rig.reader("postgres").logical();
+    let notices = reader.query(CREATE_SLOT).ok().notices;
+    reader.exec("DROP_REPLICATION_SLOT first");
+    assert_eq!(notices.len(), 8);
+    for (table, notice) in notices.iter().enumerate() {
+        notice.is("0A000", &format!("of table \"public.t{table}\""));
+    }
+}
+
 /// Returns after a checkpoint that has the setting.
 fn set_page_writes(upstream: &mut Postgres, value: &str) {
     upstream.set("full_page_writes", value);

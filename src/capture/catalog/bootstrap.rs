@@ -12,13 +12,15 @@ use std::time::Duration;
 
 use walrelay_values::relation::{Missing, Relation};
 use walrelay_wal::PAGE_SIZE;
-use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId, Xid};
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, PgVersion, SqlState, TimelineId, Xid};
 
 use super::checks;
 use super::history::{CatalogFile, CatalogState, Step};
 use super::missing;
+use super::resolver::Resolver;
 use super::rows::{Attribute, Row, Table};
 use super::store::{Base, Facts};
+use super::types::Allowance;
 use crate::backend::ConnectionKind;
 use crate::blocking::blocking;
 use crate::pgclient::{Client, LinkState, Upstream, field};
@@ -48,8 +50,8 @@ pub struct Seed {
     pub lsn: Lsn,
     /// Keeps the WAL from `redo` on.
     pub pin: Pin,
-    pub(super) base: Base,
-    pub(super) upstream: Upstream,
+    pub base: Base,
+    pub upstream: Upstream,
 }
 
 /// Reads a database's catalogs. It first waits for the upstream's transactions that have written.
@@ -212,7 +214,17 @@ fn check_block_size(bytes: u64) -> PgResult<()> {
 /// The tables of the database as they are now, without following them.
 pub async fn read_tables(client: &mut Client) -> PgResult<Vec<Relation>> {
     let state = read_rows(client).await?;
-    Ok(checks::decoded_tables(state.view(Xid::INVALID)).collect())
+    Ok(resolver().build(&state, Xid::INVALID, |builder| {
+        let classes = builder.view.all();
+        classes
+            .filter_map(|class| checks::decoded_table(builder, class))
+            .collect()
+    }))
+}
+
+/// The version decides only about partitioned tables' keys, which nothing here looks at.
+fn resolver() -> Resolver {
+    Resolver::new(PgVersion::V18)
 }
 
 /// Checks the upstream's settings, and pins its latest checkpoint's redo pointer. Waits for another
@@ -337,11 +349,12 @@ async fn read_rows(client: &mut Client) -> PgResult<CatalogState> {
         };
         client.query_each(&sql, each).await?;
     }
-    let mut learner = missing::Learner::default();
+    let (mut learner, mut resolver) = (missing::Learner::default(), resolver());
     for (mut attribute, text) in defaults {
-        let stored = learner
-            .stored_form(client, state.view(Xid::INVALID), &attribute, text)
-            .await?;
+        let ty = resolver.build(&state, Xid::INVALID, |builder| {
+            builder.column_type(&attribute, &mut Allowance::default())
+        });
+        let stored = learner.stored_form(client, ty.as_deref(), text).await?;
         attribute.attmissingval = stored.map_or(Missing::Unknown, Missing::Value);
         state.seed(Row::Attribute(attribute));
     }
@@ -364,7 +377,12 @@ fn select(state: &CatalogState, table: Table) -> String {
     };
     let list = Vec::from_iter(table.columns().iter().map(expression)).join(", ");
     match table {
-        Table::Attribute => format!("SELECT {list} FROM pg_attribute WHERE attnum > 0"),
+        // No definition needs the columns of users' indexes, sequences and TOAST tables.
+        Table::Attribute => format!(
+            "SELECT {list} FROM pg_attribute WHERE attnum > 0 AND NOT EXISTS (SELECT FROM pg_class \
+             WHERE oid = attrelid AND oid >= {} AND relkind IN ('i', 'I', 'S', 't'))",
+            Oid::FIRST_USER
+        ),
         // The catalog itself is for superusers.
         Table::Role => format!("SELECT {list} FROM pg_roles"),
         _ => format!("SELECT {list} FROM {}", table.name()),

@@ -2,14 +2,14 @@
 
 use walrelay_values::filter::Filter;
 use walrelay_values::relation::{Missing, Relation};
-use walrelay_values::{self as values, Encoding, Format, OutputSettings};
-use walrelay_wire::{Lsn, Oid, PgError, PgResult, PgVersion, Severity, SqlState};
+use walrelay_values::{self as values, Format, OutputSettings};
+use walrelay_wire::{Lsn, Oid, PgError, Severity, SqlState};
 
-use super::define::describe_published;
-use super::history::View;
+use super::resolver::Builder;
 use super::rows::{Class, Table};
-use super::types::Types;
 
+/// How many relations and columns one call checks. That takes about a millisecond.
+const CHECKED_AT_ONCE: usize = 2000;
 /// The most warnings that the creation of a slot sends.
 const MAX_WARNINGS: usize = 50;
 
@@ -47,17 +47,12 @@ pub fn needs_new_slots(message: impl Into<String>) -> PgError {
     unmet(message).with_hint("Create this database's slots anew.")
 }
 
-/// The tables whose changes are decoded.
-pub fn decoded_tables(view: View<'_>) -> impl Iterator<Item = Relation> {
-    let mut types = Types::default();
-    let is_decoded = |class: &&Class| {
-        class.oid >= Oid::FIRST_USER
-            && class.relpersistence == b'p'
-            && b"rm".contains(&class.relkind)
-    };
-    let tables = view.all::<Class>().filter(is_decoded);
-    // The version decides only about partitioned tables' keys, which are no obstacle.
-    tables.filter_map(move |class| describe_published(view, class, PgVersion::V18, &mut types).ok())
+/// The definition of a relation, if it is a table whose changes are decoded.
+pub fn decoded_table(builder: &mut Builder<'_>, class: &Class) -> Option<Relation> {
+    let is_decoded = class.oid >= Oid::FIRST_USER
+        && class.relpersistence == b'p'
+        && b"rm".contains(&class.relkind);
+    is_decoded.then(|| builder.describe_published(class).ok())?
 }
 
 /// Each of a table's columns and row filters that would stop a slot.
@@ -96,15 +91,34 @@ pub fn obstacles(table: &Relation, settings: &OutputSettings) -> Vec<PgError> {
     obstacles
 }
 
-pub fn undecodable_columns(
-    view: View<'_>,
-    version: PgVersion,
-    encoding: PgResult<Encoding>,
-) -> Vec<PgError> {
-    let settings = OutputSettings::new(version, encoding.unwrap_or(Encoding::SQL_ASCII));
-    let obstacles = decoded_tables(view).flat_map(|table| obstacles(&table, &settings));
-    obstacles
-        .take(MAX_WARNINGS)
-        .map(|error| error.with_severity(Severity::Warning))
-        .collect()
+/// What would stop a new slot. The tables are checked a few at a time, so that the decoder can
+/// serve other slots in between.
+#[derive(Default)]
+pub struct Warnings {
+    pub found: Vec<PgError>,
+    /// The first relation that is not checked yet. `None` before the first call and after the last.
+    pub next: Option<Oid>,
+}
+
+impl Warnings {
+    pub(super) fn check_more(&mut self, builder: &mut Builder<'_>, settings: &OutputSettings) {
+        let (first, mut checked) = (self.next.take().unwrap_or(Oid::FIRST_USER), 0);
+        for class in builder.view.all_from::<Class>(first) {
+            if checked >= CHECKED_AT_ONCE {
+                self.next = Some(class.oid);
+                return;
+            }
+            checked += 1;
+            let Some(table) = decoded_table(builder, class) else {
+                continue;
+            };
+            checked += table.columns.len() + table.publications.len();
+            for error in obstacles(&table, settings) {
+                if self.found.len() >= MAX_WARNINGS {
+                    return;
+                }
+                self.found.push(error.with_severity(Severity::Warning));
+            }
+        }
+    }
 }

@@ -12,12 +12,11 @@ use foldhash::HashMap;
 use walrelay_wal::heap::Packed;
 use walrelay_wire::{Lsn, PgError, PgResult, PgVersion, SqlState, TimelineId, Xid};
 
-use super::Seed;
-use super::define::Resolver;
 use super::history::{CatalogState, Step};
 use super::pages::Pages;
+use super::resolver::Resolver;
 use super::rows::{Database, Table, TupleLayout};
-use super::store::{Facts, Restored, Store};
+use super::store::{Base, Facts, Store};
 use crate::pgclient::Upstream;
 use crate::storage::disk::{Dir, DiskResult};
 use crate::storage::wal::Log;
@@ -52,11 +51,11 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    /// Starts a history in `dir`, replacing any that is there.
-    pub fn create(dir: Dir, log: &Log, seed: &Seed) -> PgResult<Catalog> {
-        let store = Store::create(dir, &seed.base)?;
-        let mut catalog = Catalog::new(log, store, seed.base.clone().into(), seed.redo)?;
-        catalog.set_upstream(seed.upstream.clone());
+    /// Starts a history in `dir` from a bootstrap's rows, replacing any that is there.
+    pub fn create(dir: Dir, log: &Log, base: Base, upstream: Upstream) -> PgResult<Catalog> {
+        let (store, redo) = (Store::create(dir, &base)?, base.state.redo());
+        let mut catalog = Catalog::new(log, store, base, redo)?;
+        catalog.set_upstream(upstream);
         Ok(catalog)
     }
 
@@ -76,7 +75,7 @@ impl Catalog {
         Store::verify(dir)
     }
 
-    fn new(log: &Log, store: Store, restored: Restored, at: Lsn) -> PgResult<Catalog> {
+    fn new(log: &Log, store: Store, restored: Base, at: Lsn) -> PgResult<Catalog> {
         let (state, version) = (restored.state, log.layout().version);
         let view = state.view(Xid::INVALID);
         let layout = |&table: &Table| TupleLayout::new(table, view.under(table.oid()));
@@ -154,7 +153,7 @@ impl Catalog {
 
     fn step_at(&mut self, lsn: Lsn, step: Step) {
         self.store.push(lsn, step.clone());
-        self.state.apply(step);
+        self.resolver.apply(&mut self.state, step);
     }
 
     /// Makes the history durable. The catalog has been shown all its records before `position`.

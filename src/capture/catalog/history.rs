@@ -5,15 +5,19 @@
 //! so replaying a journal of them gives the state at any earlier position.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
+use std::ops::RangeBounds;
 
 use foldhash::{HashMap, HashSet};
 use walrelay_wal::RelFile;
 use walrelay_wal::heap::Packed;
 use walrelay_wire::{Lsn, Oid, Xid};
 
-use super::rows::{Key, Row, Space, Stored, Table};
+use super::rows::{Key, Row, Table};
 use super::shelf::{PageId, Shelf};
+use super::view::View;
+
+/// The rows are boxed because a B-tree's nodes can be half empty.
+pub type Committed = BTreeMap<Key, Box<Row>>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
@@ -76,13 +80,13 @@ impl From<RelFile> for CatalogFile {
 
 /// The writes of a transaction that has not ended.
 #[derive(Default)]
-struct Open {
+pub struct OpenWrites {
     /// In order, each with the index of the write to the same key that it hides.
     writes: Vec<(Write, Option<usize>)>,
     newest: BTreeMap<Key, usize>,
 }
 
-impl Open {
+impl OpenWrites {
     fn push(&mut self, write: Write) {
         let hidden = self.newest.insert(write.key, self.writes.len());
         self.writes.push((write, hidden));
@@ -99,15 +103,17 @@ impl Open {
         }
     }
 
-    fn row(&self, index: usize) -> Option<&Row> {
-        self.writes[index].0.row.as_ref()
+    /// The last write to each of these keys. `None` is a deletion.
+    pub fn newest(&self, keys: impl RangeBounds<Key>) -> impl Iterator<Item = (Key, Option<&Row>)> {
+        let newest = self.newest.range(keys);
+        newest.map(|(key, &index)| (*key, self.writes[index].0.row.as_ref()))
     }
 }
 
 #[derive(Default)]
 pub struct CatalogState {
-    committed: BTreeMap<Key, Row>,
-    open: HashMap<Xid, Open>,
+    committed: Committed,
+    open: HashMap<Xid, OpenWrites>,
     /// For each xid that has an open write, the key of that write in `open`.
     tops: HashMap<Xid, Xid>,
     files: HashMap<CatalogFile, Table>,
@@ -121,7 +127,7 @@ pub struct CatalogState {
 impl CatalogState {
     pub fn apply(&mut self, step: Step) {
         match step {
-            Step::Seed(key, row) => drop(self.committed.insert(key, row)),
+            Step::Seed(key, row) => drop(self.committed.insert(key, row.into())),
             Step::Write { top, write } => {
                 let top = *self.tops.entry(write.xid).or_insert(top);
                 self.open.entry(top).or_default().push(write);
@@ -149,7 +155,23 @@ impl CatalogState {
 
     /// Adds a committed row, with its entry in a secondary index.
     pub fn seed(&mut self, row: Row) {
-        self.committed.extend(row.entries());
+        let entries = row.entries().into_iter();
+        self.committed
+            .extend(entries.map(|(key, row)| (key, row.into())));
+    }
+
+    pub fn committed_rows(&self) -> usize {
+        self.committed.len()
+    }
+
+    /// The committed rows that the commit of `xids` would change. A row that they create and delete
+    /// again, as for a temporary table, is not among them.
+    pub fn changed_by(&self, xids: &[Xid]) -> impl Iterator<Item = Key> {
+        let tops = HashSet::from_iter(xids.iter().filter_map(|xid| self.top_of(*xid)));
+        let open = tops.into_iter().filter_map(|top| self.open.get(&top));
+        open.flat_map(|open| open.newest(..))
+            .filter(|(key, row)| *row != self.committed.get(key).map(Box::as_ref))
+            .map(|(key, _)| key)
     }
 
     fn commit(&mut self, xids: &[Xid]) {
@@ -160,7 +182,7 @@ impl CatalogState {
         writes.sort_by_key(|(write, _)| write.lsn);
         for (Write { key, row, .. }, _) in writes {
             match row.filter(|row| !matches!(row, Row::FilterChunk(_) | Row::OriginChunk(_))) {
-                Some(row) => self.committed.insert(key, row),
+                Some(row) => self.committed.insert(key, row.into()),
                 None => self.committed.remove(&key),
             };
         }
@@ -182,31 +204,21 @@ impl CatalogState {
     }
 
     /// Steps that rebuild this state from nothing.
-    pub fn into_steps(self) -> Vec<Step> {
-        let mut steps = vec![Step::Redo(self.redo)];
-        steps.extend(
-            self.files
-                .into_iter()
-                .map(|(file, table)| Step::Track(file, table)),
-        );
-        steps.extend(
-            self.committed
-                .into_iter()
-                .map(|(key, row)| Step::Seed(key, row)),
-        );
-        for (top, open) in self.open {
-            steps.extend(
-                open.writes
-                    .into_iter()
-                    .map(|(write, _)| Step::Write { top, write }),
-            );
-        }
+    pub fn steps(&self) -> impl Iterator<Item = Step> {
+        let (files, rows) = (self.files.iter(), self.committed.iter());
+        let writes = self.open.iter().flat_map(|(&top, open)| {
+            let writes = open.writes.iter().map(|(write, _)| write.clone());
+            writes.map(move |write| Step::Write { top, write })
+        });
         let pages = self.shelf.pages();
-        steps.extend(pages.map(|(page, at, tuples)| Step::Shelve(page, at, tuples.clone())));
-        steps.extend(self.shelved_from.map(Step::ShelvedFrom));
-        steps.extend(self.images_off_at.map(|at| Step::ImagesOff(Some(at))));
-        steps.extend(self.unfollowed.into_iter().map(Step::Unfollowed));
-        steps
+        std::iter::once(Step::Redo(self.redo))
+            .chain(files.map(|(&file, &table)| Step::Track(file, table)))
+            .chain(rows.map(|(&key, row)| Step::Seed(key, Row::clone(row))))
+            .chain(writes)
+            .chain(pages.map(|(page, at, tuples)| Step::Shelve(page, at, tuples.clone())))
+            .chain(self.shelved_from.map(Step::ShelvedFrom))
+            .chain(self.images_off_at.map(|at| Step::ImagesOff(Some(at))))
+            .chain(self.unfollowed.iter().copied().map(Step::Unfollowed))
     }
 
     /// At this position, and at the start of each later segment, the shelf is up to date. `None` in
@@ -276,72 +288,15 @@ impl CatalogState {
         View {
             committed: &self.committed,
             own: self.open.get(&top),
+            reads: None,
         }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct View<'a> {
-    committed: &'a BTreeMap<Key, Row>,
-    own: Option<&'a Open>,
-}
-
-impl<'a> View<'a> {
-    /// The row of a catalog that one OID identifies.
-    pub fn get<T: Stored>(self, oid: Oid) -> Option<&'a T> {
-        self.pair(oid, Oid(0))
-    }
-
-    /// The row of a catalog that two OIDs identify.
-    pub fn pair<T: Stored>(self, first: Oid, second: Oid) -> Option<&'a T> {
-        let key = Key(Space::Rows(T::TABLE), first.0, second.0);
-        match self
-            .own
-            .and_then(|own| Some(own.row(*own.newest.get(&key)?)))
-        {
-            Some(own) => T::of(own?),
-            None => T::of(self.committed.get(&key)?),
-        }
-    }
-
-    /// The rows that belong to one object, in the order of their keys.
-    pub fn under<T: Stored>(self, owner: Oid) -> impl Iterator<Item = &'a T> {
-        let rows = self.scan(Space::Rows(T::TABLE), owner.0..=owner.0);
-        rows.into_values().filter_map(T::of)
-    }
-
-    pub fn all<T: Stored>(self) -> impl Iterator<Item = &'a T> {
-        let rows = self.scan(Space::Rows(T::TABLE), 0..=u32::MAX);
-        rows.into_values().filter_map(T::of)
-    }
-
-    /// The rows that a secondary index lists under `value`.
-    pub fn linked<T: Stored>(self, index: Space, value: u32) -> impl Iterator<Item = &'a T> {
-        let links = self.scan(index, value..=value);
-        links
-            .into_keys()
-            .filter_map(move |key| self.get(Oid(key.2)))
-    }
-
-    fn scan(self, space: Space, first: RangeInclusive<u32>) -> BTreeMap<Key, &'a Row> {
-        let keys = Key(space, *first.start(), 0)..=Key(space, *first.end(), u32::MAX);
-        let committed = self.committed.range(keys.clone());
-        let mut rows: BTreeMap<_, _> = committed.map(|(key, row)| (*key, row)).collect();
-        let Some(own) = self.own else { return rows };
-        for (key, &index) in own.newest.range(keys) {
-            match own.row(index) {
-                Some(row) => rows.insert(*key, row),
-                None => rows.remove(key),
-            };
-        }
-        rows
     }
 }
 
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
-    use crate::capture::catalog::rows::Namespace;
+    use crate::capture::catalog::rows::{Namespace, Space};
 
     /// A step that names schema 1, or drops it.
     pub fn rename(lsn: u64, top: u32, xid: u32, name: Option<&str>) -> Step {

@@ -9,9 +9,6 @@ use foldhash::HashMap;
 use walrelay_values::{Base, Kind, Type};
 use walrelay_wire::{Oid, PgResult};
 
-use super::history::View;
-use super::rows::Attribute;
-use super::types::{Allowance, Types};
 use crate::pgclient::{Client, parse_error};
 
 const PRINT_PLANS: &str = "SET client_min_messages = log; SET debug_pretty_print = off; \
@@ -19,27 +16,18 @@ const PRINT_PLANS: &str = "SET client_min_messages = log; SET debug_pretty_print
 
 #[derive(Default)]
 pub struct Learner {
-    types: Types,
     answers: HashMap<(Oid, Vec<u8>), Option<Vec<u8>>>,
 }
 
 impl Learner {
-    /// The bytes of a value of this column, varlena header included, if they can be learned.
+    /// The bytes of a value of this type, varlena header included, if they can be learned.
     pub async fn stored_form(
         &mut self,
         client: &mut Client,
-        view: View<'_>,
-        column: &Attribute,
+        ty: Option<&Type>,
         text: Vec<u8>,
     ) -> PgResult<Option<Vec<u8>>> {
-        let ty = self
-            .types
-            .of_attribute(view, column, &mut Allowance::default());
-        let Some(ty) = ty
-            .as_deref()
-            .map(Type::base_type)
-            .filter(|ty| is_safe_to_parse(ty))
-        else {
+        let Some(ty) = ty.map(Type::base_type).filter(|ty| is_safe_to_parse(ty)) else {
             return Ok(None);
         };
         if let Some(stored) = convert(ty, &text) {

@@ -3,8 +3,8 @@
 use walrelay_values::{Base, Name, Naming, Object, Objects};
 use walrelay_wire::Oid;
 
-use super::history::View;
 use super::rows::{self, Stored};
+use super::view::View;
 
 pub fn schema_name(view: View<'_>, oid: Oid) -> Name {
     view.get::<rows::Namespace>(oid)

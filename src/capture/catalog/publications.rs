@@ -1,16 +1,60 @@
 //! Which publications cover a table, and on what terms.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use walrelay_values::Name;
 use walrelay_values::relation::{Actions, Coverage};
 use walrelay_wire::Oid;
 
-use super::history::View;
+use super::resolver::Builder;
 use super::rows::{Class, Publication, PublishedRel, PublishedSchema};
+use super::view::View;
 
-/// The publications that cover a table. `ancestors` start with its parent.
-pub fn of(view: View<'_>, class: &Class, ancestors: &[&Class]) -> Vec<Coverage> {
-    let lineage = [&[class], ancestors].concat();
-    let publications = view.all::<Publication>();
-    (publications.filter_map(|publication| coverage(view, publication, &lineage))).collect()
+/// What takes a scan of all of `pg_publication` to know.
+#[derive(Clone)]
+pub struct Publications {
+    pub names: Arc<[Name]>,
+    for_all_tables: Arc<[Oid]>,
+}
+
+impl Builder<'_> {
+    pub fn publications(&mut self) -> Publications {
+        self.cached(
+            |kinds| &mut kinds.publications,
+            (),
+            |builder| {
+                let all = || builder.view.all::<Publication>();
+                let for_all_tables = all()
+                    .filter(|row| row.puballtables)
+                    .map(|row| row.oid)
+                    .collect();
+                let names = all().map(|row| row.pubname.clone()).collect();
+                if builder.latest.publication_names != names {
+                    builder.latest.publication_names = names;
+                }
+                let names = builder.latest.publication_names.clone();
+                Publications {
+                    names,
+                    for_all_tables,
+                }
+            },
+        )
+    }
+
+    /// The publications that cover a table, in the order of their OIDs. `ancestors` start with its
+    /// parent. The publications that do not cover it cost nothing.
+    pub fn covering(&mut self, class: &Class, ancestors: &[&Class]) -> Vec<Coverage> {
+        let (view, lineage) = (self.view, [&[class], ancestors].concat());
+        let mut oids = BTreeSet::from_iter(self.publications().for_all_tables.iter().copied());
+        for table in &lineage {
+            oids.extend(view.under::<PublishedRel>(table.oid).map(|row| row.prpubid));
+            let schemas = view.under::<PublishedSchema>(table.relnamespace);
+            oids.extend(schemas.map(|row| row.pnpubid));
+        }
+        let terms = |oid| coverage(view, view.get(oid)?, &lineage);
+        oids.into_iter().filter_map(terms).collect()
+    }
 }
 
 /// `lineage` is the table and then its ancestors.

@@ -39,7 +39,7 @@ macro_rules! catalogs {
             Link,
         }
 
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub enum Table {
             $($row,)*
         }
@@ -245,7 +245,7 @@ pub fn align(code: u8) -> Align {
     Align::from_code(code).unwrap_or(Align::Char)
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Space {
     Rows(Table),
     /// File number, then the relation.

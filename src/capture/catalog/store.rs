@@ -35,8 +35,10 @@ const LIST: Format<Vec<Lsn>> = Format {
 
 /// A journal file takes more steps until it has this many.
 const FILE_STEPS: usize = 1000;
-/// The base is rewritten only to be rid of at least this many files.
+/// The base is rewritten only to be rid of at least this many files, and of one file for each
+/// [`FOLD_ROWS`] of its rows. So the rewriting costs no more than in proportion to the DDL.
 const FOLD_FILES: usize = 4;
+const FOLD_ROWS: usize = 4 * FILE_STEPS;
 
 /// What the bootstrap noted about its reading of the catalogs. It never changes.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -48,12 +50,12 @@ pub struct Facts {
     pub exact_from: Lsn,
 }
 
-#[derive(Clone)]
+/// The state at some position.
 pub struct Base {
     pub facts: Facts,
-    /// The steps include all that came before this position. Zero for a seed.
+    /// The position after the last step that `state` includes. Zero for a seed.
     pub until: Lsn,
-    pub steps: Vec<Step>,
+    pub state: CatalogState,
     /// Whether the list of journal files must exist. Format version 1 had none.
     has_list: bool,
 }
@@ -63,7 +65,7 @@ impl Base {
         Base {
             facts,
             until,
-            steps: state.into_steps(),
+            state,
             has_list: true,
         }
     }
@@ -78,27 +80,8 @@ pub struct Store {
     /// The steps of the last file while it has room, then those not saved yet.
     tail: Journal,
     saved: usize,
-}
-
-/// The state at some position.
-pub struct Restored {
-    pub facts: Facts,
-    pub state: CatalogState,
-    /// The position after the last step.
-    pub until: Lsn,
-}
-
-impl From<Base> for Restored {
-    fn from(base: Base) -> Restored {
-        let mut state = CatalogState::default();
-        base.steps.into_iter().for_each(|step| state.apply(step));
-        track_origin_chunks(&mut state);
-        Restored {
-            facts: base.facts,
-            until: base.until,
-            state,
-        }
-    }
+    /// How many rows the base has.
+    base_rows: usize,
 }
 
 /// Format version 1 did not note the file of the origins' TOAST table. It has its first name for as
@@ -134,6 +117,7 @@ impl Store {
             files,
             tail: Vec::new(),
             saved: 0,
+            base_rows: 0,
         }
     }
 
@@ -166,14 +150,15 @@ impl Store {
     pub fn create(dir: Dir, base: &Base) -> PgResult<Store> {
         let mut store = Store::new(dir, Vec::new());
         store.cut(Lsn::INVALID)?;
-        store.dir.store(BASE_FILE, BASE, base)?;
+        store.store_base(base)?;
         Ok(store)
     }
 
     /// Restores the state as of `at`, and discards the steps from there on.
-    pub fn load(dir: Dir, at: Lsn) -> PgResult<(Store, Restored)> {
+    pub fn load(dir: Dir, at: Lsn) -> PgResult<(Store, Base)> {
         let mut store = Store::open(dir)?;
         let base = store.base()?;
+        store.base_rows = base.state.committed_rows();
         store.files.retain(|start| *start >= base.until);
         let restored = store.replay(base, at)?;
         store.cut(at)?;
@@ -198,12 +183,16 @@ impl Store {
         Ok(self.dir.require(BASE_FILE, BASE)?)
     }
 
+    fn store_base(&mut self, base: &Base) -> DiskResult<()> {
+        self.base_rows = base.state.committed_rows();
+        self.dir.store(BASE_FILE, BASE, base)
+    }
+
     fn read(&self, start: Lsn) -> PgResult<Journal> {
         Ok(self.dir.require(&file_name(start), JOURNAL)?)
     }
 
-    fn replay(&self, base: Base, at: Lsn) -> PgResult<Restored> {
-        let mut restored = Restored::from(base);
+    fn replay(&self, mut restored: Base, at: Lsn) -> PgResult<Base> {
         let wanted = restored.until..at;
         if at < restored.until {
             let message = format!("the catalog history no longer reaches back to {at}");
@@ -273,12 +262,10 @@ impl Store {
             .files
             .partition_point(|start| *start <= horizon)
             .saturating_sub(1);
-        if old < FOLD_FILES {
+        if old < FOLD_FILES.max(self.base_rows / FOLD_ROWS) {
             return Ok(());
         }
-        let restored = self.replay(self.base()?, self.files[old])?;
-        let base = Base::new(restored.facts, restored.until, restored.state);
-        self.dir.store(BASE_FILE, BASE, &base)?;
+        self.store_base(&self.replay(self.base()?, self.files[old])?)?;
         self.files.drain(..old);
         self.store_list()?;
         self.remove_unlisted().map(drop)

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
 use walrelay_values::{Base, Field, Kind, Name, Naming, SendFunction, Type};
 use walrelay_wal::heap::Align;
 use walrelay_wire::Oid;
 
 use super::define::missing_value;
-use super::history::View;
 use super::objects::{self, is_array, schema_name};
+use super::resolver::Builder;
 use super::rows::{self, Attribute, Enum, Function, Range, Space};
+use super::view::View;
 
 /// Types nested deeper count as unknown, which bounds the recursion of all that reads them.
 const MAX_DEPTH: usize = 20;
@@ -31,35 +31,48 @@ impl Default for Allowance {
     }
 }
 
-/// The types built from one view of the catalogs, by OID and depth, each with its number of parts.
-#[derive(Default)]
-pub struct Types {
-    built: HashMap<(Oid, usize), (Arc<Type>, usize)>,
+impl Allowance {
+    /// Takes `parts` if that many are left.
+    pub fn spend(&mut self, parts: usize) -> bool {
+        self.0
+            .checked_sub(parts)
+            .map(|rest| self.0 = rest)
+            .is_some()
+    }
+
+    pub fn spent(&self) -> usize {
+        MAX_DEFINITION_PARTS - self.0
+    }
 }
 
-impl Types {
+impl Builder<'_> {
     /// `None` for a dropped column. A type that is past the `allowance` counts as unknown.
-    pub fn of_attribute(
+    pub fn column_type(
         &mut self,
-        view: View<'_>,
-        attribute: &Attribute,
+        column: &Attribute,
         allowance: &mut Allowance,
     ) -> Option<Arc<Type>> {
-        if attribute.attisdropped {
+        if column.attisdropped {
             return None;
         }
-        let (mut ty, parts) = self.build(view, attribute.atttypid, 0);
-        match allowance.0.checked_sub(parts) {
-            Some(rest) => allowance.0 = rest,
-            None => Arc::make_mut(&mut ty).kind = Kind::Unknown,
+        let (mut ty, parts) = self.type_at(column.atttypid, 0);
+        if !allowance.spend(parts) {
+            Arc::make_mut(&mut ty).kind = Kind::Unknown;
         }
         Some(ty)
     }
 
-    fn build(&mut self, view: View<'_>, oid: Oid, depth: usize) -> (Arc<Type>, usize) {
-        if let Some(built) = self.built.get(&(oid, depth)) {
-            return built.clone();
-        }
+    /// A type that is nested `depth` deep, and its number of parts.
+    fn type_at(&mut self, oid: Oid, depth: usize) -> (Arc<Type>, usize) {
+        self.cached(
+            |kinds| &mut kinds.types,
+            (oid, depth),
+            |builder| builder.build_type(oid, depth),
+        )
+    }
+
+    fn build_type(&mut self, oid: Oid, depth: usize) -> (Arc<Type>, usize) {
+        let view = self.view;
         let Some(row) = view.get::<rows::Type>(oid) else {
             return (Arc::new(absent(oid)), 0);
         };
@@ -69,7 +82,7 @@ impl Types {
             .map(|other| schema_name(view, other.typnamespace))
             .collect();
         let (kind, below) = (depth < MAX_DEPTH)
-            .then(|| self.kind(view, row, depth))
+            .then(|| self.kind(row, depth))
             .filter(|(_, parts)| *parts <= MAX_PARTS)
             .unwrap_or((Kind::Unknown, 0));
         let parts = below + homonyms.len() / LISTED_PER_PART;
@@ -84,14 +97,13 @@ impl Types {
             send: send_function(view, row, &kind),
             kind,
         });
-        self.built.insert((oid, depth), (ty.clone(), parts));
         (ty, parts)
     }
 
-    fn kind(&mut self, view: View<'_>, row: &rows::Type, depth: usize) -> (Kind, usize) {
-        let mut parts = 0;
+    fn kind(&mut self, row: &rows::Type, depth: usize) -> (Kind, usize) {
+        let (view, mut parts) = (self.view, 0);
         let mut inner = |oid| {
-            let (ty, below) = self.build(view, oid, depth + 1);
+            let (ty, below) = self.type_at(oid, depth + 1);
             parts += below + 1;
             ty
         };
@@ -185,6 +197,7 @@ mod tests {
 
     use super::*;
     use crate::capture::catalog::history::CatalogState;
+    use crate::capture::catalog::resolver::Resolver;
     use crate::capture::catalog::rows::Row;
 
     /// Composites of `width` fields each, nested `depth` deep around an integer.
@@ -213,8 +226,8 @@ mod tests {
             }
             inner = oid;
         }
-        let view = state.view(Xid::INVALID);
-        Types::default().build(view, inner, 0).0
+        Resolver::new(PgVersion::V18)
+            .build(&state, Xid::INVALID, |builder| builder.type_at(inner, 0).0)
     }
 
     #[test]
@@ -284,11 +297,14 @@ mod tests {
                 atttypid: oid,
                 ..Default::default()
             };
-            let (mut types, view) = (Types::default(), state.view(Xid::INVALID));
+            let mut resolver = Resolver::new(PgVersion::V18);
             for _definition in 0..2 {
                 let mut allowance = Allowance::default();
-                let columns =
-                    (0..300).flat_map(|_| types.of_attribute(view, &column, &mut allowance));
+                let columns = (0..300).flat_map(|_| {
+                    resolver.build(&state, Xid::INVALID, |builder| {
+                        builder.column_type(&column, &mut allowance)
+                    })
+                });
                 assert_eq!(columns.filter(|ty| ty.kind != Kind::Unknown).count(), 200);
             }
         }

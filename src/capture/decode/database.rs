@@ -1,7 +1,7 @@
 //! One database that has logical slots: its change log, and in a relay its catalogs.
 
 use walrelay_wal::{Contents, Record};
-use walrelay_wire::{Lsn, PgError, PgResult, SqlState, Xid};
+use walrelay_wire::{Cause, Lsn, PgError, PgResult, Xid};
 
 use super::definitions::Definitions;
 use super::state::{Coverage, Gap};
@@ -69,7 +69,7 @@ impl Database {
             && let Some(catalog) = &mut self.catalog
             && let Err(error) = catalog.observe(record, contents)
         {
-            if matches!(error.code, SqlState::IO_ERROR | SqlState::DISK_FULL) {
+            if error.is(Cause::Io) || error.is(Cause::DiskFull) {
                 return Err(error);
             }
             self.lose(record.start.max(decoded), error)?;

@@ -12,7 +12,7 @@ use std::sync::Arc;
 pub use checkpoint::Synced;
 use foldhash::HashMap;
 use walrelay_wal::{History, PAGE_SIZE, Parser};
-use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
+use walrelay_wire::{Cause, Lsn, Oid, PgResult, TimelineId};
 
 use super::database::{Captured, Database};
 use super::reassembly::Reassembly;
@@ -20,7 +20,7 @@ use super::rewind::rewind;
 use super::state::{self, Coverage, Point, State};
 use super::transactions::Transactions;
 use super::{Frontier, OutputLimit, READ_BYTES};
-use crate::capture::catalog::Catalog;
+use crate::capture::catalog::{Catalog, Warnings};
 use crate::settings::SharedSettings;
 use crate::stats::{ReadSource, Stats};
 use crate::storage::changelog::Writer;
@@ -113,9 +113,7 @@ impl Engine {
                         // A parser can start at any page, but `at` need not be a record's start.
                         from = from.min(database.catalog_from.align_down(PAGE_SIZE));
                     }
-                    Err(error)
-                        if matches!(error.code, SqlState::IO_ERROR | SqlState::DISK_FULL) =>
-                    {
+                    Err(error) if error.is(Cause::Io) || error.is(Cause::DiskFull) => {
                         return Err(error);
                     }
                     Err(error) => database.lose(point.decoded, error)?,
@@ -206,11 +204,13 @@ impl Engine {
         Some(self.reassembly.databases.get(&database)?.coverage.clone())
     }
 
-    /// What a new slot's owner should know about columns that cannot be decoded.
-    pub fn warnings(&self, database: Oid) -> Vec<PgError> {
-        let database = self.reassembly.databases.get(&database);
-        let catalog = database.and_then(|database| database.catalog.as_ref());
-        catalog.map(Catalog::warnings).unwrap_or_default()
+    /// See [`Catalog::add_warnings`].
+    pub fn add_warnings(&mut self, database: Oid, warnings: &mut Warnings) {
+        let database = self.reassembly.databases.get_mut(&database);
+        match database.and_then(|database| database.catalog.as_mut()) {
+            Some(catalog) => catalog.add_warnings(warnings),
+            None => warnings.next = None,
+        }
     }
 
     /// Whether [`Engine::databases`] has changed since the last call.

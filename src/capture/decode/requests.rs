@@ -8,6 +8,7 @@ use tokio::sync::oneshot;
 use walrelay_wire::{Lsn, Oid, PgError, PgResult, Xid};
 
 use super::{Command, Coverage, Decoder, Engine, Frontier, Seeded, Work, interrupted};
+use crate::capture::catalog::Warnings;
 
 impl Decoder {
     /// Which of a database's changes are in its change log. `None` if it is not decoded.
@@ -15,9 +16,19 @@ impl Decoder {
         self.run(move |engine| Ok(engine.coverage(database))).await
     }
 
-    /// See [`Engine::warnings`].
+    /// What would stop a new slot of this database. Decoding goes on between portions of the tables.
     pub async fn warnings(&self, database: Oid) -> PgResult<Vec<PgError>> {
-        self.run(move |engine| Ok(engine.warnings(database))).await
+        let mut warnings = Warnings::default();
+        loop {
+            let portion = self.run(move |engine| {
+                engine.add_warnings(database, &mut warnings);
+                Ok(warnings)
+            });
+            warnings = portion.await?;
+            if warnings.next.is_none() {
+                return Ok(warnings.found);
+            }
+        }
     }
 
     /// Starts decoding a primary's database.

@@ -25,7 +25,7 @@ impl Seeded {
         let dir = data
             .sub(state::DIRECTORY)
             .ensure_sub(&state::catalog_name(seed.database))?;
-        let catalog = Catalog::create(dir, log, &seed)?;
+        let catalog = Catalog::create(dir, log, seed.base, seed.upstream)?;
         let mut seeded = Seeded {
             database: seed.database,
             position: seed.redo,

@@ -9,7 +9,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
-use walrelay_wire::{Lsn, PgError, PgResult, SqlState};
+use walrelay_wire::{Cause, Lsn, PgError, PgResult};
 
 use super::doze::{DOZE_TIME, Doze};
 use super::engine::{Engine, Step, Synced};
@@ -143,7 +143,7 @@ impl Worker {
                 Ok(End::Stopped) => return,
                 Ok(End::Forked) => false,
                 Err(error) => {
-                    if error.code == SqlState::DISK_FULL {
+                    if error.is(Cause::DiskFull) {
                         full_at = Some(run.engine.position());
                         self.published.set_stalled(true);
                     }

@@ -96,7 +96,6 @@ impl Catalog {
         new.retain(|entry| !old.contains(entry));
         writes.extend(new.into_iter().map(|(key, row)| (key, Some(row))));
         for (key, row) in writes {
-            self.resolver.forget_own(writer.top);
             let write = Write {
                 lsn: self.observed,
                 xid: writer.xid,

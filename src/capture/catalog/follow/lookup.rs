@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use walrelay_values::{Encoding, Name};
+use walrelay_values::{Encoding, Name, OutputSettings};
 use walrelay_wal::RelFile;
 use walrelay_wire::{Oid, PgError, PgResult, SqlState, Xid};
 
 use super::Catalog;
-use crate::capture::catalog::checks;
+use crate::capture::catalog::checks::{self, Warnings};
 use crate::capture::catalog::define::{self, Target};
 use crate::capture::catalog::rows::{Class, Origin};
 
@@ -37,13 +37,17 @@ impl Catalog {
         view.get::<Origin>(Oid(origin.into()))?.roname.clone()
     }
 
-    /// What would stop a slot from here on: `full_page_writes` being off, and each column or row
-    /// filter that could not be decoded if its table changed now.
-    pub fn warnings(&self) -> Vec<PgError> {
-        let view = self.state.view(Xid::INVALID);
-        let columns = checks::undecodable_columns(view, self.version, self.encoding());
-        let images = self.state.images_off_at().map(|_| checks::images_at_risk());
-        images.into_iter().chain(columns).collect()
+    /// Adds what would stop a slot from here on: `full_page_writes` being off, and columns and row
+    /// filters that cannot be decoded. Call it again while [`Warnings::next`] is set.
+    pub fn add_warnings(&mut self, warnings: &mut Warnings) {
+        if warnings.next.is_none() && self.state.images_off_at().is_some() {
+            warnings.found.push(checks::images_at_risk());
+        }
+        let encoding = self.encoding().unwrap_or(Encoding::SQL_ASCII);
+        let settings = OutputSettings::new(self.version, encoding);
+        self.resolver.build(&self.state, Xid::INVALID, |builder| {
+            warnings.check_more(builder, &settings)
+        });
     }
 
     /// The relation that has this file, as the top-level transaction `top` sees it.
@@ -60,7 +64,9 @@ impl Catalog {
     /// [`Catalog::resolve`] for a record that names a relation by its OID.
     pub fn resolve_oid(&mut self, oid: Oid, top: Xid) -> PgResult<Target> {
         self.check_exact()?;
-        self.resolver.by_oid(&self.state, top, oid)
+        self.resolver.build(&self.state, top, |builder| {
+            builder.target(builder.view.get(oid))
+        })
     }
 
     /// The names of all publications, as transaction `top` sees them. It is the same `Arc` for as

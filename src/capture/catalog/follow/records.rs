@@ -123,7 +123,7 @@ impl Catalog {
             // The bootstrap has dealt with an earlier one, such as the one that pg_upgrade leaves.
             self.note_images_off();
         }
-        self.resolver.forget_dropped(&self.state);
+        self.resolver.sweep(&self.state);
         if redo > self.state.redo() {
             self.step(Step::Redo(redo));
         }
@@ -134,7 +134,6 @@ impl Catalog {
         self.parents.retain(|_, top| !top.precedes(oldest_running));
         let abandoned = self.state.abandoned(oldest_running);
         if !abandoned.is_empty() {
-            self.resolver.forget_open();
             self.step(Step::Abort(abandoned));
         }
     }
@@ -158,13 +157,11 @@ impl Catalog {
         if writers.is_empty() {
             return Ok(());
         }
-        self.resolver.forget_open();
         if matches!(end.kind, XactKind::Abort | XactKind::AbortPrepared) {
             self.step(Step::Abort(writers));
             return Ok(());
         }
         self.step(Step::Commit(writers));
-        self.resolver.forget_committed();
         let tablespace = self.database.dattablespace;
         self.refresh_database()?;
         if self.database.dattablespace != tablespace {

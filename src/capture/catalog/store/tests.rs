@@ -1,9 +1,11 @@
 //! The journal across loads, forks, pruning and power loss.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
@@ -203,11 +205,15 @@ fn assert_upgrades<T>(format: Format<T>, json: &str, expected: &Value) {
 
 #[test]
 fn version_2_keeps_all_of_version_1() {
-    let mut base: Value = serde_json::from_str(BASE_1).unwrap();
-    base["facts"].as_object_mut().unwrap().remove("layouts");
-    let steps = base["steps"].as_array_mut().unwrap();
-    steps.iter_mut().for_each(upgrade);
-    assert_upgrades(BASE, BASE_1, &base);
+    let old = BASE.read[0](BASE_1.as_bytes()).unwrap();
+    let new = BASE.read[1](&(BASE.write)(&old).unwrap()).unwrap();
+    let steps =
+        |base: &Base| BTreeSet::from_iter(base.state.steps().map(|step| format!("{step:?}")));
+    assert!(old.state.committed_rows() > 0);
+    assert_eq!(
+        (&new.facts, new.until, steps(&new)),
+        (&old.facts, old.until, steps(&old))
+    );
 
     let mut journal: Vec<Value> = serde_json::from_str(JOURNAL_1).unwrap();
     journal.iter_mut().for_each(|pair| upgrade(&mut pair[1]));
@@ -232,5 +238,11 @@ fn what_version_2_added_keeps_its_form() {
         shelf.get(page).unwrap(),
         Tuples::from([(7, (*b"hi").into())])
     );
+    let block = zstd::bulk::compress(br#"[{"ShelvedFrom":3}]"#, 0).unwrap();
+    let block = BASE64_STANDARD.encode(block);
+    let facts = json!({"database": 5, "files_from": 1, "exact_from": 2});
+    let base = json!({"facts": facts, "until": 0, "blocks": [block]}).to_string();
+    let base = BASE.read[1](base.as_bytes()).unwrap();
+    assert_eq!(base.state.shelved_from(), Some(Lsn(3)));
     assert_eq!((LIST.write)(&vec![Lsn(1), Lsn(2)]).unwrap(), b"[1,2]");
 }

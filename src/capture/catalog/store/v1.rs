@@ -247,10 +247,15 @@ pub struct Base {
 
 impl From<Base> for store::Base {
     fn from(base: Base) -> Self {
+        let mut state = history::CatalogState::default();
+        base.steps
+            .into_iter()
+            .for_each(|step| state.apply(step.into()));
+        store::track_origin_chunks(&mut state);
         Self {
             facts: base.facts.into(),
             until: base.until,
-            steps: base.steps.into_iter().map(Step::into).collect(),
+            state,
             has_list: false,
         }
     }

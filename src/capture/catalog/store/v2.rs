@@ -1,6 +1,8 @@
 //! Version 2 of the files `catalog` and `catalog-journal`, and the list of journal files that
 //! came with it. Nothing here may change once it is released.
 
+use std::error::Error;
+
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde::{Deserialize, Serialize};
 use walrelay_values::Name;
@@ -104,10 +106,10 @@ impl TryFrom<Step> for history::Step {
     }
 }
 
-impl From<&history::Step> for Step {
-    fn from(step: &history::Step) -> Self {
+impl From<history::Step> for Step {
+    fn from(step: history::Step) -> Self {
         use history::Step as Live;
-        Self::Catalog(match step.clone() {
+        Self::Catalog(match step {
             Live::Seed(key, row) => v1::Step::Seed(key.into(), row.into()),
             Live::Write { top, write } => {
                 let write = Write {
@@ -133,24 +135,45 @@ impl From<&history::Step> for Step {
     }
 }
 
+/// How many steps of a base are converted and compressed together.
+const BLOCK_STEPS: usize = 2000;
+
+/// Steps as the Base64 of their compressed JSON. The JSON of a whole base would take more memory
+/// than its rows do.
+#[derive(Serialize, Deserialize)]
+struct Block(String);
+
+impl Block {
+    fn new(steps: &[Step]) -> Block {
+        let json = serde_json::to_vec(steps).expect("steps have no maps, so they always print");
+        let packed = zstd::bulk::compress(&json, 1).expect("memory for compression");
+        Block(BASE64_STANDARD.encode(packed))
+    }
+
+    fn steps(self) -> Result<Vec<Step>, Box<dyn Error>> {
+        let json = zstd::decode_all(&BASE64_STANDARD.decode(self.0)?[..])?;
+        Ok(serde_json::from_slice(&json)?)
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Base {
     facts: Facts,
     until: Lsn,
-    steps: Vec<Step>,
+    blocks: Vec<Block>,
 }
 
 impl TryFrom<Base> for store::Base {
-    type Error = base64::DecodeError;
+    type Error = Box<dyn Error>;
 
     fn try_from(base: Base) -> Result<Self, Self::Error> {
-        let steps = base.steps.into_iter().map(Step::try_into);
-        Ok(Self {
-            facts: base.facts.into(),
-            until: base.until,
-            steps: steps.collect::<Result<_, _>>()?,
-            has_list: true,
-        })
+        let mut state = history::CatalogState::default();
+        for block in base.blocks {
+            for step in block.steps()? {
+                state.apply(step.try_into()?);
+            }
+        }
+        Ok(Self::new(base.facts.into(), base.until, state))
     }
 }
 
@@ -161,10 +184,13 @@ impl From<&store::Base> for Base {
             files_from: base.facts.files_from,
             exact_from: base.facts.exact_from,
         };
+        let mut steps = base.state.steps().map(Step::from);
+        let blocks = std::iter::repeat_with(|| Vec::from_iter(steps.by_ref().take(BLOCK_STEPS)));
+        let blocks = blocks.take_while(|steps| !steps.is_empty());
         Self {
             facts,
             until: base.until,
-            steps: base.steps.iter().map(Step::from).collect(),
+            blocks: blocks.map(|steps| Block::new(&steps)).collect(),
         }
     }
 }
@@ -186,7 +212,7 @@ impl TryFrom<Journal> for store::Journal {
 impl From<&store::Journal> for Journal {
     fn from(steps: &store::Journal) -> Self {
         Self(Vec::from_iter(
-            steps.iter().map(|(lsn, step)| (*lsn, step.into())),
+            steps.iter().map(|(lsn, step)| (*lsn, step.clone().into())),
         ))
     }
 }
