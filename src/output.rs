@@ -41,6 +41,8 @@ pub struct Request {
     pub plugin: String,
     pub options: Vec<PluginOption>,
     pub version: PgVersion,
+    /// Whether the WAL is a PostgreSQL server's, whose plugins of that version are the model.
+    pub is_relayed: bool,
     pub settings: OutputSettings,
     pub framing: Framing,
     /// Whether the slot already has two-phase decoding on.

@@ -45,3 +45,13 @@ pub fn env_or(name: &str, default: u64) -> u64 {
             .unwrap_or_else(|_| panic!("{name} must be a number, not {text:?}"))
     })
 }
+
+/// An SQL string of this many random characters, which a change log stores without compression.
+pub fn noise(len: usize) -> String {
+    let mut random = fastrand::Rng::new();
+    let letter = |_| match random.u8(b'('..=b'~') {
+        b'\\' => '!',
+        byte => char::from(byte),
+    };
+    format!("'{}'", (0..len).map(letter).collect::<String>())
+}

@@ -101,6 +101,7 @@ impl Logical {
             options: reading.options,
             version: self.0.log.layout().version,
             settings: settings.clone(),
+            is_relayed: self.0.defaults.is_some(),
             framing: reading.framing,
             two_phase: slot.two_phase,
         })?;
@@ -256,6 +257,13 @@ impl Consumer {
         let (stats, counts) = (&self.stats, chunk.counts);
         stats.total_txns.add(counts.transactions);
         stats.total_bytes.add(counts.bytes);
+        if counts.streamed_blocks > 0 {
+            stats.total_txns.add(counts.streamed_transactions);
+            stats.total_bytes.add(counts.streamed_bytes);
+            stats.stream_txns.add(counts.streamed_transactions);
+            stats.stream_count.add(counts.streamed_blocks);
+            stats.stream_bytes.add(counts.streamed_bytes);
+        }
         if counts.spilled_transactions > 0 {
             stats.spill_txns.add(counts.spilled_transactions);
             stats.spill_count.add(counts.spilled_transactions);

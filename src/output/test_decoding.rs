@@ -20,6 +20,9 @@ pub struct TestDecoding {
     times: Option<OutputSettings>,
     include_xids: bool,
     skip_empty: bool,
+    /// Whether a transaction with only messages is not empty. Before version 17 it is, but all of a
+    /// primary's transactions are such.
+    messages_count: bool,
     only_local: bool,
     binary: bool,
     streams: bool,
@@ -186,6 +189,7 @@ impl Plugin for TestDecoding {
             times: None,
             include_xids: true,
             skip_empty: false,
+            messages_count: request.version >= PgVersion::V17 || !request.is_relayed,
             only_local: false,
             binary: false,
             streams: false,
@@ -367,8 +371,7 @@ impl Plugin for TestDecoding {
     ) -> PgResult<()> {
         let transactional = if transaction.is_some() { b'1' } else { b'0' };
         let is_streamed = transaction.as_ref().is_some_and(|open| open.is_streamed);
-        // Before version 17 a message does not count for `skip-empty-xacts`.
-        if let Some(transaction) = transaction.filter(|_| self.version >= PgVersion::V17) {
+        if let Some(transaction) = transaction.filter(|_| self.messages_count) {
             self.before_change(transaction, out)?;
         }
         let line = out.message();

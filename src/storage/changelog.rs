@@ -1,12 +1,12 @@
 //! Change logs: what one database has committed, in commit order, for its logical slots to read.
 //!
-//! A change log is a directory of segments, each a run of [`Entry`]s. It holds tuples as
+//! A change log is a directory of segments, which hold [`Entry`]s in compressed blocks. It has tuples as
 //! PostgreSQL stored them, so it depends on no plugin and on no reader's settings. A slot is only
 //! an LSN in it: an entry is delivered if its WAL record starts at or after that position.
 //!
-//! The log is derived data. Its one [`Writer`] publishes entries before they are written, let
-//! alone synced, and after a crash is opened at a [`Mark`] that was; the decoder makes the rest
-//! again from WAL.
+//! The log can always be made again from the WAL. So its one [`Writer`] lets readers see entries
+//! before they are written or synced. After a crash the log is cut back to the last [`Mark`] that
+//! was synced, and the decoder reads the WAL after that again.
 
 mod block;
 mod body;

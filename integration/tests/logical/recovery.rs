@@ -217,6 +217,9 @@ fn a_damaged_change_log_stops_only_the_slots_that_need_it() {
     let mut server = Walrelay::primary().start();
     create(&server, "behind", "test_decoding");
     server.exec(&emit("'intact'"));
+    // Damage takes a whole block, and a checkpoint ends one.
+    assert_eq!(pending(&server, "behind"), ["intact"]);
+    server.exec("CHECKPOINT");
     server.exec(&emit("'to be damaged'"));
     create(&server, "ahead", "test_decoding");
     server.stop();

@@ -20,7 +20,7 @@ fn size(path: &Path) -> u64 {
 
 fn write_mib(server: &Endpoint, mib: u64) {
     let mut conn = server.connect();
-    (0..mib).for_each(|_| conn.exec(&emit(&format!("repeat('x', {MIB})"))));
+    (0..mib).for_each(|_| conn.exec(&emit(&noise(MIB as usize))));
 }
 
 fn wait_for_size(server: &Walrelay, dir: &str, most: u64) {
@@ -102,7 +102,8 @@ fn a_stalled_slot_on_a_relay_costs_the_upstream_nothing_and_is_lost_at_the_cap()
     upstream.exec("CREATE TABLE t (v text STORAGE PLAIN)");
     let created = create(&relay, "stalled", "test_decoding");
     let write_4_mib = || {
-        upstream.exec("INSERT INTO t SELECT repeat('x', 4000) FROM generate_series(1, 1050)");
+        let rows: Vec<_> = (0..1050).map(|_| format!("({})", noise(4000))).collect();
+        upstream.exec(&format!("INSERT INTO t VALUES {}", rows.join(",")));
         let passed = format!("restart_lsn >= '{}'", upstream.flush_lsn());
         upstream.wait_value(&column(&passed, "walrelay"), "t");
     };

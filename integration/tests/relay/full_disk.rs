@@ -167,7 +167,11 @@ impl Deref for Cramped {
 
 /// A transaction of 200 kB.
 fn message(number: u32) -> String {
-    format!("SELECT pg_logical_emit_message(true, '{number}', repeat('x', 200000))")
+    static CONTENT: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| noise(200_000));
+    format!(
+        "SELECT pg_logical_emit_message(true, '{number}', {})",
+        *CONTENT
+    )
 }
 
 fn write(server: &Endpoint, count: u32) {

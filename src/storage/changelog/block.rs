@@ -26,7 +26,8 @@ thread_local! {
     static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
 }
 
-/// Writes a checked frame that holds `head`, a method, and `bytes` compressed if that saves room.
+/// Writes a checked frame that holds `head`, a method, and `bytes` compressed if that saves a
+/// quarter. Less would not be worth decompressing at every read.
 pub fn write_packed(
     file: &OpenFile,
     at: &mut u64,
@@ -39,7 +40,7 @@ pub fn write_packed(
     let compressed = (bytes.len() <= MAX_COMPRESSED_BYTES)
         .then(|| COMPRESSOR.with_borrow_mut(compress))
         .flatten();
-    match compressed.filter(|compressed| compressed.len() + 4 < bytes.len()) {
+    match compressed.filter(|compressed| compressed.len() + 4 < bytes.len() - bytes.len() / 4) {
         Some(compressed) => {
             let head = [head, &[ZSTD], &(bytes.len() as u32).to_le_bytes()].concat();
             frame::write(file, at, tag, &head, &compressed)
@@ -62,13 +63,18 @@ pub fn decompress(fields: &mut Reader<'_>) -> Result<Option<Vec<u8>>, Malformed>
     }
 }
 
-/// How many bytes of entries or changes a block's frame holds.
-pub fn unpacked_len(frame: Frame<'_>) -> Result<u64, Malformed> {
-    let mut fields = frame.fields(tag::BLOCK)?;
-    Ok(match fields.u8()? {
-        PLAIN => fields.rest().len() as u64,
-        _ => fields.u32()?.into(),
-    })
+/// The length of the block at `at`, before compression and in the file. Only its header is read, and
+/// not checked, so that a damaged block stops only the readers that come to it.
+pub fn measure(file: &OpenFile, at: u64) -> DiskResult<(u64, u64)> {
+    let mut header = [0; 14];
+    file.read_exact_at(&mut header, at)?;
+    let stored = Version::V1.claimed_len(&header).unwrap_or_default() as u64;
+    match header {
+        _ if at + stored > file.size()? => Err(Malformed::Truncated.at(file.path(), at)),
+        [.., tag::BLOCK, PLAIN, _, _, _, _] => Ok((stored.saturating_sub(10), stored)),
+        [.., tag::BLOCK, ZSTD, a, b, c, d] => Ok((u32::from_le_bytes([a, b, c, d]).into(), stored)),
+        _ => Err(Malformed::Unexpected.at(file.path(), at)),
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -217,9 +217,7 @@ impl Segment {
             (at, run_start) = (at + size, segment.end());
             let (mut blocks, mut start) = (Blocks::default(), run_start);
             while start - run_start < summary.len {
-                let (len, stored) = frame::read(file, at, |frame| {
-                    Ok((block::unpacked_len(frame)?, frame.size))
-                })?;
+                let (len, stored) = block::measure(file, at)?;
                 blocks.0.push(Block { start, at, stored });
                 (start, at) = (start + len, at + stored);
             }
