@@ -117,6 +117,9 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
     let node = open(dir, options.settings, access, upstream.clone()).await?;
     let roles = Roles::start(&node)?;
     let following = upstream.map(|upstream| Following::start(node.clone(), upstream));
+    let following = following
+        .transpose()
+        .context("could not start the receiver")?;
     opened.get_or_init(|| node.clone());
 
     let ready = Ready {

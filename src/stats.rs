@@ -95,6 +95,7 @@ pub struct DecoderStats {
 #[derive(Default)]
 pub struct UpstreamStats {
     pub received_bytes: Counter,
+    pub status_updates: Counter,
     /// Streams that started, and attempts or streams that failed.
     pub connects: Counter,
     pub failures: Counter,

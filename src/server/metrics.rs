@@ -154,6 +154,7 @@ fn upstream(page: &mut Page, stats: &Stats, status: &Status) {
         .optional(link.map(|_| counts.waiting_clients.get()));
     for (name, counter, help) in [
         ("walrelay_upstream_received_bytes_total", &counts.received_bytes, "WAL received."),
+        ("walrelay_upstream_status_updates_total", &counts.status_updates, "Acknowledgements and other status updates sent."),
         ("walrelay_upstream_streams_total", &counts.connects, "Streams started."),
         ("walrelay_upstream_failures_total", &counts.failures, "Streams that broke, and attempts that failed."),
         ("walrelay_upstream_timeline_switches_total", &counts.timeline_switches, "Timeline switches followed."),

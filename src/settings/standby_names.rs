@@ -38,7 +38,7 @@ impl StandbyNames {
         }
     }
 
-    pub(super) fn parse(text: &str) -> Result<StandbyNames, Invalid> {
+    pub fn parse(text: &str) -> Result<StandbyNames, Invalid> {
         let mut tokens = Tokens(text);
         let mut ahead = tokens;
         let method = match (ahead.next()?.0, ahead.next()?.0) {

@@ -7,7 +7,7 @@ use super::kinds::{
     Boolean, Choice, Count, FilePath, Kind, LogFormat, LogLevel, Or, SegmentBytes, Size, SlotName,
     SlotNames, Standbys, SynchronousCommit, Time,
 };
-use super::units::{BLOCKS, KB, MAX, MB, MS, SECONDS};
+use super::units::{BLOCKS, KB, MAX, MB, MICROSECONDS, MS, SECONDS};
 use super::{Scope, Setting, StandbyNames};
 
 macro_rules! settings {
@@ -104,6 +104,8 @@ settings! {
 
     /// The physical slot that a relay holds on its upstream.
     primary_slot_name: String = "walrelay", Start, SlotName;
+    /// How long a relay lets WAL gather after a flush, before the next. 0 flushes at once.
+    commit_delay: Duration = "0", Reload, Time(MICROSECONDS, 0, 100_000);
     /// How long the upstream may be silent before a relay reconnects. 0 is no limit.
     wal_receiver_timeout: Option<Duration> = "1min", Reload, Or("0", Time(MS, 0, MAX));
     /// The longest time between a relay's reports to its upstream. 0 reports only progress.

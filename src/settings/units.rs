@@ -37,6 +37,7 @@ pub const BYTES: Unit = Unit::new(" B", 1, MEMORY);
 pub const KB: Unit = Unit::new(" kB", 1 << 10, MEMORY);
 pub const BLOCKS: Unit = Unit::new(" 8kB", 8 << 10, MEMORY);
 pub const MB: Unit = Unit::new(" MB", 1 << 20, MEMORY);
+pub const MICROSECONDS: Unit = Unit::new(" us", 1, TIME);
 pub const MS: Unit = Unit::new(" ms", 1000, TIME);
 pub const SECONDS: Unit = Unit::new(" s", 1_000_000, TIME);
 

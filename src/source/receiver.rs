@@ -4,7 +4,8 @@
 //! due, and streams until something ends it. Stored WAL is served throughout. Nothing is
 //! acknowledged before it is durable here and the relay's own synchronous standbys have it.
 //!
-//! [`plan`] and [`timers`] make the decisions, without I/O.
+//! The receiver has a thread and a runtime of its own, so it may block to flush WAL. [`plan`],
+//! [`timers`] and [`laziness`] make the decisions, without I/O.
 
 mod attempt;
 mod bootstrap;
@@ -12,16 +13,19 @@ mod candidate;
 mod continuity;
 mod holdback;
 mod hosts;
+mod laziness;
 mod plan;
 mod stored;
 mod stream;
 mod timers;
+mod waiters;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 pub use bootstrap::{UPSTREAM_FILE, create, ensure_stored, probe, stored_parameters};
-use tokio::task::JoinHandle;
+use futures::FutureExt;
+use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use walrelay_wire::{Lsn, PgResult, SqlState, TimelineId};
 
@@ -42,14 +46,14 @@ use crate::storage::wal::Ingest;
 /// After a connection that lasted this long, the pauses between attempts start short again.
 const STEADY: Duration = Duration::from_secs(5);
 
-/// The receiver's task.
+/// The receiver's thread.
 pub struct Following {
     stop: CancellationToken,
-    task: JoinHandle<()>,
+    ended: oneshot::Receiver<()>,
 }
 
 impl Following {
-    pub fn start(node: Arc<Node>, upstream: Upstream) -> Following {
+    pub fn start(node: Arc<Node>, upstream: Upstream) -> std::io::Result<Following> {
         let stop = CancellationToken::new();
         let holdback = Holdback {
             node: node.clone(),
@@ -69,15 +73,30 @@ impl Following {
             link.slot_name = receiver.node.settings.get().primary_slot_name.clone();
             link.received = receiver.ingest.end();
         });
-        let task = tokio::spawn(receiver.run());
-        Following { stop, task }
+        let (end, ended) = oneshot::channel();
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        runtime.enable_all().thread_name("walrelay");
+        let (built, is_built) = std::sync::mpsc::channel();
+        // The thread builds the runtime, because async code must not drop one.
+        let run = move || match runtime.build() {
+            Err(error) => drop(built.send(error)),
+            Ok(runtime) => {
+                drop(built);
+                runtime.block_on(receiver.run());
+                // A lookup of a host's name must not hold up the shutdown.
+                runtime.shutdown_background();
+                let _ = end.send(());
+            }
+        };
+        (std::thread::Builder::new().name("receiver".to_owned())).spawn(run)?;
+        is_built.recv().map_or(Ok(Following { stop, ended }), Err)
     }
 
     /// Returns once nothing more will be appended to the log.
     pub async fn stop(self) {
         self.stop.cancel();
-        if let Err(error) = self.task.await {
-            tracing::error!("the receiver failed: {error}");
+        if self.ended.await.is_err() {
+            tracing::error!("the receiver failed");
         }
     }
 }
@@ -86,7 +105,7 @@ struct Receiver {
     node: Arc<Node>,
     upstream: Upstream,
     ingest: Ingest,
-    /// What the upstream has been told. Only a fork lowers it.
+    /// What the upstream has been told, or soon will be. Only a fork lowers it.
     acknowledged: Positions,
     complaints: Complaints,
     stop: CancellationToken,
@@ -240,7 +259,15 @@ impl Receiver {
         });
         tracing::info!("streaming from {host} at {start} on timeline {timeline}");
         self.complaints = Complaints::default();
+        let stop = self.stop.clone();
         tokio::select! {
+            biased;
+            () = stop.cancelled() => {
+                // A lazy acknowledgement may be owed, without which the upstream keeps more WAL.
+                self.report(&mut client, false);
+                let _ = client.flush().now_or_never();
+                Ok(())
+            }
             outcome = self.stream(&mut client) => outcome,
             promoted = hosts::tend(&node, &upstream, &host, &remote) => {
                 tracing::warn!("leaving {host}, because {promoted} is on a newer timeline");

@@ -2,6 +2,7 @@
 
 mod following;
 mod full_disk;
+mod live;
 mod refusals;
 mod serving;
 mod synchronous;

@@ -177,7 +177,7 @@ impl Candidate {
 }
 
 /// `None` if the server has no such setting.
-async fn show(client: &mut Client, name: &str) -> PgResult<Option<String>> {
+pub async fn show(client: &mut Client, name: &str) -> PgResult<Option<String>> {
     match client.query_one(&format!("SHOW {name}")).await {
         Err(error) if error.code == SqlState::UNDEFINED_OBJECT => Ok(None),
         row => field(&row?, 0).map(Some),

@@ -1,22 +1,34 @@
 //! One stream from the upstream: WAL into the log, and acknowledgements back.
+//!
+//! A receiver that has caught up flushes the WAL itself, since waking the writer for each commit
+//! would cost about as much again. One that is behind leaves that to the writer, and reads on.
 
 use std::time::{Duration, Instant, SystemTime};
 
 use futures::FutureExt;
+use futures::future::{Fuse, FusedFuture};
 use tokio::time::MissedTickBehavior;
 use walrelay_wire::replication::{HotStandbyFeedback, Keepalive, StatusUpdate, Streamed};
 use walrelay_wire::{Frame, Lsn, PgError, SqlState, Timestamp};
 
 use super::Receiver;
+use super::laziness::Laziness;
 use super::plan::{Obstacle, START_OVER};
 use super::timers::{Due, Intervals, Timers, acknowledgement};
+use super::waiters::{Names, may_wait};
 use crate::node::Node;
 use crate::pgclient::{Client, parse_error, unexpected};
+use crate::syncrep::Quorum;
 
 /// An upstream that leaves this much feedback unread gets no more until it has read it.
 const MAX_FEEDBACK_BACKLOG: usize = 64 * 1024;
 /// A PostgreSQL standby passes its own standbys' feedback on every ten seconds.
 const HORIZON_INTERVAL: Duration = Duration::from_secs(1);
+/// A batch ends at this size although more has arrived.
+const MAX_BATCH_BYTES: u64 = 1 << 20;
+/// No `commit_delay` follows a batch of this size. WAL gathers in the socket's buffer during the
+/// delay, and a full buffer would hold the upstream's sender back.
+const LARGE_BATCH_BYTES: u64 = 64 << 10;
 
 /// The oldest transactions that the relay's standbys need, be they connected or away on a slot.
 fn oldest_xmins(node: &Node) -> HotStandbyFeedback {
@@ -45,6 +57,7 @@ fn lost(message: &str) -> Obstacle {
 /// What the messages of one read said.
 #[derive(Default)]
 struct Batch {
+    wal_bytes: u64,
     upstream_end: Lsn,
     sent: Timestamp,
     keepalives: Vec<Keepalive>,
@@ -63,18 +76,33 @@ impl Receiver {
         horizon_checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut timers = Timers::new(Instant::now());
         let mut timer = std::pin::pin!(tokio::time::sleep_until(Instant::now().into()));
+        let names = Names {
+            host: client.host().clone(),
+            application_name: (client.parameter("application_name"))
+                .unwrap_or(&self.upstream.conninfo().application_name)
+                .to_owned(),
+            slot: node.settings.get().primary_slot_name.clone(),
+        };
+        let mut laziness = Laziness::new(Instant::now());
+        let mut question = Box::pin(Fuse::terminated());
+        let mut gather_until: Option<Instant> = None;
         loop {
             let current = settings.borrow_and_update().clone();
-            let intervals = Intervals {
-                timeout: current.wal_receiver_timeout,
-                status: current.wal_receiver_status_interval,
-            };
             flushed.mark_unchanged();
             let quorum_now = *quorum.borrow_and_update();
             let durable = node.log.acknowledgeable();
             self.acknowledged = acknowledgement(self.acknowledged, durable, quorum_now);
 
             let now = Instant::now();
+            let intervals = Intervals {
+                timeout: current.wal_receiver_timeout,
+                status: current.wal_receiver_status_interval,
+                // A relay has synchronous standbys only so that something upstream can wait for them.
+                progress: match quorum_now {
+                    Quorum::NotRequired => laziness.interval(now),
+                    _ => Duration::ZERO,
+                },
+            };
             let due = timers.poll(now, intervals, self.acknowledged);
             let is_read = client.backlog() < MAX_FEEDBACK_BACKLOG;
             match due {
@@ -89,6 +117,7 @@ impl Receiver {
                 }
                 Some(Due::Status { reply_requested }) if is_read => {
                     self.report(client, reply_requested);
+                    laziness.acknowledged(now);
                 }
                 _ => {}
             }
@@ -98,6 +127,10 @@ impl Receiver {
             }
             // A failure shows in the next read, after what the upstream said last.
             let _ = client.flush().now_or_never();
+            if let Some(until) = gather_until.take() {
+                // The thread sleeps, because under a Tokio timer each packet would still wake it.
+                std::thread::sleep(until.saturating_duration_since(Instant::now()));
+            }
 
             // A timer that is early costs one more turn, and moving it would cost on every turn.
             let deadline = timers.deadline(intervals).map(tokio::time::Instant::from);
@@ -109,13 +142,23 @@ impl Receiver {
             tokio::select! {
                 biased;
                 _ = horizon_checks.tick() => horizon = oldest_xmins(&node),
+                waits = &mut question, if !question.is_terminated() => {
+                    laziness.answered(Instant::now(), waits);
+                }
                 frame = client.read() => {
+                    let began = Instant::now();
                     let batch = self.take_batch(frame?, client).await?;
                     if batch.timeline_ended {
                         return Ok(());
                     }
                     let now = Instant::now();
                     timers.heard(now);
+                    if batch.wal_bytes > 0 && laziness.received(now) {
+                        question.set(may_wait(self.upstream.clone(), names.clone()).fuse());
+                    }
+                    if (1..LARGE_BATCH_BYTES).contains(&batch.wal_bytes) {
+                        gather_until = Some(began + current.commit_delay).filter(|&at| at > now);
+                    }
                     let withheld = self.acknowledged.flush < self.ingest.end();
                     for keepalive in batch.keepalives {
                         timers.keepalive(now, keepalive, withheld);
@@ -129,7 +172,7 @@ impl Receiver {
         }
     }
 
-    fn report(&self, client: &mut Client, reply_requested: bool) {
+    pub(super) fn report(&self, client: &mut Client, reply_requested: bool) {
         let status = StatusUpdate {
             write: self.acknowledged.write,
             flush: self.acknowledged.flush,
@@ -138,22 +181,28 @@ impl Receiver {
             reply_requested,
         };
         status.write(client.out());
+        self.node.stats.upstream.status_updates.increment();
         self.upstream
             .update(|link| link.acknowledged = status.flush);
     }
 
-    /// Handles `first` and every message that came with it.
+    /// Handles `first` and the messages that have arrived behind it, and has their WAL flushed.
     async fn take_batch(&mut self, first: Frame, client: &mut Client) -> Result<Batch, Obstacle> {
         let (mut batch, before) = (Batch::default(), self.ingest.end());
         let mut outcome = self.take(first, &mut batch).await;
         while outcome.is_ok()
             && !batch.timeline_ended
-            && let Some(frame) = client.try_read()?
+            && self.ingest.end().since(before) < MAX_BATCH_BYTES
+            && let Some(frame) = client.read().now_or_never()
         {
-            outcome = self.take(frame, &mut batch).await;
+            outcome = match frame {
+                Ok(frame) => self.take(frame, &mut batch).await,
+                Err(error) => Err(error.into()),
+            };
         }
         let (received, now) = (self.ingest.end(), Some(SystemTime::now().into()));
-        (self.node.stats.upstream.received_bytes).add(received.since(before));
+        batch.wal_bytes = received.since(before);
+        (self.node.stats.upstream.received_bytes).add(batch.wal_bytes);
         self.upstream.update(|link| {
             (link.received, link.last_received) = (received, now);
             if batch.upstream_end != Lsn::INVALID {
@@ -163,6 +212,11 @@ impl Receiver {
                 (link.upstream_end, link.upstream_end_time) = (batch.upstream_end, link.last_sent);
             }
         });
+        if batch.upstream_end > received || batch.wal_bytes >= MAX_BATCH_BYTES {
+            self.ingest.flush_in_background();
+        } else if batch.wal_bytes > 0 {
+            self.ingest.flush_here();
+        }
         outcome.map(|()| batch)
     }
 

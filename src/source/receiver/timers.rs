@@ -34,6 +34,8 @@ pub fn acknowledgement(before: Positions, durable: Lsn, quorum: Quorum) -> Posit
 pub struct Intervals {
     pub timeout: Option<Duration>,
     pub status: Option<Duration>,
+    /// The least time from one status update to the next that only reports progress.
+    pub progress: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +54,8 @@ pub struct Timers {
     pinged: bool,
     /// The last status update.
     told: Option<(Instant, Positions)>,
+    /// There is progress that the last status update did not report.
+    has_news: bool,
     asked: bool,
     /// The reply that is owed should ask for one in turn, to time the upstream's next request.
     probing: bool,
@@ -67,6 +71,7 @@ impl Timers {
             heard: now,
             pinged: false,
             told: None,
+            has_news: false,
             asked: false,
             probing: false,
             answered: None,
@@ -99,15 +104,16 @@ impl Timers {
         if (self.pressed).is_some_and(|(first, last)| last - first >= SHUTDOWN_GRACE) {
             return Some(Due::ShutdownHeldUp);
         }
-        let [silent, ping, answer, routine] = self
+        self.has_news = self.told.is_none_or(|(_, told)| told != ack);
+        let [silent, ping, answer, routine, progress] = self
             .times(intervals)
             .map(|at| at.is_some_and(|at| at <= now));
         if silent {
             return Some(Due::Silent);
         }
-        let news = self.told.is_none_or(|(_, told)| told != ack);
+        let news = progress || self.told.is_none() || (self.has_news && self.asked);
         (news || ping || answer || routine).then(|| {
-            (self.told, self.asked) = (Some((now, ack)), false);
+            (self.told, self.has_news, self.asked) = (Some((now, ack)), false, false);
             self.pinged |= ping;
             Due::Status {
                 reply_requested: std::mem::take(&mut self.probing) || ping,
@@ -120,13 +126,15 @@ impl Timers {
         self.times(intervals).into_iter().flatten().min()
     }
 
-    fn times(&self, Intervals { timeout, status }: Intervals) -> [Option<Instant>; 4] {
+    fn times(&self, intervals: Intervals) -> [Option<Instant>; 5] {
+        let (timeout, status) = (intervals.timeout, intervals.status);
         let told = self.told.map(|(at, _)| at);
         [
             timeout.map(|timeout| self.heard + timeout),
             (timeout.filter(|_| !self.pinged)).map(|timeout| self.heard + timeout / 2),
             told.filter(|_| self.asked).map(|at| at + REPEAT_PAUSE),
             told.zip(status).map(|(at, interval)| at + interval),
+            (told.filter(|_| self.has_news)).map(|at| at + intervals.progress),
         ]
     }
 }
@@ -152,6 +160,7 @@ mod tests {
     const INTERVALS: Intervals = Intervals {
         timeout: Some(Duration::from_secs(60)),
         status: Some(Duration::from_secs(25)),
+        progress: Duration::ZERO,
     };
 
     fn at(positions: [u64; 3]) -> Positions {
@@ -185,6 +194,33 @@ mod tests {
             (60, Due::Silent),
         ];
         assert_eq!(seen, expected);
+    }
+
+    #[test]
+    fn lazy_progress_is_reported_by_a_timer_or_when_the_upstream_asks() {
+        let (start, progress) = (Instant::now(), Duration::from_millis(20));
+        let lazy = Intervals {
+            progress,
+            ..INTERVALS
+        };
+        let mut timers = Timers::new(start);
+        assert!(timers.poll(start, lazy, at([1; 3])).is_some());
+        assert_eq!(timers.poll(start, lazy, at([2; 3])), None);
+        let later = timers.deadline(lazy).unwrap();
+        assert_eq!(later, start + progress);
+        assert!(timers.poll(later, lazy, at([2; 3])).is_some());
+        assert_eq!(
+            timers.deadline(lazy),
+            INTERVALS.status.map(|status| later + status)
+        );
+
+        let request = Keepalive {
+            position: Lsn(3),
+            sent: Timestamp(0),
+            reply_requested: true,
+        };
+        timers.keepalive(later, request, false);
+        assert!(timers.poll(later, lazy, at([3; 3])).is_some());
     }
 
     /// After how many milliseconds an upstream is left that asks `pause` after it reads each reply.

@@ -29,10 +29,14 @@ impl Ingest {
         self.tip.end
     }
 
-    /// Appends WAL and has it flushed. Bytes that do not continue the log are refused as a whole.
-    /// It waits while the buffer is full, and appends nothing if it is dropped meanwhile.
+    /// Appends WAL, which [`Ingest::flush_here`] or [`Ingest::flush_in_background`] should follow.
+    /// Bytes that do not continue the log are refused as a whole. It waits while the buffer is
+    /// full, and appends nothing if it is dropped meanwhile.
     pub async fn append(&mut self, start: Lsn, bytes: &[u8]) -> PgResult<()> {
-        self.log.room().await;
+        if !self.log.has_room() {
+            self.flush_in_background();
+            self.log.room().await;
+        }
         if self.parser.is_none() {
             self.log.flush(self.tip.end).await;
             let (log, tip) = (self.log.clone(), self.tip);
@@ -58,15 +62,27 @@ impl Ingest {
         }
         tip.end = parser.position();
         (self.tip, self.parser) = (tip, Some(parser));
-        self.log.with_buffer(|buffer| {
-            buffer.bytes.out(bytes.len()).extend_from_slice(bytes);
-            buffer.tip = tip;
-            buffer.requested = !buffer.bytes.is_empty();
-        });
+        let mut buffer = self.log.0.buffer.lock();
+        buffer.bytes.out(bytes.len()).extend_from_slice(bytes);
+        buffer.tip = tip;
+        drop(buffer);
         let stats = &self.log.0.stats.wal;
         stats.records.add(records);
         stats.bytes.add(bytes.len() as u64);
         Ok(())
+    }
+
+    /// Has the writer thread flush what was appended, so that the caller can receive more meanwhile.
+    pub fn flush_in_background(&self) {
+        (self.log).with_buffer(|buffer| buffer.requested = !buffer.bytes.is_empty());
+    }
+
+    /// Flushes what was appended on the caller's thread, which saves waking the writer. A flush that
+    /// needs a new segment, or finds the writer busy, is left to the writer. Does blocking I/O.
+    pub fn flush_here(&self) {
+        if !self.log.flush_within_segment() {
+            self.flush_in_background();
+        }
     }
 
     /// Moves to `timeline`, whose history file is `history`, at the point where the stored WAL and

@@ -1,5 +1,5 @@
 //! The writer thread: writes and syncs the WAL buffer, then publishes it. One sync serves all
-//! waiting commits.
+//! waiting commits. A relay's receiver that has caught up takes the same steps on its own thread.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -88,10 +88,24 @@ impl Log {
 
     /// Flushes all that has been appended. Does blocking I/O.
     pub fn flush_now(&self) -> Result<(), FlushError> {
-        let mut writer = self.0.writer.lock();
+        self.flush_buffer(&mut self.0.writer.lock())
+    }
+
+    /// Flushes all that has been appended, unless that could mean a wait for the writer thread or for
+    /// a segment. Returns whether it did. Only the log's one appender may call it. Does blocking I/O.
+    pub(super) fn flush_within_segment(&self) -> bool {
+        let Some(mut writer) = self.0.writer.try_lock() else {
+            return false;
+        };
+        let fits = self.end() <= self.0.segments.size().end(writer.written);
+        // A failure reaches the caller through the log's health.
+        fits && writer.file.is_some() && self.flush_buffer(&mut writer).is_ok()
+    }
+
+    fn flush_buffer(&self, writer: &mut Writer) -> Result<(), FlushError> {
         self.check_not_failed().map_err(FlushError::Failed)?;
         if let Some((blocks, tip)) = writer.pending.take() {
-            self.flush_batch(&mut writer, blocks, tip)?;
+            self.flush_batch(writer, blocks, tip)?;
         }
         let (blocks, tip) = {
             let mut buffer = self.0.buffer.lock();
@@ -103,7 +117,7 @@ impl Log {
             return Ok(());
         }
         self.0.room.notify_waiters();
-        self.flush_batch(&mut writer, blocks, tip)
+        self.flush_batch(writer, blocks, tip)
     }
 
     fn flush_batch(

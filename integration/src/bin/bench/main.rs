@@ -2,6 +2,7 @@
 
 mod chart;
 mod consumers;
+mod live;
 mod machine;
 mod primary;
 mod relay;
@@ -60,7 +61,7 @@ fn help() {
     for (group, workloads) in GROUPS {
         println!("\n{group}");
         for Workload { name, title, .. } in workloads {
-            println!("  {name:<12} {title}");
+            println!("  {name:<14} {title}");
         }
     }
 }

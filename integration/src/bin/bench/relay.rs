@@ -12,7 +12,7 @@ use crate::consumers::{self, Idle};
 use crate::machine::{self, DISK};
 use crate::results::Results;
 use crate::server::{POSTGRES, STANDBY, Server, WALRELAY, cluster};
-use crate::{Options, Workload};
+use crate::{Options, Workload, live};
 
 pub const WORKLOADS: &[Workload] = &[
     Workload {
@@ -29,6 +29,16 @@ pub const WORKLOADS: &[Workload] = &[
         name: "other-db",
         title: "500,000 rows, 20 slots on another database",
         run: |options, results| backlog(options, results, "quiet", SLOTS, &ROUTES),
+    },
+    Workload {
+        name: "live",
+        title: "One slot following pgbench at 1,000 transactions a second",
+        run: live::one_slot,
+    },
+    Workload {
+        name: "live-other-db",
+        title: "200,000 rows taken in live, 20 slots on another database",
+        run: live::other_database,
     },
     Workload {
         name: "tenants",
@@ -48,11 +58,11 @@ pub const WORKLOADS: &[Workload] = &[
 ];
 
 const ROUTES: [&str; 3] = [POSTGRES, STANDBY, WALRELAY];
-const SLOTS: usize = 20;
-const LONG: Duration = Duration::from_secs(3600);
+pub const SLOTS: usize = 20;
+pub const LONG: Duration = Duration::from_secs(3600);
 const PUBLISH: &str = "CREATE PUBLICATION everything FOR ALL TABLES";
 
-fn upstream() -> Server {
+pub fn upstream() -> Server {
     let server = cluster(SLOTS + 10)
         .set("max_wal_size", "4GB")
         .set("wal_keep_size", "4GB")
@@ -74,22 +84,22 @@ fn insert_sql(rows: u64) -> String {
 }
 
 /// Inserts rows, a thousand a transaction, and returns the end of the WAL.
-fn insert(upstream: &Endpoint, transactions: u64) -> Lsn {
+pub fn insert(upstream: &Endpoint, transactions: u64) -> Lsn {
     let mut conn = upstream.connect();
     (0..transactions).for_each(|_| conn.exec(&insert_sql(1000)));
     upstream.flush_lsn()
 }
 
 /// Where a side's consumers attach.
-struct Route {
+pub struct Route {
     side: &'static str,
-    endpoint: Endpoint,
+    pub endpoint: Endpoint,
     /// The standby or relay between them and the upstream.
-    between: Option<Server>,
+    pub between: Option<Server>,
 }
 
 impl Route {
-    fn new(side: &'static str, upstream: &Endpoint) -> Route {
+    pub fn new(side: &'static str, upstream: &Endpoint) -> Route {
         let between = match side {
             STANDBY => Some(Server::Postgres(
                 cluster(SLOTS + 10)
@@ -108,7 +118,7 @@ impl Route {
     }
 
     /// A slot for each entry of `databases`.
-    fn create_slots(&self, upstream: &Endpoint, databases: &[String]) {
+    pub fn create_slots(&self, upstream: &Endpoint, databases: &[String]) {
         std::thread::scope(|scope| {
             let creating = scope.spawn(|| {
                 for (index, database) in databases.iter().enumerate() {
@@ -123,7 +133,12 @@ impl Route {
     }
 
     /// Starts each slot's consumer, writing to a file in `dir`.
-    fn consume(&self, databases: &[String], dir: &Path, args: &[&str]) -> Vec<(Process, PathBuf)> {
+    pub fn consume(
+        &self,
+        databases: &[String],
+        dir: &Path,
+        args: &[&str],
+    ) -> Vec<(Process, PathBuf)> {
         let start = |(index, database): (usize, &String)| {
             let file = dir.join(consumers::slot(index));
             let mut command = consumers::command(&self.endpoint.db(database), index);
@@ -133,7 +148,7 @@ impl Route {
     }
 
     /// Leaves the upstream with no slots and no senders.
-    fn close(self, upstream: &Endpoint) {
+    pub fn close(self, upstream: &Endpoint) {
         drop(self);
         upstream.wait_value(
             "SELECT count(*) FROM pg_replication_slots WHERE active",
@@ -145,7 +160,7 @@ impl Route {
 }
 
 /// The Commit messages in pg_recvlogical's output, where a newline follows each message.
-fn commits_in(file: &Path) -> u64 {
+pub fn commits_in(file: &Path) -> u64 {
     let output = std::fs::read(file).expect("read a consumer's output");
     let is_commit = |bytes: &&[u8]| {
         bytes.starts_with(b"\nC\0") && bytes[27] == b'\n' && bytes[3..6] == bytes[11..14]
@@ -153,7 +168,7 @@ fn commits_in(file: &Path) -> u64 {
     output.windows(28).filter(is_commit).count() as u64
 }
 
-fn checksum(file: &Path) -> String {
+pub fn checksum(file: &Path) -> String {
     let line = Command::new("cksum").arg(file).ok();
     line.replace(&*file.to_string_lossy(), "")
 }

@@ -1,0 +1,122 @@
+//! How often a relay that keeps up flushes and acknowledges.
+
+use std::time::{Duration, Instant};
+
+use walrelay_integration::*;
+
+use crate::*;
+
+const STATUS_UPDATES: &str = "walrelay_upstream_status_updates_total";
+const SYNCS: &str = "walrelay_wal_fsync_seconds_count";
+const ROW: &str = "INSERT INTO t (v) VALUES ('v')";
+
+/// Commits 200 transactions, each once the relay has the one before. Returns the relay's status
+/// updates for each of them.
+fn updates_per_commit(server: &Postgres, relay: &Walrelay) -> f64 {
+    let (mut client, mut probe) = (server.connect(), relay.physical());
+    let (before, started) = (relay.metrics().sum(STATUS_UPDATES), Instant::now());
+    for _ in 0..200 {
+        let written = client.lsn("SELECT pg_logical_emit_message(true, 'p', 'm')");
+        while probe.flush_lsn() <= written {
+            assert!(started.elapsed() < DEADLINE, "the relay does not keep up");
+        }
+    }
+    (relay.metrics().sum(STATUS_UPDATES) - before) / 200.0
+}
+
+fn wait_until_lazy(server: &Postgres, relay: &Walrelay) {
+    wait_until("acknowledgements are gathered", || {
+        updates_per_commit(server, relay) < 0.5
+    });
+}
+
+fn wait_until_acknowledged(server: &Postgres) {
+    let end = server.flush_lsn();
+    wait_until("the end is acknowledged", || slot_position(server) >= end);
+}
+
+#[test]
+fn dense_traffic_is_acknowledged_lazily_and_to_its_end() {
+    let builder = cluster(Pg::V15).set("wal_sender_timeout", "0");
+    let mut server = primary(builder);
+    // Nothing but progress makes this relay report.
+    let mut relay = relay(&server)
+        .set("wal_receiver_status_interval", "0")
+        .set("wal_receiver_timeout", "0")
+        .start();
+    catch_up(&relay, &server);
+    wait_until_lazy(&server, &relay);
+    wait_until_acknowledged(&server);
+    server.wait_value(
+        "SELECT application_name FROM pg_stat_replication",
+        "walrelay",
+    );
+    assert!(!server.log().contains("ERROR"), "{}", server.log());
+
+    wait_until_lazy(&server, &relay);
+    let end = relay.flush_lsn();
+    relay.stop();
+    wait_until("the relay's last word arrives", || {
+        slot_position(&server) >= end
+    });
+
+    relay.start();
+    wait_until_lazy(&server, &relay);
+    server.stop();
+}
+
+#[test]
+fn commits_that_begin_to_wait_for_the_relay_are_acknowledged_at_once() {
+    let mut server = primary(cluster(Pg::V18));
+    let relay = following(&server);
+    wait_until_lazy(&server, &relay);
+    server.set("synchronous_standby_names", "walrelay");
+    let state = "SELECT sync_state FROM pg_stat_replication WHERE application_name = 'walrelay'";
+    server.wait_value(state, "sync");
+    server.exec("CHECKPOINT");
+    // Lazy acknowledgements would take four seconds.
+    wait_until("commits are quick", || {
+        let started = Instant::now();
+        updates_per_commit(&server, &relay);
+        started.elapsed() < Duration::from_secs(2)
+    });
+}
+
+#[test]
+fn an_upstream_that_may_wait_for_the_relay_hears_of_every_flush() {
+    for (name, value) in [
+        ("synchronous_standby_names", "ANY 1 (other, walrelay)"),
+        ("synchronized_standby_slots", "walrelay"),
+        // The stream takes the only sender, so the relay cannot ask.
+        ("max_wal_senders", "1"),
+    ] {
+        let builder = cluster(Pg::V18).set("synchronous_commit", "local");
+        let server = primary(builder.set("log_connections", "on").set(name, value));
+        let relay = following(&server);
+        wait_until("the relay has asked", || {
+            updates_per_commit(&server, &relay);
+            let log = server.log();
+            log.contains("walrelay settings check") || log.contains("exceeds \"max_wal_senders\"")
+        });
+        assert!(updates_per_commit(&server, &relay) > 0.9, "{name}");
+    }
+}
+
+#[test]
+fn commit_delay_gathers_flushes_and_loses_nothing() {
+    let server = primary(cluster(Pg::V17));
+    let relay = relay(&server).set("commit_delay", "50000").start();
+    let from = catch_up(&relay, &server);
+    assert_eq!(relay.physical().value("SHOW commit_delay"), "50ms");
+    let (before, started) = (relay.metrics().sum(SYNCS), Instant::now());
+    Pgbench::start(server.pg, &server, ROW, &["-R300", "-t300"]).finish();
+    catch_up(&relay, &server);
+    let syncs = relay.metrics().sum(SYNCS) - before;
+    // A few more are allowed for the first flush and the ends of segments.
+    let most = started.elapsed().as_secs_f64() / 0.05 + 4.0;
+    assert!((1.0..=most).contains(&syncs), "{syncs} syncs, not {most}");
+
+    insert(&server, 20_000);
+    assert_same_wal(&relay, &server, from);
+    wait_until_acknowledged(&server);
+}
