@@ -225,7 +225,9 @@ impl Writer {
 
     /// Lets readers see what has been appended, and wakes them.
     pub fn publish(&mut self) -> DiskResult<()> {
-        self.publish_entries(self.pending.len() >= BLOCK_BYTES)?;
+        // Large entries count too, because a slot's share of the log is known only run by run.
+        let gathered = self.pending.len() as u64 + self.summary.other_bytes;
+        self.publish_entries(gathered >= BLOCK_BYTES as u64)?;
         self.publish_open_transactions();
         if self.written.bytes >= self.segment_bytes {
             self.roll()?;
