@@ -27,7 +27,7 @@ pub use bootstrap::{UPSTREAM_FILE, create, ensure_stored, probe, stored_paramete
 use futures::FutureExt;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
-use walrelay_wire::{Lsn, PgResult, SqlState, TimelineId};
+use walrelay_wire::{Cause, Lsn, PgResult, SqlState, TimelineId};
 
 use self::attempt::{Complaints, in_time, while_writable};
 use self::candidate::Candidate;
@@ -123,7 +123,7 @@ impl Receiver {
             }
             let (state, error) = match &outcome {
                 Ok(()) => (LinkState::Connecting, None),
-                Err(Obstacle::Passing(error)) if error.code == SqlState::DISK_FULL => {
+                Err(Obstacle::Passing(error)) if error.is(Cause::DiskFull) => {
                     (LinkState::DiskFull, Some(error.clone()))
                 }
                 Err(Obstacle::Passing(error)) => (LinkState::Connecting, Some(error.clone())),

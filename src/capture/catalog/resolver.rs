@@ -50,9 +50,16 @@ struct Watch {
     unchanged_since: HashMap<Scope, u64>,
     /// Counts the changes to watched scopes.
     clock: u64,
+    /// The scopes that have come to be watched since the resolver last looked.
+    added: Vec<Scope>,
 }
 
 impl Watch {
+    fn includes(&self, key: Key) -> bool {
+        let mut scopes = Scope::around(key).into_iter();
+        scopes.any(|scope| self.unchanged_since.contains_key(&scope))
+    }
+
     fn note_change(&mut self, key: Key) {
         for scope in Scope::around(key) {
             self.clock += u64::from(self.unchanged_since.remove(&scope).is_some());
@@ -94,7 +101,10 @@ impl Cache {
     fn put<K: Hash + Eq, V>(&mut self, kind: Kind<K, V>, key: K, value: V, reads: &[Scope]) {
         let checked = self.watch.clock;
         for &scope in reads {
-            self.watch.unchanged_since.entry(scope).or_insert(checked);
+            self.watch.unchanged_since.entry(scope).or_insert_with(|| {
+                self.watch.added.push(scope);
+                checked
+            });
         }
         let reads = reads.into();
         kind(&mut self.kinds).insert(
@@ -159,6 +169,7 @@ impl Builder<'_> {
         };
         if let Some(own) = &mut self.own {
             own.put(kind, key, value.clone(), &self.reads.borrow()[start..]);
+            own.watch.added.clear();
         }
         value
     }
@@ -170,6 +181,9 @@ pub struct Resolver {
     committed: Cache,
     /// By top-level transaction.
     own: HashMap<Xid, Cache>,
+    /// Transactions with catalog writes that no entry of the committed cache has read. All of those
+    /// entries are right for them, with no need to check each.
+    unaffected: HashSet<Xid>,
     latest: Latest,
     /// The committed cache's clock at the last sweep.
     swept: u64,
@@ -181,6 +195,7 @@ impl Resolver {
             version,
             committed: Cache::default(),
             own: HashMap::default(),
+            unaffected: HashSet::default(),
             latest: Latest::default(),
             swept: 0,
         }
@@ -195,46 +210,54 @@ impl Resolver {
     ) -> T {
         let (mut view, reads) = (state.view(top), &RefCell::default());
         view.reads = Some(reads);
-        work(&mut Builder {
+        let built = work(&mut Builder {
             view,
             version: self.version,
             latest: &mut self.latest,
             reads,
             committed: &mut self.committed,
             own: (state.has_own_view(top)).then(|| self.own.entry(top).or_default()),
-        })
+        });
+        let added = std::mem::take(&mut self.committed.watch.added);
+        (self.unaffected).retain(|top| state.view(*top).is_committed(&added));
+        built
     }
 
     /// The tablespace of `file` is as `pg_class` has it: zero for the database's default.
     #[inline]
     pub fn by_file(&mut self, state: &CatalogState, top: Xid, file: RelFile) -> PgResult<&Target> {
-        let kind: Kind<_, _> = |kinds| &mut kinds.files;
-        if self.cache(state, top).get(kind, file).is_none() {
-            let _stored = self.build(state, top, |builder| {
-                builder.cached(kind, file, |builder| builder.target_in(file))
-            });
-        }
-        let target = &self.cache(state, top).kinds.files[&file].value;
+        let build = |builder: &mut Builder<'_>| builder.target_in(file);
+        let target = self.get(state, top, |kinds| &mut kinds.files, file, build);
         target.as_ref().map_err(Clone::clone)
     }
 
     #[inline]
     pub fn publication_names(&mut self, state: &CatalogState, top: Xid) -> Arc<[Name]> {
-        match self
-            .cache(state, top)
-            .get(|kinds| &mut kinds.publications, ())
-        {
-            Some(entry) => entry.value.names.clone(),
-            None => self.build(state, top, |builder| builder.publications().names),
-        }
+        let build = |builder: &mut Builder<'_>| builder.publications();
+        let all = self.get(state, top, |kinds| &mut kinds.publications, (), build);
+        all.names.clone()
     }
 
+    /// [`Builder::cached`] for the look-ups that each row makes, with no copy.
     #[inline]
-    fn cache(&mut self, state: &CatalogState, top: Xid) -> &mut Cache {
-        match state.has_own_view(top) {
-            true => self.own.entry(top).or_default(),
-            false => &mut self.committed,
+    fn get<K: Copy + Hash + Eq + 'static, V: Clone>(
+        &mut self,
+        state: &CatalogState,
+        top: Xid,
+        kind: Kind<K, V>,
+        key: K,
+        build: impl FnOnce(&mut Builder<'_>) -> V,
+    ) -> &V {
+        let is_own = state.has_own_view(top);
+        if (!is_own || self.unaffected.contains(&top)) && self.committed.get(kind, key).is_some() {
+            return &kind(&mut self.committed.kinds)[&key].value;
         }
+        let own = self.own.get_mut(&top);
+        if own.and_then(|own| own.get(kind, key)).is_none() {
+            self.build(state, top, |builder| builder.cached(kind, key, build));
+        }
+        let cache = self.own.get_mut(&top).unwrap_or(&mut self.committed);
+        &kind(&mut cache.kinds)[&key].value
     }
 
     /// Applies a step to `state`, and outdates the entries that it affects.
@@ -242,11 +265,17 @@ impl Resolver {
         if let Step::Commit(xids) | Step::Abort(xids) = &step {
             for top in xids.iter().filter_map(|xid| state.top_of(*xid)) {
                 self.own.remove(&top);
+                self.unaffected.remove(&top);
             }
         }
         match &step {
             Step::Write { top, write } => {
                 let top = state.top_of(write.xid).unwrap_or(*top);
+                if self.committed.watch.includes(write.key) {
+                    self.unaffected.remove(&top);
+                } else if !state.has_own_view(top) {
+                    self.unaffected.insert(top);
+                }
                 if let Some(own) = self.own.get_mut(&top) {
                     own.watch.note_change(write.key);
                 }

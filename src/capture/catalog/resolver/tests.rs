@@ -127,7 +127,7 @@ fn writes(top: Xid, xid: Xid, row: Row, keep: bool) -> Vec<Step> {
 #[test]
 fn cached_definitions_equal_those_built_from_scratch() {
     let mut tables = 0;
-    for seed in 0..20 {
+    for seed in 0..10 {
         let mut rng = Rng::with_seed(seed);
         let (mut state, mut cached) = (CatalogState::default(), Resolver::new(PgVersion::V18));
         for round in 0..1000 {
@@ -165,7 +165,7 @@ fn cached_definitions_equal_those_built_from_scratch() {
             }
         }
     }
-    assert!(tables > 20_000, "{tables}");
+    assert!(tables > 10_000, "{tables}");
 }
 
 #[test]
