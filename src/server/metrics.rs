@@ -117,7 +117,7 @@ fn decoder(page: &mut Page, stats: &Stats, status: &Status) {
         ("walrelay_decoder_transactions_total", decoder.transactions.get(), "Transactions written to change logs."),
         ("walrelay_decoder_spilled_transactions_total", decoder.spilled_transactions.get(), "Transactions that spilled to disk."),
         ("walrelay_decoder_spilled_bytes_total", decoder.spilled_bytes.get(), "Bytes that spilled to disk."),
-        ("walrelay_changelog_written_bytes_total", decoder.changelog_written_bytes.get(), "Bytes added to change logs."),
+        ("walrelay_changelog_written_bytes_total", decoder.changelog_written_bytes.get(), "Bytes written to change logs after compression, with large transactions and definitions."),
         ("walrelay_output_rendered_bytes_total", decoder.rendered_bytes.get(), "Plugin output that senders rendered."),
         ("walrelay_output_shared_bytes_total", decoder.shared_bytes.get(), "Plugin output that they took from one another."),
         ("walrelay_output_streamed_transactions_total", decoder.streamed_transactions.get(), "Transactions that a reader began to be sent before their end."),
