@@ -123,11 +123,13 @@ impl Catalog {
 
     /// Takes note that all records before `lsn` have been shown.
     #[inline]
-    fn reach(&mut self, lsn: Lsn) {
-        if lsn >= self.shelve_at {
-            self.shelve();
-            self.shelve_at = self.next_segment(lsn);
+    fn reach(&mut self, lsn: Lsn) -> PgResult<()> {
+        if lsn < self.shelve_at {
+            return Ok(());
         }
+        self.shelve();
+        self.shelve_at = self.next_segment(lsn);
+        self.store.save_if_due()
     }
 
     /// Moves the changed pages to the shelf, so that a load from `shelve_at` on needs no older WAL.
@@ -158,7 +160,7 @@ impl Catalog {
 
     /// Makes the history durable. The catalog has been shown all its records before `position`.
     pub fn save(&mut self, position: Lsn) -> PgResult<()> {
-        self.reach(position);
+        self.reach(position)?;
         self.store.save()?;
         self.saved_shelved_from = self.state.shelved_from();
         Ok(())

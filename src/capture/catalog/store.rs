@@ -234,9 +234,12 @@ impl Store {
         self.tail.push((lsn, step));
     }
 
-    /// Whether so many steps wait in memory that they should be saved now.
-    pub fn is_due(&self) -> bool {
-        self.tail.len() >= 8 * FILE_STEPS
+    /// [`Store::save`] if many steps wait in memory.
+    pub fn save_if_due(&mut self) -> PgResult<()> {
+        if self.tail.len() < 8 * FILE_STEPS {
+            return Ok(());
+        }
+        self.save()
     }
 
     /// Makes all steps durable. Those of one record must have been pushed together.

@@ -59,10 +59,7 @@ impl Catalog {
             }
             _ => {}
         }
-        if self.store.is_due() {
-            self.store.save()?;
-        }
-        Ok(())
+        self.store.save_if_due()
     }
 
     /// Records that the tuple at `old` became the one at `new`.

@@ -19,7 +19,7 @@ impl Catalog {
     /// no further use.
     #[inline]
     pub fn observe(&mut self, record: &Record<'_>, contents: &Contents<'_>) -> PgResult<()> {
-        self.reach(record.start);
+        self.reach(record.start)?;
         self.observed = record.start;
         let mut changed = None;
         for block in contents.blocks() {
