@@ -7,6 +7,7 @@ mod machine;
 mod primary;
 mod relay;
 mod results;
+mod schemas;
 mod server;
 
 use std::path::PathBuf;
@@ -41,8 +42,11 @@ pub struct Workload {
     pub run: fn(&Options, &mut Results),
 }
 
-const GROUPS: [(&str, &[Workload]); 2] =
-    [("primary", primary::WORKLOADS), ("relay", relay::WORKLOADS)];
+const GROUPS: [(&str, &[Workload]); 3] = [
+    ("primary", primary::WORKLOADS),
+    ("relay", relay::WORKLOADS),
+    ("schemas", schemas::WORKLOADS),
+];
 
 const USAGE: &str = "\
 Usage: integration/bench [OPTION]... [GROUP | WORKLOAD]...     (default: all workloads)
