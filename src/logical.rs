@@ -6,6 +6,7 @@
 mod changes;
 mod consumer;
 mod create;
+mod orphans;
 mod upkeep;
 mod visibility;
 
@@ -14,7 +15,7 @@ use std::time::Duration;
 
 use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
-use walrelay_wire::{Lsn, Oid, PgResult, TimelineId};
+use walrelay_wire::{FullXid, Lsn, Oid, PgResult, TimelineId};
 
 pub use changes::{Changes, ChangesRequest};
 pub use consumer::{Consumer, Delivered, Reading};
@@ -78,7 +79,7 @@ struct Shared {
     renderings: Renderings,
     /// Databases get their first slots in turn. Each waits for the same transactions anyway.
     capturing: Arc<tokio::sync::Mutex<()>>,
-    /// Bounds the connections that [`Logical::present`] opens upstream.
+    /// Bounds the connections that ask the upstream for the end of its WAL.
     asking: Semaphore,
     /// The same for new slots that wait for commits upstream, which can take much longer.
     checking: Semaphore,
@@ -175,9 +176,26 @@ impl Logical {
         name.as_deref().unwrap_or(&slot.database_name) == database
     }
 
-    /// The database's identifier, and the end of the WAL that is flushed as of now. A relay asks
-    /// its upstream for both, so that a client sees what it has just committed there. While the
-    /// upstream is away, the relay answers from what it has.
+    /// The end of the WAL that is flushed as of now. A relay first waits for what its upstream has,
+    /// so that a client sees what it has just committed there. While the upstream is away, the
+    /// relay answers from what it has. Each poll calls this, so it is cheap for the upstream.
+    pub async fn catch_up_with_upstream(&self, database: &str) -> Lsn {
+        if let WalSource::Relay(upstream) = &self.0.source
+            && upstream.link().state.is_connected()
+        {
+            let ask = async {
+                let turn = self.0.asking.acquire().await;
+                let rows = upstream.ask(database, END_OF_WAL).await.ok()?;
+                drop(turn);
+                self.flushed(field(rows.first()?, 0).ok()?).await;
+                Some(())
+            };
+            let _ = timeout(CATCH_UP_TIMEOUT, ask).await;
+        }
+        self.0.log.flushed().record_end
+    }
+
+    /// Like [`Logical::catch_up_with_upstream`], for a new slot: also finds the database's OID.
     async fn present(&self, database: &str) -> PgResult<(Oid, Lsn)> {
         let log = &self.0.log;
         let upstream = match &self.0.source {
@@ -195,10 +213,13 @@ impl Logical {
             let row = {
                 let _turn = self.0.asking.acquire().await;
                 let mut client = upstream.connect(database, ConnectionKind::Sql).await?;
-                client.query_one(PRESENT).await?
+                client
+                    .query_one(&format!("{END_OF_WAL}, {DATABASE_AND_XID}"))
+                    .await?
             };
-            oid = Some(Oid(field(&row, 0)?));
-            self.flushed(field(&row, 1)?).await;
+            oid = Some(Oid(field(&row, 1)?));
+            log.raise_next_xid(FullXid(field(&row, 2)?).xid());
+            self.flushed(field(&row, 0)?).await;
             PgResult::Ok(())
         };
         let failure = match known {
@@ -235,7 +256,7 @@ impl Logical {
         // Taken before the wait: after a fork in it, `to` would stand for other transactions.
         let timeline = self.await_switch().await;
         if to > self.0.decoder.position() {
-            let (_, end) = self.present(database).await?;
+            let end = self.catch_up_with_upstream(database).await;
             self.0.decoder.catch_up(end.min(to)).await?;
         }
         let position = to.min(self.0.decoder.position()).max(confirmed);
@@ -246,10 +267,12 @@ impl Logical {
     }
 }
 
-const PRESENT: &str = "\
-    SELECT oid, CASE WHEN pg_catalog.pg_is_in_recovery() THEN pg_catalog.pg_last_wal_replay_lsn()
-                     ELSE pg_catalog.pg_current_wal_flush_lsn() END
-    FROM pg_catalog.pg_database WHERE datname = pg_catalog.current_database()";
+const END_OF_WAL: &str = "\
+    SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
+                ELSE pg_current_wal_flush_lsn() END";
+/// Further columns for that query. An idle upstream's WAL would not tell the next transaction ID.
+const DATABASE_AND_XID: &str = "\
+    oid, pg_snapshot_xmax(pg_current_snapshot()) FROM pg_database WHERE datname = current_database()";
 
 /// The database of a connection that is to use a logical slot.
 pub fn require_database(database: Option<&str>) -> PgResult<&str> {

@@ -5,9 +5,11 @@
 mod client;
 mod connect;
 mod conninfo;
+mod kept;
 mod login;
 mod passfile;
 mod roles;
+mod slots;
 mod socket;
 mod syntax;
 mod tls;
@@ -18,4 +20,5 @@ pub use client::{Client, Row, field, parse_error, quote_ident, quote_literal, un
 pub use connect::{ConnectOptions, learn_verifier};
 pub use conninfo::{Conninfo, Host, Password, Target};
 pub use roles::inquire;
+pub use slots::UpstreamSlot;
 pub use upstream::{Link, LinkState, Upstream};

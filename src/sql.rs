@@ -16,6 +16,7 @@ mod operators;
 mod parser;
 mod plan;
 mod printer;
+mod psql;
 mod session;
 mod shared;
 mod statement;

@@ -48,6 +48,19 @@ impl Usage {
         }
     }
 
+    /// [`Usage::cpu_seconds`] for loads of a few clock ticks, on a server whose processes have one
+    /// thread each. Only the sum for children that have ended is rounded to ticks.
+    pub fn fine_cpu_seconds(pid: u32) -> f64 {
+        let running = |pid: u32| {
+            let stat = fs::read_to_string(format!("/proc/{pid}/schedstat")).ok()?;
+            stat.split(' ').next()?.parse::<f64>().ok()
+        };
+        let family = children(pid).map(|(child, _)| child).chain([pid]);
+        let nanoseconds: f64 = family.filter_map(running).sum();
+        let ended: f64 = stat(pid).expect("a running process")[12..14].iter().sum();
+        nanoseconds / 1e9 + ended / TICKS_PER_SECOND
+    }
+
     /// The memory of a process and its children, with shared pages divided among their users.
     pub fn memory_bytes(pid: u32) -> f64 {
         let family = children(pid).map(|(child, _)| child).chain([pid]);

@@ -81,6 +81,15 @@ fn upstream(link: &UpstreamStatus) -> Vec<(&'static str, String)> {
         let text = format!("{held} of WAL waits for synchronized_standby_slots");
         lines.push(("Held back", text));
     }
+    for slot in link.logical_slots.iter().flatten() {
+        let state = if slot.active { "active" } else { "inactive" };
+        let (name, database, held) = (&slot.name, &slot.database, size(slot.retained_bytes));
+        let text = format!(
+            "the upstream has its own logical slot {name} ({state}, database {database}), \
+             which holds {held} of its WAL"
+        );
+        lines.push(("WARNING", text));
+    }
     lines
 }
 

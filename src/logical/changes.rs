@@ -45,11 +45,10 @@ impl Logical {
         check_options(&request.options)?;
         // A missing slot is reported before the upstream is asked anything.
         drop(self.acquire(&request.slot, Some(database), backend.pid)?);
-        let (_, end) = self.present(database).await?;
-        let before = request
-            .upto_lsn
-            .and_then(Lsn::valid)
-            .map_or(end, |upto| upto.min(end));
+        let before = match request.upto_lsn.and_then(Lsn::valid) {
+            Some(upto) if upto <= self.0.log.flushed().record_end => upto,
+            upto => (self.catch_up_with_upstream(database).await).min(upto.unwrap_or(Lsn::MAX)),
+        };
         let reading = Reading {
             slot: &request.slot,
             options: request.options,

@@ -1,11 +1,12 @@
 //! A logical slot that is being read, by a stream or by an SQL function.
 
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use tokio::sync::watch;
 use walrelay_values::{Encoding, OutputSettings};
 use walrelay_wire::replication::PluginOption;
-use walrelay_wire::{Lsn, Oid, PgError, PgResult, TimelineId};
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, TimelineId, Timestamp};
 
 use super::Logical;
 use crate::backend::Backend;
@@ -15,6 +16,9 @@ use crate::settings::{SessionSettings, find_zone};
 use crate::slots::{AcquiredSlot, refusal};
 use crate::stats::SlotStats;
 use crate::storage::changelog::{ReadError, Reads};
+
+/// How long a connection that polls may miss a reload of the upstream's settings.
+const POLLED_DEFAULTS_AGE: Duration = Duration::from_secs(5);
 
 /// What a reader asks of a slot.
 pub struct Reading<'a> {
@@ -95,7 +99,9 @@ impl Logical {
         let encoding = readable(&view.borrow(), slot.database, from)?
             .coverage
             .encoding;
-        let settings = self.output_settings(encoding, backend, session).await?;
+        let settings = self
+            .output_settings(encoding, reading.framing, backend, session)
+            .await?;
         let format = Format::new(Request {
             plugin: slot.plugin.clone(),
             options: reading.options,
@@ -153,6 +159,7 @@ impl Logical {
     async fn output_settings(
         &self,
         encoding: Encoding,
+        framing: Framing,
         backend: &Backend,
         session: &SessionSettings,
     ) -> PgResult<OutputSettings> {
@@ -160,8 +167,16 @@ impl Logical {
             backend.client.user.clone(),
             backend.client.database.as_deref(),
         );
+        // PostgreSQL fixes most defaults at login, so a poller does not need them anew for each call.
+        let connected = Timestamp::from(SystemTime::now()).0 - backend.started.0;
+        let max_age = match framing {
+            Framing::Rows => {
+                Duration::from_micros(connected.max(0) as u64).min(POLLED_DEFAULTS_AGE)
+            }
+            Framing::Stream => Duration::ZERO,
+        };
         let mut values = match (&self.0.defaults, database) {
-            (Some(defaults), Some(database)) => defaults.get(database, &user).await?,
+            (Some(defaults), Some(database)) => defaults.get(database, &user, max_age).await?,
             _ => vec![session.show("TimeZone")?],
         };
         for name in OutputSettings::NAMES {

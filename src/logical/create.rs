@@ -66,7 +66,14 @@ impl Logical {
             // Or an asynchronous commit from before the slot would be sent to it.
             primary.log().flush(primary.log().end()).await;
         }
-        let (database, _) = self.present(&new.database).await?;
+        let (database, end) = self.present(&new.database).await?;
+        let namesake = self.0.slots.get(&new.name);
+        if namesake.is_some_and(|slot| slot.state.logical().is_some_and(|s| s.database != database))
+        {
+            // Its database may have been dropped just now. If the decoder fails, the name is taken.
+            let _ = self.0.decoder.catch_up(end).await;
+            self.drop_orphan(&new.name, owner).await?;
+        }
         let state = LogicalSlot {
             database,
             database_name: new.database.clone(),
@@ -211,6 +218,9 @@ impl Logical {
             temporary.unwrap_or(was_temporary),
             SlotKind::Logical(copy),
         );
+        if name != from {
+            self.drop_orphan(name, owner).await?;
+        }
         let acquired = self.0.slots.create(state, owner)?;
         // The copy now keeps the whole change log, so what the original needs now is there.
         let (again, _, position) = original()?;

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use walrelay_wire::{Lsn, PgError};
 
 pub use self::disk_wait::DiskWait;
+use crate::pgclient::UpstreamSlot;
 use crate::stats::SenderIo;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -68,6 +69,8 @@ pub struct UpstreamStatus {
     pub silent_seconds: Option<f64>,
     /// WAL that is not decoded yet because of `synchronized_standby_slots`, if that is set.
     pub held_back_bytes: Option<u64>,
+    /// The logical slots on the upstream itself, unless the relay could not ask for them.
+    pub logical_slots: Option<Vec<UpstreamSlot>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

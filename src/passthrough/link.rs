@@ -13,7 +13,7 @@ use walrelay_wire::{Frame, PgError, PgResult, Reader};
 
 use crate::backend::Backend;
 use crate::net::Connection;
-use crate::pgclient::{Client, parse_error};
+use crate::pgclient::{Client, Row, parse_error};
 
 /// How far the client may run ahead of the upstream.
 const MAX_BACKLOG_BYTES: usize = 256 << 10;
@@ -44,6 +44,10 @@ pub struct Link {
     /// ReadyForQuery or [`Link::take_error`] clears it.
     quiet: bool,
     error: Option<PgError>,
+    /// The last row that the upstream gave to the relay's own messages.
+    answer: Option<Frame>,
+    /// Whether anything was sent since [`Link::mark_unchanged`].
+    used: bool,
 }
 
 /// What the local session must do about an upstream answer, to stay in step with the upstream.
@@ -76,6 +80,8 @@ impl Link {
             copying: false,
             quiet: false,
             error: None,
+            answer: None,
+            used: true,
         }
     }
 
@@ -89,6 +95,7 @@ impl Link {
         reply::message(self.client.out(), tag, |out| {
             parts.iter().for_each(|part| out.put_slice(part))
         });
+        self.used |= tag != b'S';
         self.due.push_back(tag);
         self.unsynced = true;
     }
@@ -122,6 +129,38 @@ impl Link {
     pub fn take_error(&mut self) -> Option<PgError> {
         self.quiet = false;
         self.error.take()
+    }
+
+    /// Queues a query of the relay's own, which the client does not see. The caller awaits the
+    /// answers that are due, and then calls [`Link::take_answer`].
+    pub fn ask(&mut self, sql: &str) {
+        self.answer = None;
+        self.run_quietly(sql);
+    }
+
+    /// The row that [`Link::ask`] got, which is empty if there was none.
+    pub fn take_answer(&mut self) -> PgResult<Row> {
+        let text = |value: Option<&[u8]>| Some(String::from_utf8_lossy(value?).into_owned());
+        match (self.take_error(), self.answer.take()) {
+            (Some(error), _) => Err(error),
+            (None, Some(row)) => Ok(Client::values(&row)?.into_iter().map(text).collect()),
+            (None, None) => Ok(Row::new()),
+        }
+    }
+
+    /// Whether the session upstream may have a role, writes or locks that it did not have at the
+    /// last [`Link::mark_unchanged`]. `role_at_login` says that it began with another role.
+    pub fn may_have_changed(&self, role_at_login: bool) -> bool {
+        self.used && (self.has_own_state || role_at_login)
+    }
+
+    pub fn mark_unchanged(&mut self) {
+        self.used = false;
+    }
+
+    /// Whether the upstream has no transaction open, not even an implicit one.
+    pub fn is_between_transactions(&self) -> bool {
+        !self.unsynced && self.status == TransactionStatus::Idle
     }
 
     /// Fails the upstream's transaction, if it has one.
@@ -294,6 +333,8 @@ impl Link {
             connection.out().put_u8(frame.tag);
             connection.out().put_u32(frame.body.len() as u32 + 4);
             connection.out().put_slice(&frame.body);
+        } else if frame.tag == b'D' {
+            self.answer = Some(frame);
         }
         Ok(effect)
     }

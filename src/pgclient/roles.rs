@@ -5,7 +5,7 @@
 
 use walrelay_wire::{Cause, PgError, SqlState};
 
-use super::client::{Client, field, quote_literal};
+use super::client::{Client, Row, field, quote_literal};
 use super::connect::{ConnectOptions, Login, log_in};
 use super::conninfo::{Conninfo, Host, Target};
 use super::login::Learned;
@@ -32,6 +32,7 @@ pub async fn inquire(
         databases.extend(name.filter(|name| !databases.contains(name)));
     }
     let inquiry = Inquiry {
+        upstream,
         conninfo,
         // Another host may be a deposed primary, whose roles are out of date.
         hosts: (upstream.link().host).map_or_else(|| conninfo.hosts.clone(), |host| vec![host]),
@@ -46,6 +47,7 @@ pub async fn inquire(
 }
 
 struct Inquiry<'a> {
+    upstream: &'a Upstream,
     conninfo: &'a Conninfo,
     hosts: Vec<Host>,
     /// Where to try SQL connections, the likeliest first.
@@ -115,6 +117,10 @@ impl Inquiry<'_> {
              FROM pg_catalog.pg_roles WHERE rolname = {}",
             quote_literal(self.role)
         );
+        // A poller that logs in for each call would otherwise cost a second login each time.
+        if let Some(rows) = self.upstream.ask_if_kept(&self.databases[0], &sql).await {
+            return listed(rows.first());
+        }
         for options in self.sql_options() {
             let opened = Client::connect_among(self.conninfo, &self.hosts, Target::Any, &options);
             let mut client = match opened.await {
@@ -122,13 +128,7 @@ impl Inquiry<'_> {
                 Err(error) if is_away(&error) => break,
                 Err(_) => continue,
             };
-            return Some(match client.query(&sql).await.ok()?.first() {
-                None => Finding::NoSuchRole,
-                Some(row) => Finding::Role {
-                    can_log_in: field::<u8>(row, 0).ok()? == 1,
-                    valid_until: field(row, 1).ok(),
-                },
-            });
+            return listed(client.query(&sql).await.ok()?.first());
         }
         None
     }
@@ -183,6 +183,17 @@ impl Inquiry<'_> {
         }
         None
     }
+}
+
+/// What a role's row in `pg_roles` says, or the lack of one.
+fn listed(row: Option<&Row>) -> Option<Finding> {
+    Some(match row {
+        None => Finding::NoSuchRole,
+        Some(row) => Finding::Role {
+            can_log_in: field::<u8>(row, 0).ok()? == 1,
+            valid_until: field(row, 1).ok(),
+        },
+    })
 }
 
 /// Whether another database on the same host would fare no better.

@@ -12,6 +12,8 @@ use walrelay_wire::{Cause, Lsn, PgError, PgResult, SqlState, TimelineId, Timesta
 use super::client::{Client, field};
 use super::connect::{ConnectOptions, Login};
 use super::conninfo::{Conninfo, Host, Target};
+use super::kept::Kept;
+use super::slots::KnownSlots;
 use crate::auth::{Identity, Mode};
 use crate::backend::ConnectionKind;
 
@@ -106,6 +108,8 @@ struct Shared {
     link: watch::Sender<Link>,
     state: watch::Sender<LinkState>,
     parameters: RwLock<BTreeMap<String, String>>,
+    kept: Kept,
+    slots: KnownSlots,
 }
 
 impl Upstream {
@@ -125,7 +129,17 @@ impl Upstream {
             link: watch::Sender::default(),
             state: watch::Sender::default(),
             parameters: RwLock::default(),
+            kept: Kept::default(),
+            slots: KnownSlots::default(),
         }))
+    }
+
+    pub(super) fn kept(&self) -> &Kept {
+        &self.0.kept
+    }
+
+    pub(super) fn known_slots(&self) -> &KnownSlots {
+        &self.0.slots
     }
 
     pub fn conninfo(&self) -> &Conninfo {

@@ -73,6 +73,7 @@ impl Sender<'_> {
             SlotRequest::Physical { reserve_wal } => {
                 self.identity
                     .require_physical("create a physical replication slot")?;
+                (self.node.logical.drop_orphan(&slot.name, self.backend.pid)).await?;
                 let slots = &self.node.slots;
                 slots
                     .create_physical(&slot.name, reserve_wal, slot.temporary, self.backend.pid)

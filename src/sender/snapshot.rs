@@ -72,7 +72,10 @@ pub(super) async fn create(
     let mut transaction = transaction.filter(|_| action == SnapshotAction::Use);
     // The client waits for a command, but to the upstream its transaction is idle meanwhile.
     let idle_timeout = match &mut transaction {
-        Some(client) => replace_idle_timeout(client, "0").await?,
+        Some(client) => {
+            require_no_query_yet(client).await?;
+            replace_idle_timeout(client, "0").await?
+        }
         None => String::new(),
     };
     let database = new.database.clone();
@@ -101,6 +104,19 @@ pub(super) async fn create(
         let _ = replace_idle_timeout(client, &idle_timeout).await;
     }
     Ok((created, exported))
+}
+
+/// Fails if the client's transaction has run a query. It could not import the snapshot then, and if
+/// it has written, the snapshot would wait for it. PostgreSQL refuses this SET in just that case.
+async fn require_no_query_yet(client: &mut Client) -> PgResult<()> {
+    match client.query("SET TRANSACTION NOT DEFERRABLE").await {
+        Err(error) if error.code == SqlState::ACTIVE_SQL_TRANSACTION => {
+            let message = "CREATE_REPLICATION_SLOT ... (SNAPSHOT 'use') must be called before any \
+                           query, and not in a subtransaction";
+            Err(PgError::new(error.code, message))
+        }
+        outcome => outcome.map(drop).map_err(from_upstream),
+    }
 }
 
 /// Sets `idle_in_transaction_session_timeout` until the transaction ends, and returns what it was.

@@ -15,6 +15,7 @@ use super::login::{Login, log_in};
 use crate::backend::{Backend, ConnectionKind};
 use crate::net::Connection;
 use crate::node::{Node, Phase};
+use crate::pgclient::Client;
 use crate::sender::{self, Exported, Manifest, Next, Sender};
 use crate::sql::Session;
 use crate::stats::{SenderKind, SenderStats};
@@ -177,12 +178,24 @@ impl Served<'_> {
         {
             let in_block = self.session.in_block();
             sender::check_transaction(snapshot, in_block, self.session.settings())?;
-            self.session.require_no_writes()?;
             if snapshot == SnapshotAction::Use {
+                // A question would be the transaction's first query, and so forbid the import.
                 self.session.connect_upstream(self.client).await?;
+            } else if in_block {
+                self.session.update_caller(self.client).await?;
             }
+            self.session.require_no_writes()?;
         }
-        let (identity, settings, upstream_transaction) = self.session.lend();
+        let streams = matches!(
+            command,
+            Command::StartLogical { .. } | Command::StartPhysical { .. }
+        );
+        if streams && self.session.in_block() {
+            self.session.update_caller(self.client).await?;
+        }
+        let guarded = streams && self.session.holds_upstream_lock();
+        let (identity, settings, mut upstream_transaction) = self.session.lend();
+        let lock_holder = upstream_transaction.take_if(|_| guarded);
         let mut sender = Sender {
             node: self.node,
             client: self.client,
@@ -197,8 +210,34 @@ impl Served<'_> {
             upstream_transaction,
             exported: &mut self.exported,
         };
-        sender.execute(command).await
+        let mut running = pin!(sender.execute(command));
+        let Some(lock_holder) = lock_holder else {
+            return running.await;
+        };
+        tokio::select! {
+            outcome = &mut running => outcome,
+            error = lock_lost(lock_holder) => {
+                // The stream ends itself, so that it leaves no message half sent.
+                self.backend.terminate();
+                drop(running.await);
+                Err(error)
+            }
+        }
     }
+}
+
+/// Waits for the end of the idle upstream connection that holds a client's advisory lock.
+async fn lock_lost(holder: &mut Client) -> PgError {
+    let cause = loop {
+        if let Err(error) = holder.reply().await {
+            break error;
+        }
+    };
+    let message =
+        "the connection to the upstream was lost, and with it this session's advisory locks";
+    PgError::fatal(SqlState::CONNECTION_FAILURE, message)
+        .with_detail(format!("It ended with: {}.", cause.message))
+        .with_hint("Connect again, and take the lock again.")
 }
 
 /// Answers are written once no whole message waits, so that a pipeline costs one write.

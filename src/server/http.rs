@@ -75,6 +75,7 @@ async fn respond(request: Request<()>, node: Option<Arc<Node>>) -> Response<Full
             None => response(StatusCode::OK, TEXT, "ready\n"),
         },
         ("/metrics", Some(node)) => {
+            node.refresh_upstream_slots().await;
             let text = blocking(move || metrics::render(&node)).await;
             response(StatusCode::OK, EXPOSITION, text)
         }

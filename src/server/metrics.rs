@@ -150,6 +150,9 @@ fn upstream(page: &mut Page, stats: &Stats, status: &Status) {
         .optional(link.and_then(|link| link.silent_seconds));
     page.metric("walrelay_output_held_back_bytes", "WAL whose logical output waits for synchronized_standby_slots.")
         .optional(link.and_then(|link| link.held_back_bytes));
+    let slots = link.and_then(|link| link.logical_slots.as_ref());
+    page.metric("walrelay_upstream_logical_slots", "Logical slots on the upstream itself, which hold its WAL.")
+        .optional(slots.map(Vec::len));
     page.metric("walrelay_upstream_waiting_clients", "Clients whose command waits for the upstream to return.")
         .optional(link.map(|_| counts.waiting_clients.get()));
     for (name, counter, help) in [

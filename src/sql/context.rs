@@ -31,10 +31,29 @@ const MAX_NOTICES: usize = 1000;
 /// succeeded.
 pub type SharedChanges = Arc<Mutex<Changes>>;
 
+/// What a relay last learned about the client's session upstream.
+#[derive(Default)]
+pub struct Caller {
+    /// The current role, if it is not the one that logged in.
+    pub other_role: Option<OtherRole>,
+    /// Whether the transaction has written.
+    pub has_written: bool,
+    /// Whether it holds an advisory lock. Known on replication connections only.
+    pub holds_lock: bool,
+}
+
+/// A role that `SET ROLE` has chosen. It can take rights on the relay away, and adds none.
+pub struct OtherRole {
+    pub name: String,
+    pub may_use_slots: bool,
+    pub may_reset_statistics: bool,
+}
+
 pub struct Context {
     pub node: Arc<Node>,
     pub backend: Arc<Backend>,
     pub identity: Identity,
+    pub caller: Caller,
     pub settings: SessionSettings,
     pub transaction: Transaction,
     /// Notices that go to the client before the next row or completion.
@@ -62,6 +81,7 @@ impl Context {
             backend,
             identity,
             settings,
+            caller: Caller::default(),
             notices: Vec::new(),
             built_bytes: 0,
             work: 0,
@@ -121,6 +141,33 @@ impl Context {
         })?;
         self.identity.require_write("write WAL")?;
         Ok(primary)
+    }
+
+    /// Fails after `SET ROLE` to a role that PostgreSQL does not let use slots.
+    pub fn require_slot_rights(&self) -> PgResult<()> {
+        if (self.caller.other_role.as_ref()).is_none_or(|role| role.may_use_slots) {
+            return Ok(());
+        }
+        let denied = |message| PgError::new(SqlState::INSUFFICIENT_PRIVILEGE, message);
+        Err(match self.version() {
+            PgVersion::V15 => {
+                denied("must be superuser or replication role to use replication slots")
+            }
+            _ => denied("permission denied to use replication slots").with_detail(
+                "Only roles with the REPLICATION attribute may use replication slots.",
+            ),
+        })
+    }
+
+    /// Fails if this transaction has written, here or upstream. A new logical slot waits for all
+    /// such transactions to end, so the client would wait for itself.
+    pub fn require_no_writes(&self) -> PgResult<()> {
+        if self.caller.has_written || self.transaction.has_written() {
+            let message =
+                "cannot create logical replication slot in transaction that has performed writes";
+            return Err(PgError::new(SqlState::ACTIVE_SQL_TRANSACTION, message));
+        }
+        Ok(())
     }
 
     /// Fails if a value of this length exceeds `max_message_size`. Call it before building a value

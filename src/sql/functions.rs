@@ -143,6 +143,11 @@ pub fn named(name: &str) -> impl Iterator<Item = &'static Function> + use<> {
         .copied()
 }
 
+pub fn is_slot_function(name: &str) -> bool {
+    let mut all = slots::FUNCTIONS.iter().chain(logical::FUNCTIONS);
+    all.any(|function| function.name == name)
+}
+
 pub fn returns_rows(name: &str) -> bool {
     named(name).any(Function::returns_rows)
 }

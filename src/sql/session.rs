@@ -4,6 +4,7 @@
 //! whole Bind, Execute and Sync costs one write. An implicit transaction commits before the last
 //! completion of a simple query, and at Sync in the extended protocol.
 
+mod caller;
 mod command;
 mod extended;
 mod forward;
@@ -22,7 +23,7 @@ use super::context::Context;
 use super::statement::Statement;
 use super::types::Type;
 use super::value::Value;
-use super::{parser, unsupported};
+use super::{parser, psql, unsupported};
 use crate::auth::Identity;
 use crate::backend::Backend;
 use crate::lexer::{count_characters, utf8};
@@ -86,7 +87,7 @@ impl Session {
 
     /// Fails if this transaction has written, since a new logical slot would wait for it to end.
     pub fn require_no_writes(&self) -> PgResult<()> {
-        self.context.transaction.require_no_writes()
+        self.context.require_no_writes()
     }
 
     pub fn require_not_failed(&self) -> PgResult<()> {
@@ -246,6 +247,11 @@ impl Session {
             return Err(forward::slot_sync_in_console());
         }
         let text = utf8(sql)?;
+        let translated = (self.passthrough.is_none()).then(|| psql::translate(text));
+        let text = translated
+            .as_ref()
+            .and_then(Option::as_deref)
+            .unwrap_or(text);
         let parsed = parser::parse(text).map_err(|error| count_characters(error, text))?;
         let count = parsed.len();
         if count == 0 {

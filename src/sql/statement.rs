@@ -11,6 +11,7 @@ use super::plan::{Column, Op, Query};
 use super::shared::is_shared;
 use super::types::Type;
 use super::{binder, functions, parser};
+use crate::lexer::Lexer;
 
 const SHOW_ALL: &str =
     "SELECT name, current_setting(name) AS setting, short_desc AS description FROM pg_settings";
@@ -26,6 +27,29 @@ pub struct Statement {
     /// Its whole text, if a relay must run it upstream too.
     pub shared: Option<Arc<str>>,
     pub parameters: Vec<Type>,
+    /// Set if it calls a slot function, in a session that has an upstream.
+    pub slot_use: Option<SlotUse>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum SlotUse {
+    Call,
+    /// The statement also calls `pg_current_wal_lsn` or one of its kin.
+    CallWithWalPosition,
+}
+
+impl SlotUse {
+    fn of(text: &str) -> Option<SlotUse> {
+        let (mut calls, mut position) = (false, false);
+        for name in Lexer::new(text).flatten().filter_map(|token| token.name()) {
+            calls |= functions::is_slot_function(&name);
+            position |= name.starts_with("pg_current_wal_");
+        }
+        calls.then_some(match position {
+            true => SlotUse::CallWithWalPosition,
+            false => SlotUse::Call,
+        })
+    }
 }
 
 pub enum Action {
@@ -75,6 +99,7 @@ impl Statement {
         let shared = (context.upstream().is_some() && is_shared(text)).then(|| text.into());
         Ok(Statement {
             label: label(text),
+            slot_use: context.upstream().and_then(|_| SlotUse::of(text)),
             size_bytes,
             shared,
             action,

@@ -280,15 +280,8 @@ impl Transaction {
             })
     }
 
-    /// Fails if this transaction has written. A new logical slot waits for all such transactions to
-    /// end, so the client would wait for itself.
-    pub fn require_no_writes(&self) -> PgResult<()> {
-        if self.running.is_some() {
-            let message =
-                "cannot create logical replication slot in transaction that has performed writes";
-            return Err(PgError::new(SqlState::ACTIVE_SQL_TRANSACTION, message));
-        }
-        Ok(())
+    pub fn has_written(&self) -> bool {
+        self.running.is_some()
     }
 
     pub fn require_block(&self, statement: &str) -> PgResult<()> {

@@ -59,6 +59,10 @@ impl View {
 }
 
 pub fn find(name: &str) -> Option<&'static View> {
+    all().find(|view| view.name == name)
+}
+
+fn all() -> impl Iterator<Item = &'static View> {
     let views = [
         &replication::SENDERS,
         &replication::SLOTS,
@@ -69,6 +73,7 @@ pub fn find(name: &str) -> Option<&'static View> {
         &server::ACTIVITY,
         &server::SETTINGS,
         &server::DATABASES,
+        &server::COLUMNS,
     ];
-    views.into_iter().find(|view| view.name == name)
+    views.into_iter()
 }

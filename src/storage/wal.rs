@@ -31,7 +31,7 @@ mod waiters;
 mod writer;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, JoinHandle};
 
 pub use control::{Mode, Origin};
@@ -45,7 +45,7 @@ pub use reader::{Chunk, LogReader};
 use tokio::sync::{Notify, watch};
 pub use verify::{Verified, verify, verify_older_histories};
 use walrelay_wal::{History, Layout, Parser};
-use walrelay_wire::{Lsn, TimelineId};
+use walrelay_wire::{FullXid, Lsn, TimelineId, Xid};
 pub use writer::{FULL_DISK_PATIENCE, FlushError};
 
 use self::buffer::Buffer;
@@ -102,7 +102,8 @@ struct Shared {
     interest: Interest,
     flushed: watch::Sender<Flushed>,
     health: watch::Sender<Health>,
-    /// A primary's next transaction identifier, with its epoch.
+    /// The next transaction identifier. A relay's is as far as it has seen, and its epoch is not the
+    /// upstream's.
     next_xid: AtomicU64,
     /// Where recovery's parser stopped, until the [`Ingest`] takes it.
     parser: Mutex<Option<Parser>>,
@@ -194,6 +195,21 @@ impl Log {
         let mut prepared = self.0.prepared.lock();
         *prepared = maintenance::Prepared::default();
         self.update_control(Control::end_segments_at_mark)
+    }
+
+    /// `None` on a relay that has seen no transaction yet.
+    pub fn next_xid(&self) -> Option<Xid> {
+        let next = FullXid(self.0.next_xid.load(Ordering::Acquire));
+        (self.mode() == Mode::Primary || next > FullXid::new(0, Xid::FIRST_NORMAL))
+            .then(|| next.xid())
+    }
+
+    /// Notes that a relay's upstream has given out the transaction identifiers before `next`.
+    pub fn raise_next_xid(&self, next: Xid) {
+        let known = FullXid(self.0.next_xid.load(Ordering::Acquire));
+        self.0
+            .next_xid
+            .fetch_max(next.widen(known).0, Ordering::AcqRel);
     }
 
     pub fn mode(&self) -> Mode {

@@ -1,13 +1,17 @@
 //! SQL and the query protocol, on a primary and through a relay, judged by real PostgreSQL.
 
 mod barman;
+mod caller;
 mod functions;
 mod limits;
 mod outages;
+mod polling;
 mod protocol;
+mod psql;
 mod relay;
 mod rights;
 mod slot_sync;
+mod slot_views;
 mod statements;
 mod transcript;
 mod zones;

@@ -17,7 +17,7 @@ use walrelay_wire::{PgError, PgResult, SqlState};
 use self::stored::DEFAULTS;
 use crate::backend::ConnectionKind;
 use crate::blocking::blocking;
-use crate::pgclient::{Upstream, field};
+use crate::pgclient::{Row, Upstream, field};
 use crate::storage::disk::{Dir, DiskError, DiskResult};
 
 const DIRECTORY: &str = "defaults";
@@ -49,6 +49,15 @@ const QUERY: &str = "
         GROUP BY rolname
     ) AS settings WHERE name = ANY (NAMES) OR rank = 5 ORDER BY rank, role, name";
 
+/// Changes whenever the answer to [`QUERY`] may have. Unlike that query, it needs no new login.
+const FINGERPRINT: &str = "
+    SELECT pg_conf_load_time(), (SELECT oid FROM pg_database WHERE datname = current_database()),
+        ARRAY(SELECT s FROM pg_db_role_setting s),
+        ARRAY(SELECT (rolname, ARRAY(SELECT nspname FROM pg_namespace n
+                  WHERE NOT has_schema_privilege(r.oid, n.oid, 'USAGE')))
+              FROM pg_roles r WHERE rolreplication),
+        ARRAY(SELECT pg_get_userbyid(setrole) FROM pg_db_role_setting)";
+
 #[derive(Clone, PartialEq)]
 struct Setting {
     /// Empty for every role.
@@ -57,14 +66,22 @@ struct Setting {
     value: String,
 }
 
-/// One database's settings, and when the query that gave them began.
-type Answer = Option<(Instant, Vec<Setting>)>;
+/// One database's settings.
+struct Answer {
+    settings: Vec<Setting>,
+    /// When the query that gave or last confirmed them began.
+    checked: Instant,
+    /// The rows of [`FINGERPRINT`] from just before the upstream gave them.
+    fingerprint: Option<Vec<Row>>,
+}
+
+type SharedAnswer = Arc<tokio::sync::Mutex<Option<Answer>>>;
 
 #[derive(Clone)]
 pub struct Defaults {
     dir: Dir,
     upstream: Upstream,
-    databases: Arc<parking_lot::Mutex<HashMap<String, Arc<tokio::sync::Mutex<Answer>>>>>,
+    databases: Arc<parking_lot::Mutex<HashMap<String, SharedAnswer>>>,
 }
 
 fn file_name(database: &str) -> String {
@@ -99,8 +116,14 @@ impl Defaults {
         }
     }
 
-    /// Names and values for [`OutputSettings::set`]. Readers that start together share one query.
-    pub async fn get(&self, database: &str, role: &str) -> PgResult<Vec<(String, String)>> {
+    /// Names and values for [`OutputSettings::set`], as of `max_age` ago or later. Readers that
+    /// start together share one query.
+    pub async fn get(
+        &self,
+        database: &str,
+        role: &str,
+        max_age: Duration,
+    ) -> PgResult<Vec<(String, String)>> {
         let asked = Instant::now();
         let shared = self
             .databases
@@ -110,11 +133,10 @@ impl Defaults {
             .clone();
         let mut answer = shared.lock().await;
         let settings = match &mut *answer {
-            Some((began, settings)) if *began >= asked => settings,
+            Some(recent) if recent.checked + max_age >= asked => &recent.settings,
             stale => {
-                let (began, known) = (Instant::now(), stale.clone().map(|(_, known)| known));
-                let fresh = self.refresh(database, known).await?;
-                &stale.insert((began, fresh)).1
+                let fresh = self.check(database, stale.as_ref()).await?;
+                &stale.insert(fresh).settings
             }
         };
         let own = settings
@@ -129,12 +151,38 @@ impl Defaults {
         let shared = self.databases.lock().get(database).cloned();
         match shared {
             Some(answer) if answer.lock().await.is_some() => Ok(()),
-            _ => self.get(database, "").await.map(drop),
+            _ => self.get(database, "", Duration::ZERO).await.map(drop),
         }
     }
 
-    /// `known` is the last answer in this run, which is no older than the stored one.
-    async fn refresh(&self, database: &str, known: Option<Vec<Setting>>) -> PgResult<Vec<Setting>> {
+    /// Confirms the `last` answer without a login, if pollers keep a connection open and nothing has
+    /// changed. Otherwise gets a new one.
+    async fn check(&self, database: &str, last: Option<&Answer>) -> PgResult<Answer> {
+        let (checked, mut fingerprint) = (Instant::now(), None);
+        if self.upstream.link().state.is_connected() {
+            let asked = self.upstream.ask_if_kept(database, FINGERPRINT);
+            let asked = tokio::time::timeout(UPSTREAM_TIMEOUT, asked).await;
+            fingerprint = asked.ok().flatten();
+        }
+        let unchanged = fingerprint.is_some() && last.is_some_and(|l| l.fingerprint == fingerprint);
+        let (settings, is_current) = match last.map(|last| last.settings.clone()) {
+            Some(known) if unchanged => (known, true),
+            known => self.refresh(database, known).await?,
+        };
+        Ok(Answer {
+            settings,
+            checked,
+            fingerprint: fingerprint.filter(|_| is_current),
+        })
+    }
+
+    /// The settings, and whether the upstream gave them just now. `known` is the last answer in this
+    /// run, which is no older than the stored one.
+    async fn refresh(
+        &self,
+        database: &str,
+        known: Option<Vec<Setting>>,
+    ) -> PgResult<(Vec<Setting>, bool)> {
         let (dir, name) = (self.dir.sub(DIRECTORY), file_name(database));
         let stored = blocking(move || {
             dir.load(&name, DEFAULTS)?
@@ -144,15 +192,17 @@ impl Defaults {
                 })
         })
         .await;
-        let fresh = match known.map_or_else(|| stored.clone(), Ok) {
-            Ok(last) if !self.upstream.link().state.is_connected() => last,
+        let (fresh, is_current) = match known.map_or_else(|| stored.clone(), Ok) {
+            Ok(last) if !self.upstream.link().state.is_connected() => (last, false),
             Ok(last) => match tokio::time::timeout(UPSTREAM_TIMEOUT, self.ask(database)).await {
-                Ok(Ok(fresh)) => fresh,
-                _ => last,
+                Ok(Ok(fresh)) => (fresh, true),
+                _ => (last, false),
             },
-            Err(unusable) => self.ask(database).await.map_err(|error| {
-                error.with_hint(format!("No stored copy can stand in, since {unusable}."))
-            })?,
+            Err(unusable) => {
+                let hint = format!("No stored copy can stand in, since {unusable}.");
+                let asked = self.ask(database).await;
+                (asked.map_err(|error| error.with_hint(hint))?, true)
+            }
         };
         if stored.as_ref().ok() != Some(&fresh) {
             if let Err(error @ DiskError::Damaged { .. }) = stored {
@@ -160,7 +210,7 @@ impl Defaults {
             }
             self.store(database, fresh.clone()).await;
         }
-        Ok(fresh)
+        Ok((fresh, is_current))
     }
 
     async fn store(&self, database: &str, settings: Vec<Setting>) {

@@ -73,6 +73,12 @@ impl Coverage {
         self.gaps.last().is_some_and(|gap| gap.from >= self.from)
     }
 
+    /// Whether decoding stopped because the database was dropped. A stored stop has only its text.
+    pub fn is_dropped(&self) -> bool {
+        let reason = self.gaps.last().map_or("", |gap| &gap.stop.reason);
+        self.is_lost() && reason.starts_with("database \"") && reason.contains("\" was dropped")
+    }
+
     /// Where a new slot can start at the earliest, unless it has to wait or to seed.
     #[inline]
     pub fn open_from(&self) -> Option<Lsn> {

@@ -13,7 +13,7 @@ use super::{
 use crate::capture::decode::Decoder;
 use crate::failover::OutputLimit;
 use crate::node::{Node, Phase};
-use crate::pgclient::Link;
+use crate::pgclient::Upstream;
 use crate::slots::SlotInfo;
 use crate::stats::SenderSnapshot;
 use crate::storage::wal::{Health, Holder};
@@ -64,6 +64,16 @@ impl Node {
         Some(holdings.explain())
     }
 
+    /// Brings the part of [`Node::status`] that only the upstream knows up to date.
+    pub async fn refresh_upstream_slots(&self) {
+        if let Some(upstream) = self.upstream() {
+            let own = (self.slots.list().into_iter())
+                .filter(|slot| !self.logical.is_orphan(&slot.state))
+                .find_map(|slot| Some(slot.state.logical()?.database_name.clone()));
+            upstream.refresh_logical_slots(own).await;
+        }
+    }
+
     /// Does blocking I/O.
     pub fn status(&self) -> Status {
         let (senders, slots) = (self.stats.senders(), self.slots.list());
@@ -75,7 +85,12 @@ impl Node {
             let state = sync_states.get(&snapshot.backend.pid).copied();
             sender_status(snapshot, state.unwrap_or_default().1, flushed.lsn)
         };
-        let slot = |info| slot_status(info, flushed.lsn);
+        let slot = |mut info: SlotInfo| {
+            if self.logical.is_orphan(&info.state) {
+                info.stopped = Some("its database was dropped".to_owned());
+            }
+            slot_status(info, flushed.lsn)
+        };
         let names = self.settings.get().synchronous_standby_names.clone();
         let decoder = self.logical.decoder();
         let changelogs = changelogs(decoder, &slots);
@@ -102,7 +117,7 @@ impl Node {
             }),
             upstream: self
                 .upstream()
-                .map(|upstream| link_status(upstream.link(), self.gate.limit())),
+                .map(|upstream| link_status(upstream, self.gate.limit())),
             senders: senders.into_iter().map(sender).collect(),
             slots: slots.into_iter().map(slot).collect(),
         }
@@ -125,7 +140,8 @@ fn changelogs(decoder: &Decoder, slots: &[SlotInfo]) -> Vec<ChangeLogStatus> {
     sizes.into_iter().map(status).collect()
 }
 
-fn link_status(link: Link, limit: OutputLimit) -> UpstreamStatus {
+fn link_status(upstream: &Upstream, limit: OutputLimit) -> UpstreamStatus {
+    let link = upstream.link();
     let now = Timestamp::from(SystemTime::now());
     let silence = |last: Timestamp| now.0.saturating_sub(last.0).max(0) as f64 / 1e6;
     let end = link.upstream_end.max(link.received);
@@ -136,6 +152,7 @@ fn link_status(link: Link, limit: OutputLimit) -> UpstreamStatus {
         lag_bytes: link.lag_bytes(),
         unacknowledged_bytes: end.since(link.acknowledged.valid().unwrap_or(link.start)),
         silent_seconds: link.last_received.map(silence),
+        logical_slots: upstream.logical_slots(),
         held_back_bytes: match limit {
             OutputLimit::UpTo(limit) => Some(link.received.since(limit)),
             OutputLimit::Open | OutputLimit::Closed => None,

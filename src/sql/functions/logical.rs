@@ -59,8 +59,9 @@ fn created(context: &mut Context, name: &str, created: Created) -> Value {
 }
 
 async fn create(context: &mut Context, args: &[Value]) -> PgResult<Value> {
+    context.require_slot_rights()?;
     context.identity.require_database(context.database())?;
-    context.transaction.require_no_writes()?;
+    context.require_no_writes()?;
     let name = args[0].text()?;
     let plugin = args[1].text()?;
     let new = || NewSlot {
@@ -130,6 +131,7 @@ async fn changes(
     data: Type,
     mode: Mode,
 ) -> PgResult<Batches> {
+    context.require_slot_rights()?;
     context.identity.require_database(context.database())?;
     let slot = required(&args[0], "slot name")?.text()?;
     let options = options(&args[3])?;

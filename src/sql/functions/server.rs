@@ -23,7 +23,7 @@ functions! {
     "current_catalog"() -> Name = Immediate(|c, _| Ok(c.database().into()));
     "current_user"() -> Name = Immediate(user);
     "current_role"() -> Name = Immediate(user);
-    "session_user"() -> Name = Immediate(user);
+    "session_user"() -> Name = Immediate(|c, _| Ok(c.identity.role.as_str().into()));
     "user"() -> Name = Immediate(user);
     "pg_backend_pid"() -> Int4 = Immediate(|c, _| Ok(c.backend.pid.into()));
     "pg_postmaster_start_time"() -> Timestamp = Immediate(|c, _| Ok(c.node.started.into()));
@@ -56,13 +56,18 @@ fn version(context: &mut Context, _: &[Value]) -> PgResult<Value> {
 
 async fn status(context: &mut Context) -> PgResult<Value> {
     let node = context.node.clone();
+    node.refresh_upstream_slots().await;
     let json = crate::blocking::blocking(move || serde_json::to_string(&node.status())).await;
     let json = json.map_err(|error| PgError::new(SqlState::INTERNAL_ERROR, error.to_string()))?;
     Ok(json.into())
 }
 
 fn user(context: &mut Context, _: &[Value]) -> PgResult<Value> {
-    Ok(context.identity.role.as_str().into())
+    let other = context.caller.other_role.as_ref();
+    Ok(other
+        .map_or(&context.identity.role, |role| &role.name)
+        .as_str()
+        .into())
 }
 
 fn current_setting(context: &mut Context, args: &[Value]) -> PgResult<Value> {

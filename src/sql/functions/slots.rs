@@ -31,6 +31,7 @@ functions! {
 
 /// Finds a slot, and checks the user's right to it.
 pub(super) fn usable(context: &Context, name: &str) -> PgResult<SlotInfo> {
+    context.require_slot_rights()?;
     let slot = context
         .node
         .slots
@@ -42,7 +43,9 @@ pub(super) fn usable(context: &Context, name: &str) -> PgResult<SlotInfo> {
 
 async fn create_physical(context: &mut Context, args: &[Value]) -> PgResult<Value> {
     context.identity.require_physical(USE_PHYSICAL)?;
+    context.require_slot_rights()?;
     let (name, reserve, temporary) = (args[0].text()?, args[1].is_true(), args[2].is_true());
+    (context.node.logical.drop_orphan(name, context.backend.pid)).await?;
     let slot = context
         .node
         .slots
@@ -76,6 +79,7 @@ async fn copy_physical(context: &mut Context, args: &[Value]) -> PgResult<Value>
         ..PhysicalSlot::default()
     });
     let temporary = args[2].present().map_or(source.temporary, Value::is_true);
+    (context.node.logical.drop_orphan(to, context.backend.pid)).await?;
     let copy = context
         .node
         .slots
@@ -120,6 +124,10 @@ async fn advance(context: &mut Context, args: &[Value]) -> PgResult<Value> {
 
 fn reset_statistics(context: &mut Context, args: &[Value]) -> PgResult<Value> {
     context.identity.require_admin("reset statistics")?;
+    if (context.caller.other_role.as_ref()).is_some_and(|role| !role.may_reset_statistics) {
+        let message = "permission denied for function pg_stat_reset_replication_slot";
+        return Err(PgError::new(SqlState::INSUFFICIENT_PRIVILEGE, message));
+    }
     let slots = match args[0].present().map(Value::text).transpose()? {
         None => context.node.slots.list(),
         Some(name) => vec![context.node.slots.get(name).ok_or_else(|| {

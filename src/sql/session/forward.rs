@@ -35,7 +35,7 @@ impl Session {
         self.passthrough.as_ref().is_some_and(|p| p.link.is_some())
     }
 
-    fn link(&mut self) -> Option<&mut Link> {
+    pub(super) fn link(&mut self) -> Option<&mut Link> {
         self.passthrough.as_mut()?.link.as_mut()
     }
 
@@ -186,9 +186,10 @@ impl Session {
         connection: &mut Connection,
     ) -> PgResult<Option<Frame>> {
         // Streaming needs nothing of the upstream, so a consumer that is outside a transaction
-        // goes on when its upstream connection ends.
-        let expendable =
-            self.context.backend.client.kind.is_replication() && !self.context.in_block();
+        // and holds no lock goes on when its upstream connection ends.
+        let expendable = self.context.backend.client.kind.is_replication()
+            && !self.context.in_block()
+            && !self.holds_upstream_lock();
         while let Some(passthrough) = &mut self.passthrough {
             match passthrough.idle(expendable, connection).await? {
                 Some(Wakeup::Client(frame)) => return Ok(Some(frame)),
@@ -201,7 +202,7 @@ impl Session {
 
     /// Passes the upstream's answers on until none is due. Returns whether a COPY took `held`, the
     /// client's message that is being handled.
-    async fn await_answers(
+    pub(super) async fn await_answers(
         &mut self,
         mut held: Option<&Frame>,
         connection: &mut Connection,
@@ -267,6 +268,14 @@ impl Session {
                 _ => context.transaction.status = status,
             }
             self.end_implicit_transaction(connection).await?;
+        }
+        // Once the upstream connection is lost, it is too late to ask what the client held there.
+        if self.context.backend.client.kind.is_replication()
+            && !self.context.in_block()
+            && let Err(error) = self.update_caller(connection).await
+            && error.is_fatal()
+        {
+            return Err(error);
         }
         if let Some(passthrough) = self
             .passthrough

@@ -110,6 +110,9 @@ impl Session {
         if let Some(sql) = statement.shared.as_ref().filter(|_| !portal.started) {
             Box::pin(self.share(sql, connection)).await?;
         }
+        if let Some(slot_use) = statement.slot_use.filter(|_| !portal.started) {
+            Box::pin(self.prepare_slot_call(slot_use, connection)).await?;
+        }
         let outcome = match &statement.action {
             Action::Select(query) | Action::Show(query) => {
                 let limit = max_rows.map_or(u64::MAX, u64::from);

@@ -4,7 +4,7 @@ use walrelay_wire::{FullXid, PgResult};
 
 use super::View;
 use super::server::client_address;
-use crate::slots::SlotInfo;
+use crate::slots::{SlotInfo, WalStatus};
 use crate::sql::context::Context;
 use crate::sql::value::{Row, Value, row};
 use crate::stats::SenderSnapshot;
@@ -75,10 +75,27 @@ pub static SLOTS: View = View {
         conflicting: Bool in 16..=18, invalidation_reason: Text in 17..=18,
         failover: Bool in 17..=18, synced: Bool in 17..=18,
     },
-    rows: |context| Ok(context.node.slots.list().iter().map(slot).collect()),
+    rows: |context| {
+        let slots = visible_slots(context);
+        Ok(slots.iter().map(|info| slot(context, info)).collect())
+    },
 };
 
-fn slot(slot: &SlotInfo) -> Row {
+/// A dropped database's slots are lost. PostgreSQL drops them, and clients that find their slot
+/// missing create it anew. So unless one is in use, only the console lists it.
+fn visible_slots(context: &Context) -> Vec<SlotInfo> {
+    let mut slots = context.node.slots.list();
+    slots.retain_mut(|slot| {
+        if !context.node.logical.is_orphan(&slot.state) {
+            return true;
+        }
+        (slot.retention.status, slot.retention.safe_bytes) = (Some(WalStatus::Lost), None);
+        slot.owner.is_some() || context.upstream().is_none()
+    });
+    slots
+}
+
+fn slot(context: &Context, slot: &SlotInfo) -> Row {
     let SlotInfo {
         state,
         owner,
@@ -100,9 +117,11 @@ fn slot(slot: &SlotInfo) -> Row {
         owner.is_some(),
         *owner,
         physical.and_then(|slot| slot.xmin).map(FullXid::xid),
-        physical
-            .and_then(|slot| slot.catalog_xmin)
-            .map(FullXid::xid),
+        match physical {
+            Some(slot) => slot.catalog_xmin.map(FullXid::xid),
+            // A logical slot keeps no catalog row from vacuum, so its horizon is the present.
+            None => state.position().and(context.node.log.next_xid()),
+        },
         state.position(),
         logical.and_then(|slot| slot.confirmed),
         retention.status.map(|status| status.as_str()),
@@ -143,7 +162,7 @@ pub static SLOT_STATISTICS: View = View {
                 *counts.reset.lock(),
             ]
         };
-        let slots = context.node.slots.list().into_iter();
+        let slots = visible_slots(context).into_iter();
         Ok(slots
             .filter(|slot| slot.state.logical().is_some())
             .map(describe)

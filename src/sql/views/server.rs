@@ -1,9 +1,12 @@
-//! Connections, settings and databases.
+//! Connections, settings, databases, and the views' own columns.
 
-use walrelay_wire::FullXid;
+use std::collections::BTreeMap;
+
+use walrelay_wire::{FullXid, Oid};
 
 use super::View;
 use crate::backend::Backend;
+use crate::capture::catalog::ADMIN_DATABASE;
 use crate::node::WalSource;
 use crate::sql::context::Context;
 use crate::sql::unsupported;
@@ -118,7 +121,11 @@ pub static DATABASES: View = View {
     },
     rows: |context| {
         let databases = match &context.node.source {
-            WalSource::Primary { databases, .. } => databases.list(),
+            WalSource::Primary { databases, .. } => {
+                let listed = databases.list().into_iter();
+                listed.map(|(name, oid)| (name, Some(oid))).collect()
+            }
+            WalSource::Relay(_) if context.upstream().is_none() => served_databases(context),
             WalSource::Relay(_) => {
                 let error = unsupported("pg_database in a statement that runs on a relay");
                 return Err(error.with_hint(
@@ -133,5 +140,33 @@ pub static DATABASES: View = View {
             row
         };
         Ok(databases.into_iter().map(describe).collect())
+    },
+};
+
+/// A relay's console, which has no OID, and the upstream's databases that have slots on the relay.
+fn served_databases(context: &Context) -> BTreeMap<String, Option<Oid>> {
+    let mut databases = BTreeMap::from([(ADMIN_DATABASE.to_owned(), None)]);
+    for slot in context.node.slots.list() {
+        if let Some(logical) = slot.state.logical()
+            && !context.node.logical.is_orphan(&slot.state)
+        {
+            databases.insert(logical.database_name.clone(), Some(logical.database));
+        }
+    }
+    databases
+}
+
+/// What psql's `\d` is answered from.
+pub static COLUMNS: View = View {
+    name: "walrelay_columns",
+    columns: columns! { view_name: Name, ordinal_position: Int4, column_name: Name, data_type: Text },
+    rows: |context| {
+        let mut rows = Vec::new();
+        for view in super::all() {
+            for (position, (_, (name, ty))) in (1i64..).zip(view.columns_in(context.version())) {
+                rows.push(row![view.name, position, name, ty.to_string()]);
+            }
+        }
+        Ok(rows)
     },
 };

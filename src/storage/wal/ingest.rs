@@ -4,7 +4,7 @@
 //! WAL from that byte.
 
 use walrelay_wal::{PAGE_SIZE, Parser, Record, WalError};
-use walrelay_wire::{Lsn, PgResult, TimelineId};
+use walrelay_wire::{FullXid, Lsn, PgResult, TimelineId, Xid};
 
 use super::Log;
 use super::control::Tip;
@@ -56,9 +56,16 @@ impl Ingest {
             None => self.log.parser_at(self.tip)?,
         };
         let (mut tip, mut input, mut records) = (self.tip, bytes, 0);
+        let mut newest: Option<Xid> = None;
         while let Some(record) = parser.next(&mut input)? {
+            if record.xid.is_normal() && newest.is_none_or(|xid| xid.precedes(record.xid)) {
+                newest = Some(record.xid);
+            }
             tip = Tip::at(record.start, record.end);
             records += 1;
+        }
+        if let Some(xid) = newest {
+            self.log.raise_next_xid(FullXid::new(0, xid).next().xid());
         }
         tip.end = parser.position();
         (self.tip, self.parser) = (tip, Some(parser));

@@ -10,7 +10,7 @@ use std::collections::HashSet;
 use walrelay_wal::{History, Parser, Record};
 use walrelay_wire::Lsn;
 
-use super::control::{Control, Mode, Tip};
+use super::control::{Control, Tip};
 use super::segments::{BLOCK_BYTES, Fault, Segments};
 use crate::storage::disk::{Dir, DiskError, DiskResult, Open, unless_full};
 
@@ -37,7 +37,7 @@ pub(super) fn recover(dir: &Dir) -> DiskResult<Recovered> {
     let mut control = before.clone();
     let note = |record: &Record<'_>| {
         control.mark = Tip::at(record.start, record.end);
-        if control.mode == Mode::Primary && record.xid.is_normal() {
+        if record.xid.is_normal() {
             control.next_xid = control
                 .next_xid
                 .max(record.xid.widen(control.next_xid).next());

@@ -4,6 +4,7 @@ mod chart;
 mod consumers;
 mod live;
 mod machine;
+mod polling;
 mod primary;
 mod relay;
 mod results;

@@ -51,6 +51,11 @@ pub const WORKLOADS: &[Workload] = &[
         run: latency,
     },
     Workload {
+        name: "polling",
+        title: "A client that polls an idle slot ten times a second",
+        run: crate::polling::run,
+    },
+    Workload {
         name: "ingest",
         title: "A relay taking in a backlog",
         run: ingest,
