@@ -17,7 +17,7 @@ use tokio::sync::Notify;
 use walrelay_wire::{FullXid, Oid, PgError, PgResult, SqlState, Timestamp};
 
 /// The highest process ID on Linux. Ours are higher, so they never collide with the upstream's.
-const LAST_SYSTEM_PID: i32 = 1 << 22;
+pub const LAST_SYSTEM_PID: i32 = 1 << 22;
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// A connection's identifier, shown wherever PostgreSQL shows a process ID.
@@ -81,6 +81,8 @@ pub struct Backend {
     pub cancel_key: Vec<u8>,
     pub application_name: Mutex<String>,
     pub activity: Mutex<Activity>,
+    /// On a relay, the upstream's process for this client, which `pg_backend_pid()` shows it.
+    pub upstream_pid: Mutex<Option<Pid>>,
     cancel: AtomicBool,
     terminate: AtomicBool,
     interrupt: Notify,
@@ -228,6 +230,7 @@ impl Backends {
             cancel_key,
             application_name: Mutex::default(),
             activity: Mutex::default(),
+            upstream_pid: Mutex::default(),
             cancel: AtomicBool::new(false),
             terminate: AtomicBool::new(false),
             interrupt: Notify::new(),

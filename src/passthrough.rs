@@ -1,14 +1,17 @@
 //! A client's own connection to a relay's upstream, which runs the SQL that the relay does not.
 //!
-//! [`route`] decides where a statement runs, and [`Link`] carries the messages. This module runs no
-//! SQL locally: it reads the session through [`LocalSession`], and returns an [`Effect`] for
-//! each upstream answer that the session must follow.
+//! [`route`] decides where a statement runs, [`rewrite`] makes one that needs both sides fit to run
+//! upstream, and [`Link`] carries the messages. This module runs no SQL locally: it reads the
+//! session through [`LocalSession`], and returns an [`Effect`] for each upstream answer that the
+//! session must follow.
 //!
 //! The connection opens when a statement first needs it. Until then, statements that change
 //! settings or the transaction run only on the relay, and are kept to be replayed upstream. So a
 //! client that uses only the relay's own views and functions never needs the upstream.
 
 mod link;
+pub mod names;
+pub mod rewrite;
 pub mod route;
 
 use std::sync::Arc;
@@ -16,7 +19,7 @@ use std::sync::Arc;
 use walrelay_wire::reply::{self, TransactionStatus};
 use walrelay_wire::{Frame, PgError, PgResult, Severity, SqlState};
 
-pub use self::link::{Effect, Link};
+pub use self::link::{Effect, Hold, Link};
 use self::link::{Event, FAILURE};
 use crate::auth::Identity;
 use crate::backend::{Backend, ConnectionKind};
@@ -197,6 +200,7 @@ impl Passthrough {
                     reply::parameter_status(connection.out(), name, value);
                 }
             }
+            *local.backend.upstream_pid.lock() = client.pid();
             self.link = Some(Link::new(client, local.status));
         }
         Ok(self.link.as_mut().expect("it was just opened"))

@@ -103,6 +103,9 @@ pub struct UpstreamStats {
     /// Clients whose command waits for the upstream to return, and waits that ran out of time.
     pub waiting_clients: Gauge,
     pub wait_timeouts: Counter,
+    /// Statements that ran upstream with the relay's rows, and the size of those rows.
+    pub rewritten_statements: Counter,
+    pub substituted_bytes: Counter,
     /// Logins that were refused for the role's state upstream, that were judged without the
     /// upstream's answer, and that `upstream_required_for_login` refused.
     pub barred_logins: Counter,

@@ -7,9 +7,9 @@ use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::task::Poll;
 
-use bytes::BufMut;
+use bytes::{BufMut, Bytes};
 use walrelay_wire::reply::{self, TransactionStatus};
-use walrelay_wire::{Frame, PgError, PgResult, Reader};
+use walrelay_wire::{Frame, PgError, PgResult, Reader, SqlState};
 
 use crate::backend::Backend;
 use crate::net::Connection;
@@ -18,6 +18,8 @@ use crate::pgclient::{Client, Row, parse_error};
 /// How far the client may run ahead of the upstream.
 const MAX_BACKLOG_BYTES: usize = 256 << 10;
 const MAX_DUE: usize = 4096;
+/// How much the upstream may answer to a query of the relay's own. Each row counts 1 kB at least.
+const MAX_ANSWER_BYTES: usize = 16 << 20;
 /// The statement and portal in which the relay runs what the client has sent to both sides.
 const OWN_NAME: &[u8] = b"walrelay: shared statement\0";
 
@@ -28,12 +30,12 @@ pub struct Link {
     pub client: Client,
     /// The upstream's transaction status, as of its last ReadyForQuery.
     pub status: TransactionStatus,
-    pub(super) standard_strings: bool,
+    pub standard_strings: bool,
     /// Whether a COPY has been prepared. The upstream ignores a Sync that comes during one.
     pub(super) may_copy: bool,
     /// Whether a statement ran only upstream. It can leave settings, a role, locks or temporary
     /// tables behind, which the relay neither sees nor could give to another connection.
-    pub(super) has_own_state: bool,
+    pub has_own_state: bool,
     /// The tags of the messages that await their last answer.
     due: VecDeque<u8>,
     /// For each statement left of a simple query, its text if it runs here too.
@@ -44,10 +46,22 @@ pub struct Link {
     /// ReadyForQuery or [`Link::take_error`] clears it.
     quiet: bool,
     error: Option<PgError>,
-    /// The last row that the upstream gave to the relay's own messages.
-    answer: Option<Frame>,
+    /// The rows, or the parameter types, that the upstream gave to the relay's own messages.
+    answers: Vec<Frame>,
+    answer_bytes: usize,
+    hold: Option<Hold>,
+    held: Option<Frame>,
     /// Whether anything was sent since [`Link::mark_unchanged`].
     used: bool,
+}
+
+/// Keeps a statement's completion or error from the client, until [`Link::take_held`].
+#[derive(Clone, Copy, PartialEq)]
+pub enum Hold {
+    Extended,
+    /// The client sent a simple query, so the answers that only the extended protocol has are
+    /// dropped.
+    Simple,
 }
 
 /// What the local session must do about an upstream answer, to stay in step with the upstream.
@@ -80,7 +94,10 @@ impl Link {
             copying: false,
             quiet: false,
             error: None,
-            answer: None,
+            answers: Vec::new(),
+            answer_bytes: 0,
+            hold: None,
+            held: None,
             used: true,
         }
     }
@@ -103,7 +120,7 @@ impl Link {
     /// Queues a client's message. See [`super::route::Destination::Upstream`] for `shared`.
     pub(super) fn forward(&mut self, frame: &Frame, shared: Vec<Option<String>>) {
         self.send(frame.tag, &[&frame.body]);
-        self.has_own_state |= frame.tag != b'Q' || shared.contains(&None);
+        self.has_own_state |= matches!(frame.tag, b'P' | b'F') || shared.contains(&None);
         if frame.tag == b'Q' {
             self.shared = shared.into();
         }
@@ -111,6 +128,12 @@ impl Link {
 
     /// Runs `sql` without ending an implicit transaction or touching the unnamed statement.
     pub(super) fn run_quietly(&mut self, sql: &str) {
+        self.run_own(sql.as_bytes(), &[0; 2], &[0; 4], &[0; 2]);
+    }
+
+    /// `types` is the end of the Parse message. `values` and `formats` are the end of the Bind.
+    fn run_own(&mut self, sql: &[u8], types: &[u8], values: &[u8], formats: &[u8]) {
+        self.forget_answers();
         let close = |link: &mut Link| {
             [b"P", b"S"]
                 .into_iter()
@@ -118,8 +141,8 @@ impl Link {
         };
         // An earlier error may have left the statement and the portal open.
         close(self);
-        self.send(b'P', &[OWN_NAME, sql.as_bytes(), &[0; 3]]);
-        self.send(b'B', &[OWN_NAME, OWN_NAME, &[0; 6]]);
+        self.send(b'P', &[OWN_NAME, sql, &[0], types]);
+        self.send(b'B', &[OWN_NAME, OWN_NAME, values, formats]);
         self.send(b'E', &[OWN_NAME, &[0; 4]]);
         close(self);
         self.quiet = true;
@@ -134,17 +157,75 @@ impl Link {
     /// Queues a query of the relay's own, which the client does not see. The caller awaits the
     /// answers that are due, and then calls [`Link::take_answer`].
     pub fn ask(&mut self, sql: &str) {
-        self.answer = None;
         self.run_quietly(sql);
+    }
+
+    /// Like [`Link::ask`], with parameters and binary results, for [`Link::take_values`]. `types`
+    /// are as in a Parse message, and `values` are the formats and values of a Bind message.
+    pub fn ask_with(&mut self, sql: &[u8], types: &[u8], values: &[u8]) {
+        self.run_own(sql, types, values, &[0, 1, 0, 1]);
+    }
+
+    /// The first value of each row. NULL is empty.
+    pub fn take_values(&mut self) -> PgResult<Vec<Bytes>> {
+        let first = |row: &Frame| {
+            let value = Client::values(row)?.first().copied().flatten();
+            Ok(value.map_or(Bytes::new(), |value| row.body.slice_ref(value)))
+        };
+        self.take_answers()?.iter().map(first).collect()
+    }
+
+    /// Asks about a client's prepared statement, for [`Link::take_parameter_types`].
+    pub fn ask_parameter_types(&mut self, statement: &[u8]) {
+        self.forget_answers();
+        self.send(b'D', &[b"S", statement, &[0]]);
+        self.quiet = true;
+    }
+
+    /// The types, as a Parse message takes them.
+    pub fn take_parameter_types(&mut self) -> PgResult<Bytes> {
+        let description = self.take_answers()?.pop();
+        Ok(description.map_or(Bytes::from_static(&[0; 2]), |frame| frame.body))
+    }
+
+    fn forget_answers(&mut self) {
+        (self.answers, self.answer_bytes) = (Vec::new(), 0);
+    }
+
+    fn take_answers(&mut self) -> PgResult<Vec<Frame>> {
+        let answers = std::mem::take(&mut self.answers);
+        self.take_error().map_or(Ok(answers), Err)
+    }
+
+    fn keep_answer(&mut self, frame: Frame) {
+        self.answer_bytes += frame.body.len().max(1 << 10);
+        if self.answer_bytes <= MAX_ANSWER_BYTES {
+            self.answers.push(frame);
+        } else if self.error.is_none() {
+            let message = format!(
+                "the arguments of a statement's calls to the relay may take {} MB",
+                MAX_ANSWER_BYTES >> 20
+            );
+            self.error = Some(PgError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
+        }
+    }
+
+    /// Applies to the answers that are due.
+    pub fn hold(&mut self, hold: Hold) {
+        (self.hold, self.held) = (Some(hold), None);
+    }
+
+    pub fn take_held(&mut self) -> Option<Frame> {
+        self.hold = None;
+        self.held.take()
     }
 
     /// The row that [`Link::ask`] got, which is empty if there was none.
     pub fn take_answer(&mut self) -> PgResult<Row> {
         let text = |value: Option<&[u8]>| Some(String::from_utf8_lossy(value?).into_owned());
-        match (self.take_error(), self.answer.take()) {
-            (Some(error), _) => Err(error),
-            (None, Some(row)) => Ok(Client::values(&row)?.into_iter().map(text).collect()),
-            (None, None) => Ok(Row::new()),
+        match self.take_answers()?.pop() {
+            Some(row) => Ok(Client::values(&row)?.into_iter().map(text).collect()),
+            None => Ok(Row::new()),
         }
     }
 
@@ -329,12 +410,17 @@ impl Link {
             b'S' => self.note_parameter(&frame).filter(|_| !quiet),
             _ => None,
         };
-        if frame.tag != b'Z' && (!quiet || matches!(frame.tag, b'S' | b'A')) {
-            connection.out().put_u8(frame.tag);
-            connection.out().put_u32(frame.body.len() as u32 + 4);
-            connection.out().put_slice(&frame.body);
-        } else if frame.tag == b'D' {
-            self.answer = Some(frame);
+        match (frame.tag, self.hold) {
+            (b'Z', _) => {}
+            (b'D' | b't', _) if quiet => self.keep_answer(frame),
+            (tag, _) if quiet && !matches!(tag, b'S' | b'A') => {}
+            (b'C' | b'I' | b's' | b'E', Some(_)) => self.held = Some(frame),
+            (b'1' | b'2' | b'n', Some(Hold::Simple)) => {}
+            _ => {
+                connection.out().put_u8(frame.tag);
+                connection.out().put_u32(frame.body.len() as u32 + 4);
+                connection.out().put_slice(&frame.body);
+            }
         }
         Ok(effect)
     }

@@ -6,35 +6,16 @@
 
 use walrelay_wire::{PgError, PgResult, SqlState};
 
-use super::Link;
+use super::{Link, names};
 use crate::backend::Pid;
 use crate::lexer::{Kind, Lexer, Token, is_among};
 
-/// A query that calls one of these functions, or reads one of the views below, runs on the relay.
-pub const LOCAL_FUNCTIONS: [&str; 12] = [
-    "pg_copy_logical_replication_slot",
-    "pg_copy_physical_replication_slot",
-    "pg_create_logical_replication_slot",
-    "pg_create_physical_replication_slot",
-    "pg_drop_replication_slot",
-    "pg_logical_slot_get_binary_changes",
-    "pg_logical_slot_get_changes",
-    "pg_logical_slot_peek_binary_changes",
-    "pg_logical_slot_peek_changes",
-    "pg_replication_slot_advance",
-    "pg_stat_reset_replication_slot",
-    "walrelay_status",
-];
-const LOCAL_VIEWS: [&str; 4] = [
-    "pg_replication_slots",
-    "pg_stat_replication",
-    "pg_stat_replication_slots",
-    "pg_stat_wal_receiver",
-];
 /// The statements that run the functions and read the views that they name.
-/// Others, such as GRANT, only mention it.
-const QUERIES: &str =
+/// Others, such as GRANT, only mention them.
+pub(super) const QUERIES: &str =
     "select with values table insert update delete merge copy explain declare prepare call";
+/// The statements that can refer to a prepared statement or a cursor by its name.
+const REFERRING: &str = "prepare execute explain create deallocate declare fetch move close";
 /// The statements that can change the connection's settings or transaction.
 const STATEFUL: &str =
     "abort begin commit deallocate discard end release reset rollback savepoint set start";
@@ -45,10 +26,12 @@ const SLOT_SYNC: (&str, &str) = (
 );
 
 /// What the tokens of one statement say about where it belongs.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Route {
-    /// On the relay, because it uses the named view or function.
-    Local(String),
+    /// It seems to use a view or function of the relay's alone, so the relay may be able to run it.
+    Local,
+    /// It runs upstream, but names something for which it may have to be rewritten.
+    Mentions,
     Upstream,
     /// It may change the session's settings, transaction or prepared statements. The caller of
     /// [`destination`] parses it and chooses a [`Side`].
@@ -65,27 +48,30 @@ pub enum Side {
 
 /// Where a whole message goes.
 pub enum Destination {
-    /// With the view or function that keeps it on the relay, if that is the reason.
-    Here(Option<String>),
+    Here,
     /// For each statement of a simple query, its text if the relay must repeat it afterwards.
     Upstream(Vec<Option<String>>),
+    /// It may need both sides, which takes a closer look. The list is as for `Upstream`.
+    Mixed(Vec<Option<String>>),
 }
 
 /// Where the text of a Query message, or of a Parse message if not `simple`, goes. `link` is the
-/// session's upstream connection, if one is open.
+/// session's upstream connection, if one is open. `tracking` says that the upstream holds a
+/// rewritten statement or cursor, to which the text may refer.
 pub fn destination(
     sql: &[u8],
     simple: bool,
     link: Option<&Link>,
+    tracking: bool,
     mut side_of: impl FnMut(&str) -> Side,
 ) -> PgResult<Destination> {
     let text = String::from_utf8_lossy(sql);
     let standard_strings = link.is_none_or(|link| link.standard_strings);
-    let (mut reason, mut local, mut remote, mut shared) = (None, false, false, Vec::new());
+    let (mut mixed, mut local, mut remote, mut shared) = (false, false, false, Vec::new());
     for (statement, route) in statements(&text, standard_strings) {
         let mut both = false;
         match route {
-            Route::Local(name) => (reason, local) = (Some(name), true),
+            Route::Local | Route::Mentions => mixed = true,
             Route::Stateful => match side_of(statement) {
                 Side::Here => local = true,
                 // The relay cannot repeat a statement that is not UTF-8.
@@ -95,33 +81,23 @@ pub fn destination(
             Route::Upstream => remote = true,
             Route::AlterSystem => return Err(alter_system_refused()),
         }
+        let mut words = Lexer::new(statement).flatten();
+        mixed |= tracking
+            && words
+                .next()
+                .is_some_and(|first| is_among(&first, REFERRING));
         shared.push(both.then(|| statement.to_owned()));
     }
-    if local && remote {
-        return Err(mixed_statements(reason.as_deref()));
+    if mixed || (local && remote) {
+        return Ok(Destination::Mixed(shared));
     }
     // With a link, one round trip serves a simple query that only changes shared state.
     let forward = remote || (simple && !local && !shared.is_empty() && link.is_some());
     Ok(if forward {
         Destination::Upstream(shared)
     } else {
-        Destination::Here(reason)
+        Destination::Here
     })
-}
-
-/// The detail for an error in a query that the view or function `name` kept on the relay.
-pub fn why_local(name: &str) -> String {
-    format!("A query that uses {name} runs on the relay, so it can use nothing of the upstream's.")
-}
-
-fn mixed_statements(reason: Option<&str>) -> PgError {
-    let message = "a query cannot mix statements for the relay and for its upstream";
-    let error =
-        PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message).with_hint("Send them separately.");
-    match reason {
-        Some(name) => error.with_detail(why_local(name)),
-        None => error,
-    }
 }
 
 fn alter_system_refused() -> PgError {
@@ -141,7 +117,8 @@ struct Scan<'a> {
     /// How many parentheses, and blocks of a `BEGIN ATOMIC` body, are open.
     depth: usize,
     atomic: bool,
-    local: Option<String>,
+    local: bool,
+    mentions: bool,
     sets_config: bool,
 }
 
@@ -157,23 +134,27 @@ impl<'a> Scan<'a> {
             (self.depth, self.atomic) = (self.depth + 1, true);
         }
         self.sets_config |= token.is("set_config");
-        if self.local.is_none()
-            && let Some(name) = self.local_name(&token)
-            && (first.is("(") || is_among(&first, QUERIES))
-        {
-            self.local = Some(name);
-        }
+        let is_query = || first.is("(") || is_among(&first, QUERIES);
+        self.local = self.local || (self.completes_use(&token) && is_query());
+        self.mentions = self.mentions
+            || match token.name() {
+                Some(name) => names::view(&name).is_some() || names::function(&name).is_some(),
+                None if token.is_string() && first.is("create") => {
+                    names::mentioned_in(token.text).is_some()
+                }
+                None => first.is("do"),
+            };
         self.behind = [Some(token), self.behind[0], self.behind[1]];
     }
 
-    /// The relay's view or function that the statement uses, if `token` completes such a use.
-    fn local_name(&self, token: &Token<'_>) -> Option<String> {
+    /// Whether `token` completes a use of a view or function of the relay's alone.
+    fn completes_use(&self, token: &Token<'_>) -> bool {
         let is = |back: usize, word| self.behind[back].is_some_and(|t| t.is(word));
         let name_at = |back: usize| self.behind.get(back).copied().flatten()?.name();
         let in_catalog = |back| name_at(back).is_some_and(|schema| schema == "pg_catalog");
         let name = match token.kind {
             Kind::Symbol if token.is("(") && (!is(1, ".") || in_catalog(2)) => {
-                name_at(0).filter(|name| LOCAL_FUNCTIONS.contains(&&**name))
+                name_at(0).filter(|name| names::relay_functions().any(|known| known == name))
             }
             Kind::Number
                 if is(0, "(") && token.text.parse().is_ok_and(|pid| Pid(pid).is_ours()) =>
@@ -187,11 +168,11 @@ impl<'a> Scan<'a> {
                     .any(|word| is(0, word))
                     || (is(0, ".") && in_catalog(1)) =>
             {
-                token.name().filter(|name| LOCAL_VIEWS.contains(&&**name))
+                token.name().filter(|name| names::VIEWS.contains(&&**name))
             }
             _ => None,
         };
-        name.map(String::from)
+        name.is_some()
     }
 
     /// `None` for an empty statement.
@@ -199,14 +180,18 @@ impl<'a> Scan<'a> {
         let first = self.first?;
         let text = &sql[first.at..end];
         let mut words = Lexer::new(text).flatten().skip(1);
-        let route = match self.local {
-            Some(_) if is_slot_sync(text.as_bytes()) => Route::Upstream,
-            Some(name) => Route::Local(name),
-            None if first.is("alter") && words.next().is_some_and(|t| t.is("system")) => {
-                Route::AlterSystem
-            }
-            None if self.sets_config || is_among(&first, STATEFUL) => Route::Stateful,
-            None => Route::Upstream,
+        let route = if is_slot_sync(text.as_bytes()) {
+            Route::Upstream
+        } else if self.local {
+            Route::Local
+        } else if first.is("alter") && words.next().is_some_and(|t| t.is("system")) {
+            Route::AlterSystem
+        } else if is_among(&first, STATEFUL) || (self.sets_config && !self.mentions) {
+            Route::Stateful
+        } else if self.mentions {
+            Route::Mentions
+        } else {
+            Route::Upstream
         };
         Some((text, route))
     }
@@ -251,8 +236,8 @@ mod tests {
 
     fn letters(sql: &str) -> String {
         let letter = |(_, route)| match route {
-            Route::Local(_) => 'L',
-            Route::Upstream => 'U',
+            Route::Local => 'L',
+            Route::Upstream | Route::Mentions => 'U',
             Route::Stateful => 'S',
             Route::AlterSystem => '?',
         };

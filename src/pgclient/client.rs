@@ -13,6 +13,7 @@ use walrelay_wire::{Frame, PgError, PgResult, Reader, Severity, SqlState, Trunca
 use super::conninfo::{Conninfo, Host, SslMode};
 use super::socket::{self, Encryption, Endpoint};
 use super::wire::Wire;
+use crate::backend::Pid;
 
 const CANCEL_REQUEST_CODE: u32 = 1234 << 16 | 5678;
 
@@ -77,6 +78,11 @@ impl Client {
     /// Has `handle` take the server's notices and warnings, which are otherwise only logged.
     pub fn on_notice(&mut self, handle: fn(&PgError)) {
         self.on_notice = handle;
+    }
+
+    /// The server's process for this connection.
+    pub fn pid(&self) -> Option<Pid> {
+        Some(Pid(i32::from_be_bytes(*self.cancel.key.first_chunk()?)))
     }
 
     pub fn cancel_token(&self) -> CancelToken {

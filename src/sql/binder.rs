@@ -32,6 +32,8 @@ pub struct Bound {
     pub parameters: Vec<Type>,
     /// Roughly the length of a text that would spell out the whole plan.
     pub size_bytes: usize,
+    /// Whether the result depends on the order of text, which PostgreSQL takes from a collation.
+    pub orders_text: bool,
 }
 
 /// Makes the plan of a SELECT. `declared` holds the parameters' types, and is `None` where there
@@ -52,6 +54,7 @@ pub fn bind(
         depth: 0,
         nodes: 0,
         constant_bytes: 0,
+        orders_text: false,
     };
     let query = binder.query(select)?;
     let parameters = binder.parameters.unwrap_or_default();
@@ -63,6 +66,7 @@ pub fn bind(
         query,
         parameters,
         size_bytes: binder.nodes + binder.constant_bytes,
+        orders_text: binder.orders_text,
     })
 }
 
@@ -77,6 +81,7 @@ struct Binder<'a> {
     depth: usize,
     nodes: usize,
     constant_bytes: usize,
+    orders_text: bool,
 }
 
 struct InScope {
@@ -129,6 +134,14 @@ impl<'a> Binder<'a> {
         self.levels
             .last_mut()
             .expect("expressions are bound within a query")
+    }
+
+    /// Records that values of this type are put in order. A `name` is always ordered by its bytes.
+    fn orders(&mut self, ty: Type) {
+        self.orders_text |= matches!(
+            ty,
+            Type::Text | Type::Varchar | Type::Array(Type::Text | Type::Varchar)
+        );
     }
 
     /// Adds to the plan's size, and fails past the limits.
@@ -207,6 +220,7 @@ impl<'a> Binder<'a> {
         query: &mut Query,
     ) -> PgResult<usize> {
         if let Some(index) = self.find_output(key, outputs, "ORDER BY")? {
+            self.orders(query.columns[index].ty);
             return Ok(index);
         }
         if query.distinct {
@@ -217,7 +231,9 @@ impl<'a> Binder<'a> {
                 key.at,
             ));
         }
-        query.outputs.push(self.output(Origin::Expr(key))?.code);
+        let value = self.output(Origin::Expr(key))?;
+        self.orders(value.ty);
+        query.outputs.push(value.code);
         Ok(query.outputs.len() - 1)
     }
 

@@ -157,13 +157,23 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
-    use crate::passthrough::route::LOCAL_FUNCTIONS;
+    use crate::passthrough::names::{FUNCTIONS, relay_functions};
+
+    #[test]
+    fn the_rewriter_knows_each_parameter() {
+        for function in &FUNCTIONS {
+            let ours = named(function.name).next().unwrap().parameters.iter();
+            let ours = ours.filter(|parameter| !parameter.variadic);
+            let ours: Vec<_> = ours.map(|p| (p.name, p.ty.column_name())).collect();
+            assert_eq!(ours, function.parameters);
+        }
+    }
 
     #[test]
     fn a_relay_keeps_its_slot_functions_and_its_own() {
         let own = (server::FUNCTIONS.iter()).filter(|f| f.name.starts_with("walrelay_"));
         let local = slots::FUNCTIONS.iter().chain(logical::FUNCTIONS).chain(own);
         let names: BTreeSet<_> = local.map(|function| function.name).collect();
-        assert_eq!(names, LOCAL_FUNCTIONS.into());
+        assert_eq!(names, relay_functions().collect());
     }
 }

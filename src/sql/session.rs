@@ -8,6 +8,7 @@ mod caller;
 mod command;
 mod extended;
 mod forward;
+mod mixed;
 mod portal;
 mod repeated;
 
@@ -18,6 +19,7 @@ use walrelay_wire::reply::{self, TransactionStatus};
 use walrelay_wire::{Frame, PgError, PgResult, Request, SqlState};
 
 use self::extended::Statements;
+use self::mixed::Mixed;
 use self::portal::{Outcome, Portal};
 use super::context::Context;
 use super::statement::Statement;
@@ -39,6 +41,7 @@ pub struct Session {
     context: Context,
     /// Set on a relay, except in its console and on physical replication connections.
     passthrough: Option<Box<Passthrough>>,
+    mixed: Mixed,
     statements: Statements,
     /// The open portals, which last until the transaction ends.
     portals: Vec<Portal>,
@@ -72,6 +75,7 @@ impl Session {
                 Box::new(Passthrough::new(upstream.clone(), kind, &context.settings))
             }),
             context,
+            mixed: Mixed::default(),
             statements: Statements::default(),
             portals: Vec::new(),
             spare: None,

@@ -5,6 +5,7 @@ mod access;
 mod commands;
 mod filters;
 mod records;
+mod rewrite;
 mod sql;
 mod stored;
 mod values;
@@ -29,5 +30,5 @@ macro_rules! replay {
 }
 
 replay!(
-    access, commands, filters, records, sql, stored, values, wal, wire
+    access, commands, filters, records, rewrite, sql, stored, values, wal, wire
 );

@@ -4,6 +4,7 @@ mod barman;
 mod caller;
 mod functions;
 mod limits;
+mod mixed;
 mod outages;
 mod polling;
 mod protocol;

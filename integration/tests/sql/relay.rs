@@ -27,15 +27,18 @@ fn slots_and_senders_are_the_relays_and_the_rest_is_the_upstreams() {
         &format!("streaming|walrelay|{}", POSTGRES.port),
     );
 
-    let mixed = connection.error("SELECT * FROM pg_replication_slots, pg_class");
-    mixed.is("0A000", "pg_class");
-    assert!(
-        mixed.detail.contains("uses pg_replication_slots"),
-        "{mixed:?}"
-    );
-    connection
-        .error(&format!("SELECT 1; {LOCAL}"))
-        .is("0A000", "cannot mix");
+    let mistaken = "SELECT 'é'; SELECT 1 FROM pg_replication_slots, nope";
+    let position = |connection: &mut Conn| {
+        connection.send_query(mistaken);
+        let error = std::iter::from_fn(|| connection.read()).find(|message| message.tag == b'E');
+        connection.reply();
+        let mut fields = error.as_ref().unwrap().body.split(|&byte| byte == 0);
+        fields
+            .find(|field| field.starts_with(b"P"))
+            .unwrap()
+            .to_vec()
+    };
+    assert_eq!(position(&mut connection), position(&mut POSTGRES.connect()));
     let refused = connection.error("ALTER SYSTEM SET work_mem = '1MB'");
     assert!(
         refused.code == "0A000" && refused.hint.contains("\"walrelay\""),

@@ -179,6 +179,9 @@ impl<'a> Binder<'a> {
                 at,
             });
         }
+        if name != "nullif" {
+            self.orders(ty);
+        }
         for part in &mut parts[1..] {
             part.push(if name == "nullif" {
                 Op::NullIf
@@ -233,12 +236,17 @@ impl<'a> Binder<'a> {
         let types = types_of(&args);
         let (aggregate, ty, result) = Aggregate::resolve(&call.name, &types)
             .ok_or_else(|| no_function(&call.name, &types, expr.at))?;
+        if matches!(&*call.name, "min" | "max") || (call.distinct && call.name.ends_with("_agg")) {
+            self.orders(ty);
+        }
         let mut inputs = self.convert_all(args, ty)?;
         let order = (inputs.len()..)
             .zip(call.order_by.iter().copied())
             .collect();
         for key in keys {
-            inputs.push(self.output(Origin::Expr(key))?.code);
+            let key = self.output(Origin::Expr(key))?;
+            self.orders(key.ty);
+            inputs.push(key.code);
         }
         let filter = filter
             .first()

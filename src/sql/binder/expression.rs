@@ -78,6 +78,8 @@ pub(super) fn with_exits(parts: Vec<Code>, exit: impl Fn(usize) -> Op) -> Code {
     code
 }
 
+const ORDERING: [&str; 4] = ["<", "<=", ">", ">="];
+
 impl<'a> Binder<'a> {
     pub(super) fn expr(&mut self, expr: &'a Expr) -> PgResult<Typed> {
         self.grow(1, 0)?;
@@ -253,6 +255,9 @@ impl<'a> Binder<'a> {
 
     fn comparable(&mut self, operator: &str, values: Vec<Typed>, at: usize) -> PgResult<Code> {
         let ty = common_type(&values).map_err(|types| no_operator(operator, &types, at))?;
+        if ORDERING.contains(&operator) {
+            self.orders(ty);
+        }
         Ok(self
             .convert_all(values, ty)?
             .into_iter()
@@ -321,6 +326,9 @@ impl<'a> Binder<'a> {
         let (ty, array_ty) = ty
             .zip(ty.and_then(Type::array))
             .ok_or_else(|| no_operator(operator, &[left.ty, element], at))?;
+        if ORDERING.contains(&operator) {
+            self.orders(ty);
+        }
         let mut code = self.convert(left, ty)?;
         code.extend(self.convert(array, array_ty)?);
         Ok(Typed::new(

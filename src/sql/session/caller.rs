@@ -111,7 +111,7 @@ impl Session {
         self.context.caller.holds_lock
     }
 
-    async fn ask(&mut self, sql: &str, connection: &mut Connection) -> PgResult<Row> {
+    pub(super) async fn ask(&mut self, sql: &str, connection: &mut Connection) -> PgResult<Row> {
         self.link().into_iter().for_each(|link| link.ask(sql));
         self.await_answers(None, connection).await?;
         (self.link()).map_or(Ok(Row::new()), |link| link.take_answer())

@@ -151,7 +151,7 @@ impl Session {
         Ok(())
     }
 
-    fn prepare(&self, text: &str, types: &[Type]) -> PgResult<Statement> {
+    pub(super) fn prepare(&self, text: &str, types: &[Type]) -> PgResult<Statement> {
         let mut parsed = parser::parse(text)?;
         if parsed.len() > 1 {
             let message = "cannot insert multiple commands into a prepared statement";

@@ -9,13 +9,14 @@
 use std::sync::Arc;
 
 use walrelay_wire::reply::TransactionStatus;
-use walrelay_wire::{Cause, Frame, PgError, PgResult, Request, SqlState, Target};
+use walrelay_wire::{Frame, PgError, PgResult, Request, SqlState, Target};
 
 use super::Session;
+use super::extended::Statements;
 use crate::auth::Identity;
 use crate::lexer::first_keyword;
 use crate::net::Connection;
-use crate::passthrough::route::{self, Destination, Side, why_local};
+use crate::passthrough::route::{self, Destination, Side};
 use crate::passthrough::{Effect, IfAway, Link, Wakeup};
 use crate::pgclient::Client;
 use crate::settings::SessionSettings;
@@ -63,31 +64,26 @@ impl Session {
         match destination? {
             Destination::Upstream(shared) => self.forward(frame, shared, connection).await?,
             // The transaction ends once the upstream has answered it.
-            Destination::Here(_) if frame.tag == b'S' && self.link().is_some() => {}
-            Destination::Here(reason) => {
-                self.dispatch(frame, connection)
-                    .await
-                    .map_err(|error| match reason {
-                        Some(name)
-                            if error.is(Cause::UnsupportedSql) && error.position.is_some() =>
-                        {
-                            error.with_detail(why_local(&name))
-                        }
-                        _ => error,
-                    })?
+            Destination::Here if frame.tag == b'S' && self.link().is_some() => {}
+            Destination::Here => self.dispatch(frame, connection).await?,
+            Destination::Mixed(shared) => {
+                Box::pin(self.mixed_message(frame, shared, connection)).await?
             }
         }
         Ok(true)
     }
 
     fn destination(&mut self, request: Request<'_>) -> PgResult<Destination> {
+        if self.refers_to_rewritten(&request) && self.link().is_some() {
+            return Ok(Destination::Mixed(Vec::new()));
+        }
         let (target, rebound) = match request {
             Request::Query(sql) => return self.destination_of(sql, true),
             Request::Parse { statement, sql, .. } => {
                 let destination = self.destination_of(sql, false)?;
                 let taken = !statement.is_empty() && self.statements.get(statement).is_some();
                 return Ok(if taken {
-                    Destination::Here(None)
+                    Destination::Here
                 } else {
                     destination
                 });
@@ -96,14 +92,14 @@ impl Session {
             Request::Bind(bind) => (Target::Statement(bind.statement), Some(bind.portal)),
             Request::Describe(target) | Request::Close(target) => (target, None),
             Request::Execute { portal, .. } => (Target::Portal(portal), None),
-            _ => return Ok(Destination::Here(None)),
+            _ => return Ok(Destination::Here),
         };
         let local = match target {
             Target::Statement(name) => self.statements.get(name).is_some(),
             Target::Portal(name) => self.portals.iter().any(|portal| portal.name == name),
         };
         if local || self.link().is_none() {
-            return Ok(Destination::Here(None));
+            return Ok(Destination::Here);
         }
         rebound.and_then(|name| self.take_portal(name));
         Ok(Destination::Upstream(Vec::new()))
@@ -111,20 +107,12 @@ impl Session {
 
     fn destination_of(&mut self, sql: &[u8], simple: bool) -> PgResult<Destination> {
         let link = self.passthrough.as_ref().and_then(|p| p.link.as_ref());
-        route::destination(sql, simple, link, |text| match state_change(text) {
-            Some(StateChange::Deallocate(name))
-                if self.statements.get(name.as_bytes()).is_some() =>
-            {
-                Side::Here
-            }
-            Some(StateChange::Shared(settings)) if can_assign(&mut self.context, &settings) => {
-                Side::Both
-            }
-            _ => Side::Upstream,
+        route::destination(sql, simple, link, self.mixed.is_tracking(), |text| {
+            side_of(text, &self.statements, &mut self.context)
         })
     }
 
-    async fn forward(
+    pub(super) async fn forward(
         &mut self,
         frame: &Frame,
         shared: Vec<Option<String>>,
@@ -187,14 +175,20 @@ impl Session {
     ) -> PgResult<Option<Frame>> {
         // Streaming needs nothing of the upstream, so a consumer that is outside a transaction
         // and holds no lock goes on when its upstream connection ends.
-        let expendable = self.context.backend.client.kind.is_replication()
+        // So does a client that has sent only what the relay can answer alone.
+        let optional =
+            self.mixed.link_is_optional && self.link().is_some_and(|link| !link.has_own_state);
+        let expendable = (self.context.backend.client.kind.is_replication() || optional)
             && !self.context.in_block()
             && !self.holds_upstream_lock();
         while let Some(passthrough) = &mut self.passthrough {
             match passthrough.idle(expendable, connection).await? {
                 Some(Wakeup::Client(frame)) => return Ok(Some(frame)),
                 Some(Wakeup::Upstream(effect)) => self.apply(effect).await,
-                None => break,
+                None => {
+                    *self.context.backend.upstream_pid.lock() = None;
+                    break;
+                }
             }
         }
         Ok(None)
@@ -306,6 +300,17 @@ impl Session {
             &self.context.settings,
             link.map(|link| &mut link.client),
         )
+    }
+}
+
+/// Where a [`route::Route::Stateful`] statement runs.
+pub(super) fn side_of(text: &str, statements: &Statements, context: &mut Context) -> Side {
+    match state_change(text) {
+        Some(StateChange::Deallocate(name)) if statements.get(name.as_bytes()).is_some() => {
+            Side::Here
+        }
+        Some(StateChange::Shared(settings)) if can_assign(context, &settings) => Side::Both,
+        _ => Side::Upstream,
     }
 }
 

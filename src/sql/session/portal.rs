@@ -90,6 +90,7 @@ impl Session {
 
     #[inline]
     pub(super) fn close_portals(&mut self) {
+        self.mixed.end_transaction();
         while let Some(portal) = self.portals.pop() {
             self.recycle(portal);
         }
@@ -167,7 +168,10 @@ impl Session {
                     Utility::Deallocate(Some(name)) => {
                         self.statements.deallocate(name.as_bytes())?
                     }
-                    Utility::Deallocate(None) | Utility::DiscardAll => self.statements.clear(),
+                    Utility::Deallocate(None) | Utility::DiscardAll => {
+                        self.statements.clear();
+                        self.mixed.forget_statements();
+                    }
                     _ => {}
                 }
                 Outcome::Done(tag)
