@@ -145,7 +145,7 @@ impl From<DiskError> for PgError {
             _ if error.is_not_found() => with(SqlState::UNDEFINED_FILE),
             DiskError::Io { .. } => with(SqlState::IO_ERROR).caused_by(Cause::Io),
             DiskError::Damaged { .. } | DiskError::Missing { .. } | DiskError::TooNew { .. } => {
-                with(SqlState::DATA_CORRUPTED)
+                with(SqlState::DATA_CORRUPTED).caused_by(Cause::Damaged)
             }
         }
     }

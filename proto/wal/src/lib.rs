@@ -27,7 +27,7 @@ pub use layout::{Layout, PAGE_SIZE, SegmentSize};
 pub use parser::Parser;
 pub use record::{Block, Contents, Image, ImageCompression, Record, RelFile, Rmgr};
 
-use walrelay_wire::{Lsn, PgError, SqlState};
+use walrelay_wire::{Cause, Lsn, PgError, SqlState};
 
 /// An upper bound on the records that PostgreSQL writes.
 pub const MAX_RECORD_BYTES: usize = 1 << 30;
@@ -50,6 +50,6 @@ impl WalError {
 
 impl From<WalError> for PgError {
     fn from(error: WalError) -> PgError {
-        PgError::new(SqlState::DATA_CORRUPTED, error.to_string())
+        PgError::new(SqlState::DATA_CORRUPTED, error.to_string()).caused_by(Cause::Damaged)
     }
 }

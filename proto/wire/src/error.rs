@@ -33,6 +33,8 @@ pub enum Cause {
     ServerGone,
     /// A write found no room on the disk.
     DiskFull,
+    /// WAL or a stored file failed its checks, so trying again cannot help.
+    Damaged,
     /// Other I/O failed, and may work later. The stored data is not known to be damaged or lost.
     Io,
     /// The statement uses SQL that PostgreSQL has and walrelay has not.

@@ -5,7 +5,7 @@
 //! the fork is decoded again into the same entries.
 
 use walrelay_wal::History;
-use walrelay_wire::{Lsn, PgResult, SqlState};
+use walrelay_wire::{Cause, Lsn, PgResult};
 
 use super::state::{Coverage, State, log_name, survives};
 use crate::storage::changelog::{Io, Mark, Writer};
@@ -40,7 +40,7 @@ pub fn rewind(dir: &Dir, state: &mut State, history: &History, oldest: Lsn) -> P
                 continue;
             }
             mark = match mark_at(&writer, point.decoded.max(start)) {
-                Err(error) if error.code == SqlState::DATA_CORRUPTED => continue,
+                Err(error) if error.is(Cause::Damaged) => continue,
                 mark => mark?,
             };
         }

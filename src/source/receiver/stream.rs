@@ -9,7 +9,7 @@ use futures::FutureExt;
 use futures::future::{Fuse, FusedFuture};
 use tokio::time::MissedTickBehavior;
 use walrelay_wire::replication::{HotStandbyFeedback, Keepalive, StatusUpdate, Streamed};
-use walrelay_wire::{Frame, Lsn, PgError, SqlState, Timestamp};
+use walrelay_wire::{Cause, Frame, Lsn, PgError, SqlState, Timestamp};
 
 use super::Receiver;
 use super::laziness::Laziness;
@@ -248,7 +248,7 @@ impl Receiver {
 }
 
 fn bad_wal(error: PgError) -> Obstacle {
-    if error.code != SqlState::DATA_CORRUPTED {
+    if !error.is(Cause::Damaged) {
         return Obstacle::Passing(error);
     }
     let message = format!("its WAL does not continue the relay's: {}", error.message);
