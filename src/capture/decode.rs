@@ -62,7 +62,8 @@ pub struct View {
     pub databases: HashMap<Oid, Captured>,
     /// Why the decoder last failed, until it has caught up since.
     pub failure: Option<PgError>,
-    /// Recovery has failed too, so the change logs stay closed for now.
+    /// Set if recovery from that failure failed as well. Readers cannot open the change logs until
+    /// it works.
     pub unopened: bool,
 }
 
@@ -81,9 +82,9 @@ struct Published {
 type Work = Box<dyn FnOnce(&mut Engine, &Published) -> PgResult<()> + Send>;
 
 enum Command {
-    /// An error has the decoder recover.
+    /// Work to do between two steps. If it fails, the decoder recovers from its checkpoint.
     Run(Work),
-    /// The sender is dropped when that is done.
+    /// Ends the thread. It drops the sender once its last checkpoint is stored.
     Stop(oneshot::Sender<()>),
 }
 
@@ -95,7 +96,7 @@ pub struct Decoder {
     limit: watch::Receiver<OutputLimit>,
 }
 
-/// The error for work that the decoder's recovery has cut short.
+/// The error for a request that was abandoned because the decoder went back to its checkpoint.
 pub fn interrupted() -> PgError {
     let message = "logical decoding had to start over, after an error or a change of timeline";
     PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).with_hint("Try again.")
@@ -154,12 +155,13 @@ impl Decoder {
         *self.published.position.borrow()
     }
 
-    /// Has the position follow every flush, also of WAL that is for no slot.
+    /// While the guard lives, the decoder reads each flush at once, even WAL that no slot wants.
     pub fn hurry(&self) -> Hurry<'_> {
         self.log.interest().hurry()
     }
 
-    /// Changes with up to every flush, so only those who must know each one wait on it.
+    /// The decoder's position. It can change at every flush, so waiting on it costs a wake-up for
+    /// each.
     pub fn subscribe_position(&self) -> watch::Receiver<Lsn> {
         self.published.position.subscribe()
     }
@@ -177,12 +179,12 @@ impl Decoder {
             .cloned()
     }
 
-    /// Why the decoder last failed, unless it has got over that.
+    /// Why the decoder last failed. `None` once it has caught up again.
     pub fn failure(&self) -> Option<PgError> {
         self.published.view.borrow().failure.clone()
     }
 
-    /// Since when it has waited for room on the disk, if it does.
+    /// When the decoder began to wait for room on the disk, if it is waiting.
     pub fn stalled_since(&self) -> Option<Instant> {
         *self.published.stalled.borrow()
     }

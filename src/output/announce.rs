@@ -10,8 +10,9 @@ use walrelay_values::Name;
 use walrelay_wal::Stale;
 use walrelay_wire::{Oid, PgError, Severity, SqlState, Xid};
 
-/// Nothing says when a table is dropped, so past this a reader's list starts over. That only has
-/// tables described again, which the protocol allows at any time.
+/// The most tables that are remembered for a reader, since dropped tables are never taken off its
+/// list. Past this the list is emptied and tables are described again, which the protocol allows at
+/// any time.
 pub(super) const MAX_ANNOUNCED: usize = 128 << 10;
 
 /// A table's Type messages and its Relation message.

@@ -15,9 +15,10 @@ use crate::storage::changelog::Place;
 #[derive(Clone, Copy, Debug)]
 pub struct Cursor {
     pub place: Place,
-    /// How many bytes of the next entry's changes are done, if it has been begun.
+    /// If the reader is inside an entry: how many bytes of its changes are rendered, and the
+    /// plugin's state.
     pub within: Option<(u64, Progress)>,
-    /// Where the record of the last entry that was come to starts.
+    /// Where the WAL record of the last entry that the reader began starts.
     pub reached: Lsn,
     /// Where the record of the last entry that was finished ends.
     pub finished: Lsn,
@@ -30,7 +31,7 @@ pub struct Counts {
     pub bytes: u64,
     pub spilled_transactions: u64,
     pub spilled_bytes: u64,
-    /// Those that it begins to stream, and its blocks of them.
+    /// How many transactions this chunk starts to stream.
     pub streamed_transactions: u64,
     pub streamed_blocks: u64,
     pub streamed_bytes: u64,
@@ -43,7 +44,7 @@ pub struct Chunk {
     /// The earliest prepare that it commits.
     pub(super) oldest_prepare: Lsn,
     pub counts: Counts,
-    /// What it does about streamed transactions. A chunk that has any is one reader's alone.
+    /// How it changes the reader's streamed transactions. A chunk that has updates is not shared.
     pub(super) updates: Vec<Update>,
     /// What stops the reader after this output.
     pub error: Option<PgError>,
@@ -51,7 +52,8 @@ pub struct Chunk {
 }
 
 impl Chunk {
-    /// If it is large, its share of the budget. Readers that hold it together have one between them.
+    /// Charges a large chunk to the memory budget. Readers that hold the same chunk share one
+    /// lease.
     pub(super) fn lease(&self, budget: &Budget) -> Option<Arc<Lease>> {
         (self.output.len() > 2 * LARGE_BYTES).then(|| {
             let mut shared = self.lease.lock();

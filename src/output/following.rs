@@ -26,7 +26,7 @@ pub enum Task {
 pub struct Streamed {
     pub xid: Xid,
     pub progress: Progress,
-    /// Whether it has an entry, and all its changes have been sent.
+    /// Whether the transaction has ended, and all its changes have been sent.
     pub is_whole: bool,
 }
 
@@ -34,7 +34,8 @@ pub struct PieceTask {
     pub piece: Piece,
     pub progress: Progress,
     pub is_first: bool,
-    /// The reader has come to its entry, so nothing of it can be rolled back any more.
+    /// Whether the reader has reached the transaction's commit or prepare, so that nothing of it
+    /// can roll back.
     pub has_ended: bool,
 }
 
@@ -73,7 +74,7 @@ enum Stage {
     /// Nothing has been sent, so the transaction can still be sent whole at its end.
     Watched,
     Begun,
-    /// The reader stands at its entry.
+    /// The reader has reached the transaction's commit or prepare.
     Ending,
 }
 
@@ -86,7 +87,8 @@ struct Followed {
     progress: Progress,
     /// No more is sent until it ends or a subtransaction rolls back.
     is_halted: bool,
-    /// How far to go, and whether the entries before that have been sent.
+    /// How far the next pieces may go, and whether all entries that come earlier in the WAL have
+    /// been sent.
     goal: Option<(Reached, bool)>,
     seen_rollbacks: usize,
     /// The subtransactions that have been sent, by the offset of their first change.
@@ -182,7 +184,7 @@ impl Followed {
         }
     }
 
-    /// Returns whether it is still of interest.
+    /// Returns false once the transaction needs no more attention from this reader.
     fn look(&mut self, limits: Limits) -> bool {
         let status = self.open.status(self.seen_rollbacks);
         if self.stage == Stage::Watched && (status.is_aborted || status.final_len.is_some()) {

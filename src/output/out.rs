@@ -14,7 +14,7 @@ use super::announce::{Absent, Announced, Announcement, skipped_publication};
 /// PostgreSQL and its clients take no longer message.
 const MAX_MESSAGE_BYTES: usize = (1 << 30) - 1;
 const ROW_HEADER_LEN: usize = 16;
-/// More than a chunk has changes, unless one message holds a whole transaction.
+/// The most warnings in one chunk. Only a message that holds a whole transaction can reach it.
 const MAX_WARNINGS: usize = 10_000;
 
 /// What goes around each of a plugin's messages.
@@ -70,7 +70,8 @@ pub struct Label {
 
 /// Something at an offset of the output, between two messages, that is not the same for all readers.
 enum Splice {
-    /// With [`Out::subxact`].
+    /// A table's description, for readers that lack it. In a streamed block it names
+    /// [`Out::subxact`].
     Announce(Arc<Announcement>, Label, Option<Xid>),
     Forget(Stale),
     /// Subtransactions of this streamed transaction are gone, with the descriptions among them.
@@ -103,7 +104,8 @@ pub struct Out {
     opened_at: Lsn,
     pub(super) messages: u64,
     splices: Vec<(usize, Splice)>,
-    /// What the splices so far have told every reader, so that it is not spliced in again.
+    /// The descriptions that earlier splices of this output give to every reader, and so need no
+    /// repeating.
     announced: Announced,
     warnings: usize,
 }
@@ -199,7 +201,7 @@ impl Out {
         }
     }
 
-    /// From here on, every reader lacks what is `stale`.
+    /// Has the `stale` tables and types described again before their next change, to every reader.
     pub fn forget(&mut self, stale: Stale) {
         self.announced.forget(stale);
         self.splice(Splice::Forget(stale));
@@ -233,7 +235,7 @@ impl Out {
         self.splice(Splice::EndStream(xid));
     }
 
-    /// It comes before the unfinished message, if there is one.
+    /// Adds a splice at the end of the finished messages.
     fn splice(&mut self, splice: Splice) {
         let offset = self.open.unwrap_or(self.bytes.len());
         self.splices.push((offset, splice));

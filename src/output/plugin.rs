@@ -22,11 +22,11 @@ use crate::storage::changelog::{Abort, Action, Prepared, Stamp, Toasted, Use};
 pub enum TwoPhase {
     Never,
     AsSlot,
-    /// An option turns it on, for the slot too.
+    /// A plugin option asks for it, which also turns on the slot's `two_phase`.
     Requested,
 }
 
-/// What a plugin has sent of a transaction. It alone sets these.
+/// What a plugin has sent of a transaction so far. Only the plugin changes these fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Progress {
     pub begun: bool,
@@ -131,7 +131,7 @@ impl<'a> RowChange<'a> {
 }
 
 pub trait Plugin: Sized + Send + Sync + 'static {
-    /// What it works out once for each definition of a table.
+    /// What the plugin computes once for each definition of a table, such as its Relation message.
     type Table: Send + Sync;
 
     /// Whether a committed transaction gives no output if it changes only tables that are ignored.
@@ -162,7 +162,8 @@ pub trait Plugin: Sized + Send + Sync + 'static {
 
     fn two_phase(&self) -> TwoPhase;
 
-    /// Whether this prepared transaction is to wait for its commit all the same.
+    /// Whether the plugin wants this prepared transaction at its commit, although the slot has
+    /// `two_phase`.
     fn defers(&self, _gid: &[u8]) -> bool {
         false
     }
@@ -202,17 +203,18 @@ pub trait Plugin: Sized + Send + Sync + 'static {
         out: &mut Out,
     ) -> PgResult<()>;
 
-    /// DDL has made something out of date that readers may have been told.
+    /// Called where DDL has changed tables or types that readers may have been sent descriptions
+    /// of.
     fn invalidate(&self, _stale: Stale, _out: &mut Out) {}
 
-    /// The commit, or the prepare.
+    /// Writes the transaction's commit or prepare.
     fn end(&self, transaction: &mut Transaction<'_>, out: &mut Out) -> PgResult<()>;
 
     fn outcome(&self, outcome: &Outcome<'_>, out: &mut Out) -> PgResult<()>;
 }
 
-/// Fails if it is not known what a transaction did to the table, or if one of its rows is too old
-/// for a column that `is_needed` and whose default is not known.
+/// Fails if an extension changed the table in a way that cannot be decoded, or if a row predates a
+/// needed column whose default is not known.
 pub fn check_use(
     relation: &Relation,
     used: Use,

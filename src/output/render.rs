@@ -1,4 +1,4 @@
-//! Takes a plugin through a change log, a chunk at a time.
+//! Turns a change log's entries into a plugin's output, a chunk at a time.
 //!
 //! Chunks end at the same points whoever renders them and wherever they began: where the log's
 //! positions cross a multiple of [`CHUNK_BYTES`]. So readers that start apart come to share them.
@@ -29,7 +29,8 @@ const CHUNK_BYTES: u64 = 256 << 10;
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
 /// About how many times more memory a parsed definition takes than a stored one.
 const PARSED_WEIGHT: usize = 8;
-/// One chunk keeps no more definitions at hand, however many tables a transaction changes.
+/// The most definitions that the rendering of one chunk caches, however many tables a transaction
+/// changes.
 const MAX_AT_HAND: usize = 4096;
 
 /// Which entries a reader wants, and how.
@@ -186,7 +187,8 @@ struct Pass<'a, P: Plugin> {
     max_bytes: usize,
     cursor: Cursor,
     out: Out,
-    /// The definitions that it has used, which spares it the lock of the renderer's.
+    /// The definitions that this pass has used. Keeping them here avoids a lock on the shared cache
+    /// for each change.
     at_hand: HashMap<DefinitionId, Arc<Known<P::Table>>>,
     counts: Counts,
     oldest_prepare: Lsn,
@@ -196,7 +198,7 @@ struct Pass<'a, P: Plugin> {
 }
 
 impl<P: Plugin> Pass<'_, P> {
-    /// Makes room for more definitions. Call it only where none is relied on to be at hand.
+    /// Empties `at_hand` if it is full. Do not call it between loading a definition and using it.
     #[inline]
     fn tidy(&mut self) {
         if self.at_hand.len() > MAX_AT_HAND {
@@ -204,7 +206,7 @@ impl<P: Plugin> Pass<'_, P> {
         }
     }
 
-    /// Has a definition at hand, and returns it.
+    /// Returns a definition, and keeps it in `at_hand`.
     #[inline]
     fn fetch(
         &mut self,

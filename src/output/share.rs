@@ -1,7 +1,8 @@
 //! The chunks that one reader has rendered and others have yet to send.
 //!
-//! A chunk is kept until as many readers have taken it as its group has, or until it is too old or
-//! newer chunks need the memory. Nobody waits for a slower reader: that one renders it again.
+//! Readers of one database with the same plugin and options form a group. A chunk is kept until
+//! each reader of the group has taken it, it is too old, or newer chunks need the memory. Nobody
+//! waits for a slow reader, which renders the chunk again if it is gone.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -18,11 +19,12 @@ use crate::settings::SharedSettings;
 use crate::stats::Stats;
 use crate::storage::changelog::{ChangeLog, Place};
 
-/// For all groups together.
+/// The most memory that the kept chunks of all groups take.
 const MAX_BYTES: usize = 64 << 20;
-/// Otherwise one stalled reader would in time fill all that memory with its group's chunks.
+/// Older chunks are dropped. One stalled reader would otherwise fill all that memory with its
+/// group's chunks.
 const MAX_AGE: Duration = Duration::from_secs(30);
-/// Readers that catch up together would otherwise take a thread each.
+/// The most chunks that are rendered from files at once. Each takes a thread.
 const MAX_DISK_RENDERINGS: usize = 16;
 /// About what a chunk takes besides its output.
 const OVERHEAD_BYTES: usize = 512;
@@ -58,7 +60,7 @@ struct Kept {
     bytes: usize,
     /// How many more readers are expected.
     awaited: usize,
-    /// The most that its group has been seen to have.
+    /// The largest number of readers that its group has had since the chunk was made.
     readers: usize,
 }
 
@@ -68,7 +70,7 @@ struct State {
     kept: HashMap<Key, Kept>,
     by_age: BTreeMap<u64, Key>,
     bytes: usize,
-    /// Numbers groups and chunks.
+    /// The source of unique numbers for groups and chunks.
     counter: u64,
 }
 

@@ -1,4 +1,5 @@
-//! One reader's way through a change log, in chunks that it renders or finds rendered.
+//! One reader's position in a change log. It gets each chunk from another reader of its group, or
+//! renders it.
 
 use std::sync::Arc;
 
@@ -16,7 +17,7 @@ use crate::storage::changelog::{ChangeLog, Io, ReadError, ReadResult, Reader, Re
 
 pub enum Next {
     Chunk(Arc<Chunk>),
-    /// The stream has been through all that is published.
+    /// The stream has returned everything that the decoder has published.
     CaughtUp,
     /// The next entry is outside its [`Limits`].
     AtLimit,
@@ -41,7 +42,7 @@ pub struct Stream {
     changed: watch::Receiver<()>,
     open_changed: watch::Receiver<()>,
     following: Following,
-    /// Away while `job` runs.
+    /// `None` while `job` has borrowed it.
     reader: Option<Reader>,
     job: Option<JoinHandle<(Reader, Rendered)>>,
     cursor: Cursor,
@@ -50,11 +51,13 @@ pub struct Stream {
     /// Set from when the next chunk proves to be large until it has been rendered or found.
     waiting: Option<Waiting>,
     freed: watch::Receiver<()>,
-    /// For the chunk that was returned last, which the caller has sent when it asks for the next.
+    /// The memory budget of the last chunk returned. It is given back when the caller asks for the
+    /// next, having sent that one.
     lease: Option<Arc<Lease>>,
 }
 
-/// The rendering of one chunk, and the turn to do it for the group.
+/// A chunk that is being rendered on another thread, and the lock that makes the group's other
+/// readers wait for it.
 struct Job {
     render: Arc<dyn Render>,
     renderings: Renderings,
@@ -147,7 +150,8 @@ impl Stream {
         self.cursor.finished
     }
 
-    /// No position in what has been returned is later than this. BEGIN can name its commit's.
+    /// The latest position that any returned message names. It can be ahead of
+    /// [`Stream::finished`], because BEGIN names its commit's position.
     pub fn reached(&self) -> Lsn {
         (self.cursor.finished.max(self.cursor.reached + 1)).max(self.following.reached)
     }
@@ -171,7 +175,8 @@ impl Stream {
         matches!(has_entry, Some(Ok(false)))
     }
 
-    /// Waits until there may be more than when [`Stream::next`] last began.
+    /// Waits until the decoder may have published more since the last call of [`Stream::next`]
+    /// began.
     pub async fn changed(&mut self) {
         // This stream's own handles keep the senders alive.
         let waits = self.waiting.is_some();

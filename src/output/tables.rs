@@ -1,7 +1,7 @@
 //! What a plugin has worked out about tables, kept by definition for one group of readers.
 //!
-//! All DDL leaves a definition behind that is not used again. Only a new one makes the cache grow,
-//! so that is when the unused ones go. One that is needed after all is read from the log again.
+//! After DDL a table's old definition is rarely used again. Unused entries are therefore swept out
+//! when a new one is added. If one is needed after all, it is read from the change log again.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ use crate::storage::changelog::DefinitionId;
 
 /// A definition goes once it has not been used for one whole such period.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
-/// Past either of these the cache starts over.
+/// The cache is emptied when it passes this many tables, or the next constant's bytes.
 const MAX_TABLES: usize = 128 << 10;
 const MAX_BYTES: usize = 256 << 20;
 
@@ -25,7 +25,7 @@ pub struct Tables<T> {
 struct Known<T> {
     table: Arc<T>,
     bytes: usize,
-    /// Since the last sweep.
+    /// Whether it has been used since the last sweep.
     used: bool,
 }
 

@@ -56,8 +56,8 @@ impl Database {
         self.coverage.open_from().is_some_and(|from| lsn >= from)
     }
 
-    /// Shows the catalog a record. Returns whether [`Database::captured`] has changed. An error is
-    /// one that a retry can get past. Any other stops only this database.
+    /// Applies a record to the catalog history. Returns whether [`Database::captured`] has changed.
+    /// It returns only errors that a retry may get past: any other stops this database's slots.
     #[inline]
     pub fn observe(
         &mut self,

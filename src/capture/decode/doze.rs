@@ -1,4 +1,5 @@
-//! Decides whether the decoder waits for the next flush, or dozes through some.
+//! Decides whether a primary's decoder wakes at every flush, or "dozes": it then wakes on a timer,
+//! because the recent WAL was all for databases without slots.
 
 use std::time::Duration;
 
@@ -6,8 +7,8 @@ use walrelay_wire::Lsn;
 
 /// How far a quiet slot's position can be behind while the decoder dozes.
 pub const DOZE_TIME: Duration = Duration::from_millis(50);
-/// A database that is written now and then keeps the decoder awake, which is cheaper than waking it
-/// at the append and again at the flush.
+/// How many steps over unwanted WAL it takes to start dozing. A slot's database that is written
+/// more often keeps the decoder awake, since ending a doze costs an extra wake-up.
 const IDLE_STEPS: u32 = 8;
 
 #[derive(Default)]
@@ -33,7 +34,8 @@ impl Doze {
         self.idle_steps >= IDLE_STEPS
     }
 
-    /// A doze has ended with the log at `flushed`. An idle log is waited for without a timer.
+    /// Notes that the timer ended a doze. If no WAL came meanwhile, dozing stops, so that an idle
+    /// server runs no timer.
     pub fn woke(&mut self, flushed: Lsn) {
         if flushed <= self.position {
             self.idle_steps = 0;

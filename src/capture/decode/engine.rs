@@ -1,8 +1,9 @@
 //! The decoder's steps: recovery and reading WAL here, [`checkpoint`]s, and the [`capture`] of
 //! databases.
 //!
-//! Everything here blocks and nothing waits, so a test can take the place of the thread. After any
-//! error the engine is dropped and opened again, which is the same as recovery from a crash.
+//! These calls do blocking I/O but never wait for a task or a timer, so tests drive them without
+//! the decoder's thread. After any error the caller drops the engine and opens a new one, which
+//! recovers as it would from a crash.
 
 mod capture;
 mod checkpoint;
@@ -42,7 +43,7 @@ pub struct Engine {
     settings: SharedSettings,
     stats: Stats,
     history: Arc<History>,
-    /// As it is on disk.
+    /// The content of `logical/state`, as last stored.
     state: State,
     reassembly: Reassembly,
     parser: Parser,
@@ -152,7 +153,7 @@ impl Engine {
         Ok(())
     }
 
-    /// The timeline that it follows for as long as it is open.
+    /// The timeline that this engine reads. A fork needs a new engine.
     pub fn timeline(&self) -> TimelineId {
         self.history.timeline()
     }
@@ -162,7 +163,7 @@ impl Engine {
         self.read.max(self.reassembly.decoded)
     }
 
-    /// How far this engine and those before it have been.
+    /// The furthest position that any engine of this process has published.
     pub fn frontier(&self) -> Frontier {
         Frontier {
             history: self.history.clone(),
@@ -182,7 +183,8 @@ impl Engine {
         self.reassembly.databases.is_empty()
     }
 
-    /// Whether recovery is still reading WAL that had been decoded.
+    /// Whether the engine is still rereading WAL from before its checkpoint, to rebuild the
+    /// transactions that were open then.
     fn is_replaying(&self) -> bool {
         !self.is_idle() && self.read < self.reassembly.decoded
     }

@@ -58,8 +58,8 @@ impl Reassembly {
         }
     }
 
-    /// Whether a record of this transaction that changes a page of this database can be left out.
-    /// It cannot if it shows that a transaction which is open here belongs to another database.
+    /// Whether the decoder may skip a record of `xid` that changes a page of `database`. It may not
+    /// if the record would reveal which database an open transaction belongs to.
     #[inline]
     pub fn ignores(&self, database: Oid, xid: Xid) -> bool {
         database != SHARED
@@ -67,7 +67,8 @@ impl Reassembly {
             && !self.transactions.is_unplaced(xid)
     }
 
-    /// An error is the disk's or the WAL's. What concerns one database stops only that one.
+    /// Applies one record. It fails only for a disk error or invalid WAL: a change that cannot be
+    /// decoded stops the slots of its own database instead.
     #[inline]
     pub fn apply(&mut self, record: &Record<'_>) -> PgResult<()> {
         let contents = record.contents()?;
@@ -182,7 +183,8 @@ impl Reassembly {
         Ok(())
     }
 
-    /// What these messages mean to readers. Most name indexes and temporary tables.
+    /// The tables and types that these invalidation messages make stale for readers. Most messages
+    /// name indexes and temporary tables, and are left out.
     fn invalidated(&self, database: Oid, top: Xid, messages: Invalidations<'_>) -> Invalidated {
         let database = self.databases.get(&database);
         let catalog = database.and_then(|database| database.catalog.as_ref());
@@ -377,8 +379,9 @@ impl Reassembly {
         Ok(())
     }
 
-    /// Lets readers stream the transactions that have become large. While WAL is read again after a
-    /// start that has to wait: a transaction that is open there may have an entry already.
+    /// Lets readers stream the transactions that have become large. This is put off while the
+    /// decoder rereads WAL after a start, because a transaction that is open in that WAL may
+    /// already be in the change log.
     fn offer_large_transactions(&mut self) -> PgResult<()> {
         while self.applied >= self.decoded
             && let Some(xid) = self.transactions.large.pop()

@@ -1,8 +1,8 @@
 //! Takes the durable state back to before a fork.
 //!
-//! A rewind is crash recovery from an older point: once the state names that point and the marks
-//! that the change logs had then, opening them cuts off the rest, and the WAL between the point and
-//! the fork is decoded again into the same entries.
+//! A rewind reuses crash recovery. It sets the state to a checkpoint before the fork, with the
+//! length that each change log had then. Opening the change logs cuts off the rest, and the decoder
+//! then turns the WAL between that checkpoint and the fork into the same entries again.
 
 use walrelay_wal::History;
 use walrelay_wire::{Cause, Lsn, PgResult};
@@ -11,8 +11,8 @@ use super::state::{Coverage, State, log_name, survives};
 use crate::storage::changelog::{Io, Mark, Writer};
 use crate::storage::disk::Dir;
 
-/// Makes `state` speak only of WAL that is in `history` and at or after `oldest`. A database that
-/// cannot be taken back so far is left out, which invalidates its slots.
+/// Takes `state` back to a checkpoint whose WAL is part of `history` and at or after `oldest`. A
+/// database whose change log cannot go back so far is removed, which invalidates its slots.
 pub fn rewind(dir: &Dir, state: &mut State, history: &History, oldest: Lsn) -> PgResult<()> {
     let timeline = std::mem::replace(&mut state.timeline, history.timeline());
     let Some(newest) = state.points.last().copied() else {

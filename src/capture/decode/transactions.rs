@@ -30,7 +30,7 @@ pub struct Transaction {
     pub prepared: Option<Box<Prepared>>,
     /// The first change that could not be decoded, and the (sub)transaction that made it.
     pub fault: Option<(Xid, Box<Stop>)>,
-    /// The values for the row that comes next.
+    /// The TOAST values logged so far for the transaction's next row.
     pub toast: Toast,
     pub speculative: Speculative,
     /// Known once it has written a row or a message in a decoded database.
@@ -56,7 +56,8 @@ impl Transaction {
         self.newly_invalidated.extend(invalidated.iter());
     }
 
-    /// The body, ready for a change to a table at `lsn`.
+    /// The body to add a table change at `lsn` to. Any pending invalidations are written to it
+    /// first.
     #[inline]
     pub fn body_at(&mut self, lsn: Lsn) -> &mut Body {
         if !self.newly_invalidated.is_empty() {
@@ -77,7 +78,8 @@ impl Transaction {
         (self.body, self.fault) = (Body::default(), None);
     }
 
-    /// The entry for its end, or a stop marker if it could not be decoded.
+    /// The change log entry for the transaction's commit or prepare, or a stop marker if one of its
+    /// changes could not be decoded.
     #[inline]
     pub fn entry(&self, kind: EntryKind, xid: Xid, at: Stamp) -> Entry {
         let stop = self.fault.as_ref().map(|(_, stop)| {
@@ -210,7 +212,8 @@ impl Transactions {
         }
     }
 
-    /// Takes account of what was added to `top`, and spills what has to be.
+    /// Counts the memory that `top` has gained, and moves transactions to files if that passes the
+    /// limit.
     #[inline]
     pub fn settle(&mut self, top: Xid) -> DiskResult<()> {
         let Some(transaction) = self.open.get_mut(&top) else {

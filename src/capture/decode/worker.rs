@@ -50,7 +50,8 @@ struct Run {
     room_until: Lsn,
     /// There is WAL to decode, and no room for it.
     stalled: bool,
-    /// Where the run before this one failed for lack of space, until this one is past it.
+    /// Where the previous engine ran out of disk space. Cleared once this one has passed that
+    /// position.
     full_at: Option<Lsn>,
 }
 
@@ -176,7 +177,8 @@ impl Worker {
         self.published.set_failure(Some(error));
     }
 
-    /// Waits a while without an engine. Returns whether to go on.
+    /// After a failed recovery, answers commands with the error until it is time to try again.
+    /// Returns false at shutdown.
     fn refuse_commands(&mut self) -> bool {
         let refuse = async { while let Some(Command::Run(_)) = self.commands.recv().await {} };
         self.runtime
@@ -278,7 +280,8 @@ impl Worker {
 }
 
 impl Run {
-    /// Waiting for room keeps the change logs open to consumers. Running out of it would not.
+    /// Whether the disk has room for the next step. The decoder waits when it has not, because a
+    /// failed write would close the change logs to the consumers that can free space.
     fn has_room(&mut self, limit: Lsn) -> PgResult<bool> {
         let position = self.engine.position();
         if position < self.room_until || !self.engine.has_new_wal(limit) {
@@ -291,8 +294,9 @@ impl Run {
         Ok(found)
     }
 
-    /// A large record or a quota can fail a write that seemed to have room. Saves what comes
-    /// before such a write, so that it can be confirmed and removed even if the write fails again.
+    /// A large record or a quota can fail a write that seemed to have room. This makes a checkpoint
+    /// just before the place of the last such failure, so that consumers can confirm what precedes
+    /// it and free its space.
     fn approach_failure(&mut self, caught_up: bool) -> PgResult<()> {
         let position = self.engine.position();
         self.full_at = self.full_at.filter(|&at| position <= at && !caught_up);
@@ -303,7 +307,8 @@ impl Run {
         Ok(())
     }
 
-    /// Syncing goes on beside decoding, which keeps it out of a commit's way to its consumers.
+    /// Starts a checkpoint. Another thread syncs its files while decoding goes on, so commits do
+    /// not wait for that.
     fn checkpoint(&mut self) -> PgResult<()> {
         self.timer
             .as_mut()

@@ -37,8 +37,8 @@ impl Action {
     }
 }
 
-/// Something that a transaction does to a table, listed ahead of its changes so that a slot that
-/// cannot render it stops before BEGIN.
+/// One kind of change that a transaction makes to one table. An entry lists these before its
+/// changes, so a slot that cannot render one of them stops before BEGIN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Use {
     pub table: DefinitionId,
@@ -138,7 +138,8 @@ pub struct Entry {
     /// The transaction's first record.
     pub first: Lsn,
     pub at: Stamp,
-    /// What is out of date after it, also for a reader that leaves the transaction out.
+    /// The tables and types that its DDL changed. Readers that filter the transaction out need
+    /// these too.
     pub invalidated: Invalidated,
 }
 

@@ -40,7 +40,7 @@ impl From<Place> for Mark {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Io {
-    /// The call must not wait.
+    /// Use only what is in memory. The caller is on a Tokio worker.
     Memory,
     Disk,
 }
@@ -93,7 +93,7 @@ fn removed() -> ReadError {
 pub struct Found {
     pub entry: Entry,
     pub uses: Arc<[Use]>,
-    /// The place behind it.
+    /// The place of the next entry.
     pub next: Place,
     extent: Extent,
 }
@@ -133,7 +133,7 @@ impl Reads {
 pub struct Reader {
     log: ChangeLog,
     segment: Window,
-    /// For an entry's own file.
+    /// The buffer for a large transaction, whose changes have a file of their own.
     changes: Window,
     definitions: Window,
     piece: Window,
@@ -207,7 +207,7 @@ impl Reader {
         self.piece.clear();
     }
 
-    /// Gives up its buffers and files, for a while with nothing to read.
+    /// Frees its buffers and closes its files. Call it when there is nothing to read.
     pub fn rest(&mut self) {
         (self.segment, self.changes, self.definitions, self.wide) = Default::default();
     }
@@ -452,7 +452,8 @@ impl Reader {
 }
 
 impl ChangeLog {
-    /// To be called after a read: another writer may have changed the file meanwhile.
+    /// Fails if the decoder has reopened the log. Call it after each read, because recovery can
+    /// rewrite the file that was read.
     fn check_open(&self) -> ReadResult<()> {
         match self.0.state.lock().closed {
             true => Err(ReadError::Closed),

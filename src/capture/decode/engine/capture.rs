@@ -91,7 +91,8 @@ impl Engine {
         )))
     }
 
-    /// Says that every transaction that began before the database's capture ended before `lsn`.
+    /// Lets slots start at `lsn` or later. The caller knows that every transaction which was open
+    /// when decoding of the database began has ended by then.
     pub fn complete(&mut self, database: Oid, lsn: Lsn) -> PgResult<()> {
         self.finish_replay()?;
         // No entry has gone to the change log so far, so no slot can start earlier.
@@ -110,8 +111,8 @@ impl Engine {
         self.checkpoint()
     }
 
-    /// Those of these top-level transactions that have either ended before the decoder's position,
-    /// or logged nothing before it.
+    /// Returns those of `xids` that are not open at the decoder's position: they have ended, or
+    /// have logged nothing yet.
     pub fn not_open(&mut self, mut xids: HashSet<Xid>) -> PgResult<HashSet<Xid>> {
         self.finish_replay()?;
         xids.retain(|&xid| !self.reassembly.transactions.is_open(xid));
