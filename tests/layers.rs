@@ -1,4 +1,4 @@
-//! Imports point one way: down the table in docs/architecture.md, and never in a circle.
+//! Imports point one way: down the table in docs/architecture.md.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -58,22 +58,10 @@ fn the_table_lists_every_module() {
 #[test]
 fn imports_point_one_way() {
     let rows = rows();
-    let mut left: BTreeMap<_, _> = rows.keys().map(|name| (name, imports(name))).collect();
-    for (module, imports) in &left {
-        for import in imports {
-            assert!(
-                rows.get(import) >= rows.get(*module),
-                "{module} imports \"{import}\""
-            );
+    for (module, row) in &rows {
+        for import in imports(module) {
+            let is_below = rows.get(&import).is_some_and(|other| other > row);
+            assert!(is_below, "{module} imports \"{import}\"");
         }
-    }
-    while !left.is_empty() {
-        let is_leaf =
-            |imports: &BTreeSet<String>| !imports.iter().any(|name| left.contains_key(name));
-        let leaf = left.iter().find(|(_, imports)| is_leaf(imports));
-        let leaf = *leaf
-            .unwrap_or_else(|| panic!("a circle is among {left:?}"))
-            .0;
-        left.remove(leaf);
     }
 }
