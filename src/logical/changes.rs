@@ -111,7 +111,7 @@ impl Changes {
             }
             return Ok(Some(rows));
         }
-        let finished = self.consumer.stream.finished();
+        let finished = self.consumer.stream.passed();
         let passed = match delivered {
             _ if self.wanted == 0 => finished,
             Delivered::AtLimit => self.before,

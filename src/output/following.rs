@@ -3,7 +3,11 @@
 //! A subscriber can apply a piece at once, and can acknowledge its position. So a piece, or an
 //! abort, is sent only after every entry that comes before it in the WAL. To make sure of that, the
 //! reader first notes how far a transaction has come, and then sends the entries up to there.
+//!
+//! An abort is also sent before every entry that comes after it. A later transaction may have waited
+//! upstream for the aborted rows' locks, and would wait for them at a subscriber too.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
@@ -22,12 +26,26 @@ pub enum Task {
 }
 
 /// A transaction that the reader has been sent pieces of.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Streamed {
     pub xid: Xid,
     pub progress: Progress,
     /// Whether the transaction has ended, and all its changes have been sent.
     pub is_whole: bool,
+    open: Arc<OpenTransaction>,
+    seen_rollbacks: usize,
+    unsent_abort: Option<Abort>,
+}
+
+impl Streamed {
+    /// Whether an abort must be sent before the entry that starts at `start`. It asks the decoder's
+    /// present state, since the abort and the entry can both be newer than the task.
+    pub fn aborts_before(&self, start: Lsn) -> bool {
+        let status = self.open.status(self.seen_rollbacks);
+        let unseen = status.rollback.map(|(_, abort)| abort);
+        let first = self.unsent_abort.or(unseen).or(status.aborted);
+        first.is_some_and(|abort| abort.lsn <= start)
+    }
 }
 
 pub struct PieceTask {
@@ -58,6 +76,8 @@ pub enum Update {
     RolledBack(Xid),
     /// The chunk has stopped at its entry, because some of its changes have yet to be sent.
     Met(Xid),
+    /// The chunk has stopped at an entry that comes after an abort which has yet to be sent.
+    AbortIsDue(Xid),
     Ended(Xid),
 }
 
@@ -94,14 +114,34 @@ struct Followed {
     /// The subtransactions that have been sent, by the offset of their first change.
     subxacts: Vec<(u64, Xid)>,
     known_subxacts: HashSet<Xid>,
-    /// Those that have rolled back since, and of which the reader has yet to be told.
-    aborting: Option<(Vec<Xid>, Abort)>,
+    /// In the order of the WAL.
+    aborting: VecDeque<Aborting>,
+}
+
+/// A rollback of changes that were sent, of which the reader has yet to be told.
+struct Aborting {
+    /// The transaction itself, or some of its subtransactions.
+    xids: Vec<Xid>,
+    abort: Abort,
+    /// Whether the entries before it are published, and it is within the reader's limits.
+    is_ready: bool,
+}
+
+impl Aborting {
+    fn new(xids: Vec<Xid>, abort: Abort) -> Aborting {
+        Aborting {
+            xids,
+            abort,
+            is_ready: false,
+        }
+    }
 }
 
 #[derive(Default)]
 pub struct Following {
     transactions: HashMap<Xid, Followed>,
-    /// The latest position that a piece or an abort was labelled with.
+    /// The latest position up to which a transaction has been streamed. Every entry that starts
+    /// before it has been sent.
     pub reached: Lsn,
     /// Pieces take turns with entries, so that a large transaction holds no small one up.
     had_turn: bool,
@@ -127,10 +167,20 @@ impl Following {
     pub fn task(&mut self, passed: Lsn) -> Option<Task> {
         let has_entry = passed != Lsn::MAX;
         let may_go_on = !(has_entry && std::mem::take(&mut self.had_turn));
-        let mut followed = self.transactions.values_mut();
-        let task = followed.find_map(|followed| followed.task(passed, may_go_on));
+        let all = &mut self.transactions;
+        let abort = all.values().find_map(|followed| followed.abort(passed));
+        let task =
+            abort.or_else(|| (all.values_mut()).find_map(|one| one.piece(passed, may_go_on)));
         self.had_turn = task.is_some();
         task.or_else(|| has_entry.then(|| self.entries()))
+    }
+
+    /// The next piece of a transaction that was left part of the way to its goal. A reader that has
+    /// had enough messages still gets these, since its next call would start the transaction over.
+    pub fn rest(&mut self) -> Option<Task> {
+        let all = self.transactions.values_mut();
+        let mut begun = all.filter(|followed| followed.stage == Stage::Begun);
+        begun.find_map(|followed| followed.piece(Lsn::INVALID, true))
     }
 
     pub fn entries(&self) -> Task {
@@ -146,6 +196,7 @@ impl Following {
         | Update::Halted(xid)
         | Update::RolledBack(xid)
         | Update::Met(xid)
+        | Update::AbortIsDue(xid)
         | Update::Ended(xid)) = update;
         let Some(followed) = self.transactions.get_mut(xid) else {
             return;
@@ -153,15 +204,21 @@ impl Following {
         match update {
             Update::Sent(_, sent) => {
                 followed.sent(sent);
-                self.reached = self.reached.max(sent.lsn);
+                let goal =
+                    (followed.goal).filter(|&(goal, is_due)| is_due && sent.offset >= goal.len);
+                let lsn = goal.map_or(sent.lsn, |(goal, _)| goal.lsn.max(sent.lsn));
+                self.reached = self.reached.max(lsn);
             }
             Update::Halted(_) => followed.is_halted = true,
-            Update::RolledBack(_) => followed.aborting = None,
             Update::Met(_) => followed.stage = Stage::Ending,
-            Update::Ended(_) => {
-                let aborted = followed.goal.map(|(goal, _)| goal.lsn);
-                self.reached = self.reached.max(aborted.unwrap_or_default());
-                self.transactions.remove(xid);
+            Update::AbortIsDue(_) => {}
+            Update::RolledBack(_) | Update::Ended(_) => {
+                if let Some(sent) = followed.aborting.pop_front() {
+                    self.reached = self.reached.max(sent.abort.lsn);
+                }
+                if matches!(update, Update::Ended(_)) {
+                    self.transactions.remove(xid);
+                }
             }
         }
     }
@@ -180,30 +237,33 @@ impl Followed {
             seen_rollbacks: 0,
             subxacts: Vec::new(),
             known_subxacts: HashSet::default(),
-            aborting: None,
+            aborting: VecDeque::new(),
         }
     }
 
     /// Returns false once the transaction needs no more attention from this reader.
     fn look(&mut self, limits: Limits) -> bool {
-        let status = self.open.status(self.seen_rollbacks);
-        if self.stage == Stage::Watched && (status.is_aborted || status.final_len.is_some()) {
+        let mut status = self.open.status(self.seen_rollbacks);
+        while let Some((len, abort)) = status.rollback {
+            self.roll_back(len, abort);
+            self.seen_rollbacks += 1;
+            status = self.open.status(self.seen_rollbacks);
+        }
+        if self.stage == Stage::Watched && (status.aborted.is_some() || status.final_len.is_some())
+        {
             return false;
         }
-        self.seen_rollbacks = status.rollbacks;
-        if let Some((len, abort)) = status.rollback {
-            self.roll_back(len, abort);
+        if let Some(abort) = status.aborted.filter(|_| self.aborting.is_empty()) {
+            (self.aborting).push_back(Aborting::new(vec![self.open.xid], abort));
+        }
+        if let Some(aborting) = self.aborting.front_mut() {
+            aborting.is_ready |= status.are_aborts_published && aborting.abort.lsn <= limits.before;
         }
         let reached = status.published;
-        let is_news = reached.aborted.is_some() || (reached.len > self.offset && !self.is_halted);
-        // What is left of a goal is of no use once the transaction has rolled back.
-        let is_pursued = |(goal, _): &(Reached, bool)| {
-            goal.aborted == reached.aborted && (goal.aborted.is_some() || goal.len > self.offset)
-        };
-        self.goal = self.goal.filter(is_pursued).or_else(|| {
-            (is_news && (limits.from..limits.before).contains(&reached.lsn))
-                .then_some((reached, false))
-        });
+        let is_news = reached.len > self.offset && !self.is_halted;
+        let is_wanted = limits.from < reached.lsn && reached.lsn < limits.before;
+        self.goal = (self.goal.filter(|(goal, _)| goal.len > self.offset))
+            .or((is_news && is_wanted).then_some((reached, false)));
         true
     }
 
@@ -213,38 +273,50 @@ impl Followed {
         if let Some((goal, _)) = &mut self.goal {
             goal.len = goal.len.min(len);
         }
+        let mut xids = Vec::new();
         while let Some((_, xid)) = self.subxacts.pop_if(|(first, _)| *first >= len) {
             self.known_subxacts.remove(&xid);
-            self.aborting.get_or_insert((Vec::new(), abort)).0.push(xid);
+            xids.push(xid);
+        }
+        if !xids.is_empty() {
+            self.aborting.push_back(Aborting::new(xids, abort));
         }
     }
 
-    fn task(&mut self, passed: Lsn, may_go_on: bool) -> Option<Task> {
-        let (xid, progress) = (self.open.xid, self.progress);
-        let abort_task = |aborted, abort, lsn| {
-            Some(Task::Abort(AbortTask {
-                xid,
-                progress,
-                aborted,
-                abort,
-                lsn,
-            }))
+    /// The abort to send, once every entry before it has been sent.
+    fn abort(&self, passed: Lsn) -> Option<Task> {
+        let Aborting {
+            xids,
+            abort,
+            is_ready,
+        } = self.aborting.front()?;
+        let is_due = match passed {
+            Lsn::MAX => *is_ready,
+            _ => passed >= abort.lsn,
         };
-        if let Some((aborted, abort)) = self.aborting.clone() {
-            return abort_task(aborted, abort, self.lsn);
+        is_due.then(|| {
+            Task::Abort(AbortTask {
+                xid: self.open.xid,
+                progress: self.progress,
+                aborted: xids.clone(),
+                abort: *abort,
+                lsn: self.lsn.max(abort.lsn),
+            })
+        })
+    }
+
+    /// The next changes to send, once every entry before them has been sent.
+    fn piece(&mut self, passed: Lsn, may_go_on: bool) -> Option<Task> {
+        let (status, progress) = (self.open.status(self.seen_rollbacks), self.progress);
+        if !self.aborting.is_empty() || status.aborted.is_some() {
+            return None;
         }
-        let status = self.open.status(self.seen_rollbacks);
         let end = if self.stage == Stage::Ending {
             status.final_len?
         } else {
             let (goal, is_due) = self.goal.as_mut()?;
             *is_due |= passed >= goal.lsn;
-            match goal.aborted {
-                _ if !*is_due => return None,
-                Some(abort) => return abort_task(vec![xid], abort, goal.lsn),
-                None if may_go_on && !self.is_halted && !status.is_aborted => goal.len,
-                None => return None,
-            }
+            (*is_due && may_go_on && !self.is_halted).then_some(goal.len)?
         };
         Some(Task::Piece(PieceTask {
             piece: self.open.piece(self.offset..end, self.seen_rollbacks)?,
@@ -270,7 +342,10 @@ impl Followed {
             progress: self.progress,
             is_whole: status.final_len == Some(self.offset)
                 && status.rollback.is_none()
-                && self.aborting.is_none(),
+                && self.aborting.is_empty(),
+            open: self.open.clone(),
+            seen_rollbacks: self.seen_rollbacks,
+            unsent_abort: self.aborting.front().map(|aborting| aborting.abort),
         }
     }
 }

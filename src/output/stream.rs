@@ -150,10 +150,16 @@ impl Stream {
         self.cursor.finished
     }
 
+    /// Like [`Stream::finished`], or later if part of an open transaction has been returned since.
+    /// A slot that is moved here misses no entry, and is not sent that part again unless it grows.
+    pub fn passed(&self) -> Lsn {
+        self.cursor.finished.max(self.following.reached)
+    }
+
     /// The latest position that any returned message names. It can be ahead of
     /// [`Stream::finished`], because BEGIN names its commit's position.
     pub fn reached(&self) -> Lsn {
-        (self.cursor.finished.max(self.cursor.reached + 1)).max(self.following.reached)
+        self.passed().max(self.cursor.reached + 1)
     }
 
     /// Lets no further entry begin once `messages` more have been made.
@@ -238,7 +244,14 @@ impl Stream {
     /// What to render next, if anything.
     fn task(&mut self) -> ReadResult<Option<Task>> {
         let format = &self.group.format;
-        let may_stream = format.streams && self.cursor.within.is_none() && self.limits.messages > 0;
+        let is_between_entries = self.cursor.within.is_none();
+        if is_between_entries
+            && self.limits.messages == 0
+            && let Some(task) = self.following.rest()
+        {
+            return Ok(Some(task));
+        }
+        let may_stream = format.streams && is_between_entries && self.limits.messages > 0;
         if may_stream {
             self.open_changed.mark_unchanged();
             let open = self.log.open_transactions().into_iter();

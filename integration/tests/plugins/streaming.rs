@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use bytes::{Buf, Bytes};
 use walrelay_integration::differential::{Pair, Rig};
-use walrelay_integration::{Conn, Endpoint, Event, Pg};
+use walrelay_integration::{Conn, Endpoint, Event, Pg, Signal};
 
 const SCHEMA: &str = "CREATE TABLE t (id int, v text); CREATE TABLE small (id int);
                       CREATE PUBLICATION p FOR TABLE t, small";
@@ -241,6 +241,60 @@ fn small_transactions_pass_an_open_one_and_a_new_reader_gets_it_from_its_start()
             .count(),
         3000
     );
+}
+
+/// A subscriber that got the abort early would skip the first commit after a reconnect, and one that
+/// got it late would wait in the second for the aborted rows' locks.
+#[test]
+fn an_abort_keeps_its_place_among_commits_that_are_decoded_with_it() {
+    let mut rig = Rig::with(Pg::V18.cluster(), |relay| {
+        relay.set("logical_decoding_work_mem", "64kB")
+    });
+    rig.upstream.exec(SCHEMA);
+    let options = "proto_version '4', streaming 'parallel'";
+    let (pair, mut writer) = (rig.pair("pgoutput"), rig.upstream.connect());
+    let mut sides = [&pair.native, &pair.relay].map(|side| Consumer::start(side, &pair, options));
+    writer.exec("BEGIN");
+    for (mark, rollback) in [("part", "ROLLBACK TO s"), ("whole", "ROLLBACK")] {
+        writer.exec("INSERT INTO small VALUES (0); SAVEPOINT s");
+        writer.exec(&bulk(mark));
+        flush(&rig.upstream);
+        (sides.iter_mut()).for_each(|side| side.read_until(|message| contains(message, mark)));
+        rig.relay.process().signal(Signal::STOP);
+        rig.upstream.exec("INSERT INTO small VALUES (1)");
+        writer.exec(rollback);
+        rig.upstream.exec("INSERT INTO small VALUES (2)");
+        rig.relay.process().signal(Signal::CONT);
+        let [native, relay] = sides.each_mut().map(|side| {
+            let mut ends = Vec::new();
+            while ends.iter().filter(|end: &&Bytes| end[0] == b'C').count() < 2 {
+                let message = side.conn.next_data().1;
+                side.take(message.clone());
+                ends.extend(b"AC".contains(&message[0]).then_some(message));
+            }
+            ends
+        });
+        assert_eq!((relay[0][0], relay[1][0]), (b'C', b'A'));
+        assert_eq!(relay, native);
+    }
+}
+
+#[test]
+fn calls_with_a_row_limit_get_past_an_open_transaction() {
+    let rig = Rig::shared(Pg::V18);
+    rig.upstream.exec(SCHEMA);
+    let (pair, mut writer) = (rig.pair("test_decoding"), rig.upstream.connect());
+    writer.exec(&format!("BEGIN; {0}; {0}; {0}", bulk("")));
+    flush(&rig.upstream);
+    let get = format!(
+        "SELECT count(*) FROM pg_logical_slot_get_changes('{}', NULL, 10, 'stream-changes', '1')",
+        pair.slot
+    );
+    let rows: u32 = pair.relay.value(&get).parse().unwrap();
+    assert!(rows > 7000, "{rows}");
+    assert_eq!(pair.relay.value(&get), "0");
+    writer.exec("COMMIT");
+    assert_eq!(pair.relay.value(&get), "9002");
 }
 
 #[test]

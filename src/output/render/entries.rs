@@ -81,6 +81,12 @@ impl<P: Plugin> Pass<'_, P> {
             return Ok(false);
         }
         self.cursor.reached = start;
+        if self.cursor.within.is_none()
+            && let Some(open) = self.streamed.iter().find(|open| open.aborts_before(start))
+        {
+            self.updates.push(Update::AbortIsDue(open.xid));
+            return Ok(false);
+        }
         if start >= self.limits.from {
             if !self.entry(reader, &found)? {
                 return Ok(false);

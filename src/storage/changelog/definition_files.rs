@@ -4,6 +4,8 @@
 //! to it there, but only while that segment is kept. After that they store it again, so a table in
 //! steady use does not keep a file of dead definitions for ever.
 
+use std::collections::hash_map::Entry;
+
 use foldhash::HashMap;
 use walrelay_wire::Lsn;
 
@@ -35,9 +37,9 @@ impl DefinitionFiles {
     ) -> DiskResult<DefinitionFiles> {
         let mut files = HashMap::default();
         for location in used.values() {
-            if !files.contains_key(&location.file) {
+            if let Entry::Vacant(unopened) = files.entry(location.file) {
                 let name = FileName::Definitions(location.file).text();
-                files.insert(location.file, dir.open(&name, Open::Write)?);
+                unopened.insert(dir.open(&name, Open::Write)?);
             }
             Definition::read(&files[&location.file], location.offset, Version::V2)?;
         }

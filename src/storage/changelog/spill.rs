@@ -187,22 +187,26 @@ pub struct Status {
     pub published: Reached,
     /// Its final length, once it has an entry.
     pub final_len: Option<u64>,
-    pub is_aborted: bool,
-    /// How many rollbacks there have been, and the deepest of those that the reader has not seen.
-    pub rollbacks: usize,
+    pub aborted: Option<Abort>,
+    /// The first rollback of a subtransaction that the reader has not seen, and the length it left.
     pub rollback: Option<(u64, Abort)>,
+    /// Whether every entry that comes before any of these aborts has been published.
+    pub are_aborts_published: bool,
 }
 
 impl OpenTransaction {
     pub fn status(&self, seen_rollbacks: usize) -> Status {
         let state = self.state.lock();
-        let unseen = state.rollbacks[seen_rollbacks..].iter();
+        // An abort without a record counts only once it is published, because a decoder that
+        // recovers from an error also drops its open transactions.
+        let logged = state.now.aborted.filter(|abort| abort.lsn != Lsn::INVALID);
         Status {
             published: state.published,
             final_len: state.has_entry.then_some(state.now.len),
-            is_aborted: state.now.aborted.is_some(),
-            rollbacks: state.rollbacks.len(),
-            rollback: unseen.min_by_key(|(len, _)| *len).copied(),
+            aborted: logged.or(state.published.aborted),
+            rollback: state.rollbacks.get(seen_rollbacks).copied(),
+            are_aborts_published: state.published.aborted == state.now.aborted
+                && state.published_rollbacks == state.rollbacks.len(),
         }
     }
 
