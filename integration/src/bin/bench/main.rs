@@ -1,7 +1,9 @@
 //! Measures walrelay beside PostgreSQL 18. docs/benchmarks.md describes the method.
 
+mod backlog;
 mod chart;
 mod consumers;
+mod large;
 mod live;
 mod machine;
 mod polling;
@@ -43,10 +45,11 @@ pub struct Workload {
     pub run: fn(&Options, &mut Results),
 }
 
-const GROUPS: [(&str, &[Workload]); 3] = [
+const GROUPS: [(&str, &[Workload]); 4] = [
     ("primary", primary::WORKLOADS),
     ("relay", relay::WORKLOADS),
     ("schemas", schemas::WORKLOADS),
+    ("large", large::WORKLOADS),
 ];
 
 const USAGE: &str = "\

@@ -65,6 +65,7 @@ pub const WORKLOADS: &[Workload] = &[
 const ROUTES: [&str; 3] = [POSTGRES, STANDBY, WALRELAY];
 pub const SLOTS: usize = 20;
 pub const LONG: Duration = Duration::from_secs(3600);
+pub const ORDERS: &str = "CREATE TABLE orders (id bigserial PRIMARY KEY, account int, amount numeric(12, 2), note text, at timestamptz)";
 const PUBLISH: &str = "CREATE PUBLICATION everything FOR ALL TABLES";
 
 pub fn upstream() -> Server {
@@ -75,13 +76,11 @@ pub fn upstream() -> Server {
     server.exec("CREATE DATABASE quiet");
     server.db("quiet").exec(PUBLISH);
     server.exec(PUBLISH);
-    server.exec(
-        "CREATE TABLE orders (id bigserial PRIMARY KEY, account int, amount numeric(12, 2), note text, at timestamptz)",
-    );
+    server.exec(ORDERS);
     Server::Postgres(server)
 }
 
-fn insert_sql(rows: u64) -> String {
+pub fn insert_sql(rows: u64) -> String {
     format!(
         "INSERT INTO orders (account, amount, note, at) \
          SELECT i, i * 1.07, md5(i::text), clock_timestamp() FROM generate_series(1, {rows}) i"

@@ -1,16 +1,38 @@
 //! Large schemas and frequent DDL, on PostgreSQL itself and on a relay of it.
 
-use std::hash::{DefaultHasher, Hasher};
 use std::time::Instant;
 
 use walrelay_integration::*;
 
+use crate::backlog::{
+    MEMORY, backlog, delivered, delivered_of, mark_end, relay_of, repeat, upstream,
+};
 use crate::consumers;
 use crate::results::Results;
-use crate::server::{POSTGRES, Server, WALRELAY, cluster};
+use crate::server::{POSTGRES, WALRELAY};
 use crate::{Options, Workload};
 
 pub const WORKLOADS: &[Workload] = &[
+    Workload {
+        name: "many-tables",
+        title: "30,000 transactions over 2,000 tables of 30 columns",
+        run: many_tables,
+    },
+    Workload {
+        name: "publications",
+        title: "30,000 transactions over 700 tables, each with a publication",
+        run: publications,
+    },
+    Workload {
+        name: "wide",
+        title: "One transaction over 3,000 tables of 200 columns",
+        run: wide_transaction,
+    },
+    Workload {
+        name: "one-of-many",
+        title: "A slot that publishes one table of 1,000 busy ones",
+        run: one_of_many,
+    },
     Workload {
         name: "temporary",
         title: "2,000 transactions, each with a temporary table",
@@ -33,69 +55,6 @@ pub const WORKLOADS: &[Workload] = &[
     },
 ];
 
-const PUBLISH: &str = "CREATE PUBLICATION everything FOR ALL TABLES";
-const CPU: &str = "seconds of server CPU";
-const MEMORY: &str = "MiB of memory at most";
-
-/// Runs `body` for each `i` from 1 to `count`, and commits after every `batch` of them.
-fn repeat(upstream: &Endpoint, count: u64, batch: u64, body: &str) {
-    let mut conn = upstream.connect();
-    conn.exec("SET synchronous_commit = off");
-    // Statements stay short, since the connection gives up on one that takes very long.
-    for first in (1..=count).step_by(200) {
-        let last = count.min(first + 199);
-        conn.exec(&format!(
-            "DO $$ BEGIN FOR i IN {first}..{last} LOOP {body};
-             IF i % {batch} = 0 THEN COMMIT; END IF; END LOOP; END $$"
-        ));
-    }
-}
-
-fn upstream() -> Server {
-    let cluster = cluster(20)
-        .set("max_wal_size", "4GB")
-        .set("wal_keep_size", "4GB")
-        .set("max_locks_per_transaction", "1024");
-    let server = cluster.start();
-    server.exec(PUBLISH);
-    Server::Postgres(server)
-}
-
-/// A relay that has no older WAL than the upstream's last checkpoint to read.
-fn relay_of(upstream: &Endpoint) -> Server {
-    upstream.exec("CHECKPOINT");
-    let relay = Walrelay::relay(upstream).start();
-    catch_up(&relay, upstream);
-    Server::Walrelay(relay)
-}
-
-fn mark_end(upstream: &Endpoint) {
-    upstream.exec("SELECT pg_logical_emit_message(true, 'end', '')");
-}
-
-/// Reads slot `index` up to the end mark. Returns its number of inserts, and a hash of all but the
-/// Relation and Type messages, which PostgreSQL repeats as its caches dictate.
-fn delivered(from: &Endpoint, index: usize) -> (u64, u64) {
-    let mut stream = from.logical();
-    stream.start_stream(&format!(
-        "START_REPLICATION SLOT {} LOGICAL 0/0 \
-         (proto_version '1', publication_names 'everything', messages 'on')",
-        consumers::slot(index)
-    ));
-    let (mut inserts, mut hasher) = (0, DefaultHasher::new());
-    loop {
-        let message = stream.next_data().1;
-        match message[0] {
-            b'M' => return (inserts, hasher.finish()),
-            b'R' | b'Y' => {}
-            kind => {
-                inserts += u64::from(kind == b'I');
-                hasher.write(&message);
-            }
-        }
-    }
-}
-
 /// Stops the benchmark unless slot `index` delivers the same row on both sides.
 fn assert_same_row(upstream: &Endpoint, relay: &Endpoint, index: usize) {
     upstream.exec("INSERT INTO t1 VALUES (1)");
@@ -104,46 +63,106 @@ fn assert_same_row(upstream: &Endpoint, relay: &Endpoint, index: usize) {
     assert_eq!((delivered(relay, index), expected.0), (expected, 1));
 }
 
-/// Both slots exist before `load`, and the relay is down during it, so that taking in the WAL counts
-/// against the relay.
-fn backlog(
-    options: &Options,
-    results: &mut Results,
-    inserts: u64,
-    setup: impl Fn(&Endpoint),
-    load: impl Fn(&Endpoint),
-) {
+/// Creates `t1`, `t2` and so on, each with `width` integer columns.
+fn create_tables(upstream: &Endpoint, count: u64, width: u32) {
+    let columns = String::from_iter((2..=width).map(|column| format!(", c{column} int")));
+    let create = format!("EXECUTE format('CREATE TABLE t%s (id int{columns})', i)");
+    repeat(upstream, count, 200, &create);
+}
+
+/// A statement for [`repeat`] that inserts `rows` rows into each of `tables` tables in turn.
+fn insert_in_turn(tables: u64, rows: u64) -> String {
+    format!(
+        "EXECUTE format('INSERT INTO t%s SELECT generate_series(%s, %2$s + {rows} - 1)', \
+         1 + i::int8 * 7919 % {tables}, i)"
+    )
+}
+
+fn many_tables(options: &Options, results: &mut Results) {
+    let (tables, transactions) = (options.scaled(2000), options.scaled(30_000));
+    let setup = |upstream: &Endpoint| create_tables(upstream, tables, 30);
+    let load = |upstream: &Endpoint| repeat(upstream, transactions, 1, &insert_in_turn(tables, 1));
+    backlog(options, results, transactions, setup, load);
+}
+
+fn publications(options: &Options, results: &mut Results) {
+    let (tables, transactions) = (options.scaled(700), options.scaled(30_000));
+    let setup = |upstream: &Endpoint| {
+        create_tables(upstream, tables, 3);
+        let publish = "EXECUTE format('CREATE PUBLICATION tenant_%s FOR TABLE t%1$s', i)";
+        repeat(upstream, tables, 100, publish);
+    };
+    let load = |upstream: &Endpoint| repeat(upstream, transactions, 1, &insert_in_turn(tables, 1));
+    backlog(options, results, transactions, setup, load);
+}
+
+fn wide_transaction(options: &Options, results: &mut Results) {
+    const ROWS: u64 = 100;
+    let tables = options.scaled(3000);
+    let setup = |upstream: &Endpoint| create_tables(upstream, tables, 200);
+    let load = |upstream: &Endpoint| {
+        let mut conn = upstream.connect();
+        conn.exec("BEGIN");
+        for table in 1..=tables {
+            conn.exec(&format!(
+                "INSERT INTO t{table} SELECT generate_series(1, {ROWS})"
+            ));
+        }
+        conn.exec("COMMIT");
+    };
+    backlog(options, results, ROWS * tables, setup, load);
+}
+
+/// The relay has decoded the load before its slots read, so this is the cost of a reader alone.
+fn one_of_many(options: &Options, results: &mut Results) {
+    /// A narrow slot costs less than one tick of the CPU clock, so several are read.
+    const NARROW_SLOTS: usize = 20;
+    const CPU: &str = "seconds of its own CPU a slot";
+    let (tables, transactions) = (options.scaled(1000), options.scaled(10_000));
     for _ in 0..options.runs {
         let mut upstream = upstream();
-        setup(&upstream);
+        create_tables(&upstream, tables, 5);
+        upstream.exec("CREATE PUBLICATION narrow FOR TABLE t1");
         let mut relay = relay_of(&upstream);
-        consumers::create_slots(&relay, 0..1);
+        consumers::create_slots(&relay, 0..NARROW_SLOTS + 1);
         consumers::create_slots(&upstream, 0..1);
-        relay.stop();
-        load(&upstream);
+        repeat(&upstream, transactions, 1, &insert_in_turn(tables, 100));
         mark_end(&upstream);
+        catch_up(&relay, &upstream);
+        relay.wait_value(
+            "SELECT count(*) > 0 FROM pg_logical_slot_peek_binary_changes('consumer_0', NULL, NULL, \
+             'proto_version', '1', 'publication_names', 'narrow')",
+            "t",
+        );
 
         let before = upstream.usage().cpu_seconds;
-        let expected = delivered(&upstream, 0);
-        let between = upstream.usage().cpu_seconds;
-        results.record(POSTGRES, CPU, between - before);
-        relay.start();
-        assert_eq!((delivered(&relay, 0), expected.0), (expected, inserts));
-        let (own, sender) = (relay.usage(), upstream.usage().cpu_seconds - between);
-        results.record(WALRELAY, CPU, own.cpu_seconds + sender);
-        results.record(WALRELAY, MEMORY, own.peak_bytes / f64::from(1 << 20));
+        let expected = delivered_of(&upstream, 0, "narrow");
+        results.record(POSTGRES, CPU, upstream.usage().cpu_seconds - before);
+        assert_eq!(expected.0, 100 * (transactions / tables));
+        let before = relay.usage().cpu_seconds;
+        for index in 0..NARROW_SLOTS {
+            // Readers whose options differ share no output, so each pays in full.
+            assert_eq!(
+                delivered_of(
+                    &relay,
+                    index,
+                    &format!("narrow{}", ", narrow".repeat(index))
+                ),
+                expected
+            );
+        }
+        let between = relay.usage().cpu_seconds;
+        results.record(WALRELAY, CPU, (between - before) / NARROW_SLOTS as f64);
+        assert_eq!(delivered(&relay, NARROW_SLOTS).0, 100 * transactions);
+        let wide = relay.usage().cpu_seconds - between;
+        results.record("walrelay, a slot of all tables", CPU, wide);
     }
 }
 
 fn temporary_tables(options: &Options, results: &mut Results) {
     let transactions = options.scaled(2000);
     let setup = |upstream: &Endpoint| {
-        repeat(
-            upstream,
-            20,
-            100,
-            "EXECUTE format('CREATE TABLE t%s (id int)', i)",
-        );
+        create_tables(upstream, 20, 1);
         let publish = "EXECUTE format('CREATE PUBLICATION p%s FOR TABLE t1 WHERE (id = %s)', i, i)";
         repeat(upstream, 500, 100, publish);
     };
@@ -193,9 +212,7 @@ fn later_slot(options: &Options, results: &mut Results) {
 
 fn first_slot(options: &Options, results: &mut Results) {
     let upstream = upstream();
-    let columns = String::from_iter((2..=10).map(|column| format!(", c{column} int")));
-    let create = format!("EXECUTE format('CREATE TABLE t%s (id int{columns})', i)");
-    repeat(&upstream, options.scaled(10_000), 200, &create);
+    create_tables(&upstream, options.scaled(10_000), 10);
     for index in 0..options.runs as usize {
         let mut relay = relay_of(&upstream);
         let started = Instant::now();
