@@ -1,7 +1,8 @@
 //! The decoder's durable state, and where its files are.
 //!
-//! `logical/state` is written only after all that it speaks of has been synced. Whatever else is
-//! found in `logical/` at a start is removed or cut back to what the state says.
+//! `logical/state` is written only after every file that it refers to has been synced. At a start,
+//! any other file in `logical/` is removed, and longer files are cut to the lengths that it
+//! records.
 
 use std::collections::BTreeMap;
 
@@ -29,12 +30,12 @@ pub struct State {
     /// Oldest first. Recovery starts from the last; the others serve a rewind.
     pub points: Vec<Point>,
     pub databases: Vec<(Coverage, Mark)>,
-    /// The first segment of each change log, which names that file if it is
-    /// lost. It is stored after the trimming, so a crash can leave an older one.
+    /// Where each change log's first segment starts, so that the loss of that file is noticed. It
+    /// is stored after old segments are removed, so after a crash it can name one that is gone.
     pub oldest: BTreeMap<Oid, Lsn>,
 }
 
-/// A position that decoding can be taken up from.
+/// A checkpoint: a position from which decoding can resume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Point {
     /// The timeline that wrote the last byte decoded.
@@ -79,7 +80,8 @@ impl Coverage {
         self.is_lost() && reason.starts_with("database \"") && reason.contains("\" was dropped")
     }
 
-    /// Where a new slot can start at the earliest, unless it has to wait or to seed.
+    /// The earliest position at which a new slot can start. `None` if it must first wait for open
+    /// transactions to end, or have the catalogs read again.
     #[inline]
     pub fn open_from(&self) -> Option<Lsn> {
         self.complete_from.filter(|_| !self.is_lost())
@@ -115,7 +117,8 @@ pub fn has_databases(dir: &Dir) -> DiskResult<bool> {
 }
 
 impl State {
-    /// An empty state would have the change logs removed, so beside those the file must exist.
+    /// Loads the state. A missing file is an error if change logs exist, because starting with an
+    /// empty state would delete them.
     pub fn load(dir: &Dir) -> DiskResult<State> {
         match dir.load(FILE, STATE)? {
             Some(state) => Ok(state),
