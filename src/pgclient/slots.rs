@@ -24,12 +24,15 @@ const RETRY_AFTER: Duration = Duration::from_secs(120);
 const PATIENCE: Duration = Duration::from_secs(1);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Temporary slots end with their sessions, and the relay makes some itself, for snapshots.
+/// Temporary slots end with their sessions, and the relay makes some itself, for snapshots. Only a
+/// walrelay has pids above 2^22, and its logical slots hold no WAL.
 const QUERY: &str = "\
     SELECT slot_name, database, active,
            greatest(0, CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
                             ELSE pg_current_wal_lsn() END - restart_lsn)
-    FROM pg_replication_slots WHERE slot_type = 'logical' AND NOT temporary ORDER BY 1";
+    FROM pg_replication_slots WHERE slot_type = 'logical' AND NOT temporary
+        AND NOT EXISTS (SELECT 1 FROM pg_replication_slots WHERE active_pid > 4194304)
+    ORDER BY 1";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct UpstreamSlot {

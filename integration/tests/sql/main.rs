@@ -14,6 +14,7 @@ mod rights;
 mod slot_sync;
 mod slot_views;
 mod statements;
+mod tools;
 mod transcript;
 mod zones;
 

@@ -68,6 +68,12 @@ fn the_upstreams_own_logical_slots_get_a_warning() {
     wait_eq(Some(1.0), count);
     let warning = "the upstream has its own logical slot s (inactive, database postgres)";
     assert!(status(&relay).contains(warning));
+    // A relay's slots cost no WAL, so a relay that follows it does not warn of them.
+    relay.exec(CREATE);
+    let chained = Walrelay::relay(&relay).start();
+    wait_eq(Some(0.0), || {
+        (chained.metrics()).get("walrelay_upstream_logical_slots", &[])
+    });
     postgres.exec("SELECT pg_drop_replication_slot('s')");
     wait_eq(Some(0.0), count);
     assert!(!status(&relay).contains("WARNING"));
