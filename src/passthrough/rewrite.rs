@@ -204,7 +204,7 @@ impl<'a> Rewriter<'a> {
                     }
                 }
                 What::Column => self.edits.replace(site.name.start..site.name.end - 1, ""),
-                What::Call(function) => calls.push((site, self.call(site, function))),
+                What::Call(function) => calls.push((site, self.call(site, function)?)),
             }
         }
         if views.is_empty() && calls.is_empty() {
@@ -260,7 +260,7 @@ impl<'a> Rewriter<'a> {
         self.tokens.get(next).is_some_and(|token| {
             token.name().is_some()
                 && !is_among(token, AFTER_A_TABLE)
-                && !(self.in_block && token.is("loop"))
+                && !(self.in_block && is_among(token, "loop then"))
         })
     }
 }

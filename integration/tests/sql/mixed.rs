@@ -83,11 +83,20 @@ fn slot_queries_answer_as_on_postgresql() {
         }
         let end = format!("'{}'", postgres.flush_lsn());
         let lines = include_str!("scripts/mixed.sql").replace(":end", &end);
-        assert_alike(
-            &postgres,
-            &relay,
-            extended_exchanges(&end).into_iter().chain(script(&lines)),
+        let exchanges = Vec::from_iter(extended_exchanges(&end).into_iter().chain(script(&lines)));
+        let answers = |server: &Endpoint| {
+            let mut connection = server.connect();
+            Vec::from_iter(exchanges.iter().map(|sent| exchange(&mut connection, sent)))
+        };
+        let expected = answers(&postgres);
+        // Without slots of its own, the upstream cannot give the right answer by mistake.
+        postgres.exec(
+            "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots
+             WHERE slot_name ~ '^mix_'",
         );
+        for ((sent, expected), actual) in exchanges.iter().zip(expected).zip(answers(&relay)) {
+            assert_eq!(actual, expected, "{}", sent[0].1.escape_ascii());
+        }
     }
 }
 

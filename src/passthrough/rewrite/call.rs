@@ -24,8 +24,13 @@ struct Replacement {
 
 impl Rewriter<'_> {
     /// Makes the edits for a call. Its [`Call::arguments`] are filled in once all edits are made.
-    pub(super) fn call(&mut self, site: &Site, function: &'static Function) -> Call {
+    pub(super) fn call(&mut self, site: &Site, function: &'static Function) -> PgResult<Call> {
         let (open, close) = self.parentheses(site);
+        let is = |offset: usize, symbol| is_at(self.tokens, close + offset, symbol);
+        if is(1, ")") && is(2, ".") && is(3, "*") {
+            let what = format!("({}(...)).* in this statement", function.name);
+            return Err(refuse(&what, "Call the function in FROM."));
+        }
         let setting = format!("{}_{}", self.settings.scope, site.name.start);
         let (names, local_arguments) = self.gather_arguments(function, open, close);
         // A subscript for the array. One past its end gives NULL.
@@ -61,13 +66,13 @@ impl Rewriter<'_> {
         if site.is_table && !self.has_alias(last + 1) {
             self.edits.append(last, &format!("AS {name}"));
         }
-        Call {
+        Ok(Call {
             function,
             setting,
             local_sql: format!("SELECT * FROM {name}({})", local_arguments.join(", ")),
             parameters: names,
             arguments: None,
-        }
+        })
     }
 
     pub(super) fn parentheses(&self, site: &Site) -> (usize, usize) {

@@ -113,7 +113,8 @@ impl Scan {
         };
         for (index, token) in tokens.iter().enumerate() {
             let expects_table = std::mem::take(&mut scan.level.expects_table);
-            if token.is(";") || (in_block && token.is("loop")) {
+            // Outside a block, a semicolon is inside the body of a function or a rule.
+            if in_block && (token.is(";") || token.is("loop")) {
                 scan.end_select(index);
                 (scan.defining, scan.creates_table) = (false, false);
                 scan.level = Level {
@@ -204,6 +205,11 @@ impl Scan {
     fn keyword(&mut self, tokens: &[Token<'_>], index: usize, expects_table: bool, in_block: bool) {
         let (token, clause) = (&tokens[index], self.level.clause);
         let starts = expects_table || matches!(clause, Clause::Start | Clause::With);
+        // A PL/pgSQL expression is a SELECT without the keyword, and so can have a FROM.
+        if in_block && clause == Clause::Start && self.outer.is_empty() && token.is("from") {
+            self.level.clause = Clause::List;
+        }
+        let clause = self.level.clause;
         if is_among(token, "select values table")
             || (in_block && token.is("perform"))
             || (starts && is_among(token, "update delete merge"))

@@ -46,6 +46,9 @@ fn only_tables_and_calls_are_replaced() {
         ("create temp table @ (a int)", 0),
         ("insert into @ select 1", 0),
         ("delete from @", 0),
+        ("create function f() begin atomic select 1; table @; end", 0),
+        ("do $$ begin n := count(*) from @; end $$", 1),
+        ("do $$ begin if a is distinct from @ then end if; end $$", 0),
         ("grant select on t, @ to a", 0),
         ("select mine.pg_drop_replication_slot('s')", 0),
         (
@@ -67,6 +70,7 @@ fn what_could_act_wrongly_is_refused_with_a_hint() {
     for sql in [
         "select case when a then # end from t",
         "select # from t limit 1",
+        "select (#).* from t",
         "select 1 from t where exists (select #)",
         "with w as (delete from t returning a) select # from w",
         "do $$ begin execute 'select ' || $q$ # $q$; end $$",

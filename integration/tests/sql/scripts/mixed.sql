@@ -73,6 +73,7 @@ DO $$ DECLARE r record; BEGIN FOR r IN SELECT * FROM pg_replication_slots WHERE 
 SELECT slot_name FROM pg_replication_slots WHERE slot_name LIKE 'mix\_%' ORDER BY 1
 SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name ~ '^mix_\d'
 SELECT slot_name FROM pg_replication_slots WHERE slot_name LIKE 'mix\_%' ORDER BY 1
+DO $$ BEGIN IF count(*) = 1 FROM pg_replication_slots WHERE slot_name = 'mix_p' THEN RAISE NOTICE 'one'; END IF; END $$
 SELECT pg_terminate_backend(NULL), pg_cancel_backend(1)
 
 -- Several statements are one transaction.

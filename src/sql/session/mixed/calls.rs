@@ -423,7 +423,7 @@ impl Session {
         while let Some(row) =
             attend(&backend, connection, cursor.next_boxed(query, &mut machine)).await?
         {
-            each(&row)?;
+            each(row)?;
         }
         send_notices(&mut self.context, connection.out());
         Ok(())
