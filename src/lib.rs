@@ -10,6 +10,7 @@ pub mod blocking;
 pub mod capture;
 pub mod cli;
 pub mod failover;
+pub mod inline;
 pub mod lexer;
 pub mod logical;
 pub mod net;

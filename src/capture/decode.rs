@@ -16,6 +16,7 @@ mod reassembly;
 mod requests;
 mod rewind;
 mod seeded;
+mod shortcut;
 mod speculative;
 mod state;
 mod stored;

@@ -141,7 +141,7 @@ impl Sender<'_> {
             stats_due: now,
             stall: None,
         };
-        let ending = stream.run().await;
+        let ending = crate::inline::section(pin!(stream.run())).await;
         self.stats.flush();
         self.stats.set_state(SenderState::Startup);
         ending

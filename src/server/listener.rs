@@ -107,7 +107,12 @@ impl Connections {
             return stats.refused.increment();
         }
         let client = Connection::new(stream, peer);
-        self.all.spawn(connection::run(self.clone(), client));
+        let connection = connection::run(self.clone(), client);
+        // A relay's receiver can send what it has just flushed.
+        match self.node.upstream() {
+            Some(_) => self.all.spawn(crate::inline::Pollable::new(connection)),
+            None => self.all.spawn(connection),
+        };
     }
 
     /// Ends the ordinary connections, and waits for them until `deadline`.

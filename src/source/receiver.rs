@@ -45,6 +45,8 @@ use crate::storage::wal::Ingest;
 
 /// After a connection that lasted this long, the pauses between attempts start short again.
 const STEADY: Duration = Duration::from_secs(5);
+/// The decoder's and the senders' work can run on top of the receiver's own.
+const STACK_BYTES: usize = 8 << 20;
 
 /// The receiver's thread.
 pub struct Following {
@@ -88,7 +90,8 @@ impl Following {
                 let _ = end.send(());
             }
         };
-        (std::thread::Builder::new().name("receiver".to_owned())).spawn(run)?;
+        let thread = std::thread::Builder::new().name("receiver".to_owned());
+        thread.stack_size(STACK_BYTES).spawn(run)?;
         is_built.recv().map_or(Ok(Following { stop, ended }), Err)
     }
 

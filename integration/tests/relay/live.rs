@@ -92,10 +92,12 @@ fn an_upstream_that_may_wait_for_the_relay_hears_of_every_flush() {
     ] {
         let builder = cluster(Pg::V18).set("synchronous_commit", "local");
         let server = primary(builder.set("log_connections", "on").set(name, value));
-        let relay = following(&server);
+        let relay = relay(&server).start();
+        server.wait_value("SELECT state FROM pg_stat_replication", "streaming");
+        let logged = server.log().len();
         wait_until("the relay has asked", || {
             updates_per_commit(&server, &relay);
-            let log = server.log();
+            let log = server.log().split_off(logged);
             log.contains("walrelay settings check") || log.contains("exceeds \"max_wal_senders\"")
         });
         assert!(updates_per_commit(&server, &relay) > 0.9, "{name}");
@@ -119,4 +121,51 @@ fn commit_delay_gathers_flushes_and_loses_nothing() {
     insert(&server, 20_000);
     assert_same_wal(&relay, &server, from);
     wait_until_acknowledged(&server);
+}
+
+/// How often the relay's decoder thread has gone to sleep.
+fn decoder_sleeps(relay: &mut Walrelay) -> f64 {
+    let pid = relay.process().pid();
+    let tasks = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap();
+    let mut tasks = tasks.map(Result::unwrap);
+    let is_decoder = |task: &std::fs::DirEntry| {
+        std::fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name == "decoder\n")
+    };
+    let thread = tasks.find(is_decoder).unwrap().file_name();
+    let status = format!("task/{}/status", thread.display());
+    Usage::field(pid, &status, "voluntary_ctxt_switches:")
+}
+
+#[test]
+fn dense_traffic_is_decoded_and_sent_without_waking_the_decoder() {
+    let server = primary(cluster(Pg::V18));
+    let mut relay = following(&server);
+    for side in [&*server, &*relay] {
+        side.exec("SELECT pg_create_logical_replication_slot('s', 'test_decoding')");
+    }
+    let (mut client, mut consumer) = (server.connect(), relay.logical());
+    consumer.start_stream("START_REPLICATION SLOT s LOGICAL 0/0");
+    let (mut ours, mut round) = (Vec::new(), 0);
+    let mut commit = |sql: &str| {
+        client.exec(sql);
+        loop {
+            let line = String::from_utf8(consumer.next_data().1.to_vec()).unwrap();
+            ours.push(line.clone());
+            if line.starts_with("COMMIT") {
+                break;
+            }
+        }
+    };
+    wait_until("the receiver does the decoder's work", || {
+        round += 1;
+        let before = decoder_sleeps(&mut relay);
+        (0..100).for_each(|_| commit(ROW));
+        commit(&format!("ALTER TABLE t ADD c{round} int DEFAULT {round}"));
+        (0..100).for_each(|_| commit(ROW));
+        decoder_sleeps(&mut relay) - before < 50.0
+    });
+    commit(&format!("{INSERT}(1, 5000)"));
+    commit(ROW);
+    let theirs = server.rows("SELECT data FROM pg_logical_slot_get_changes('s', NULL, NULL)");
+    assert!(ours == theirs, "the relay delivered other data");
 }

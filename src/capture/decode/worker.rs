@@ -5,6 +5,7 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
@@ -13,7 +14,9 @@ use walrelay_wire::{Cause, Lsn, PgError, PgResult};
 
 use super::doze::{DOZE_TIME, Doze};
 use super::engine::{Engine, Step, Synced};
+use super::shortcut::{SharedEngine, Shortcut};
 use super::{Command, OutputLimit, Published, READ_BYTES, View};
+use crate::inline::Pollable;
 use crate::storage::disk::DiskResult;
 use crate::storage::wal::{Flushed, Holder, Log, Mode};
 
@@ -36,8 +39,9 @@ pub struct Worker {
 }
 
 /// The thread's state while one engine is open, which lasts until an error, a fork or shutdown.
-struct Run {
-    engine: Engine,
+struct Run<'a> {
+    shared: &'a Arc<SharedEngine>,
+    engine: MutexGuard<'a, Engine>,
     flushed: watch::Receiver<Flushed>,
     syncing: Option<JoinHandle<DiskResult<Synced>>>,
     /// When the next checkpoint is due, or decoding is tried again after an error.
@@ -123,8 +127,13 @@ impl Worker {
             } else {
                 CHECKPOINT_INTERVAL
             };
+            let shared = Arc::new(SharedEngine {
+                engine: Mutex::new(engine),
+                failure: Mutex::default(),
+            });
             let mut run = Run {
-                engine,
+                shared: &shared,
+                engine: shared.engine.lock(),
                 flushed: self.log.subscribe(),
                 syncing: None,
                 timer: Box::pin(sleep_until(Instant::now() + delay)),
@@ -155,6 +164,7 @@ impl Worker {
             let _pin = self.log.pin_at_least(Lsn::INVALID, Holder::Decoder);
             let frontier = run.engine.frontier();
             drop(run);
+            drop(shared);
             engine = loop {
                 match (self.open)() {
                     Ok(engine) => break engine.after(&frontier),
@@ -216,7 +226,15 @@ impl Worker {
             if run.syncing.is_none() && run.engine.unsaved_bytes() >= CHECKPOINT_BYTES {
                 run.checkpoint()?;
             }
-            match self.runtime.clone().block_on(self.next(run, step)) {
+            let event = self.wait(run, step);
+            if let Some(error) = run.shared.failure.lock().take() {
+                // A command that came at the same time is dropped, unless it is the one to stop.
+                return match event {
+                    Event::Command(None | Some(Command::Stop(_))) => Ok(End::Stopped),
+                    _ => Err(error),
+                };
+            }
+            match event {
                 Event::Wal => {}
                 Event::Dozed => run.doze.woke(self.log.flushed().record_end),
                 Event::Timer if run.paused => run.paused = false,
@@ -239,7 +257,8 @@ impl Worker {
         }
     }
 
-    async fn next(&mut self, run: &mut Run, step: Step) -> Event {
+    /// Waits for the next event. The engine is unlocked meanwhile.
+    fn wait(&mut self, run: &mut Run, step: Step) -> Event {
         // Whatever stores the state waits for a checkpoint that is doing so.
         let free = run.syncing.is_none();
         let timed = run.paused || (free && run.engine.unsaved_bytes() > 0);
@@ -252,7 +271,11 @@ impl Worker {
         }
         let dozes = awake && run.doze.dozes();
         let stalled = run.stalled;
+        // Steps that the receiver takes cannot start the checkpoint's timer.
+        let is_routine = step == Step::Idle && free && (timed || run.engine.is_idle());
+        let shortcut = is_routine.then(|| self.shortcut(run)).flatten();
         let Run {
+            engine,
             syncing,
             flushed,
             timer,
@@ -264,22 +287,46 @@ impl Worker {
                 None => pending().await,
             }
         };
-        tokio::select! {
-            biased;
-            synced = synced => Event::Synced(synced),
-            command = self.commands.recv(), if free => Event::Command(command),
-            () = timer, if timed => Event::Timer,
-            () = async {}, if step == Step::Decoded => Event::Wal,
-            _ = flushed.changed(), if awake && !dozes => Event::Wal,
-            () = self.log.interest().raised(), if dozes => Event::Wal,
-            () = async { sleep(DOZE_TIME).await }, if dozes => Event::Dozed,
-            () = async { sleep(STALL_INTERVAL).await }, if stalled => Event::Wal,
-            Ok(()) = self.limit.changed() => Event::Wal,
-        }
+        let new_wal = async {
+            match shortcut {
+                Some(shortcut) => Pollable::new(shortcut.flush_needs_thread()).await,
+                None => drop(flushed.changed().await),
+            }
+        };
+        let next = async {
+            tokio::select! {
+                biased;
+                synced = synced => Event::Synced(synced),
+                command = self.commands.recv(), if free => Event::Command(command),
+                () = timer, if timed => Event::Timer,
+                () = async {}, if step == Step::Decoded => Event::Wal,
+                () = new_wal, if awake && !dozes => Event::Wal,
+                () = self.log.interest().raised(), if dozes => Event::Wal,
+                () = async { sleep(DOZE_TIME).await }, if dozes => Event::Dozed,
+                () = async { sleep(STALL_INTERVAL).await }, if stalled => Event::Wal,
+                Ok(()) = self.limit.changed() => Event::Wal,
+            }
+        };
+        MutexGuard::unlocked(engine, || self.runtime.block_on(next))
+    }
+
+    /// What lets a relay's receiver take the next steps, unless the run has some trouble.
+    fn shortcut(&self, run: &Run) -> Option<Shortcut> {
+        let is_offered = self.log.mode() == Mode::Relay
+            && !(run.paused || run.stalled || run.recovering || run.full_at.is_some())
+            && !run.engine.may_wait_for_upstream();
+        is_offered.then(|| Shortcut {
+            shared: run.shared.clone(),
+            log: self.log.clone(),
+            published: self.published.clone(),
+            flushed: run.flushed.clone(),
+            limit: self.limit.clone(),
+            room_until: run.room_until,
+        })
     }
 }
 
-impl Run {
+impl Run<'_> {
     /// Whether the disk has room for the next step. The decoder waits when it has not, because a
     /// failed write would close the change logs to the consumers that can free space.
     fn has_room(&mut self, limit: Lsn) -> PgResult<bool> {

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 /// The time between lazy acknowledgements.
 const LAZY_INTERVAL: Duration = Duration::from_millis(20);
-/// Traffic is dense if this many batches of WAL come within [`DENSE_TIME`].
-const DENSE_BATCHES: u32 = 100;
+/// Traffic is dense if this many messages of WAL come within [`DENSE_TIME`].
+const DENSE_MESSAGES: u32 = 100;
 const DENSE_TIME: Duration = Duration::from_millis(500);
 /// An answer that nothing waits is renewed after half of this time, if traffic is still dense.
 const ANSWER_LIFETIME: Duration = Duration::from_secs(10);
@@ -22,7 +22,7 @@ const SHORT_PAUSE: Duration = Duration::from_secs(1);
 const SUSPICIOUS_STALLS: u32 = 3;
 
 pub struct Laziness {
-    /// Since when batches are being counted, and how many have come.
+    /// Since when messages are being counted, and how many have come.
     counted: (Instant, u32),
     last_batch: Instant,
     /// When the upstream answered that nothing waits.
@@ -43,10 +43,10 @@ impl Laziness {
     }
 
     /// Notes a batch of WAL. Returns whether to ask the upstream now.
-    pub fn received(&mut self, now: Instant) -> bool {
+    pub fn received(&mut self, now: Instant, messages: u32) -> bool {
         self.last_batch = now;
-        self.counted.1 += 1;
-        if self.counted.1 < DENSE_BATCHES {
+        self.counted.1 += messages;
+        if self.counted.1 < DENSE_MESSAGES {
             return false;
         }
         let (since, _) = std::mem::replace(&mut self.counted, (now, 0));
@@ -98,7 +98,7 @@ mod tests {
         let start = Instant::now();
         let (mut laziness, mut asked) = (Laziness::new(start), Vec::new());
         for now in (0..seconds * 1000 / gap).map(|batch| start + batch * gap * MS) {
-            if laziness.received(now) {
+            if laziness.received(now, 1) {
                 laziness.answered(now, may_wait);
                 asked.push((now - start).as_secs());
             }
@@ -132,12 +132,12 @@ mod tests {
         laziness.answered(now, false);
         for _ in 0..SUSPICIOUS_STALLS {
             assert_eq!(laziness.interval(now), LAZY_INTERVAL);
-            laziness.received(now + MS);
+            laziness.received(now + MS, 1);
             now += LAZY_INTERVAL;
             laziness.acknowledged(now);
         }
         assert_eq!(laziness.interval(now), Duration::ZERO);
-        let asked = (1..2000).find(|&n| laziness.received(now + n * MS));
+        let asked = (1..2000).find(|&n| laziness.received(now + n * MS, 1));
         assert!((900..1100).contains(&asked.unwrap()));
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! A receiver that has caught up flushes the WAL itself, since waking the writer for each commit
 //! would cost about as much again. One that is behind leaves that to the writer, and reads on.
+//! While acknowledgements are lazy, so that no commit can be kept waiting, the receiver also decodes
+//! and sends small amounts of WAL itself.
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -16,6 +18,7 @@ use super::laziness::Laziness;
 use super::plan::{Obstacle, START_OVER};
 use super::timers::{Due, Intervals, Timers, acknowledgement};
 use super::waiters::{Names, may_wait};
+use crate::inline;
 use crate::node::Node;
 use crate::pgclient::{Client, parse_error, unexpected};
 use crate::syncrep::Quorum;
@@ -58,6 +61,7 @@ fn lost(message: &str) -> Obstacle {
 #[derive(Default)]
 struct Batch {
     wal_bytes: u64,
+    wal_messages: u32,
     upstream_end: Lsn,
     sent: Timestamp,
     keepalives: Vec<Keepalive>,
@@ -147,13 +151,15 @@ impl Receiver {
                 }
                 frame = client.read() => {
                     let began = Instant::now();
-                    let batch = self.take_batch(frame?, client).await?;
+                    let (batch, outcome) = self.take_batch(frame?, client).await;
+                    self.flush(&batch, !intervals.progress.is_zero());
+                    outcome?;
                     if batch.timeline_ended {
                         return Ok(());
                     }
                     let now = Instant::now();
                     timers.heard(now);
-                    if batch.wal_bytes > 0 && laziness.received(now) {
+                    if batch.wal_bytes > 0 && laziness.received(now, batch.wal_messages) {
                         question.set(may_wait(self.upstream.clone(), names.clone()).fuse());
                     }
                     if (1..LARGE_BATCH_BYTES).contains(&batch.wal_bytes) {
@@ -186,8 +192,12 @@ impl Receiver {
             .update(|link| link.acknowledged = status.flush);
     }
 
-    /// Handles `first` and the messages that have arrived behind it, and has their WAL flushed.
-    async fn take_batch(&mut self, first: Frame, client: &mut Client) -> Result<Batch, Obstacle> {
+    /// Handles `first` and the messages that have arrived behind it, up to an obstacle.
+    async fn take_batch(
+        &mut self,
+        first: Frame,
+        client: &mut Client,
+    ) -> (Batch, Result<(), Obstacle>) {
         let (mut batch, before) = (Batch::default(), self.ingest.end());
         let mut outcome = self.take(first, &mut batch).await;
         while outcome.is_ok()
@@ -212,12 +222,19 @@ impl Receiver {
                 (link.upstream_end, link.upstream_end_time) = (batch.upstream_end, link.last_sent);
             }
         });
-        if batch.upstream_end > received || batch.wal_bytes >= MAX_BATCH_BYTES {
+        (batch, outcome)
+    }
+
+    /// Has a batch flushed. Can do blocking I/O.
+    fn flush(&self, batch: &Batch, is_lazy: bool) {
+        if batch.upstream_end > self.ingest.end() || batch.wal_bytes >= MAX_BATCH_BYTES {
             self.ingest.flush_in_background();
         } else if batch.wal_bytes > 0 {
-            self.ingest.flush_here();
+            let woken = inline::collect(|| self.ingest.flush_here());
+            if is_lazy {
+                woken.poll();
+            }
         }
-        outcome.map(|()| batch)
     }
 
     async fn take(&mut self, frame: Frame, batch: &mut Batch) -> Result<(), Obstacle> {
@@ -230,6 +247,7 @@ impl Receiver {
                     data,
                 } => {
                     self.ingest.append(start, data).await.map_err(bad_wal)?;
+                    batch.wal_messages += 1;
                     (batch.upstream_end, batch.sent) = (wal_end, sent);
                 }
                 Streamed::Keepalive(keepalive) => {

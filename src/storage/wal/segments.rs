@@ -15,6 +15,9 @@ const DIRECTORY: &str = "wal";
 /// removed.
 const ABANDONED: &str = "abandoned";
 pub(super) const BLOCK_BYTES: usize = 256 * 1024;
+/// Linux caches a file in pieces as large as the writes that filled it, and each later flush goes
+/// over a whole piece.
+const ZERO_BYTES: usize = 32 * 1024;
 
 pub(super) struct Segments {
     root: Dir,
@@ -100,9 +103,9 @@ impl Segments {
 
     /// Writes zeros from `offset` to the end of a segment.
     pub fn zero(&self, file: &OpenFile, mut offset: u64) -> DiskResult<()> {
-        let zeros = vec![0; BLOCK_BYTES];
+        let zeros = vec![0; ZERO_BYTES];
         while offset < self.size().bytes() {
-            let len = BLOCK_BYTES - offset as usize % BLOCK_BYTES;
+            let len = ZERO_BYTES - offset as usize % ZERO_BYTES;
             file.write_all_at(&zeros[..len], offset)?;
             offset += len as u64;
         }

@@ -59,10 +59,12 @@ impl Tail {
 
     /// The bytes from `at` to `upto`, or to the end of a block before it.
     pub fn read(&self, at: Lsn, upto: Lsn) -> Option<Bytes> {
-        let first = self
-            .blocks
-            .partition_point(|(start, _)| *start <= at)
-            .checked_sub(1)?;
+        let begins_by = |(start, _): &(Lsn, Bytes)| *start <= at;
+        // A reader that keeps up needs the newest block, and is spared the search.
+        let first = match begins_by(self.blocks.back()?) {
+            true => self.blocks.len() - 1,
+            false => self.blocks.partition_point(begins_by).checked_sub(1)?,
+        };
         let wanted = upto.min(self.tip.end).since(at) as usize;
         let (start, block) = &self.blocks[first];
         let piece = block

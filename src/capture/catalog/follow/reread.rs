@@ -38,6 +38,12 @@ impl Catalog {
         self.upstream = Some(upstream);
     }
 
+    /// Whether a record on the newest timeline could start a search in the upstream's WAL.
+    pub fn may_wait_for_upstream(&self) -> bool {
+        let timelines = self.log.history();
+        timelines.timeline_at(self.state.redo()) != timelines.timeline()
+    }
+
     /// Reads ever more of the WAL before the present record, until that shows the tuple or there
     /// is no more. The other pages that turn up are cached too, so that one search serves them all.
     #[cold]

@@ -24,6 +24,13 @@ impl Engine {
         self
     }
 
+    /// Whether a step over new WAL could wait for the upstream.
+    pub fn may_wait_for_upstream(&self) -> bool {
+        let databases = self.reassembly.databases.values();
+        let mut catalogs = databases.filter_map(|database| database.catalog.as_ref());
+        catalogs.any(|catalog| catalog.may_wait_for_upstream())
+    }
+
     /// Starts decoding a primary's database. Slots can start in it after [`Engine::complete`].
     pub fn capture(&mut self, database: Oid) -> PgResult<()> {
         self.finish_replay()?;
