@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use walrelay_values::relation::{
     Actions, Column, Generated, Missing, Published, Relation, ReplicaIdentity,
 };
@@ -51,10 +52,10 @@ impl Table {
                 .iter()
                 .map(|&index| &target.columns[index])
         };
-        let source = |wanted: &Column| {
-            let same = |own: &Column| own.ty.is_some() && own.name == wanted.name;
-            relation.columns.iter().position(same)
-        };
+        let own = relation.columns.iter().enumerate();
+        let live = own.filter(|(_, column)| column.ty.is_some());
+        let places = HashMap::from_iter(live.map(|(index, column)| (column.name.clone(), index)));
+        let source = |wanted: &Column| places.get(&wanted.name).copied();
         let is_logged = |column: &&Column| {
             relation.identity == ReplicaIdentity::Full
                 || source(column).is_some_and(|index| relation.columns[index].identity_key)
@@ -174,6 +175,11 @@ impl Table {
             let (datum, Some((ty, format))) = (datum?, sent) else {
                 continue;
             };
+            // Wide tables are mostly NULL, and this spares them the search for TOAST values.
+            if matches!(datum, Datum::Null) {
+                out.push(b'n');
+                continue;
+            }
             match (row.value(datum)?, format) {
                 (Value::Null, _) => out.push(b'n'),
                 (Value::Unchanged, _) => out.push(b'u'),
