@@ -39,12 +39,14 @@ fn contains(bytes: &[u8], text: &str) -> bool {
         .any(|part| part == text.as_bytes())
 }
 
+/// A streamed transaction's changes, and the tables that it has described, each with its
+/// subtransaction.
+type Streamed = (Vec<(u32, Bytes)>, HashSet<(u32, u32)>);
+
 /// A reader of pgoutput that checks the protocol's rules, and keeps what takes effect.
 struct Consumer {
     conn: Conn,
-    /// For each streamed transaction, its changes with their subtransactions, and the tables that
-    /// it has described with theirs.
-    open: HashMap<u32, (Vec<(u32, Bytes)>, HashSet<(u32, u32)>)>,
+    open: HashMap<u32, Streamed>,
     block: Option<u32>,
     /// All but Relation messages and blocks, with streamed changes ahead of their transaction's end.
     settled: Vec<Bytes>,
