@@ -52,7 +52,6 @@ impl Writer {
                 _ => {}
             }
         }
-        dir.sync()?;
         let name = FileName::Segment(mark.segment);
         let scan = |file| Ok((Segment::scan(&file, mark.offset)?, file));
         let (scanned, file) =
@@ -84,8 +83,9 @@ impl Writer {
         let mut writer = Writer::new(dir, segments, mark.segment, file);
         (writer.stored, writer.can_grow) = (stored, definitions.is_some());
         writer.definitions = definitions.unwrap_or_default();
-        // A segment's index is found from the end of its file, so the cut must last.
-        writer.note_written(name);
+        // The cut and the removals must be durable before a later mark is stored. A segment's index
+        // is found from the end of its file, and a removed file could be taken for a later one.
+        writer.note_new(name);
         Ok(writer)
     }
 }
