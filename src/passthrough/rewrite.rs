@@ -84,6 +84,13 @@ pub fn rewrite(
     let Some(tokens) = tokenize(sql, standard_strings)? else {
         return Ok(None);
     };
+    // PostgreSQL reads `(value).name` as a call of the function `name`.
+    let fields = (2..tokens.len()).filter(|&at| tokens[at - 2].is(")") && tokens[at - 1].is("."));
+    let mut fields = fields.filter_map(|at| tokens[at].name());
+    if let Some(name) = fields.find(|name| names::relay_functions().any(|known| known == name)) {
+        let what = format!("{name} written as a field");
+        return Err(refuse(&what, "Call it with its arguments in parentheses."));
+    }
     if is_at(&tokens, 0, "do") {
         block::rewrite(&tokens, standard_strings, settings)
     } else if is_at(&tokens, 0, "( create execute") || is_at(&tokens, 0, QUERIES) {

@@ -128,12 +128,58 @@ fn a_get_moves_its_slot_only_when_its_statement_has_succeeded() {
     let too_much = connection.error(&insert("md5(data)", "NULL"));
     too_much.is("54000", "too much");
     assert!(too_much.hint.contains("upto_nchanges"));
+    connection
+        .error(&format!("{}; SELEC 1", insert("md5(data)", "1")))
+        .is("42601", "SELEC");
+    let some_rows = "SELECT md5(data) FROM pg_logical_slot_get_changes('s', NULL, 1)";
+    let suspended = vec![
+        query("BEGIN"),
+        parse("", some_rows, &[]),
+        bind("", "", &[]),
+        execute("", 1),
+        SYNC,
+        query("ROLLBACK"),
+    ];
+    exchange(&mut connection, &suspended);
     connection.exec("EXPLAIN SELECT * FROM pg_logical_slot_get_changes('s', NULL, NULL)");
 
     let left = "SELECT count(*) FROM pg_logical_slot_peek_changes('s', NULL, NULL) WHERE data LIKE 'table public.t:%'";
     assert_eq!(connection.value(left), "2");
     connection.exec(&insert("md5(data)", "1"));
     assert_eq!(connection.value(left), "1");
+}
+
+#[test]
+fn a_slot_is_never_advanced_where_postgresql_might_not_call_the_function() {
+    let database = new_database(&RELAY, "narrowed");
+    create_slot(&database, "narrowed");
+    let mut connection = database.connect();
+    connection.exec("CREATE TABLE w AS SELECT 'narrowed'::name AS n");
+    let call = "pg_replication_slot_advance(n, pg_current_wal_lsn())";
+    for sql in [
+        format!("SELECT 1 FROM w JOIN LATERAL {call} ON n = 'other'"),
+        format!("SELECT count({call}) FILTER (WHERE n = 'other') FROM w"),
+        format!("WITH x AS (SELECT {call} FROM w) SELECT * FROM x LIMIT 0"),
+        format!("WITH x AS (SELECT {call} FROM w) SELECT * FROM x WHERE false"),
+        format!("WITH x AS (SELECT {call} FROM w) SELECT * FROM w"),
+        format!("CREATE TABLE z AS SELECT {call}::text FROM w WITH NO DATA"),
+        "SELECT (n).pg_drop_replication_slot FROM w".to_owned(),
+        "DO $$ BEGIN SET LOCAL ROLE pg_monitor; PERFORM pg_drop_replication_slot('narrowed'); END $$".to_owned(),
+    ] {
+        assert_eq!(connection.error(&sql).code, "0A000", "{sql}");
+    }
+
+    // The relay runs this itself, since the upstream cannot read changes for each row of a view.
+    let waiting = "SELECT (SELECT count(*) FROM pg_logical_slot_peek_changes(s.slot_name, NULL, NULL)
+                   WHERE data ILIKE 'table%') FROM pg_replication_slots s WHERE slot_name = 'narrowed'";
+    assert_eq!(connection.value(waiting), "1");
+    connection.exec(&format!(
+        "WITH x (a) AS (SELECT {call} FROM w) SELECT * FROM x"
+    ));
+    assert_eq!(connection.value(waiting), "0");
+    let aliased = "SELECT slot_name FROM w AS set, pg_replication_slots WHERE slot_name = n";
+    assert_eq!(connection.value(aliased), "narrowed");
+    connection.exec("SELECT pg_drop_replication_slot('narrowed')");
 }
 
 #[test]

@@ -92,6 +92,9 @@ fn check_order(rewriter: &Rewriter<'_>) -> PgResult<()> {
         .any(|index| is_at(tokens, index, "commit rollback") && is_at(tokens, index + 1, "; and"));
     let catches = (0..tokens.len())
         .any(|index| tokens[index].is("exception") && is_at(tokens, index + 1, "when"));
+    let sets_role = (0..tokens.len()).find(|&index| {
+        is_at(tokens, index, "role authorization") && follows(tokens, index, "set local session")
+    });
     for site in sites {
         let (name, function) = match site.what {
             What::View(view) | What::WholeView(view) => (view, None),
@@ -101,6 +104,8 @@ fn check_order(rewriter: &Rewriter<'_>) -> PgResult<()> {
         let reads = function.is_none_or(|f| matches!(f.kind, FunctionKind::Reads { .. }));
         let problem = if ends_transaction {
             "ends its transaction"
+        } else if function.is_some() && sets_role.is_some_and(|index| index < site.name.start) {
+            "changes its role"
         } else if catches && function.is_some() {
             "catches errors"
         } else if reads && (repeats || (function.is_some() && first_loop < site.name.start)) {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use walrelay_wire::PgResult;
 
-use super::scan::{Clause, Site, What, follows, is_at};
+use super::scan::{Clause, Select, Site, What, follows, is_at};
 use super::{Call, Rewriter, refuse};
 use crate::backend::LAST_SYSTEM_PID;
 use crate::lexer::{Kind, is_among};
@@ -264,11 +264,12 @@ impl Rewriter<'_> {
             return Err(refuse(&what, "Call the function with PERFORM."));
         }
         let unconditional = (site.is_table || site.clause == Clause::List)
-            && select.is_some_and(|select| !select.conditional);
+            && select.is_some_and(|select| !select.conditional && !self.may_skip(site, select));
         if acts && !unconditional {
             return Err(refuse(
                 &format!("a call of {name} in this place"),
-                "Call it in the outermost SELECT or in a WITH query, with any condition in WHERE.",
+                "Call it in the outermost SELECT, or in a WITH query that is read whole, with any \
+                 condition in the WHERE of that SELECT.",
             ));
         }
         let (open, close) = self.parentheses(site);
@@ -315,6 +316,36 @@ impl Rewriter<'_> {
             "{with} SELECT pg_catalog.convert_to(pg_catalog.to_json({array}]::pg_catalog.text[])\
              ::pg_catalog.text, 'UTF8') {from} {filter}"
         )))
+    }
+
+    /// Whether PostgreSQL might not make the call at `site` for every row that passes the WHERE of
+    /// `select`. The relay acts before the statement runs, and must not act on more slots than it.
+    fn may_skip(&self, site: &Site, select: &Select) -> bool {
+        let (tokens, selects) = (self.tokens, &self.scan.selects);
+        let (close, end) = (self.parentheses(site).1, select.end.unwrap_or(tokens.len()));
+        let has_condition = (close..select.filter.unwrap_or(end)).any(|at| match site.is_table {
+            true if is_at(tokens, at, "on") => {
+                !is_at(tokens, at + 1, "true") || is_at(tokens, at + 2, "and or is = <> !=")
+            }
+            true => is_at(tokens, at, "using natural"),
+            false => is_at(tokens, at, "filter") && is_at(tokens, at + 1, "("),
+        });
+        // A WITH query is computed only as far as it is read.
+        let is_read_in_part = follows(tokens, select.keyword, "(") && {
+            let mut readers = selects.iter().filter(|other| other.keyword > end);
+            let name = (0..select.keyword)
+                .rev()
+                .find(|&at| is_at(tokens, at, "as"));
+            let name = name.filter(|&at| at > 1).and_then(|at| {
+                let columns = (0..at).rfind(|&open| self.scan.partners[open] == at - 1);
+                tokens[columns.unwrap_or(at).checked_sub(1)?].name()
+            });
+            let is_read = (end..tokens.len()).any(|at| name.is_some() && tokens[at].name() == name);
+            !is_read || readers.any(|reader| reader.conditional || reader.filter.is_some())
+        };
+        let has_no_data =
+            follows(tokens, tokens.len(), "data") && follows(tokens, tokens.len() - 1, "no");
+        has_condition || is_read_in_part || has_no_data
     }
 
     /// Whether a column may be named among these tokens.

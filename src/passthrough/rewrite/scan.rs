@@ -127,7 +127,8 @@ impl Scan {
                 if !scan.defining {
                     scan.name(tokens, index, expects_table);
                 }
-                let is_label = follows(tokens, index, "as") && scan.level.clause == Clause::List;
+                let is_label = follows(tokens, index, "as")
+                    && matches!(scan.level.clause, Clause::List | Clause::From);
                 if token.kind == Kind::Word && !is_label {
                     scan.keyword(tokens, index, expects_table, in_block);
                 }

@@ -55,6 +55,8 @@ struct Execution {
     target: Option<Arc<Plan>>,
     /// The changes that were supplied for each `get`, until the statement is known to have called it.
     readings: Vec<Reading>,
+    /// Those that a suspended portal has called. Their slots move once it has run to its end.
+    called: Vec<Reading>,
 }
 
 impl Execution {
@@ -65,6 +67,7 @@ impl Execution {
             started: false,
             target: None,
             readings: Vec::new(),
+            called: Vec::new(),
         }
     }
 
@@ -299,7 +302,12 @@ impl Session {
         let Some(completion) = self.exchange(messages, &plan, hold, connection).await? else {
             return Ok(None);
         };
-        let readings = self.settle(&mut execution, connection).await?;
+        let called = self.settle(&mut execution, connection).await?;
+        execution.called.extend(called);
+        let readings = match completion.tag {
+            b's' => Vec::new(),
+            _ => std::mem::take(&mut execution.called),
+        };
         let mixed = &mut self.mixed;
         match &plan.verb {
             _ if completion.tag == b's' => _ = mixed.open.insert(portal.to_vec(), execution),

@@ -11,6 +11,8 @@ use crate::backend::Pid;
 use crate::lexer::{Lexer, Token};
 use crate::net::Connection;
 use crate::passthrough::IfAway;
+use crate::passthrough::names::FunctionKind;
+use crate::passthrough::rewrite::{self, Call, Settings};
 use crate::passthrough::route::{Route, Side};
 use crate::pgclient::LinkState;
 use crate::sql::session::Session;
@@ -25,14 +27,16 @@ const UPSTREAM_NAMES: &str = "current_setting set_config pg_settings pg_database
     pg_current_xact_id pg_current_xact_id_if_assigned txid_current pg_logical_emit_message \
     pg_switch_wal pg_create_restore_point lower upper ilike";
 /// The same, except beside a slot function, before which the relay learns these from the upstream.
-const UPSTREAM_NAMES_BESIDE_VIEWS: &str = "pg_current_wal_lsn pg_current_wal_flush_lsn \
-    pg_current_wal_insert_lsn pg_is_in_recovery current_user current_role user";
+/// `pg_current_wal_lsn` is not among them: a query for lag must work whatever the upstream's state.
+const UPSTREAM_NAMES_BESIDE_VIEWS: &str = "pg_is_in_recovery current_user current_role user";
 
 /// How well the relay can answer a statement.
 pub enum Fit {
     Exact,
     /// It can, but its answer may differ in what is named.
     Approximate(String),
+    /// The same, but the statement has a form that cannot be rewritten for the upstream.
+    OnlyHere(String),
     /// It finds an error, which PostgreSQL may not find.
     Doubtful,
     Unable,
@@ -45,11 +49,12 @@ impl Fit {
 
     /// What the client is told if the relay does answer.
     pub fn warning(&self) -> Option<PgError> {
-        let Fit::Approximate(what) = self else {
-            return None;
+        let (what, why) = match self {
+            Fit::Approximate(what) => (what, "the upstream could not be reached"),
+            Fit::OnlyHere(what) => (what, "the upstream cannot run it with the relay's slots"),
+            _ => return None,
         };
-        let message =
-            "the upstream could not be reached, so the relay answers this statement alone";
+        let message = format!("{why}, so the relay answers this statement alone");
         let warning = PgError::new(SqlState::WARNING, message).with_severity(Severity::Warning);
         Some(warning.with_detail(format!("The upstream's answer may differ in {what}.")))
     }
@@ -86,6 +91,7 @@ impl Session {
             }
             _ => None,
         };
+        let standard_strings = self.standard_strings();
         let (version, settings) = (self.context.version(), &self.context.settings);
         let bound = parser::parse(sql).and_then(|mut parsed| match parsed.pop() {
             Some((ast::Statement::Select(select), _)) => {
@@ -93,11 +99,30 @@ impl Session {
             }
             _ => Ok(None),
         });
+        let approximate = |what| match Self::can_rewrite(sql, standard_strings) {
+            true => Fit::Approximate(what),
+            false => Fit::OnlyHere(what),
+        };
         match bound {
-            Ok(Some(bound)) if bound.orders_text => Fit::Approximate("the order of text".into()),
-            Ok(Some(_)) => self.difference(sql).map_or(Fit::Exact, Fit::Approximate),
+            Ok(Some(bound)) if bound.orders_text => approximate("the order of text".into()),
+            Ok(Some(_)) => self.difference(sql).map_or(Fit::Exact, approximate),
             Err(error) if !error.is(Cause::UnsupportedSql) => Fit::Doubtful,
             _ => Fit::Unable,
+        }
+    }
+
+    /// Whether the upstream is sure to be able to run a query with the relay's rows. It is not if the
+    /// query may read changes once for each row of a view.
+    fn can_rewrite(sql: &str, standard_strings: bool) -> bool {
+        let settings = Settings {
+            scope: String::new(),
+            notes: String::new(),
+        };
+        let reads = |call: &Call| matches!(call.function.kind, FunctionKind::Reads { .. });
+        match rewrite::rewrite(sql, standard_strings, &settings) {
+            Ok(Some(rewritten)) => rewritten.views.is_empty() || !rewritten.calls.iter().any(reads),
+            Ok(None) => true,
+            Err(_) => false,
         }
     }
 
@@ -142,7 +167,7 @@ impl Session {
         connection: &mut Connection,
     ) -> PgResult<bool> {
         match fit {
-            Fit::Exact => return Ok(true),
+            Fit::Exact | Fit::OnlyHere(_) => return Ok(true),
             Fit::Unable => return Ok(false),
             _ if self.has_upstream_connection() => return Ok(false),
             _ => {}

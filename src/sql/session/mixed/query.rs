@@ -13,6 +13,7 @@ use crate::net::Connection;
 use crate::passthrough::Hold;
 use crate::passthrough::rewrite::definition_warning;
 use crate::passthrough::route::{self, Route};
+use crate::sql::functions::logical;
 use crate::sql::parser;
 use crate::sql::session::{Session, send_notices};
 use crate::sql::statement::Statement;
@@ -111,10 +112,18 @@ impl Session {
         text: &Text,
         connection: &mut Connection,
     ) -> PgResult<Option<Completed>> {
-        let (mut last, mut bytes, mut characters) = (None, 0, 0);
+        let (mut last, mut bytes, mut characters) = (None::<Completed>, 0, 0);
+        // A later statement that fails rolls back what was done with these changes. So their slots
+        // move at the end of the query, or before a statement that may use a slot again.
+        let mut unconsumed = Vec::new();
         for &Step { sql, route } in steps {
-            if let Some(completed) = last.take() {
+            if let Some(mut completed) = last.take() {
+                unconsumed.append(&mut completed.readings);
                 self.announce(completed, connection).await?;
+            }
+            if route != Route::Upstream || self.mixed.is_tracking() {
+                let changes = unconsumed.drain(..).map(|reading| reading.changes);
+                logical::consume(changes.collect(), &self.context.backend).await?;
             }
             let start = sql.as_ptr().addr() - text.sql.as_ptr().addr();
             characters += text.sql[bytes..start].chars().count();
@@ -143,6 +152,9 @@ impl Session {
                     break;
                 }
             }
+        }
+        if let Some(last) = &mut last {
+            last.readings.append(&mut unconsumed);
         }
         Ok(last)
     }
