@@ -78,7 +78,7 @@ settings! {
     /// The size of a WAL segment, when a primary's data directory is created.
     wal_segment_size: u64 = "16MB", Start, SegmentBytes;
 
-    /// How much of the newest WAL is always kept.
+    /// How much of the newest WAL is kept, unless the disk is full.
     max_wal_size: u64 = "1GB", Reload, Size(MB, 2, MAX);
     /// How much WAL is kept for consumers without a slot.
     wal_keep_size: u64 = "0", Reload, Size(MB, 0, MAX);

@@ -64,11 +64,22 @@ fn subscriber(server: &Endpoint, name: &str) -> Process {
 fn table_rows(page: &str, columns: usize) -> Vec<Vec<String>> {
     let cells = |line: &str| -> Vec<String> {
         let cells = line.trim_matches('|').split('|');
-        cells.map(|cell| cell.trim().replace('`', "")).collect()
+        cells.map(plain_text).collect()
     };
     let text = read(page);
     let rows = text.lines().filter(|line| line.starts_with("| `"));
     rows.map(cells).filter(|row| row.len() == columns).collect()
+}
+
+/// Markdown without its code marks and the targets of its links.
+fn plain_text(markdown: &str) -> String {
+    let mut text = markdown.trim().replace('`', "");
+    while let Some((before, rest)) = text.split_once("](") {
+        let (start, label) = before.rsplit_once('[').expect("the start of a link");
+        let (_, after) = rest.split_once(')').expect("the end of a link");
+        text = [start, label, after].concat();
+    }
+    text
 }
 
 #[track_caller]

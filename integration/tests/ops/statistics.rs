@@ -8,8 +8,9 @@ use crate::*;
 const SENDER_READS: &str = "SELECT sum(reads) > 0 FROM pg_catalog.pg_stat_io WHERE backend_type = 'walsender' AND object = 'wal'";
 
 fn write_megabytes(server: &Endpoint, count: u32) {
+    let megabyte = noise(1 << 20);
     server.exec(&format!(
-        "SELECT pg_logical_emit_message(true, 'bulk', repeat('x', 1048576)) FROM generate_series(1, {count})"
+        "SELECT pg_logical_emit_message(true, 'bulk', {megabyte}) FROM generate_series(1, {count})"
     ));
 }
 
