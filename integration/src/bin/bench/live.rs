@@ -75,9 +75,9 @@ fn read((database, relay): &(Meter, Option<Meter>)) -> (f64, f64) {
     )
 }
 
-/// A native slot and a relay's follow the same load, so their consumers must get the same bytes.
-pub fn one_slot(options: &Options, results: &mut Results) {
-    let (upstream, databases) = (upstream(), ["postgres".to_owned()]);
+/// Native slots and a relay's follow the same load, so their consumers must get the same bytes.
+pub fn follow(options: &Options, results: &mut Results, slots: usize) {
+    let (upstream, databases) = (upstream(), vec!["postgres".to_owned(); slots]);
     let mut initialize = upstream.command(Pg::V18, "pgbench");
     initialize.args(["-i", "-s2", "-q"]).ok();
     let each = format!("-t{}", 250 * options.seconds);
@@ -91,16 +91,21 @@ pub fn one_slot(options: &Options, results: &mut Results) {
             let outputs = routes.each_ref().map(|route| {
                 let dir = scratch_dir();
                 route.create_slots(&upstream, &databases);
-                let (consumer, file) = route.consume(&databases, dir.path(), &[]).remove(0);
-                (file, consumer, dir)
+                (route.consume(&databases, dir.path(), &[]), dir)
             });
+            let files = || {
+                outputs
+                    .iter()
+                    .flat_map(|(all, _)| all)
+                    .map(|(_, file)| file)
+            };
             let streaming = "SELECT count(*) FROM pg_stat_replication WHERE state = 'streaming'";
-            upstream.wait_value(streaming, "2");
-            consumers::wait_for_senders(&admin, 1);
+            upstream.wait_value(streaming, &(slots + 1).to_string());
+            consumers::wait_for_senders(&admin, slots);
 
             let running = routes.each_mut().map(|route| meters(route, &upstream));
             let (transactions, _) = load().finish();
-            for (file, ..) in &outputs {
+            for file in files() {
                 wait_eq(transactions, || commits_in(file));
             }
             for (side, meters) in [POSTGRES, side].into_iter().zip(&running) {
@@ -109,8 +114,9 @@ pub fn one_slot(options: &Options, results: &mut Results) {
                 results.record(side, "µs of server CPU a transaction", all * each);
                 results.record(side, "µs of that in the database", database * each);
             }
-            let [native, ours] = outputs.each_ref().map(|(file, ..)| checksum(file));
-            assert_eq!(ours, native, "{side} delivered other data");
+            let checksums = Vec::from_iter(files().map(|file| checksum(file)));
+            let agree = checksums.iter().all(|sum| *sum == checksums[0]);
+            assert!(agree, "{side} delivered other data");
             drop(outputs);
             let [_, relayed] = routes;
             relayed.close(&upstream);

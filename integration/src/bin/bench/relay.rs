@@ -33,7 +33,12 @@ pub const WORKLOADS: &[Workload] = &[
     Workload {
         name: "live",
         title: "One slot following pgbench at 1,000 transactions a second",
-        run: live::one_slot,
+        run: |options, results| live::follow(options, results, 1),
+    },
+    Workload {
+        name: "live-two",
+        title: "Two slots following the same",
+        run: |options, results| live::follow(options, results, 2),
     },
     Workload {
         name: "live-other-db",
