@@ -54,18 +54,19 @@ impl Sender<'_> {
     /// Runs a command, up to and including its CommandComplete.
     pub async fn execute(&mut self, command: Command) -> PgResult<Next> {
         let tag = command.tag();
+        // The large futures are boxed, or each idle stream would keep room for them.
         match command {
             Command::IdentifySystem => self.identify_system(),
             Command::Show(name) => self.show(&name)?,
             Command::TimelineHistory(timeline) => self.timeline_history(timeline).await?,
-            Command::CreateSlot(request) => self.create_slot(request).await?,
+            Command::CreateSlot(request) => Box::pin(self.create_slot(request)).await?,
             Command::ReadSlot(name) => self.read_slot(&name)?,
             Command::AlterSlot {
                 name,
                 failover,
                 two_phase,
-            } => self.alter_slot(&name, failover, two_phase).await?,
-            Command::DropSlot { name, wait } => self.drop_slot(&name, wait).await?,
+            } => Box::pin(self.alter_slot(&name, failover, two_phase)).await?,
+            Command::DropSlot { name, wait } => Box::pin(self.drop_slot(&name, wait)).await?,
             Command::StartPhysical {
                 slot,
                 start,
@@ -88,8 +89,8 @@ impl Sender<'_> {
                     return Ok(Next::Close);
                 }
             }
-            Command::BaseBackup(text) => self.base_backup(&text).await?,
-            Command::UploadManifest => self.upload_manifest().await?,
+            Command::BaseBackup(text) => Box::pin(self.base_backup(&text)).await?,
+            Command::UploadManifest => Box::pin(self.upload_manifest()).await?,
         }
         reply::command_complete(self.client.out(), tag);
         Ok(Next::Ready)

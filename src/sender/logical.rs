@@ -80,7 +80,8 @@ impl Sender<'_> {
         };
         let read = || node.logical.read(reading(), backend, settings);
         let read = Wait::new(node, backend, settings).complete(database.unwrap_or_default(), read);
-        let mut consumer = attend(backend, self.client, backend.interruptible(read)).await?;
+        let mut consumer =
+            Box::pin(attend(backend, self.client, backend.interruptible(read))).await?;
         self.begin_copy(SenderKind::Logical, Some(slot));
         if self.stream(&mut consumer).await? == Ending::Close {
             return Ok(Next::Close);

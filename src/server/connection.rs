@@ -169,6 +169,7 @@ impl Served<'_> {
         Ok(Next::Ready)
     }
 
+    /// A stream keeps this future's memory for all its life, so the steps beside it are boxed.
     async fn execute(&mut self, command: Command) -> PgResult<Next> {
         self.session.require_not_failed()?;
         if let Command::CreateSlot(CreateSlot {
@@ -180,9 +181,9 @@ impl Served<'_> {
             sender::check_transaction(snapshot, in_block, self.session.settings())?;
             if snapshot == SnapshotAction::Use {
                 // A question would be the transaction's first query, and so forbid the import.
-                self.session.connect_upstream(self.client).await?;
+                Box::pin(self.session.connect_upstream(self.client)).await?;
             } else if in_block {
-                self.session.update_caller(self.client).await?;
+                Box::pin(self.session.update_caller(self.client)).await?;
             }
             self.session.require_no_writes()?;
         }
@@ -191,7 +192,7 @@ impl Served<'_> {
             Command::StartLogical { .. } | Command::StartPhysical { .. }
         );
         if streams && self.session.in_block() {
-            self.session.update_caller(self.client).await?;
+            Box::pin(self.session.update_caller(self.client)).await?;
         }
         let guarded = streams && self.session.holds_upstream_lock();
         let (identity, settings, mut upstream_transaction) = self.session.lend();
@@ -216,7 +217,7 @@ impl Served<'_> {
         };
         tokio::select! {
             outcome = &mut running => outcome,
-            error = lock_lost(lock_holder) => {
+            error = Box::pin(lock_lost(lock_holder)) => {
                 // The stream ends itself, so that it leaves no message half sent.
                 self.backend.terminate();
                 drop(running.await);

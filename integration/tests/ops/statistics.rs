@@ -216,3 +216,22 @@ fn the_metrics_page_lists_every_metric() {
         .collect();
     assert_same("docs/metrics.md", &served, &listed);
 }
+
+#[test]
+fn an_idle_sender_takes_little_memory() {
+    const SENDERS: usize = 200;
+    let mut server = Walrelay::primary().start();
+    let pid = server.process().pid();
+    let command = format!("START_REPLICATION {}", server.flush_lsn());
+    let stream = |_| {
+        let mut conn = server.physical();
+        conn.start_stream(&command);
+        conn
+    };
+    // The first ones also pay for what all senders share.
+    let _first = Vec::from_iter((0..20).map(stream));
+    let before = Usage::field(pid, "status", "RssAnon:");
+    let _more = Vec::from_iter((0..SENDERS).map(stream));
+    let kilobytes = (Usage::field(pid, "status", "RssAnon:") - before) / SENDERS as f64;
+    assert!(kilobytes < 50.0, "{kilobytes} kB for each sender");
+}
