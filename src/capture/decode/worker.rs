@@ -314,7 +314,6 @@ impl Worker {
     fn shortcut(&self, run: &Run) -> Option<Shortcut> {
         let is_offered = self.log.mode() == Mode::Relay
             && !(run.paused || run.stalled || run.recovering || run.full_at.is_some())
-            && !self.log.is_short_of_space()
             && !run.engine.may_wait_for_upstream();
         is_offered.then(|| Shortcut {
             shared: run.shared.clone(),
