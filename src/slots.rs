@@ -21,7 +21,10 @@ use std::time::SystemTime;
 pub use acquired::AcquiredSlot;
 use parking_lot::{Mutex, RwLock};
 pub use retention::{Retention, WalStatus};
-pub use state::{Invalidation, InvalidationReason, LogicalSlot, PhysicalSlot, SlotKind, SlotState};
+pub use state::{
+    Invalidation, InvalidationReason, LogicalSlot, PhysicalSlot, Rewound, SkippedTable, SlotKind,
+    SlotState,
+};
 pub use store::{SLOTS_FILE, ensure_stored, store_slots, stored_slots};
 use tokio::sync::{Notify, watch};
 use walrelay_wire::{Lsn, PgError, PgResult, SqlState, Timestamp};
@@ -164,9 +167,13 @@ impl Slots {
         Arc::new(Mutex::new(slot))
     }
 
-    /// Lists a new slot as active. It lasts only if [`AcquiredSlot::persist`] is called.
-    pub fn create(&self, state: SlotState, owner: Pid) -> PgResult<AcquiredSlot> {
+    /// Lists a new slot as active. It lasts only if [`AcquiredSlot::persist`] is called. One
+    /// that has no `created_at` gets the end of the log.
+    pub fn create(&self, mut state: SlotState, owner: Pid) -> PgResult<AcquiredSlot> {
         state::check_name(&state.name)?;
+        if state.created_at == Lsn::default() {
+            state.created_at = self.0.log.flushed().record_end;
+        }
         let mut slots = self.0.slots.lock();
         let name = state.name.clone();
         if slots.contains_key(&name) {

@@ -178,6 +178,7 @@ impl Sender<'_> {
                 (slot.two_phase, slot.two_phase_at) =
                     (two_phase, slot.confirmed.filter(|_| two_phase));
             }
+            state.generation += 1;
             Ok(())
         })?;
         Ok(held.save().await?)

@@ -1,5 +1,8 @@
 //! What is stored of a slot.
 
+use std::sync::Arc;
+
+use walrelay_values::relation::Publication;
 use walrelay_wire::{FullXid, Lsn, MAX_NAME_BYTES, Oid, PgError, PgResult, SqlState};
 
 use crate::auth::Identity;
@@ -7,6 +10,12 @@ use crate::auth::Identity;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SlotState {
     pub name: String,
+    /// The end of the log when the slot was created, which tells it from others that have had its
+    /// name. Zero for a slot from before that was recorded.
+    pub created_at: Lsn,
+    /// Raised by each rewind or alteration. Of two states of one slot, that with the higher
+    /// generation is the later, whatever their positions.
+    pub generation: u64,
     pub temporary: bool,
     pub kind: SlotKind,
     pub invalidated: Option<Invalidation>,
@@ -41,6 +50,29 @@ pub struct LogicalSlot {
     pub sent_upto: Lsn,
     /// A consumer is reading the slot, so the stored `sent_upto` may be behind.
     pub streaming: bool,
+    /// The tables whose changes are left out, in the order of their OIDs.
+    pub skipped: Vec<SkippedTable>,
+    /// Set by a rewind or a creation in the past, until the slot has caught up with that moment.
+    pub rewound: Option<Rewound>,
+}
+
+/// A table that an operator has told a slot to leave out, together with its partitions.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SkippedTable {
+    /// This alone decides, so the table stays skipped under another name.
+    pub oid: Oid,
+    /// What the operator called it.
+    pub schema: String,
+    pub name: String,
+}
+
+/// What lets a slot read changes through publications that are younger than they are.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rewound {
+    /// How far the database was decoded when the slot went back.
+    pub at: Lsn,
+    /// The database's publications as they stood there.
+    pub publications: Arc<[Publication]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -74,6 +106,8 @@ impl SlotState {
     pub fn new(name: &str, temporary: bool, kind: SlotKind) -> SlotState {
         SlotState {
             name: name.to_owned(),
+            created_at: Lsn::default(),
+            generation: 0,
             temporary,
             kind,
             invalidated: None,

@@ -1,154 +1,25 @@
 //! The stored form of the slots. A released version is frozen.
 
-use serde::{Deserialize, Serialize};
-use walrelay_wire::{FullXid, Lsn, Oid};
+mod v1;
+mod v2;
 
-use super::{Invalidation, InvalidationReason, LogicalSlot, PhysicalSlot, SlotKind, SlotState};
+use super::SlotState;
 use crate::storage::disk::{Format, from_json, to_json};
+use v1::SlotsV1;
+use v2::SlotsV2;
 
 pub(super) const SLOTS: Format<Vec<SlotState>> = Format {
     kind: "slots",
-    read: &[from_json::<SlotsV1, _>],
-    write: to_json::<SlotsV1, _>,
+    read: &[from_json::<SlotsV1, _>, from_json::<SlotsV2, _>],
+    write: to_json::<SlotsV2, _>,
 };
-
-#[derive(Serialize, Deserialize)]
-struct SlotsV1(Vec<SlotV1>);
-
-#[derive(Serialize, Deserialize)]
-struct SlotV1 {
-    name: String,
-    kind: KindV1,
-    invalidated: Option<InvalidationV1>,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum KindV1 {
-    Physical(PhysicalV1),
-    Logical(LogicalV1),
-}
-
-#[derive(Serialize, Deserialize)]
-struct PhysicalV1 {
-    restart: Option<Lsn>,
-    xmin: Option<FullXid>,
-    catalog_xmin: Option<FullXid>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct LogicalV1 {
-    database: Oid,
-    database_name: String,
-    plugin: String,
-    confirmed: Option<Lsn>,
-    two_phase: bool,
-    two_phase_at: Option<Lsn>,
-    failover: bool,
-    given: Lsn,
-    giving: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-struct InvalidationV1 {
-    reason: ReasonV1,
-    detail: String,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum ReasonV1 {
-    WalRemoved,
-    IdleTimeout,
-    TimelineForked,
-}
-
-impl From<SlotsV1> for Vec<SlotState> {
-    fn from(stored: SlotsV1) -> Vec<SlotState> {
-        stored.0.into_iter().map(SlotState::from).collect()
-    }
-}
-
-impl From<&Vec<SlotState>> for SlotsV1 {
-    fn from(live: &Vec<SlotState>) -> SlotsV1 {
-        SlotsV1(live.iter().map(SlotV1::from).collect())
-    }
-}
-
-impl From<SlotV1> for SlotState {
-    fn from(stored: SlotV1) -> SlotState {
-        let kind = match stored.kind {
-            KindV1::Physical(slot) => SlotKind::Physical(PhysicalSlot {
-                restart: slot.restart,
-                xmin: slot.xmin,
-                catalog_xmin: slot.catalog_xmin,
-            }),
-            KindV1::Logical(slot) => SlotKind::Logical(LogicalSlot {
-                database: slot.database,
-                database_name: slot.database_name,
-                plugin: slot.plugin,
-                confirmed: slot.confirmed,
-                two_phase: slot.two_phase,
-                two_phase_at: slot.two_phase_at,
-                failover: slot.failover,
-                sent_upto: slot.given,
-                streaming: slot.giving,
-            }),
-        };
-        let invalidated = stored.invalidated.map(|stored| Invalidation {
-            reason: match stored.reason {
-                ReasonV1::WalRemoved => InvalidationReason::WalRemoved,
-                ReasonV1::IdleTimeout => InvalidationReason::IdleTimeout,
-                ReasonV1::TimelineForked => InvalidationReason::TimelineForked,
-            },
-            detail: stored.detail,
-        });
-        SlotState {
-            invalidated,
-            ..SlotState::new(&stored.name, false, kind)
-        }
-    }
-}
-
-impl From<&SlotState> for SlotV1 {
-    fn from(live: &SlotState) -> SlotV1 {
-        let kind = match &live.kind {
-            SlotKind::Physical(live) => KindV1::Physical(PhysicalV1 {
-                restart: live.restart,
-                xmin: live.xmin,
-                catalog_xmin: live.catalog_xmin,
-            }),
-            SlotKind::Logical(live) => KindV1::Logical(LogicalV1 {
-                database: live.database,
-                database_name: live.database_name.clone(),
-                plugin: live.plugin.clone(),
-                confirmed: live.confirmed,
-                two_phase: live.two_phase,
-                two_phase_at: live.two_phase_at,
-                failover: live.failover,
-                given: live.sent_upto,
-                giving: live.streaming,
-            }),
-        };
-        let invalidated = live.invalidated.as_ref().map(|live| InvalidationV1 {
-            reason: match live.reason {
-                InvalidationReason::WalRemoved => ReasonV1::WalRemoved,
-                InvalidationReason::IdleTimeout => ReasonV1::IdleTimeout,
-                InvalidationReason::TimelineForked => ReasonV1::TimelineForked,
-            },
-            detail: live.detail.clone(),
-        });
-        SlotV1 {
-            name: live.name.clone(),
-            kind,
-            invalidated,
-        }
-    }
-}
 
 #[cfg(test)]
 mod tests {
+    use walrelay_wire::{FullXid, Lsn, Oid};
+
     use super::*;
+    use crate::slots::{Invalidation, InvalidationReason, LogicalSlot, PhysicalSlot, SlotKind};
 
     #[test]
     fn slots_version_1() {
@@ -206,5 +77,20 @@ mod tests {
             let detail = "Why.".into();
             assert_eq!(slot.invalidated, Some(Invalidation { reason, detail }));
         }
+    }
+
+    #[test]
+    fn slots_version_2() {
+        let json = concat!(
+            r#"[{"name":"s","created_at":80,"generation":3,"kind":{"logical":{"database":5,"database_name":"shop","plugin":"pgoutput","confirmed":40,"two_phase":false,"two_phase_at":null,"failover":false,"given":96,"giving":false,"#,
+            r#""skipped":[{"oid":16400,"schema":"public","name":"Odd one"}],"#,
+            r#""rewound":{"at":96,"publications":[{"name":"p","insert":true,"update":false,"delete":true,"truncate":false,"all_tables":false,"via_root":true,"generated":false,"schemas":["app"],"tables":[[16390,[1,3],"{CONST}"]]}]}}},"invalidated":null}]"#,
+        );
+        let state = SLOTS.pinned_json(2, json).remove(0);
+        assert_eq!((state.created_at, state.generation), (Lsn(80), 3));
+        let slot = state.logical().unwrap();
+        assert_eq!(slot.skipped[0].name, "Odd one");
+        let publication = &slot.rewound.as_ref().unwrap().publications[0];
+        assert_eq!(publication.tables[&Oid(16390)].columns, Some(vec![1, 3]));
     }
 }

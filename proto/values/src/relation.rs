@@ -2,10 +2,12 @@
 //!
 //! A [`Relation`] is self-contained and immutable, so a change log can store it beside the rows.
 
+mod backdated;
 mod publication;
 
 use std::sync::Arc;
 
+pub use backdated::{Listing, Publication};
 pub use publication::{Actions, Coverage, Published};
 
 use crate::{Name, Type};

@@ -6,7 +6,7 @@ use super::{Generated, Relation};
 use crate::Name;
 use walrelay_wire::{PgError, PgResult, SqlState};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Actions {
     pub insert: bool,
     pub update: bool,
