@@ -7,6 +7,7 @@
 mod consumer;
 mod disk;
 mod failover;
+mod partial;
 mod producer;
 mod promises;
 mod recording;

@@ -21,7 +21,6 @@ const STEP_BYTES: u64 = 512 << 10;
 const BURST_BYTES: u64 = 4 << 20;
 /// The part of the reserve that the decoder leaves to the state files.
 pub const STATE_FILE_RESERVE: u64 = 1 << 20;
-const MIN_BATCH_BYTES: u64 = 256 << 10;
 
 /// What decides whether the log may grow. All are bytes.
 #[derive(Clone, Copy, Debug)]
@@ -30,7 +29,7 @@ pub struct Budget {
     pub segment: u64,
     /// The present size of the reserve.
     pub reserve: u64,
-    /// The published WAL that the decoder has yet to read, or `None` without logical slots.
+    /// The stored WAL that the decoder has yet to read, or `None` without logical slots.
     pub undecoded: Option<u64>,
 }
 
@@ -53,12 +52,6 @@ impl Space {
     /// Whether a change log can be closed and the decoder's state saved.
     pub fn admits_checkpoint(self) -> bool {
         self.free() >= STEP_BYTES / 32
-    }
-
-    /// The most WAL to flush at once. A batch is published whole, so one that did not fit would
-    /// fill the disk with WAL that the decoder can neither read nor release.
-    pub fn batch_limit(self) -> u64 {
-        (self.free() / 8).max(MIN_BATCH_BYTES)
     }
 }
 

@@ -79,6 +79,20 @@ pub(super) fn pieces(blocks: &[Bytes], range: Range<usize>) -> impl Iterator<Ite
     pieces.filter(|piece| !piece.is_empty())
 }
 
+/// Takes the first `len` bytes out of `blocks`. No part of either is left empty.
+pub(super) fn split_front(blocks: &mut Vec<Bytes>, mut len: usize) -> Vec<Bytes> {
+    let mut front = Vec::new();
+    blocks.retain_mut(|block| {
+        if len > 0 {
+            let part = block.split_to(len.min(block.len()));
+            len -= part.len();
+            front.push(part);
+        }
+        !block.is_empty()
+    });
+    front
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -99,6 +113,12 @@ mod tests {
         assert!(taken.iter().all(|block| block.len() <= BLOCK_BYTES));
         for range in [0..wal.len(), 5..5, 499_999..500_001, 500_000..2_000_003] {
             assert!(Vec::from_iter(pieces(&taken, range.clone())).concat() == wal[range]);
+        }
+        for at in [0, 7, 500_000, 1_200_000, wal.len()] {
+            let mut back = taken.clone();
+            let front = split_front(&mut back, at);
+            assert!(front.concat() == wal[..at] && back.concat() == wal[at..]);
+            assert!(front.iter().chain(&back).all(|part| !part.is_empty()));
         }
     }
 

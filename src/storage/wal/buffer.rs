@@ -19,8 +19,6 @@ pub(super) struct Buffer {
     pub requested: bool,
     pub stopping: bool,
     pub group: GroupCommit,
-    /// Takes the place of `wal_buffers` while the disk has little room.
-    pub disk_limit: usize,
     writer: WriterState,
     capacity: usize,
     flush_after: usize,
@@ -45,7 +43,6 @@ impl Buffer {
             requested: false,
             stopping: false,
             group: GroupCommit::default(),
-            disk_limit: usize::MAX,
             writer: WriterState::Busy,
             capacity: 0,
             flush_after: 0,
@@ -55,7 +52,7 @@ impl Buffer {
     }
 
     fn configure(&mut self, settings: &Settings) {
-        self.capacity = (settings.wal_buffers as usize).min(self.disk_limit);
+        self.capacity = settings.wal_buffers as usize;
         self.flush_after = (settings.wal_writer_flush_after as usize).min(self.capacity);
     }
 

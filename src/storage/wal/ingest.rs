@@ -134,13 +134,19 @@ impl Log {
 
     /// A parser that has read the last, partial record of flushed WAL that ends at `tip`.
     fn parser_at(&self, tip: Tip) -> DiskResult<Parser> {
+        Ok(self.parse_from(tip, tip.end)?.0)
+    }
+
+    /// Reads the stored WAL from the last whole record of `tip` to `end`, and returns the tip there.
+    pub(super) fn parse_from(&self, mut tip: Tip, end: Lsn) -> DiskResult<(Parser, Tip)> {
         let mut parser = match tip.last_record.valid() {
             Some(prev) => Parser::after(self.layout(), prev, tip.record_end),
             None => Parser::new(self.layout(), tip.record_end),
         };
         let (segments, history) = (&self.0.segments, self.history());
-        let scanned = segments.scan(&history, &mut parser, tip.end, |_| {});
+        let visit = |record: &Record<'_>| tip = Tip::at(record.start, record.end);
+        let scanned = segments.scan(&history, &mut parser, end, visit);
         scanned.map_err(|fault| segments.damage(&history, fault))?;
-        Ok(parser)
+        Ok((parser, Tip { end, ..tip }))
     }
 }

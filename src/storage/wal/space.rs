@@ -14,6 +14,8 @@ use crate::storage::retention;
 pub(super) struct Pressure {
     /// How far the decoder has read, or zero while it decodes no database.
     decoded: AtomicU64,
+    /// The WAL that the writer has stored of a batch that it has yet to publish.
+    unpublished: AtomicU64,
     /// Whether another segment did not fit at the last [`Log::make_room`].
     short: AtomicBool,
     refused: Notify,
@@ -26,15 +28,19 @@ impl Log {
         (self.0.pressure.decoded).store(lsn.unwrap_or(Lsn::INVALID).0, Ordering::Relaxed);
     }
 
-    /// Measures the disk, and fits the size of batches to it. Does blocking I/O.
+    pub(super) fn note_unpublished(&self, bytes: u64) {
+        self.0.pressure.unpublished.store(bytes, Ordering::Relaxed);
+    }
+
+    /// Measures the disk. Does blocking I/O.
     pub fn budget(&self) -> DiskResult<Budget> {
-        let space = self.0.dir.space()?;
-        self.0.buffer.lock().disk_limit = space.batch_limit().try_into().unwrap_or(usize::MAX);
+        let unpublished = self.0.pressure.unpublished.load(Ordering::Relaxed);
+        let stored = self.flushed().record_end + unpublished;
         Ok(Budget {
-            space,
+            space: self.0.dir.space()?,
             segment: self.0.segments.size().bytes(),
             reserve: self.0.dir.reserve_bytes()?,
-            undecoded: (self.decoded()).map(|lsn| self.flushed().record_end.since(lsn)),
+            undecoded: (self.decoded()).map(|lsn| stored.since(lsn)),
         })
     }
 

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use walrelay_wire::Lsn;
 
-use super::blocks::pieces;
+use super::blocks::{pieces, split_front};
 use super::control::Tip;
-use super::{Health, Log};
+use super::{Health, Log, Mode};
 use crate::storage::disk::{DiskError, DiskResult, Open, OpenFile};
 
 const FULL_DISK_RETRY: Duration = Duration::from_millis(100);
@@ -41,7 +41,7 @@ pub(super) struct Writer {
     written: Lsn,
     /// The segment that holds `written`, once it has been opened.
     file: Option<OpenFile>,
-    /// A batch that a full disk interrupted.
+    /// The unpublished rest of a batch that a full disk interrupted.
     pending: Option<(Vec<Bytes>, Tip)>,
     /// Since when it has waited for a segment.
     full_since: Option<Instant>,
@@ -123,11 +123,12 @@ impl Log {
     fn flush_batch(
         &self,
         writer: &mut Writer,
-        blocks: Vec<Bytes>,
+        mut blocks: Vec<Bytes>,
         tip: Tip,
     ) -> Result<(), FlushError> {
         let size = self.0.segments.size();
         let len: usize = blocks.iter().map(Bytes::len).sum();
+        let resumed_at = writer.written;
         let index = |lsn| len - tip.end.since(lsn) as usize;
         while writer.written < tip.end {
             let file = match writer
@@ -137,6 +138,10 @@ impl Log {
             {
                 Ok(file) => file,
                 Err(error) if error.is_full() => {
+                    if writer.written > resumed_at {
+                        self.publish_written(&mut blocks, writer.written)
+                            .map_err(|error| FlushError::Failed(self.fail(error)))?;
+                    }
                     writer.pending = Some((blocks, tip));
                     let since = writer.full_since.get_or_insert_with(Instant::now);
                     if since.elapsed() >= FULL_DISK_PATIENCE {
@@ -164,6 +169,23 @@ impl Log {
         Ok(())
     }
 
+    /// Publishes what is written of a batch that a full disk has interrupted, and takes that out of
+    /// `blocks`. Room comes only from WAL that has been read, so unpublished WAL could fill the disk
+    /// for good.
+    fn publish_written(&self, blocks: &mut Vec<Bytes>, written: Lsn) -> DiskResult<()> {
+        let published = self.0.tail.lock().tip;
+        let (_, mut tip) = self.parse_from(published, written)?;
+        if self.mode() == Mode::Primary {
+            // A crash would overwrite part of a record, so a primary publishes whole ones only.
+            tip.end = tip.record_end;
+        }
+        let len = tip.end.since(published.end) as usize;
+        if len > 0 {
+            self.publish(split_front(blocks, len), tip);
+        }
+        Ok(())
+    }
+
     /// Frees the pages of the recent segments that everyone has read, because the next one is
     /// written faster into pages that have just been freed.
     fn drop_from_cache(&self, writer: &mut Writer) {
@@ -185,6 +207,7 @@ impl Log {
 
     fn enter_segment(&self, writer: &mut Writer) -> DiskResult<OpenFile> {
         let (segments, at) = (&self.0.segments, writer.written);
+        self.note_unpublished(at.since(self.flushed().lsn));
         let file = if segments.size().offset(at) == 0 {
             self.take_segment(at, writer.flushes)?
         } else {
@@ -227,6 +250,7 @@ impl Log {
             flushed.lsn = tip.end;
             flushed.record_end = tip.record_end;
         });
+        self.note_unpublished(0);
         self.0.waiters.release(tip.end);
         self.0.chores.mark_is_behind();
         // One buffer is filled while another is written.
