@@ -15,7 +15,7 @@ use crate::blocking::blocking;
 use crate::capture::catalog;
 use crate::node::CONCURRENT_SNAPSHOTS;
 use crate::pgclient::{Client, Conninfo, Upstream, field, quote_ident, quote_literal};
-use crate::settings::{Settings, find_zone};
+use crate::settings::find_zone;
 use crate::source::receiver;
 
 #[derive(Args)]
@@ -137,7 +137,7 @@ fn login(upstream: &Upstream) -> (String, Vec<PgError>) {
 /// A relay needs one slot and one WAL sender upstream, and one more of each for every snapshot that
 /// it is creating.
 async fn capacity(client: &mut Client) -> PgResult<(String, Vec<PgError>)> {
-    let own = quote_literal(&Settings::default().primary_slot_name);
+    let own = quote_literal(receiver::FIRST_SLOT);
     let sql = format!(
         "SELECT current_setting('max_replication_slots')::int
                     - (SELECT count(*) FROM pg_replication_slots WHERE slot_name <> {own}),

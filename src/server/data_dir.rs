@@ -103,8 +103,7 @@ pub(super) async fn prepare_relay(
     settings: &SharedSettings,
 ) -> anyhow::Result<()> {
     if inspect(dir, Mode::Relay, &settings.get())?.is_some() {
-        upstream.set_parameters(receiver::stored_parameters(dir)?);
-        return Ok(());
+        return Ok(receiver::recall(dir, upstream, settings)?);
     }
     receiver::create(dir, upstream, settings).await?;
     tracing::info!(path = ?dir.path(), "created a data directory");

@@ -43,7 +43,9 @@ static STATE_FILES: [StateFile; 7] = [
         modes: &[Mode::Relay],
         ensure: |dir, _| receiver::ensure_stored(dir),
         implied: |dir, _| dir.has(slots::SLOTS_FILE),
-        cost: "clients are told defaults for the upstream's settings until it has been reached",
+        cost: "clients are told defaults for the upstream's settings until it has been reached, \
+               and unless primary_slot_name is set the relay makes a new slot there, so drop its \
+               old one",
     },
     StateFile {
         name: slots::SLOTS_FILE,

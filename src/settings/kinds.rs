@@ -224,6 +224,21 @@ impl Kind for SlotName {
     }
 }
 
+/// A slot's name, or the empty string.
+pub struct OptionalSlotName;
+
+impl Kind for OptionalSlotName {
+    type Value = String;
+
+    fn parse(&self, text: &str) -> Result<String, Invalid> {
+        Ok(Or("", SlotName).parse(text)?.unwrap_or_default())
+    }
+
+    fn show(&self, value: &String) -> String {
+        value.clone()
+    }
+}
+
 /// A list of identifiers that name slots.
 pub struct SlotNames;
 

@@ -119,6 +119,15 @@ impl SharedSettings {
         Ok(())
     }
 
+    /// Gives `primary_slot_name` the data directory's value, unless it is set. Only for the start.
+    pub fn default_slot_name(&self, name: String) {
+        self.0.current.send_modify(|current| {
+            if current.primary_slot_name.is_empty() {
+                Arc::make_mut(current).primary_slot_name = name;
+            }
+        });
+    }
+
     /// The names of the settings that `ALTER SYSTEM` has set. Does blocking I/O.
     pub fn altered(&self) -> PgResult<Vec<String>> {
         Ok(self.0.sources.lock().altered()?.into_keys().collect())
@@ -126,6 +135,9 @@ impl SharedSettings {
 
     fn publish(&self, mut new: Settings) {
         let old = self.get();
+        if new.primary_slot_name.is_empty() {
+            new.primary_slot_name.clone_from(&old.primary_slot_name);
+        }
         for setting in SETTINGS {
             let (name, value) = (setting.name, setting.show(&new));
             if value == setting.show(&old) {

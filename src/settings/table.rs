@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::kinds::{
-    Boolean, Choice, Count, FilePath, Kind, LogFormat, LogLevel, Or, SegmentBytes, Size, SlotName,
-    SlotNames, Standbys, SynchronousCommit, Time,
+    Boolean, Choice, Count, FilePath, Kind, LogFormat, LogLevel, OptionalSlotName, Or,
+    SegmentBytes, Size, SlotNames, Standbys, SynchronousCommit, Time,
 };
 use super::units::{BLOCKS, KB, MAX, MB, MICROSECONDS, MS, SECONDS};
 use super::{Scope, Setting, StandbyNames};
@@ -102,8 +102,8 @@ settings! {
     /// Physical slots that must have the WAL before logical consumers get its changes.
     synchronized_standby_slots: Vec<String> = "", Reload, SlotNames;
 
-    /// The physical slot that a relay holds on its upstream.
-    primary_slot_name: String = "walrelay", Start, SlotName;
+    /// The physical slot that a relay holds on its upstream. Empty lets it pick a free name, and keep that.
+    primary_slot_name: String = "", Start, OptionalSlotName;
     /// How long a relay lets WAL gather after a flush, before the next. 0 flushes at once.
     commit_delay: Duration = "0", Reload, Time(MICROSECONDS, 0, 100_000);
     /// How long the upstream may be silent before a relay reconnects. 0 is no limit.

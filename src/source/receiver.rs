@@ -14,6 +14,7 @@ mod continuity;
 mod holdback;
 mod hosts;
 mod laziness;
+mod own_slot;
 mod plan;
 mod stored;
 mod stream;
@@ -23,8 +24,9 @@ mod waiters;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-pub use bootstrap::{UPSTREAM_FILE, create, ensure_stored, probe, stored_parameters};
+pub use bootstrap::{UPSTREAM_FILE, create, ensure_stored, probe, recall, stored_parameters};
 use futures::FutureExt;
+pub use own_slot::FIRST_SLOT;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use walrelay_wire::{Cause, Lsn, PgResult, SqlState, TimelineId};
@@ -33,6 +35,7 @@ use self::attempt::{Complaints, in_time, while_writable};
 use self::candidate::Candidate;
 use self::continuity::{compare, local};
 use self::holdback::Holdback;
+use self::own_slot::WHO_DROPS_SLOTS;
 use self::plan::Obstacle;
 use self::timers::Backoff;
 use crate::blocking::blocking;
@@ -177,9 +180,15 @@ impl Receiver {
             if let Some(span) = plan.overlap {
                 compare(&self.node.log, &mut candidate, span).await?;
             }
-            (candidate.ensure_slot(&self.node.settings.get().primary_slot_name)).await?;
+            let slot = &self.node.settings.get().primary_slot_name;
             let parameters = candidate.parameters().await?;
-            bootstrap::remember(&self.node.dir, &self.upstream, parameters).await?;
+            bootstrap::remember(&self.node.dir, &self.upstream, slot, parameters).await?;
+            if candidate.ensure_slot(slot).await? {
+                tracing::warn!(
+                    "{host} did not have the relay's slot \"{slot}\", so nothing kept WAL for the \
+                     relay there. {WHO_DROPS_SLOTS}"
+                );
+            }
             self.fetch_older_histories(&mut candidate).await?;
             let Some((timeline, fork)) = plan.switch else {
                 return Ok(None);
@@ -300,6 +309,9 @@ async fn open(
                  relay uses it, give each its own primary_slot_name.",
             )
             .into()),
+        Err(error) if error.code == SqlState::UNDEFINED_OBJECT => {
+            Err(error.with_hint(WHO_DROPS_SLOTS).into())
+        }
         outcome => Ok(outcome?),
     }
 }

@@ -3,6 +3,7 @@
 mod following;
 mod full_disk;
 mod live;
+mod own_slot;
 mod refusals;
 mod serving;
 mod synchronous;

@@ -166,7 +166,7 @@ fn a_slot_that_is_not_the_relays_is_left_alone() {
     );
 
     let first = following(&server);
-    let mut second = relay(&server).start();
+    let mut second = relay(&server).set("primary_slot_name", "walrelay").start();
     second
         .process()
         .wait_for_output("give each its own primary_slot_name");

@@ -3,10 +3,11 @@
 
 use std::collections::BTreeMap;
 
-use walrelay_wire::{PgResult, TimelineId};
+use walrelay_wire::{Lsn, PgResult, TimelineId};
 
 use super::attempt::{Complaints, in_time};
 use super::candidate::Candidate;
+use super::own_slot;
 use super::plan::{self, Obstacle};
 use super::stored::UPSTREAM;
 use super::timers::Backoff;
@@ -18,41 +19,73 @@ use crate::storage::wal::{Log, Mode, Origin};
 
 pub const UPSTREAM_FILE: &str = "upstream";
 
-pub(super) type Parameters = BTreeMap<String, String>;
+type Parameters = BTreeMap<String, String>;
+
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct Remembered {
+    /// The name of the relay's slot upstream. It is missing only after the file was lost.
+    pub slot: Option<String>,
+    pub parameters: Parameters,
+}
+
+fn load(dir: &Dir) -> DiskResult<Remembered> {
+    Ok(dir.load(UPSTREAM_FILE, UPSTREAM)?.unwrap_or_default())
+}
 
 /// Reads what an earlier run stored about the upstream. Does blocking I/O.
 pub fn stored_parameters(dir: &Dir) -> DiskResult<Parameters> {
-    Ok(dir.load(UPSTREAM_FILE, UPSTREAM)?.unwrap_or_default())
+    Ok(load(dir)?.parameters)
 }
 
 /// Makes the file exist durably. Does blocking I/O.
 pub fn ensure_stored(dir: &Dir) -> DiskResult<()> {
-    dir.ensure(UPSTREAM_FILE, UPSTREAM, &Parameters::new())
+    dir.ensure(UPSTREAM_FILE, UPSTREAM, &Remembered::default())
 }
 
-pub(super) async fn remember(dir: &Dir, upstream: &Upstream, new: Parameters) -> PgResult<()> {
-    if upstream.set_parameters(new.clone()) {
-        let dir = dir.clone();
-        blocking(move || dir.store(UPSTREAM_FILE, UPSTREAM, &new)).await?;
-    }
+/// Takes up what an earlier run stored. From here on `primary_slot_name` is never empty. Does
+/// blocking I/O.
+pub fn recall(dir: &Dir, upstream: &Upstream, settings: &SharedSettings) -> PgResult<()> {
+    let Remembered { slot, parameters } = load(dir)?;
+    upstream.set_parameters(parameters);
+    settings.default_slot_name(slot.map_or_else(own_slot::unique_name, Ok)?);
     Ok(())
+}
+
+/// Stores the slot's name and the upstream's parameters, if they have changed.
+pub(super) async fn remember(
+    dir: &Dir,
+    upstream: &Upstream,
+    slot: &str,
+    parameters: Parameters,
+) -> PgResult<()> {
+    upstream.set_parameters(parameters.clone());
+    let (dir, slot) = (dir.clone(), Some(slot.to_owned()));
+    let new = Remembered { slot, parameters };
+    let store = move || match load(&dir) {
+        Ok(old) if old == new => Ok(()),
+        _ => dir.store(UPSTREAM_FILE, UPSTREAM, &new),
+    };
+    Ok(blocking(store).await?)
 }
 
 /// Creates a log that starts where the relay's slot upstream does. It waits for an upstream that
 /// is away, and fails on what only an operator can put right.
 pub async fn create(dir: &Dir, upstream: &Upstream, settings: &SharedSettings) -> PgResult<()> {
     let (mut backoff, mut complaints) = (Backoff::default(), Complaints::default());
-    let (origin, parameters) = loop {
-        let settings = settings.get();
-        match in_time(&settings, survey(upstream, &settings.primary_slot_name)).await {
+    // A first start that was interrupted may have made a slot already.
+    let dir = dir.clone();
+    if let Some(slot) = load(&dir).unwrap_or_default().slot {
+        settings.default_slot_name(slot);
+    }
+    let origin = loop {
+        let current = settings.get();
+        match in_time(&current, survey(&dir, upstream, settings)).await {
             Ok(found) => break found,
             Err(Obstacle::Refusal(error)) => return Err(error),
             Err(obstacle) => complaints.log(&obstacle),
         }
-        tokio::time::sleep(backoff.next(settings.wal_retrieve_retry_interval)).await;
+        tokio::time::sleep(backoff.next(current.wal_retrieve_retry_interval)).await;
     };
-    remember(dir, upstream, parameters).await?;
-    let dir = dir.clone();
     Ok(blocking(move || Log::create(&dir, &origin)).await?)
 }
 
@@ -76,18 +109,28 @@ pub async fn probe(upstream: &Upstream) -> PgResult<String> {
     ))
 }
 
-async fn survey(upstream: &Upstream, slot: &str) -> Result<(Origin, Parameters), Obstacle> {
+async fn survey(
+    dir: &Dir,
+    upstream: &Upstream,
+    settings: &SharedSettings,
+) -> Result<Origin, Obstacle> {
     let mut candidate = Candidate::choose(upstream, |_| Ok(())).await?;
-    let kept_from = candidate.ensure_slot(slot).await?;
+    let parameters = candidate.parameters().await?;
+    if settings.get().primary_slot_name.is_empty() {
+        settings.default_slot_name(own_slot::claim(upstream, &mut candidate).await?);
+    }
+    let slot = &settings.get().primary_slot_name;
+    remember(dir, upstream, slot, parameters).await?;
+    candidate.ensure_slot(slot).await?;
+    let kept_from = candidate.slot(slot).await?.and_then(Lsn::valid);
     let (timeline, start) = plan::beginning(&candidate.remote, kept_from);
-    let origin = Origin {
+    Ok(Origin {
         mode: Mode::Relay,
         layout: candidate.remote.layout,
         timeline,
         history: required_history(&mut candidate, timeline).await?,
         start,
-    };
-    Ok((origin, candidate.parameters().await?))
+    })
 }
 
 pub(super) async fn required_history(

@@ -102,28 +102,34 @@ impl Candidate {
         Ok(parameters)
     }
 
-    /// Creates the slot unless it exists. Returns the position from which it keeps WAL.
-    pub async fn ensure_slot(&mut self, name: &str) -> Result<Option<Lsn>, Obstacle> {
-        let slot = quote_ident(name);
-        let read = format!("READ_REPLICATION_SLOT {slot}");
-        let mut row = match self.client.query_one(&read).await {
+    /// The position from which a slot keeps WAL, if it exists. It is invalid if the slot keeps none.
+    pub async fn slot(&mut self, name: &str) -> Result<Option<Lsn>, Obstacle> {
+        match read_slot(&mut self.client, name).await {
             Err(error) if error.code == SqlState::FEATURE_NOT_SUPPORTED => {
                 let message = format!("the upstream's replication slot \"{name}\" is logical");
                 let remedy = "Set primary_slot_name to another name.";
-                return Err(Obstacle::refusal(message, remedy));
+                Err(Obstacle::refusal(message, remedy))
             }
-            row => row?,
-        };
-        if row.first().is_some_and(Option::is_none) {
-            let create = format!("CREATE_REPLICATION_SLOT {slot} PHYSICAL (RESERVE_WAL)");
-            self.client.query(&create).await?;
-            tracing::info!(
-                "created replication slot \"{name}\" on {}",
-                self.client.host()
-            );
-            row = self.client.query_one(&read).await?;
+            position => Ok(position?),
         }
-        Ok(field(&row, 1).ok())
+    }
+
+    pub async fn create_slot(&mut self, name: &str) -> PgResult<()> {
+        let slot = quote_ident(name);
+        let create = format!("CREATE_REPLICATION_SLOT {slot} PHYSICAL (RESERVE_WAL)");
+        self.client.query(&create).await?;
+        let host = self.client.host();
+        tracing::info!("created replication slot \"{name}\" on {host}");
+        Ok(())
+    }
+
+    /// Creates the slot unless it exists. Returns whether it was missing.
+    pub async fn ensure_slot(&mut self, name: &str) -> Result<bool, Obstacle> {
+        let is_missing = self.slot(name).await?.is_none();
+        if is_missing {
+            self.create_slot(name).await?;
+        }
+        Ok(is_missing)
     }
 
     /// Whether there was such a slot.
@@ -174,6 +180,14 @@ impl Candidate {
         }
         error
     }
+}
+
+/// A physical slot's position, which is invalid if it has none. `None` if there is no such slot.
+pub async fn read_slot(client: &mut Client, name: &str) -> PgResult<Option<Lsn>> {
+    let command = format!("READ_REPLICATION_SLOT {}", quote_ident(name));
+    let row = client.query_one(&command).await?;
+    let exists = row.first().is_some_and(Option::is_some);
+    Ok(exists.then(|| field(&row, 1).unwrap_or(Lsn::INVALID)))
 }
 
 /// `None` if the server has no such setting.
