@@ -38,6 +38,14 @@ pub use usage::{Usage, raise_file_limit};
 pub use wait::{DEADLINE, wait_eq, wait_for, wait_until};
 pub use walrelay::{Walrelay, WalrelayBuilder};
 
+/// Creates the type `opaque`, which takes any string and which walrelay cannot print: its output
+/// function is meant for the planner's statistics.
+pub const OPAQUE_TYPE: &str = "CREATE TYPE opaque;
+    CREATE FUNCTION opaque_in(cstring) RETURNS opaque LANGUAGE internal IMMUTABLE STRICT AS 'byteain';
+    CREATE FUNCTION opaque_out(opaque) RETURNS cstring LANGUAGE internal IMMUTABLE STRICT AS 'pg_mcv_list_out';
+    CREATE FUNCTION opaque_send(opaque) RETURNS bytea LANGUAGE internal IMMUTABLE STRICT AS 'pg_mcv_list_send';
+    CREATE TYPE opaque (INPUT = opaque_in, OUTPUT = opaque_out, SEND = opaque_send, LIKE = bytea);";
+
 /// The number in an environment variable, which is how long runs raise a seed count or a size.
 pub fn env_or(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| {

@@ -239,6 +239,10 @@ impl Plugin for PgOutput {
         table.as_ref().map_or(Ok(()), |table| table.check(used))
     }
 
+    fn doubtful<'t>(&self, table: &'t Option<Table>) -> &'t [usize] {
+        table.as_ref().map_or(&[], |table| &table.doubtful)
+    }
+
     fn begin(&self, transaction: &mut Transaction<'_>, out: &mut Out) -> PgResult<()> {
         match transaction.gid {
             Some(_) => self.ensure_begun(transaction, out),

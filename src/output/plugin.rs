@@ -178,6 +178,10 @@ pub trait Plugin: Sized + Send + Sync + 'static {
     /// Fails if it would have to send this action on this table, and cannot do so exactly.
     fn check(&self, table: &Self::Table, used: Use) -> PgResult<()>;
 
+    /// The places of the columns that it may have to send, but cannot print every value of. A
+    /// transaction with a value in one is rendered on trial first, so that it fails before it begins.
+    fn doubtful<'t>(&self, table: &'t Self::Table) -> &'t [usize];
+
     fn begin(&self, transaction: &mut Transaction<'_>, out: &mut Out) -> PgResult<()>;
 
     fn row(
@@ -233,29 +237,38 @@ pub fn check_use(
     (used.short).map_or(Ok(()), |fields| relation.check_defaults(fields, is_needed))
 }
 
-/// Fails, naming table, column and remedy, unless every value of `column` can be printed.
-pub fn check_column(
+/// The answer to [`Plugin::doubtful`], given the form in which each column is sent, if it is.
+pub fn doubtful_columns(
     relation: &Relation,
-    column: &Column,
-    format: values::Format,
+    format: impl Fn(&Column) -> Option<values::Format>,
     settings: &OutputSettings,
-) -> PgResult<()> {
-    let Some(ty) = &column.ty else {
-        return Ok(());
+) -> Vec<usize> {
+    let is_doubtful = |&place: &usize| {
+        let column = &relation.columns[place];
+        let sent = column.ty.as_ref().zip(format(column));
+        sent.is_some_and(|(ty, format)| values::supported(ty, format, settings).is_err())
     };
-    values::supported(ty, format, settings).map_err(|cause| {
-        let message = format!(
-            "cannot decode column \"{}\" of table \"{}.{}\"",
-            column.name, relation.namespace, relation.name
-        );
-        PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message)
-            .with_detail(format!("{}.", cause.message))
-            .with_hint(format!(
-                "Leave the column out of the publication, or change its type. Either helps later \
-                 changes only, and so does a new publication, which from version 18 silently \
-                 lacks all changes from before it was created. {PAST_A_STOP}"
-            ))
-    })
+    (0..relation.columns.len()).filter(is_doubtful).collect()
+}
+
+/// Names table, column and remedy in the error for a value that walrelay cannot print. Any other
+/// error stays as it is.
+#[cold]
+pub fn in_column(relation: &Relation, column: &Column, cause: PgError) -> PgError {
+    if cause.code != SqlState::FEATURE_NOT_SUPPORTED {
+        return cause;
+    }
+    let message = format!(
+        "cannot decode column \"{}\" of table \"{}.{}\"",
+        column.name, relation.namespace, relation.name
+    );
+    PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message)
+        .with_detail(format!("{}.", cause.message))
+        .with_hint(format!(
+            "Leave the column out of the publication, or change its type. Either helps later \
+             changes only, and so does a new publication, which from version 18 silently \
+             lacks all changes from before it was created. {PAST_A_STOP}"
+        ))
 }
 
 /// Whether the text plugins write this type's values without quotes.

@@ -6,6 +6,7 @@
 mod changes;
 mod entries;
 mod pieces;
+mod trial;
 
 use std::sync::Arc;
 use std::time::Instant;

@@ -9,7 +9,7 @@ use super::Request;
 use super::out::Out;
 use super::plugin::{
     Message, Outcome, Plugin, RowChange, StreamEvent, Transaction, Truncate, TwoPhase, Value,
-    check_column, check_use, flag, is_number, unknown_option,
+    check_use, doubtful_columns, flag, in_column, is_number, unknown_option,
 };
 use crate::storage::changelog::{Action, Use};
 
@@ -33,7 +33,7 @@ pub struct Table {
     name: Vec<u8>,
     /// For each column, ` name[type]:` and how its values are written.
     columns: Vec<(Vec<u8>, Literal)>,
-    printable: PgResult<()>,
+    doubtful: Vec<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -165,7 +165,8 @@ impl TestDecoding {
                 (Value::Stored(stored), Literal::Boolean) if *stored == [0] => line.put(b"false"),
                 (Value::Stored(_), Literal::Boolean) => line.put(b"true"),
                 (Value::Stored(stored), _) => {
-                    values::text(ty, &stored, &self.settings, line)?;
+                    values::text(ty, &stored, &self.settings, line)
+                        .map_err(|cause| in_column(&table.relation, column, cause))?;
                     if !matches!(literal, Literal::Number) {
                         quote_tail(line, start, b'\'', |byte| (byte == b'\'').then_some(byte));
                     }
@@ -278,21 +279,20 @@ impl Plugin for TestDecoding {
             label.put(b"]:");
             (label, Literal::of(ty.oid))
         });
-        let check = |column| check_column(&relation, column, values::Format::Text, &self.settings);
         Ok(Table {
             name,
             columns: columns.collect(),
-            printable: relation.columns.iter().try_for_each(check),
+            doubtful: doubtful_columns(&relation, |_| Some(values::Format::Text), &self.settings),
             relation,
         })
     }
 
     fn check(&self, table: &Table, used: Use) -> PgResult<()> {
-        check_use(&table.relation, used, |_| true)?;
-        match used.action {
-            Action::Truncate => Ok(()),
-            _ => table.printable.clone(),
-        }
+        check_use(&table.relation, used, |_| true)
+    }
+
+    fn doubtful<'t>(&self, table: &'t Table) -> &'t [usize] {
+        &table.doubtful
     }
 
     fn begin(&self, transaction: &mut Transaction<'_>, out: &mut Out) -> PgResult<()> {

@@ -85,6 +85,10 @@ impl Plugin for Wal2Json {
         }
     }
 
+    fn doubtful<'t>(&self, table: &'t Option<Table>) -> &'t [usize] {
+        table.as_ref().map_or(&[], |table| &table.doubtful)
+    }
+
     fn begin(&self, transaction: &mut Transaction<'_>, out: &mut Out) -> PgResult<()> {
         match self.options.format {
             1 => documents::begin(self, transaction, out),

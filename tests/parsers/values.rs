@@ -2,7 +2,9 @@
 
 use std::sync::{Arc, LazyLock};
 
-use walrelay_values::{self as values, Base, Encoding, Field, Kind, OutputSettings, Type};
+use walrelay_values::{
+    self as values, Base, Encoding, Extension, Field, Kind, OutputSettings, Type,
+};
 use walrelay_wire::{Oid, PgVersion};
 
 fn variable_length(kind: Kind) -> Type {
@@ -14,7 +16,7 @@ fn variable_length(kind: Kind) -> Type {
 
 static BASES: LazyLock<Vec<Arc<Type>>> = LazyLock::new(|| {
     let extensions =
-        [Base::Hstore, Base::Ltree, Base::Vector].map(|base| variable_length(Kind::Base(base)));
+        Extension::all().map(|known| variable_length(Kind::Base(Base::Extension(known))));
     (0..6000)
         .filter_map(|oid| Type::builtin(Oid(oid)))
         .chain(extensions)
@@ -67,6 +69,8 @@ pub fn run(input: &[u8]) {
         4 => variable_length(Kind::Composite(vec![field; 2])),
         _ => Type::clone(&base),
     };
+    let typmod = stored.first_chunk().copied().map(i32::from_le_bytes);
+    values::type_name(&ty, typmod, &SETTINGS[0], &mut Vec::new());
     for print in [values::text, values::binary] {
         let _ = print(
             &ty,

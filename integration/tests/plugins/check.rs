@@ -51,9 +51,10 @@ fn a_fit_database_passes_and_is_left_as_it_was() {
             .contains("users_file")
     );
 
+    upstream.exec(walrelay_integration::OPAQUE_TYPE);
     upstream.exec(
-        "CREATE EXTENSION cube; CREATE TABLE \"odd\x1b\" (shape cube, shapes cube[], name text);
-         CREATE UNLOGGED TABLE scratch (shape cube);
+        "CREATE TABLE \"odd\x1b\" (shape opaque, shapes opaque[], name text);
+         CREATE UNLOGGED TABLE scratch (shape opaque);
          CREATE PUBLICATION loud FOR TABLE \"odd\x1b\" WHERE (upper(name) = 'A')",
     );
     let report = finds(
@@ -61,7 +62,7 @@ fn a_fit_database_passes_and_is_left_as_it_was() {
         &[
             "column \"shape\"",
             "column \"shapes\"",
-            "public.cube",
+            "public.opaque",
             "\"loud\"",
             "upper",
             "ALTER PUBLICATION",

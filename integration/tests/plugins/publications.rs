@@ -145,9 +145,10 @@ fn faults_in_publications_are_postgresqls() {
 #[test]
 fn what_is_not_published_never_stops_a_slot() {
     let rig = Rig::shared(Pg::V16);
+    rig.upstream.exec(walrelay_integration::OPAQUE_TYPE);
     rig.upstream.exec(
-        "CREATE EXTENSION cube; CREATE TABLE shapes (shape cube);
-         CREATE TABLE t (id int PRIMARY KEY, shape cube); INSERT INTO t VALUES (0, '(0)');
+        "CREATE TABLE shapes (shape opaque);
+         CREATE TABLE t (id int PRIMARY KEY, shape opaque); INSERT INTO t VALUES (0, '(0)');
          CREATE PUBLICATION ids FOR TABLE t (id); CREATE PUBLICATION whole FOR TABLE t;
          CREATE PUBLICATION removals FOR TABLE t, shapes WITH (publish = 'delete, truncate')",
     );

@@ -1,4 +1,4 @@
-//! No built-in type is left unaccounted for.
+//! No type of PostgreSQL or its contrib is left unaccounted for.
 
 use walrelay_integration::Pg;
 use walrelay_integration::differential::Rig;
@@ -19,12 +19,23 @@ fn listed_under(heading: &str) -> Vec<&'static str> {
     names
 }
 
+#[track_caller]
+fn assert_documented(uncompared: &[String]) {
+    let unsupported = listed_under("### Unsupported types");
+    let is_listed = |name: &&String| unsupported.contains(&name.as_str());
+    let forgotten: Vec<_> = uncompared.iter().filter(|name| !is_listed(name)).collect();
+    assert!(
+        forgotten.is_empty(),
+        "neither compared nor documented: {forgotten:?}"
+    );
+}
+
 #[test]
 fn every_builtin_type_is_compared_or_documented_as_unsupported() {
-    let unsupported = listed_under("### Unsupported types");
     for pg in Pg::ALL {
         let rig = Rig::shared(pg);
-        rig.upstream.exec(crate::SAMPLES);
+        rig.upstream
+            .exec(&[crate::SAMPLING, crate::SAMPLES].concat());
         // Arrays, domains and composites are made of these, and no column can have a pseudo-type. Two
         // types have the next test to themselves.
         let uncompared = rig.upstream.rows(
@@ -33,28 +44,30 @@ fn every_builtin_type_is_compared_or_documented_as_unsupported() {
              AND NOT EXISTS (SELECT FROM samples WHERE to_regtype(type) = t.oid)
              AND typname NOT IN ('aclitem', 'pg_node_tree') ORDER BY 1",
         );
-        let is_listed = |name: &&String| unsupported.contains(&name.as_str());
-        let forgotten: Vec<_> = uncompared.iter().filter(|name| !is_listed(name)).collect();
-        assert!(
-            forgotten.is_empty(),
-            "neither compared nor documented: {forgotten:?}"
-        );
+        assert_documented(&uncompared);
+    }
+}
 
-        rig.upstream
-            .exec("CREATE PUBLICATION everything FOR ALL TABLES");
-        for name in &uncompared {
-            let pair = rig.pair("pgoutput");
-            rig.upstream.exec(&format!(
-                "CREATE TABLE of_{name} AS SELECT NULL::{name} AS odd"
-            ));
-            let refused = pair.read_relay(crate::TEXT);
-            let error = refused.error.expect(name);
-            error.is(
-                "0A000",
-                &format!("column \"odd\" of table \"public.of_{name}\""),
-            );
-            assert!(error.detail.contains(name) && refused.sent.is_empty());
-        }
+#[test]
+fn every_type_of_contrib_is_compared_or_documented_as_unsupported() {
+    for pg in Pg::ALL {
+        let upstream = pg.cluster().start();
+        upstream.exec(&[crate::SAMPLING, crate::extensions::SAMPLES].concat());
+        // The other extensions that come with PostGIS are large, and not part of contrib.
+        upstream.exec(
+            "DO $$ DECLARE wanted name; BEGIN
+                FOR wanted IN SELECT name FROM pg_available_extensions WHERE name !~ '^(postgis.|address_st)'
+                LOOP EXECUTE format('CREATE EXTENSION IF NOT EXISTS %I CASCADE', wanted); END LOOP;
+            END $$",
+        );
+        let uncompared = upstream.rows(
+            "SELECT typname FROM pg_type t WHERE typtype <> 'c'
+             AND oid IN (SELECT objid FROM pg_depend WHERE classid = t.tableoid AND deptype = 'e')
+             AND NOT EXISTS (SELECT FROM pg_type WHERE typarray = t.oid)
+             AND NOT EXISTS (SELECT FROM samples WHERE to_regtype(type) = t.oid) ORDER BY 1",
+        );
+        assert!(uncompared.contains(&"gtrgm".to_owned()));
+        assert_documented(&uncompared);
     }
 }
 

@@ -1,13 +1,17 @@
 //! Every type's output, under every reader setting, against PostgreSQL's own.
 
+mod borrowed;
 mod coverage;
 mod encodings;
+mod extensions;
 mod nested;
+mod unsent;
 mod unusual;
 
 use walrelay_integration::differential::Rig;
 use walrelay_integration::{Pg, env_or};
 
+const SAMPLING: &str = include_str!("sampling.sql");
 const SAMPLES: &str = include_str!("samples.sql");
 const TEXT: &str = "proto_version '1', publication_names 'everything'";
 const BINARY: &str = "proto_version '1', publication_names 'everything', binary 'true'";
@@ -68,16 +72,23 @@ const SETTINGS: [&str; 6] = [
     "search_path",
 ];
 
-fn values_print_as_on(pg: Pg) {
-    let rig = Rig::shared(pg);
-    rig.upstream.exec(SAMPLES);
-    rig.upstream
-        .exec("CREATE PUBLICATION everything FOR ALL TABLES");
-    let (pgoutput, test_decoding) = (rig.pair("pgoutput"), rig.pair("test_decoding"));
-    let seed = env_or("WALRELAY_SEED", pg.major.into()) as f64 / 1e9;
+/// Stores the samples' edges and random values. Returns how many of those each type got.
+fn fill(rig: &Rig) -> u64 {
+    let seed = env_or("WALRELAY_SEED", rig.upstream.pg.major.into()) as f64 / 1e9;
     let count = env_or("WALRELAY_VALUES", 12);
     rig.upstream
         .exec(&format!("SELECT setseed({seed}); CALL fill({count})"));
+    count
+}
+
+fn values_print_as_on(pg: Pg) {
+    let rig = Rig::shared(pg);
+    rig.upstream
+        .exec(&[SAMPLING, SAMPLES, "CALL make_tables()"].concat());
+    rig.upstream
+        .exec("CREATE PUBLICATION everything FOR ALL TABLES");
+    let (pgoutput, test_decoding) = (rig.pair("pgoutput"), rig.pair("test_decoding"));
+    let count = fill(&rig);
 
     pgoutput
         .compare(TEXT)

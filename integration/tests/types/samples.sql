@@ -1,9 +1,5 @@
--- A row for each type under test: its edge values, and an expression for the text of a random one.
--- `fill` stores them bare, in arrays and in composites.
+-- Samples of the built-in types, and of types made of them.
 
-CREATE EXTENSION citext;
-CREATE EXTENSION hstore;
-CREATE EXTENSION ltree;
 CREATE SCHEMA "Other";
 GRANT USAGE ON SCHEMA "Other" TO PUBLIC;
 CREATE TYPE mood AS ENUM ('sad', '', 'NULL', 'a "b", é');
@@ -17,31 +13,6 @@ CREATE TYPE int2range AS RANGE (subtype = int2);
 CREATE TYPE floatrange AS RANGE (subtype = float8);
 CREATE TYPE nested AS (m mood, t text[], r tstzrange, j jsonb, b bool);
 
-CREATE FUNCTION upto(n int) RETURNS int RETURN floor(random() * (n + 1.0))::int;
-CREATE FUNCTION pick(VARIADIC choices text[]) RETURNS text
-    RETURN choices[1 + upto(cardinality(choices) - 1)];
-
--- Between `low` and `high` values of an expression, joined.
-CREATE FUNCTION several(expression text, low int, high int, separator text) RETURNS text
-LANGUAGE plpgsql AS $$
-DECLARE joined text;
-BEGIN
-    EXECUTE format('SELECT string_agg((%s)::text, $1) FROM generate_series(1, $2)', expression)
-        INTO joined USING separator, low + upto(high - low);
-    RETURN coalesce(joined, '');
-END $$;
-
-CREATE FUNCTION drawn(alphabet text, n int) RETURNS text
-    RETURN (SELECT coalesce(string_agg(substr(alphabet, 1 + upto(length(alphabet) - 1), 1), ''), '')
-            FROM generate_series(1, n));
-CREATE FUNCTION digits(n int) RETURNS text RETURN drawn('00123456789', 1 + upto(n - 1));
-CREATE FUNCTION hex(n int) RETURNS text RETURN drawn('0123456789abcdef', n);
-CREATE FUNCTION words() RETURNS text RETURN drawn(E'abcXé ,;"''\\(){}[]\t\n\x0b\x01', upto(9));
-CREATE FUNCTION signed(n int) RETURNS text RETURN pick('', '-') || digits(n);
-CREATE FUNCTION some_numeric() RETURNS text RETURN signed(20) || pick('', '.' || digits(20));
-CREATE FUNCTION some_float(places int, exponent int) RETURNS text
-    RETURN signed(1) || '.' || digits(places) || 'e'
-        || pick((upto(2 * exponent) - exponent)::text, (upto(32) - 8)::text);
 CREATE FUNCTION some_point() RETURNS text RETURN format('(%s,%s)', some_float(17, 90), signed(3));
 CREATE FUNCTION some_time() RETURNS text
     RETURN format('%s:%s:%s%s', upto(23), upto(59), upto(59), pick('', '.' || digits(6)));
@@ -56,16 +27,6 @@ CREATE FUNCTION some_ipv6() RETURNS text
     RETURN several($$pick('0', '0', 'ffff', hex(1 + upto(3)))$$, 8, 8, ':');
 CREATE FUNCTION lexeme() RETURNS text
     RETURN '''' || replace(replace('x' || words(), '\', '\\'), '''', '''''') || '''';
-
--- A range's text, from two random bounds.
-CREATE FUNCTION some_range(bound text, subtype text) RETURNS text LANGUAGE plpgsql AS $$
-DECLARE bounds text[];
-BEGIN
-    EXECUTE format('SELECT array_agg(v::text ORDER BY v) FROM (SELECT (%s)::%s AS v '
-                   'FROM generate_series(1, 2)) s', bound, subtype) INTO bounds;
-    RETURN format('%s%s,%s%s', pick('[', '('), pick('', '"' || bounds[1] || '"', '"' || bounds[1] || '"'),
-                  pick('', '"' || bounds[2] || '"', '"' || bounds[2] || '"'), pick(']', ')'));
-END $$;
 
 CREATE FUNCTION some_json(depth int) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
@@ -119,8 +80,6 @@ BEGIN
             '.datetime("HH24")'))
     END;
 END $$;
-
-CREATE TABLE samples (id serial PRIMARY KEY, type text, random text, edges text[] DEFAULT '{}');
 
 INSERT INTO samples (type, random, edges) VALUES
 ('bool', $$pick('t', 'f')$$, DEFAULT),
@@ -225,10 +184,7 @@ INSERT INTO samples (type, random, edges) VALUES
 ('public.date', 'signed(3)', DEFAULT),
 ('nested',
  $$ROW('a "b", é', ARRAY[words(), NULL], some_range('some_timestamp()', 'timestamptz'), some_json(1),
-       pick('t', NULL))::nested$$, ARRAY['(,,,,)']),
-('citext', 'words()', DEFAULT),
-('hstore', $$several($x$hstore(words(), pick(words(), NULL))$x$, 0, 5, ',')$$, DEFAULT),
-('ltree', $$several($x$drawn('abc_9', 1 + upto(16))$x$, 0, 4, '.')$$, DEFAULT);
+       pick('t', NULL))::nested$$, ARRAY['(,,,,)']);
 
 INSERT INTO samples (type, random, edges)
 SELECT rngmultitypid::regtype, format($$'{' || several(%L, 0, 3, ',') || '}'$$, random),
@@ -244,45 +200,4 @@ DO $$ BEGIN
             '$.bigint().boolean().date().integer().number().string().decimal().decimal(4).decimal(4,-2)',
             '$.time().time(1).time_tz(2).timestamp(3).timestamp_tz()'] WHERE type = 'jsonpath';
     END IF;
-    IF current_setting('server_version_num')::int >= 180000 THEN
-        CREATE EXTENSION vector;
-        INSERT INTO samples (type, random) VALUES
-            ('vector(3)', $x$'[' || several('some_float(9, 27)', 3, 3, ',') || ']'$x$);
-    END IF;
-END $$;
-
-DO $$
-DECLARE sample samples;
-BEGIN
-    FOR sample IN SELECT * FROM samples LOOP
-        EXECUTE format('CREATE TYPE pair_%s AS (a bool, b %2$s, c int2, d %2$s)', sample.id, sample.type);
-        EXECUTE format('CREATE TABLE sample_%s (bare %2$s, list %2$s[], pair pair_%1$s)',
-                       sample.id, sample.type);
-    END LOOP;
-END $$;
-
--- Gives each type's table its edge values and `count` random ones. With its two predecessors, each
--- also goes into an array of one of several shapes.
-CREATE PROCEDURE fill(count int) LANGUAGE plpgsql AS $$
-DECLARE sample samples;
-BEGIN
-    FOR sample IN SELECT * FROM samples ORDER BY id LOOP
-        EXECUTE format($x$
-            WITH texts AS MATERIALIZED (
-                SELECT unnest($1) AS t UNION ALL SELECT (%3$s)::text FROM generate_series(1, $2)
-            ), items AS (
-                SELECT t::%2$s AS v, '"' || regexp_replace(t, '(["\\])', '\\\1', 'g') || '"' AS item
-                FROM texts
-            )
-            INSERT INTO sample_%1$s
-            SELECT v, format(
-                replace(pick('{}', '{%%s,%%s,%%s}', '{%%s,NULL,%%s}', '{{%%s},{%%s}}',
-                             '[-1:0][3:3][1:2]={{{%%s,NULL}},{{%%s,%%s}}}'), ',', $3),
-                item, lag(item, 1, item) OVER (), lag(item, 2, item) OVER ()
-            )::%2$s[], ROW(true, v, 7, lag(v) OVER ())::pair_%1$s
-            FROM items
-        $x$, sample.id, sample.type, sample.random)
-        USING sample.edges, count,
-            (SELECT typdelim::text FROM pg_type WHERE oid = to_regtype(sample.type));
-    END LOOP;
 END $$;

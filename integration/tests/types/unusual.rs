@@ -116,13 +116,18 @@ fn a_type_without_a_send_function_is_text_alone_and_an_error_inside_another() {
 #[test]
 fn a_send_function_that_is_not_known_stops_only_readers_of_binary() {
     let rig = Rig::shared(Pg::V18);
-    rig.upstream
-        .exec(&(text_type("label", Some("jsonb_send")) + "CREATE TABLE t (l label)"));
+    rig.upstream.exec(
+        &(text_type("label", None)
+            + "CREATE FUNCTION shout(label) RETURNS bytea IMMUTABLE RETURN 'ONE'::bytea;
+             ALTER TYPE label SET (SEND = shout); CREATE TABLE t (l label, many label[])"),
+    );
     let pair = pair(&rig);
+    rig.upstream.exec("INSERT INTO t VALUES (NULL, '{}')");
+    let before = pair.compare(BINARY).sent.len();
     rig.upstream.exec("INSERT INTO t VALUES ('one')");
     pair.compare(TEXT).shows(&["one"]);
     let stopped = pair.read_relay(BINARY);
-    assert!(stopped.sent.is_empty());
+    assert_eq!(stopped.sent.len(), before);
     assert!(
         stopped
             .error

@@ -1,93 +1,101 @@
-//! The types of the extensions hstore, ltree and pgvector.
+//! The base types of extensions. Each extension has a file, whose `TYPES` say how to recognise and
+//! print its types.
+//!
+//! A type is recognised by the library and symbol of its output function. Its OID differs in every
+//! database, and anyone can reuse its name.
 
-use crate::float::shortest_float4;
-use crate::{Fault, OutputSettings, Put, Written, quote_tail};
-use walrelay_wire::Reader;
+mod cube;
+mod hstore;
+mod infix;
+mod intarray;
+mod isn;
+mod ltree;
+mod postgis;
+mod seg;
+mod vector;
 
-/// An hstore's keys and values in turn, in stored order. `None` is a null value.
-fn hstore_strings(
-    stored: &[u8],
-) -> Result<impl ExactSizeIterator<Item = Result<Option<&[u8]>, Fault>>, Fault> {
-    const CURRENT_FORMAT: u32 = 0x8000_0000;
-    const COUNT: u32 = 0x0FFF_FFFF;
-    const IS_NULL: u32 = 0x4000_0000;
-    const END: u32 = 0x3FFF_FFFF;
-    let mut reader = Reader::new(stored);
-    let header = reader.u32()?;
-    if header != 0 && header & CURRENT_FORMAT == 0 {
-        return Err(Fault::Unsupported(
-            "the value has the format of PostgreSQL 8.4",
-        ));
-    }
-    let entries = reader.take(8 * (header & COUNT) as usize)?.as_chunks().0;
-    let mut end = 0;
-    Ok(entries.iter().map(move |&entry| {
-        let entry = u32::from_le_bytes(entry);
-        let start = std::mem::replace(&mut end, (entry & END) as usize);
-        let string = reader.rest().get(start..end).ok_or(Fault::Malformed)?;
-        Ok((entry & IS_NULL == 0).then_some(string))
-    }))
+use std::fmt;
+
+use crate::{OutputSettings, Written};
+
+const EXTENSIONS: &[&[Extension]] = &[
+    cube::TYPES,
+    hstore::TYPES,
+    intarray::TYPES,
+    isn::TYPES,
+    ltree::TYPES,
+    postgis::TYPES,
+    seg::TYPES,
+    vector::TYPES,
+];
+
+/// Appends one form of a stored value.
+type Printer = fn(&[u8], &OutputSettings, &mut Vec<u8>) -> Written;
+/// Appends a column's modifier, as it follows the type's name.
+type ModifierPrinter = fn(i32, &mut Vec<u8>);
+
+/// A stored format that an extension defines. Functions are named by their symbols.
+pub struct Extension {
+    word: &'static str,
+    library: &'static str,
+    pub(crate) output: (&'static str, Printer),
+    pub(crate) send: Option<(&'static str, Printer)>,
+    pub(crate) modifier: Option<(&'static str, ModifierPrinter)>,
 }
 
-pub(crate) fn hstore_text(stored: &[u8], out: &mut Vec<u8>) -> Written {
-    for (index, string) in hstore_strings(stored)?.enumerate() {
-        if index > 0 {
-            out.put(if index % 2 == 1 { "=>" } else { ", " });
+impl Extension {
+    const fn new(
+        word: &'static str,
+        library: &'static str,
+        output: &'static str,
+        text: Printer,
+    ) -> Extension {
+        Extension {
+            word,
+            library,
+            output: (output, text),
+            send: None,
+            modifier: None,
         }
-        let start = out.len();
-        match string? {
-            Some(string) => {
-                out.put(string);
-                quote_tail(out, start, b'"', |b| {
-                    matches!(b, b'"' | b'\\').then_some(b'\\')
-                });
-            }
-            None => out.put("NULL"),
-        }
     }
-    Ok(())
+
+    const fn sent_by(mut self, symbol: &'static str, binary: Printer) -> Extension {
+        self.send = Some((symbol, binary));
+        self
+    }
+
+    const fn modified_by(mut self, symbol: &'static str, print: ModifierPrinter) -> Extension {
+        self.modifier = Some((symbol, print));
+        self
+    }
+
+    pub fn all() -> impl Iterator<Item = &'static Extension> {
+        EXTENSIONS.iter().copied().flatten()
+    }
+
+    /// The name under which stored definitions hold it, and which therefore never changes.
+    pub fn word(&self) -> &'static str {
+        self.word
+    }
+
+    /// Whether a function's `probin` is this extension's library, in any directory and version.
+    pub(crate) fn is_in(&self, probin: &[u8]) -> bool {
+        let file = probin.rsplit(|&byte| byte == b'/').next();
+        let rest = file.and_then(|file| file.strip_prefix(self.library.as_bytes()));
+        matches!(rest, Some([] | b".so" | [b'-', b'0'..=b'9', ..]))
+    }
 }
 
-pub(crate) fn hstore_binary(
-    stored: &[u8],
-    settings: &OutputSettings,
-    out: &mut Vec<u8>,
-) -> Written {
-    let strings = hstore_strings(stored)?;
-    out.put((strings.len() as u32 / 2).to_be_bytes());
-    for string in strings {
-        let string = string?;
-        // hstore sends the length from before any conversion.
-        out.put(
-            string
-                .map_or(-1, |string| string.len() as i32)
-                .to_be_bytes(),
-        );
-        settings.send(string.unwrap_or_default(), out)?;
+impl PartialEq for Extension {
+    fn eq(&self, other: &Extension) -> bool {
+        self.word == other.word
     }
-    Ok(())
 }
 
-pub(crate) fn ltree_text(stored: &[u8], out: &mut Vec<u8>) -> Written {
-    let levels = Reader::new(stored).u16()?;
-    let mut offset = 4;
-    for level in 0..levels {
-        let mut reader = Reader::new(stored.get(offset..).ok_or(Fault::Malformed)?);
-        let len = usize::from(reader.u16()?);
-        out.put(if level > 0 { "." } else { "" });
-        out.put(reader.take(len)?);
-        offset += (2 + len).next_multiple_of(8);
-    }
-    Ok(())
-}
+impl Eq for Extension {}
 
-pub(crate) fn vector_text(mut reader: Reader<'_>, out: &mut Vec<u8>) -> Written {
-    let (dimensions, _unused) = (reader.u16()?, reader.u16()?);
-    out.push(b'[');
-    for index in 0..dimensions {
-        out.put(if index > 0 { "," } else { "" });
-        shortest_float4(f32::from_bits(reader.u32()?), out);
+impl fmt::Debug for Extension {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.word)
     }
-    out.push(b']');
-    Ok(())
 }

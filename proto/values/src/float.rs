@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use crate::{OutputSettings, Put};
 
-trait Float: ryu::Float + LowerExp + FromStr + PartialEq + Into<f64> {
+pub(crate) trait Float: ryu::Float + LowerExp + FromStr + PartialEq + Into<f64> {
     /// How many decimal digits always survive; exponents are used from this one on.
     const DIGITS: i32;
     const MANTISSA_BITS: u32;
@@ -33,6 +33,11 @@ pub fn float8(value: f64, settings: &OutputSettings, out: &mut Vec<u8>) {
 
 pub(crate) fn shortest_float4(value: f32, out: &mut Vec<u8>) {
     put(value, 1, out);
+}
+
+/// As C's `%.15g`.
+pub(crate) fn fifteen_digits(value: f64, out: &mut Vec<u8>) {
+    put(value, 0, out);
 }
 
 #[inline]
@@ -69,7 +74,7 @@ fn put<F: Float>(value: F, extra_digits: i8, out: &mut Vec<u8>) {
 
 /// A magnitude of `digits` times ten to the `exponent`, where `digits` does not end in zero.
 #[derive(Clone, Copy)]
-struct Decimal {
+pub(crate) struct Decimal {
     digits: u64,
     exponent: i32,
 }
@@ -93,14 +98,44 @@ impl Decimal {
                 _ => {}
             }
         }
+        Decimal::new(digits, exponent)
+    }
+
+    fn new(mut digits: u64, mut exponent: i32) -> Decimal {
         while digits >= 10 && digits.is_multiple_of(10) {
             (digits, exponent) = (digits / 10, exponent + 1);
         }
         Decimal { digits, exponent }
     }
 
+    /// The shortest that reads back as `value`, which is finite and not zero.
+    pub fn shortest(value: f64) -> Decimal {
+        Decimal::parse(ryu::Buffer::new().format_finite(value).as_bytes())
+    }
+
+    /// The power of ten that its first digit stands for.
+    pub fn power(self) -> i32 {
+        self.exponent + self.digits.checked_ilog10().unwrap_or(0) as i32
+    }
+
+    /// Its digits, and [`Decimal::power`].
+    pub fn scientific(self) -> (Vec<u8>, i32) {
+        (self.digits.to_string().into_bytes(), self.power())
+    }
+
+    /// The nearest multiple of ten to the `power`, and of two such the even one. That must not be
+    /// zero.
+    pub fn to_power(self, power: i32) -> Decimal {
+        let Ok(dropped) = u32::try_from(power - self.exponent) else {
+            return self;
+        };
+        let unit = 10u64.pow(dropped);
+        let (kept, rest) = (self.digits / unit, self.digits % unit);
+        Decimal::new(kept + u64::from(2 * rest + kept % 2 > unit), power)
+    }
+
     /// The nearest number of so many digits, and whether it reads back as `value`.
-    fn rounded<F: Float>(value: F, digits: i32) -> (Decimal, bool) {
+    pub fn rounded<F: Float>(value: F, digits: i32) -> (Decimal, bool) {
         let mut buffer = [0; 32];
         let mut free = &mut buffer[..];
         write!(free, "{value:.*e}", digits as usize - 1).expect("17 digits and an exponent fit");
@@ -125,10 +160,17 @@ impl Decimal {
 
     /// Appends it as C's `%g` does, with an exponent from ten to the `limit` on.
     fn put(self, limit: i32, out: &mut Vec<u8>) {
+        self.put_as(!(-4..limit).contains(&self.power()), out);
+    }
+
+    /// Appends it without an exponent.
+    pub fn put_plain(self, out: &mut Vec<u8>) {
+        self.put_as(false, out);
+    }
+
+    fn put_as(self, scientific: bool, out: &mut Vec<u8>) {
         let mut buffer = itoa::Buffer::new();
-        let digits = buffer.format(self.digits);
-        let leading = self.exponent + digits.len() as i32 - 1;
-        let scientific = !(-4..limit).contains(&leading);
+        let (digits, leading) = (buffer.format(self.digits), self.power());
         if leading < 0 && !scientific {
             out.put("0.");
             return out.put_padded(self.digits, -self.exponent as usize);

@@ -1,6 +1,6 @@
 //! Identifiers as SQL quotes them, and types' names as `format_type` prints them.
 
-use crate::{Kind, OutputSettings, Put, Type, quote_tail};
+use crate::{Base, Kind, Modifier, OutputSettings, Put, Type, quote_tail};
 use walrelay_wire::PgVersion;
 
 /// The keywords that an identifier cannot be without quotes, sorted.
@@ -99,11 +99,24 @@ fn put_modifier(ty: &Type, typmod: i32, out: &mut Vec<u8>) {
     /// Lengths are stored with that of a varlena header added.
     const HEADER: i32 = 4;
     const ANY_PRECISION: i32 = 0xFFFF;
-    let (first, second) = match ty.oid.0 {
-        1042 | 1043 => (typmod - HEADER, None),
+    let modifier = match (ty.modifier, ty.oid.0, &ty.kind) {
+        (Modifier::Usual, 1042 | 1043, _) => Modifier::Length,
+        (Modifier::Usual, 1700, _) => Modifier::Numeric,
+        (Modifier::Usual, 1186, _) => Modifier::Interval,
+        (Modifier::Usual, _, Kind::Base(Base::Extension(known)))
+            if let Some((_, put)) = known.modifier =>
+        {
+            return put(typmod, out);
+        }
+        (modifier, ..) => modifier,
+    };
+    let (first, second) = match modifier {
+        Modifier::Length if typmod <= HEADER => return,
+        Modifier::Length => (typmod - HEADER, None),
+        Modifier::Numeric if typmod < HEADER => return,
         // The scale is an 11-bit signed number.
-        1700 => ((typmod - HEADER) >> 16, Some((typmod - HEADER) << 21 >> 21)),
-        1186 => {
+        Modifier::Numeric => ((typmod - HEADER) >> 16, Some((typmod - HEADER) << 21 >> 21)),
+        Modifier::Interval => {
             out.put(interval_fields(typmod >> 16));
             match typmod & 0xFFFF {
                 ANY_PRECISION => return,
@@ -118,7 +131,11 @@ fn put_modifier(ty: &Type, typmod: i32, out: &mut Vec<u8>) {
         out.push(b',');
         out.put_decimal(second);
     }
-    out.push(b')');
+    out.put(match modifier {
+        Modifier::WithoutZone => ") without time zone",
+        Modifier::WithZone => ") with time zone",
+        _ => ")",
+    });
 }
 
 fn interval_fields(mask: i32) -> &'static str {

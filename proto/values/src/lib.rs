@@ -14,6 +14,7 @@ mod encoding;
 mod extensions;
 pub mod filter;
 mod float;
+mod functions;
 mod geometry;
 mod identifiers;
 mod interval;
@@ -41,7 +42,9 @@ mod zone;
 pub use date_style::DateStyle;
 pub use datetime::{timestamp, timestamptz};
 pub use encoding::Encoding;
+pub use extensions::Extension;
 pub use float::{float4, float8};
+pub use functions::Symbol;
 pub use identifiers::{quote_identifier, type_name};
 pub use interval::{Interval, interval};
 pub use jsonb::json_string;
@@ -52,7 +55,7 @@ pub use objects::{Naming, Object, Objects};
 pub use put::{Put, quote_tail};
 pub use scalar::bytea;
 pub use settings::OutputSettings;
-pub use types::{Base, Field, Kind, SendFunction, Type};
+pub use types::{Base, Field, Kind, Modifier, SendFunction, Type};
 pub use zone::FindZone;
 
 pub(crate) use array::Array;
@@ -69,7 +72,7 @@ pub fn text(
     settings: &OutputSettings,
     out: &mut Vec<u8>,
 ) -> PgResult<()> {
-    write_text(ty, stored, settings, out).map_err(|fault| fault.explain(ty))
+    write_text(ty, stored, settings, out).map_err(|fault| blame(fault, ty, Format::Text, settings))
 }
 
 /// Appends a value's binary form. Strings inside it are in the client's encoding.
@@ -80,7 +83,17 @@ pub fn binary(
     settings: &OutputSettings,
     out: &mut Vec<u8>,
 ) -> PgResult<()> {
-    write_binary(ty, stored, settings, out).map_err(|fault| fault.explain(ty))
+    write_binary(ty, stored, settings, out)
+        .map_err(|fault| blame(fault, ty, Format::Binary, settings))
+}
+
+/// Names the type inside `ty` that is not supported, if that is the fault.
+#[cold]
+fn blame(fault: Fault, ty: &Type, format: Format, settings: &OutputSettings) -> PgError {
+    match (&fault, supported(ty, format, settings)) {
+        (Fault::Unsupported(_), Err(innermost)) => innermost,
+        _ => fault.explain(ty),
+    }
 }
 
 /// Whether every value of a type can be printed. The error names the innermost type that cannot.
@@ -120,10 +133,17 @@ fn write_text(ty: &Type, stored: &[u8], settings: &OutputSettings, out: &mut Vec
 
 #[inline]
 fn write_binary(ty: &Type, stored: &[u8], settings: &OutputSettings, out: &mut Vec<u8>) -> Written {
-    require_send(ty, settings)?;
-    if let Kind::Array(inner) | Kind::Range(inner) = &ty.kind {
-        // PostgreSQL looks the function up even for an empty one.
-        require_send(inner, settings)?;
+    match ty.send {
+        SendFunction::Usual => {}
+        SendFunction::Of(base) => return scalar::binary(base, stored, settings, out),
+        SendFunction::Absent => return Err(no_send_function(ty, settings).into()),
+        SendFunction::Unknown => return Err(UNKNOWN_SEND),
+    }
+    // PostgreSQL looks the function up even for an empty one.
+    if let Kind::Array(inner) | Kind::Range(inner) = &ty.kind
+        && inner.send == SendFunction::Absent
+    {
+        return Err(no_send_function(inner, settings).into());
     }
     match &ty.kind {
         Kind::Base(base) => scalar::binary(*base, stored, settings, out),
@@ -135,15 +155,6 @@ fn write_binary(ty: &Type, stored: &[u8], settings: &OutputSettings, out: &mut V
         Kind::Composite(fields) => record::binary(fields, stored, settings, out),
         Kind::Named(objects) => objects.binary(stored, out),
         Kind::Unknown => Err(UNKNOWN_FORMAT),
-    }
-}
-
-#[inline]
-fn require_send(ty: &Type, settings: &OutputSettings) -> Written {
-    match ty.send {
-        SendFunction::Usual => Ok(()),
-        SendFunction::Unknown => Err(UNKNOWN_SEND),
-        SendFunction::Absent => Err(no_send_function(ty, settings).into()),
     }
 }
 
@@ -235,7 +246,7 @@ mod tests {
             kind,
             ..Type::builtin(Oid(25)).unwrap()
         };
-        bases.extend([Base::Hstore, Base::Ltree, Base::Vector].map(|b| like_text(Kind::Base(b))));
+        bases.extend(Extension::all().map(|known| like_text(Kind::Base(Base::Extension(known)))));
         let mut types = bases.clone();
         for base in bases.into_iter().map(Arc::new) {
             let range = like_text(Kind::Range(base.clone()));
@@ -271,12 +282,12 @@ mod tests {
     fn the_innermost_unsupported_type_is_named() {
         let unknown = Type {
             namespace: "public".into(),
-            name: "geometry".into(),
+            name: "raster".into(),
             kind: Kind::Unknown,
             ..Type::builtin(Oid(25)).unwrap()
         };
         let array = Type {
-            name: "_geometry".into(),
+            name: "_raster".into(),
             kind: Kind::Array(Arc::new(unknown.clone())),
             ..unknown
         };
@@ -284,7 +295,7 @@ mod tests {
             supported(&array, Format::Text, &settings())
                 .unwrap_err()
                 .message,
-            "walrelay cannot print type public.geometry: its stored format is not known"
+            "walrelay cannot print type public.raster: its stored format is not known"
         );
     }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use crate::objects::find;
 use crate::{
-    Encoding, Fault, Kind, Naming, Object, Objects, OutputSettings, Put, SendFunction, Type,
-    Written, quote_identifier, quote_tail, type_name,
+    Encoding, Fault, Kind, Modifier, Naming, Object, Objects, OutputSettings, Put, SendFunction,
+    Type, Written, quote_identifier, quote_tail, type_name,
 };
 use walrelay_wal::heap::Align;
 use walrelay_wire::{Oid, PgVersion, Reader};
@@ -150,6 +150,7 @@ fn put_type(types: &[Object], oid: Oid, settings: &OutputSettings, out: &mut Vec
             align: Align::Int,
             delimiter: b',',
             send: SendFunction::Usual,
+            modifier: Modifier::Usual,
             kind,
         }
     };

@@ -25,23 +25,29 @@ pub enum Naming {
     Grant,
 }
 
+/// The OIDs and names of the built-in types that name objects.
+const TYPES: [(u32, &str, Naming); 12] = [
+    (24, "regproc", Naming::Function),
+    (1033, "aclitem", Naming::Grant),
+    (2202, "regprocedure", Naming::FunctionWithArguments),
+    (2203, "regoper", Naming::Operator),
+    (2204, "regoperator", Naming::OperatorWithArguments),
+    (2205, "regclass", Naming::Relation),
+    (2206, "regtype", Naming::Type),
+    (3734, "regconfig", Naming::SearchConfiguration),
+    (3769, "regdictionary", Naming::SearchDictionary),
+    (4089, "regnamespace", Naming::Schema),
+    (4096, "regrole", Naming::Role),
+    (4191, "regcollation", Naming::Collation),
+];
+
 impl Naming {
     pub fn of_type(oid: Oid) -> Option<Naming> {
-        Some(match oid.0 {
-            24 => Naming::Function,
-            1033 => Naming::Grant,
-            2202 => Naming::FunctionWithArguments,
-            2203 => Naming::Operator,
-            2204 => Naming::OperatorWithArguments,
-            2205 => Naming::Relation,
-            2206 => Naming::Type,
-            3734 => Naming::SearchConfiguration,
-            3769 => Naming::SearchDictionary,
-            4089 => Naming::Schema,
-            4096 => Naming::Role,
-            4191 => Naming::Collation,
-            _ => return None,
-        })
+        TYPES.iter().find(|row| row.0 == oid.0).map(|row| row.2)
+    }
+
+    pub(crate) fn of_type_named(name: &str) -> Option<Naming> {
+        TYPES.iter().find(|row| row.1 == name).map(|row| row.2)
     }
 }
 

@@ -6,7 +6,7 @@ use crate::datetime::{date, put_clock};
 use crate::put::swap;
 use crate::zone::put_offset;
 use crate::{
-    Base, Fault, Format, Interval, Numeric, OutputSettings, Put, Written, array, extensions,
+    Base, Fault, Format, Interval, Numeric, OutputSettings, Put, UNKNOWN_SEND, Written, array,
     float4, float8, geometry, interval, jsonb, jsonpath, network, search, timestamp, timestamptz,
     xml,
 };
@@ -29,7 +29,10 @@ fn before_zero(text: &[u8]) -> &[u8] {
 }
 
 /// Appends the text of a value that has strings inside it. See [`before_zero`].
-fn with_strings(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>) -> Written) -> Written {
+pub(crate) fn with_strings(
+    out: &mut Vec<u8>,
+    write: impl FnOnce(&mut Vec<u8>) -> Written,
+) -> Written {
     let start = out.len();
     write(out)?;
     out.truncate(start + before_zero(&out[start..]).len());
@@ -95,9 +98,7 @@ pub(crate) fn text(
         Base::JsonPath => jsonpath::text(stored, out)?,
         Base::TsVector => with_strings(out, |out| search::vector_text(stored, out))?,
         Base::TsQuery => search::query_text(stored, out)?,
-        Base::Hstore => with_strings(out, |out| extensions::hstore_text(stored, out))?,
-        Base::Ltree => extensions::ltree_text(stored, out)?,
-        Base::Vector => extensions::vector_text(reader, out)?,
+        Base::Extension(extension) => extension.output.1(stored, settings, out)?,
     }
     Ok(())
 }
@@ -142,12 +143,7 @@ pub(crate) fn binary(
             out.put(running.to_be_bytes());
             swap::<8>(&mut reader, 2 + running as usize, out)?;
         }
-        Base::Vector => {
-            let dimensions = reader.clone().u16()?;
-            swap::<2>(&mut reader, 2, out)?;
-            swap::<4>(&mut reader, dimensions.into(), out)?;
-        }
-        Base::Jsonb | Base::JsonPath | Base::Ltree => {
+        Base::Jsonb | Base::JsonPath => {
             const VERSION: u8 = 1;
             out.push(VERSION);
             settings.send_with(out, |out| text(base, stored, settings, out))?;
@@ -167,7 +163,7 @@ pub(crate) fn binary(
         Base::Inet | Base::Cidr => network::binary(base, reader, out)?,
         Base::TsVector => search::vector_binary(stored, settings, out)?,
         Base::TsQuery => search::query_binary(stored, settings, out)?,
-        Base::Hstore => extensions::hstore_binary(stored, settings, out)?,
+        Base::Extension(extension) => extension.send.ok_or(UNKNOWN_SEND)?.1(stored, settings, out)?,
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::relation::Missing;
-use crate::{Name, Naming, Objects};
+use crate::{Extension, Name, Naming, Objects};
 use walrelay_wal::heap::Align;
 use walrelay_wire::Oid;
 
@@ -20,6 +20,7 @@ pub struct Type {
     /// The other schemas that have a type of this name, and so can hide it in a search path.
     pub homonyms: Vec<Name>,
     pub send: SendFunction,
+    pub modifier: Modifier,
     pub kind: Kind,
 }
 
@@ -28,6 +29,8 @@ pub struct Type {
 pub enum SendFunction {
     /// The one that goes with its [`Kind`].
     Usual,
+    /// That of another format than the one its text has.
+    Of(Base),
     /// It has none, so pgoutput sends text even to a reader that asked for binary.
     Absent,
     /// One that walrelay cannot imitate.
@@ -39,10 +42,28 @@ impl SendFunction {
     pub fn presumed(kind: &Kind) -> SendFunction {
         match kind {
             Kind::Named(objects) if objects.naming == Naming::Grant => SendFunction::Absent,
+            Kind::Base(Base::Extension(known)) if known.send.is_none() => SendFunction::Absent,
             Kind::Domain { base, .. } => base.send,
             _ => SendFunction::Usual,
         }
     }
+}
+
+/// A type's `typmodout`, which prints a column's modifier after the type's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Modifier {
+    /// What the built-in type or the extension's type has, and otherwise [`Modifier::Number`].
+    Usual,
+    Number,
+    /// That of `varchar`.
+    Length,
+    Numeric,
+    Interval,
+    /// That of `time`: a number, and then `without time zone`.
+    WithoutZone,
+    WithZone,
+    /// One that walrelay cannot imitate.
+    Unknown,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -137,13 +158,11 @@ pub enum Base {
     TsQuery,
     Jsonb,
     JsonPath,
-    Hstore,
-    Ltree,
-    Vector,
+    Extension(&'static Extension),
 }
 
 /// OID, name, width, alignment and format, in order of OID.
-const BUILTIN: &[(u32, &str, i16, Align, Base)] = &[
+pub(crate) const BUILTIN: &[(u32, &str, i16, Align, Base)] = &[
     (16, "bool", 1, Align::Char, Base::Bool),
     (17, "bytea", -1, Align::Int, Base::Bytea),
     (18, "char", 1, Align::Char, Base::Char),
@@ -198,19 +217,6 @@ const BUILTIN: &[(u32, &str, i16, Align, Base)] = &[
     (5069, "xid8", 8, Align::Double, Base::Uint8),
 ];
 
-/// Library, output function, send function and format. PostgreSQL's own functions have no library.
-const EXTENSIONS: &[(&str, &str, &str, Base)] = &[
-    ("", "textout", "textsend", Base::Text),
-    ("hstore", "hstore_out", "hstore_send", Base::Hstore),
-    ("ltree", "ltree_out", "ltree_send", Base::Ltree),
-    ("vector", "vector_out", "vector_send", Base::Vector),
-];
-
-fn is_function(probin: &[u8], prosrc: &[u8], library: &str, symbol: &str) -> bool {
-    probin.strip_prefix(b"$libdir/").unwrap_or(probin) == library.as_bytes()
-        && prosrc == symbol.as_bytes()
-}
-
 fn builtin(oid: Oid) -> Option<(u32, &'static str, i16, Align, Base)> {
     let index = BUILTIN.binary_search_by_key(&oid.0, |row| row.0).ok()?;
     Some(BUILTIN[index])
@@ -219,21 +225,6 @@ fn builtin(oid: Oid) -> Option<(u32, &'static str, i16, Align, Base)> {
 impl Base {
     pub fn builtin(oid: Oid) -> Option<Base> {
         builtin(oid).map(|(.., base)| base)
-    }
-
-    /// Recognises an extension's type by `probin` and `prosrc` of its output function. Its OID
-    /// differs in every database, and anyone can reuse its name.
-    pub fn extension(library: &[u8], symbol: &[u8]) -> Option<Base> {
-        let mut known = EXTENSIONS.iter();
-        let found = known.find(|(own, output, ..)| is_function(library, symbol, own, output));
-        found.map(|(.., base)| *base)
-    }
-
-    /// Whether the function with this `probin` and `prosrc` makes the binary form that walrelay
-    /// makes for an extension's type of this format.
-    pub fn is_sent_by(self, library: &[u8], symbol: &[u8]) -> bool {
-        let mut known = EXTENSIONS.iter();
-        known.any(|(own, _, send, base)| *base == self && is_function(library, symbol, own, send))
     }
 }
 
@@ -250,6 +241,7 @@ impl Type {
             delimiter: if base == Base::Box { b';' } else { b',' },
             homonyms: Vec::new(),
             send: SendFunction::Usual,
+            modifier: Modifier::Usual,
             kind: Kind::Base(base),
         })
     }
@@ -261,6 +253,14 @@ impl Type {
             _ => self,
         }
     }
+
+    /// Whether [`type_name`](crate::type_name) is exact with this modifier.
+    pub fn knows_modifier(&self, typmod: i32) -> bool {
+        match &self.kind {
+            Kind::Array(element) => element.knows_modifier(typmod),
+            _ => typmod < 0 || self.modifier != Modifier::Unknown,
+        }
+    }
 }
 
 #[cfg(test)]
@@ -270,12 +270,5 @@ mod tests {
     #[test]
     fn builtin_types_are_in_search_order() {
         assert!(BUILTIN.is_sorted_by_key(|row| row.0));
-    }
-
-    #[test]
-    fn a_symbol_counts_only_in_its_own_library() {
-        let hstore = Base::extension(b"$libdir/hstore", b"hstore_out");
-        assert_eq!(hstore, Some(Base::Hstore));
-        assert_eq!(Base::extension(b"$libdir/vectors", b"vector_out"), None);
     }
 }

@@ -370,6 +370,7 @@ fn select(state: &CatalogState, table: Table) -> String {
     let expression = |&column: &&'static str| match column {
         "attmissingval" => "array_to_string(attmissingval, '')",
         "typoutput" => "typoutput::oid",
+        "typmodout" => "typmodout::oid",
         "typsend" => "typsend::oid",
         "prosrc" => "CASE WHEN prolang IN (12, 13) THEN prosrc END",
         _ if present.is_empty() || present.iter().any(|known| known.attname == column) => column,

@@ -86,11 +86,12 @@ catalogs! {
         attalign: u8, attnotnull: bool, attgenerated: u8, attisdropped: bool,
         attmissingval: Missing,
     }
-    /// `send` is `None` in a row that format version 1 stored.
+    /// `send` and `modifier_output` are `None` in a row that format version 1 stored.
     Type "pg_type" 1247 {
         oid: Oid, typname: Name, typnamespace: Oid, typlen: i16, typtype: u8,
         typdelim: u8, typrelid: Oid, typelem: Oid, typarray: Oid, typoutput: Oid, typalign: u8,
         typbasetype: Oid, typtypmod: i32, send as "typsend": Option<Oid>,
+        modifier_output as "typmodout": Option<Oid>,
     }
     Namespace "pg_namespace" 2615 { oid: Oid, nspname: Name }
     Enum "pg_enum" 3501 { enumtypid: Oid, oid: Oid, enumlabel: Name }

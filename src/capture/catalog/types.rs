@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use walrelay_values::{Base, Field, Kind, Name, Naming, SendFunction, Type};
+use walrelay_values::{Base, Field, Kind, Modifier, Name, Naming, SendFunction, Symbol, Type};
 use walrelay_wal::heap::Align;
 use walrelay_wire::Oid;
 
@@ -95,6 +95,7 @@ impl Builder<'_> {
             delimiter: row.typdelim,
             homonyms,
             send: send_function(view, row, &kind),
+            modifier: modifier(view, row, &kind),
             kind,
         });
         (ty, parts)
@@ -114,10 +115,11 @@ impl Builder<'_> {
             b'b' => match Base::builtin(row.oid) {
                 Some(base) => Some(Kind::Base(base)),
                 None if is_array(view, row) => Some(Kind::Array(inner(row.typelem))),
-                None => view
-                    .get::<Function>(row.typoutput)
-                    .and_then(|output| Base::extension(&output.probin, &output.prosrc))
-                    .map(Kind::Base),
+                None => symbol(view, row.typoutput).and_then(|output| {
+                    let named = |naming| Kind::Named(objects::list(view, naming));
+                    (output.prints(row.typlen).map(Kind::Base))
+                        .or_else(|| output.names(row.typlen).map(named))
+                }),
             },
             b'e' => {
                 let labels = view.under::<Enum>(row.oid);
@@ -162,17 +164,47 @@ impl Builder<'_> {
     }
 }
 
+fn symbol(view: View<'_>, function: Oid) -> Option<Symbol<'_>> {
+    view.get::<Function>(function).map(|function| Symbol {
+        library: &function.probin,
+        name: &function.prosrc,
+    })
+}
+
+/// Whether it is a base type of an extension or a user, which may name any functions as its own.
+fn is_user_defined(row: &rows::Type, kind: &Kind) -> bool {
+    row.typtype == b'b'
+        && !matches!(kind, Kind::Array(_))
+        && Base::builtin(row.oid).is_none()
+        && Naming::of_type(row.oid).is_none()
+}
+
 fn send_function(view: View<'_>, row: &rows::Type, kind: &Kind) -> SendFunction {
     match (row.send, kind) {
-        (None, _) => SendFunction::presumed(kind),
         (Some(Oid(0)), _) => SendFunction::Absent,
-        (Some(send), Kind::Base(base)) if Base::builtin(row.oid).is_none() => {
-            match view.get::<Function>(send) {
-                Some(send) if base.is_sent_by(&send.probin, &send.prosrc) => SendFunction::Usual,
-                _ => SendFunction::Unknown,
-            }
-        }
-        (Some(_), _) => SendFunction::Usual,
+        (Some(_), _) if !is_user_defined(row, kind) => SendFunction::Usual,
+        (Some(send), _) => match symbol(view, send).and_then(|send| send.sends(row.typlen)) {
+            Some(base) if *kind == Kind::Base(base) => SendFunction::Usual,
+            Some(base) => SendFunction::Of(base),
+            None => SendFunction::Unknown,
+        },
+        // The row does not say. An extension's type has the extension's function, and `citext` has
+        // that of `text`, but one that borrows any other output function may well have none.
+        (None, Kind::Base(Base::Text | Base::Extension(_))) => SendFunction::presumed(kind),
+        (None, _) if is_user_defined(row, kind) => SendFunction::Unknown,
+        (None, _) => SendFunction::presumed(kind),
+    }
+}
+
+fn modifier(view: View<'_>, row: &rows::Type, kind: &Kind) -> Modifier {
+    let base = match kind {
+        Kind::Base(base) => Some(*base),
+        _ => None,
+    };
+    match row.modifier_output.filter(|_| is_user_defined(row, kind)) {
+        None => Modifier::Usual,
+        Some(Oid(0)) => Modifier::Number,
+        Some(output) => symbol(view, output).map_or(Modifier::Unknown, |own| own.modifier(base)),
     }
 }
 
@@ -186,6 +218,7 @@ fn absent(oid: Oid) -> Type {
         delimiter: b',',
         homonyms: Vec::new(),
         send: SendFunction::Unknown,
+        modifier: Modifier::Unknown,
         kind: Kind::Unknown,
     }
 }

@@ -2,18 +2,18 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use walrelay_values::relation::{
     Actions, Column, Generated, Missing, Published, Relation, ReplicaIdentity,
 };
 use walrelay_values::{self as values, Format, Put, SendFunction, Type};
 use walrelay_wal::heap::{Datum, Tuple};
-use walrelay_wire::{Oid, PgResult};
+use walrelay_wire::{Oid, PgError, PgResult};
 
 use super::PgOutput;
 use super::filters::{Filters, publishes};
 use crate::output::announce::{Announcement, Description};
-use crate::output::plugin::{RowChange, Value, check_column, check_use};
+use crate::output::plugin::{RowChange, Value, check_use, doubtful_columns, in_column};
 use crate::storage::changelog::{Action, Use};
 
 /// Every server knows the types below this, so no Type message describes them.
@@ -35,9 +35,7 @@ pub struct Table {
     sources: Option<Vec<Option<usize>>>,
     pub filters: Filters,
     pub announcement: Arc<Announcement>,
-    /// Whether whole rows, and the old rows of deletes, can be printed.
-    rows_printable: PgResult<()>,
-    keys_printable: PgResult<()>,
+    pub doubtful: Vec<usize>,
 }
 
 impl Table {
@@ -56,16 +54,14 @@ impl Table {
         let live = own.filter(|(_, column)| column.ty.is_some());
         let places = HashMap::from_iter(live.map(|(index, column)| (column.name.clone(), index)));
         let source = |wanted: &Column| places.get(&wanted.name).copied();
-        let is_logged = |column: &&Column| {
-            relation.identity == ReplicaIdentity::Full
-                || source(column).is_some_and(|index| relation.columns[index].identity_key)
-        };
         // A type that has no binary form is sent as text even to a reader of binary.
         let format = |column: &Column| match &column.ty {
             Some(ty) if ty.send == SendFunction::Absent => Format::Text,
             _ => plugin.format,
         };
-        let check = |column| check_column(target, column, format(column), &plugin.settings);
+        let names = HashSet::from_iter(sent().map(|column| &column.name));
+        let sent_as = |column: &Column| names.contains(&column.name).then(|| format(column));
+        let doubtful = doubtful_columns(&relation, sent_as, &plugin.settings);
         let mut types = vec![None; target.columns.len()];
         for (&index, column) in published.columns.iter().zip(sent()) {
             types[index] = column.ty.clone().map(|ty| (ty, format(column)));
@@ -95,8 +91,7 @@ impl Table {
                 table: relation.oid,
                 descriptions,
             }),
-            rows_printable: sent().try_for_each(check),
-            keys_printable: sent().filter(is_logged).try_for_each(check),
+            doubtful,
             relation,
         }))
     }
@@ -116,11 +111,7 @@ impl Table {
             return Ok(());
         }
         self.filters.of(action)?;
-        check_use(&self.relation, used, |index| !self.can_do_without(index))?;
-        match action {
-            Action::Delete => self.keys_printable.clone(),
-            _ => self.rows_printable.clone(),
-        }
+        check_use(&self.relation, used, |index| !self.can_do_without(index))
     }
 
     /// A tuple's fields in the order of the target's columns, with the TOAST values that the change
@@ -160,6 +151,15 @@ impl Table {
         self.relation.columns[index].missing == Missing::Unknown && !place.is_some_and(is_needed)
     }
 
+    /// `place` is among the target's columns.
+    #[cold]
+    fn in_column(&self, place: usize, cause: PgError) -> PgError {
+        let mut ancestors = self.relation.ancestors.iter();
+        let target = ancestors.find(|ancestor| ancestor.oid == self.target);
+        let target = target.map_or(&self.relation, Arc::as_ref);
+        in_column(target, &target.columns[place], cause)
+    }
+
     /// Appends fields, which are in the order of the target's columns, as TupleData.
     #[inline]
     pub fn put_fields<'a>(
@@ -171,7 +171,7 @@ impl Table {
     ) -> PgResult<()> {
         let settings = &plugin.settings;
         out.put(self.sent_count.to_be_bytes());
-        for (sent, datum) in self.sent.iter().zip(fields) {
+        for (place, (sent, datum)) in self.sent.iter().zip(fields).enumerate() {
             let (datum, Some((ty, format))) = (datum?, sent) else {
                 continue;
             };
@@ -180,18 +180,20 @@ impl Table {
                 out.push(b'n');
                 continue;
             }
+            let explain = |cause| self.in_column(place, cause);
             match (row.value(datum)?, format) {
                 (Value::Null, _) => out.push(b'n'),
                 (Value::Unchanged, _) => out.push(b'u'),
                 (Value::Stored(stored), Format::Binary) => {
                     out.push(b'b');
-                    out.put_counted(|out| values::binary(ty, &stored, settings, out))?;
+                    out.put_counted(|out| values::binary(ty, &stored, settings, out))
+                        .map_err(explain)?;
                 }
                 (Value::Stored(stored), Format::Text) => {
                     out.push(b't');
                     out.put_counted(|out| {
                         let start = out.len();
-                        values::text(ty, &stored, settings, out)?;
+                        values::text(ty, &stored, settings, out).map_err(explain)?;
                         settings.to_client(out, start)
                     })?;
                 }

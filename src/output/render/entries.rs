@@ -183,8 +183,9 @@ impl<P: Plugin> Pass<'_, P> {
     }
 
     /// Fails before the transaction begins if the reader cannot be sent one of its changes exactly.
-    /// Returns whether any of them can give output.
-    fn check(&mut self, reader: &mut Reader, found: &Found) -> ReadResult<bool> {
+    /// Returns whether any of them can give output, and whether a table has doubtful columns.
+    fn check(&mut self, reader: &mut Reader, found: &Found) -> ReadResult<(bool, bool)> {
+        let mut has_doubts = false;
         let (plugin, mut matters) = (&self.renderer.plugin, !found.changes_only_tables());
         for &used in found.uses.iter() {
             self.tidy();
@@ -192,12 +193,13 @@ impl<P: Plugin> Pass<'_, P> {
             if let Some(table) = &known.table {
                 plugin.check(table, used)?;
                 matters |= !plugin.ignores(table);
+                has_doubts |= !plugin.doubtful(table).is_empty();
             }
             if let Some(absent) = known.absent.clone() {
                 self.out.warn_absent(&absent);
             }
         }
-        Ok(matters)
+        Ok((matters, has_doubts))
     }
 
     fn transaction(
@@ -220,7 +222,7 @@ impl<P: Plugin> Pass<'_, P> {
         };
         self.out.at = Label { lsn: first, xid };
         if begun.is_none() {
-            let matters = self.check(reader, found)?;
+            let (matters, has_doubts) = self.check(reader, found)?;
             if let Some(index) = self.streamed.iter().position(|open| open.xid == xid) {
                 if !self.streamed[index].is_whole {
                     self.updates.push(Update::Met(xid));
@@ -229,6 +231,9 @@ impl<P: Plugin> Pass<'_, P> {
                 transaction.progress = self.streamed.swap_remove(index).progress;
                 transaction.is_streamed = true;
             } else {
+                if has_doubts {
+                    self.try_doubtful_rows(reader, found, &transaction)?;
+                }
                 plugin.begin(&mut transaction, &mut self.out)?;
             }
             if transaction.is_streamed || !matters {

@@ -9,11 +9,11 @@ use walrelay_wire::{Oid, PgError, PgResult, Severity, SqlState};
 
 use super::Wal2Json;
 use super::options::Options;
-use crate::output::plugin::{RowChange, Value, check_column, check_use, is_number};
+use crate::output::plugin::{RowChange, Value, check_use, doubtful_columns, in_column, is_number};
 use crate::storage::changelog::{Action, Use};
 
 pub struct Table {
-    relation: Relation,
+    relation: Arc<Relation>,
     /// As JSON strings, like the names of its fields.
     pub schema: Vec<u8>,
     pub name: Vec<u8>,
@@ -21,14 +21,16 @@ pub struct Table {
     fields: Vec<Option<Field>>,
     /// Whether its replica identity is an index.
     has_key: bool,
-    /// Whether whole rows, and the old rows of deletes, can be printed.
-    rows_printable: PgResult<()>,
-    keys_printable: PgResult<()>,
+    pub doubtful: Vec<usize>,
+    /// Whether the types of whole rows, and of the old rows of deletes, can be named.
+    rows_named: PgResult<()>,
+    keys_named: PgResult<()>,
     /// The warnings for an update and for a delete that are left out.
     unidentified: [Arc<PgError>; 2],
 }
 
 pub struct Field {
+    relation: Arc<Relation>,
     ty: Arc<Type>,
     pub name: Vec<u8>,
     pub type_name: Vec<u8>,
@@ -42,13 +44,13 @@ pub struct Field {
 
 impl Table {
     pub fn new(plugin: &Wal2Json, relation: Relation) -> Table {
-        let check = |column| check_column(&relation, column, Format::Text, &plugin.settings);
+        let relation = Arc::new(relation);
+        let check = |column| check_modifier(&plugin.options, &relation, column);
         let is_full = relation.identity == ReplicaIdentity::Full;
         let mut logged = relation
             .columns
             .iter()
             .filter(|column| is_full || column.identity_key);
-        let columns = relation.columns.iter().zip(1..);
         let (schema, name) = (&relation.namespace, &relation.name);
         let unidentified = ["UPDATE", "DELETE"].map(|verb| {
             let message = match plugin.options.format {
@@ -61,12 +63,13 @@ impl Table {
             unidentified,
             schema: json(&relation.namespace),
             name: json(&relation.name),
-            fields: columns
-                .map(|(column, position)| Field::new(plugin, column, position))
+            fields: (1..=relation.columns.len())
+                .map(|position| Field::new(plugin, &relation, position))
                 .collect(),
             has_key: relation.columns.iter().any(|column| column.identity_key),
-            rows_printable: relation.columns.iter().try_for_each(check),
-            keys_printable: logged.try_for_each(check),
+            doubtful: doubtful_columns(&relation, |_| Some(Format::Text), &plugin.settings),
+            rows_named: relation.columns.iter().try_for_each(check),
+            keys_named: logged.try_for_each(check),
             relation,
         };
         if !table.can_identify(Action::Update) {
@@ -93,10 +96,8 @@ impl Table {
     pub fn check(&self, used @ Use { action, .. }: Use) -> PgResult<()> {
         check_use(&self.relation, used, |_| true)?;
         match action {
-            Action::Delete => self.keys_printable.clone(),
-            Action::Insert | Action::Update if self.can_identify(action) => {
-                self.rows_printable.clone()
-            }
+            Action::Delete => self.keys_named.clone(),
+            Action::Insert | Action::Update if self.can_identify(action) => self.rows_named.clone(),
             _ => Ok(()),
         }
     }
@@ -133,20 +134,37 @@ impl Table {
     }
 }
 
+/// The type under which a column is reported, and its modifier.
+fn shown_type<'a>(options: &Options, column: &'a Column) -> Option<(&'a Type, i32)> {
+    let ty = column.ty.as_ref()?;
+    Some(match &ty.kind {
+        Kind::Domain { base, typmod } if options.domain_data_type && options.types => {
+            (base, *typmod)
+        }
+        _ => (ty, column.typmod),
+    })
+}
+
+/// Fails if the name of a column's type would have a modifier that walrelay cannot print.
+fn check_modifier(options: &Options, relation: &Relation, column: &Column) -> PgResult<()> {
+    let has_modifiers = options.types && (options.typmod || options.format != 1);
+    match shown_type(options, column) {
+        Some((ty, typmod)) if has_modifiers && !ty.knows_modifier(typmod) => {
+            let (schema, name) = (&ty.namespace, &ty.name);
+            let message = format!("walrelay cannot print the modifier of type {schema}.{name}");
+            let cause = PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message);
+            Err(in_column(relation, column, cause).with_hint("Read with include-types off."))
+        }
+        _ => Ok(()),
+    }
+}
+
 impl Field {
-    fn new(plugin: &Wal2Json, column: &Column, position: usize) -> Option<Field> {
-        let Options {
-            format,
-            types,
-            typmod,
-            domain_data_type,
-            ..
-        } = plugin.options;
+    fn new(plugin: &Wal2Json, relation: &Arc<Relation>, position: usize) -> Option<Field> {
+        let column = &relation.columns[position - 1];
+        let Options { format, typmod, .. } = plugin.options;
         let ty = column.ty.as_ref()?;
-        let (shown, modifier) = match &ty.kind {
-            Kind::Domain { base, typmod } if domain_data_type && types => (base, *typmod),
-            _ => (ty, column.typmod),
-        };
+        let (shown, modifier) = shown_type(&plugin.options, column)?;
         let mut type_name = Vec::new();
         if typmod || format != 1 {
             values::type_name(shown, Some(modifier), &plugin.settings, &mut type_name);
@@ -159,6 +177,7 @@ impl Field {
             whole => json(whole),
         };
         Some(Field {
+            relation: relation.clone(),
             ty: ty.clone(),
             name: json(&column.name),
             type_name,
@@ -181,6 +200,11 @@ impl Field {
             return Ok(());
         };
         let start = out.len();
+        let put_text = |out: &mut Vec<u8>| {
+            let column = || &self.relation.columns[self.position - 1];
+            values::text(&self.ty, stored, &plugin.settings, out)
+                .map_err(|cause| in_column(&self.relation, column(), cause))
+        };
         match self.type_oid.0 {
             16 => out.put(if **stored == [0] { "false" } else { "true" }),
             17 => {
@@ -189,7 +213,7 @@ impl Field {
                 out.push(b'"');
             }
             _ if is_number(self.type_oid) && !plugin.options.numbers_as_strings => {
-                values::text(&self.ty, stored, &plugin.settings, out)?;
+                put_text(out)?;
                 // JSON has no NaN or Infinity.
                 if out.last().is_some_and(u8::is_ascii_alphabetic) {
                     out.truncate(start);
@@ -198,7 +222,7 @@ impl Field {
             }
             _ => {
                 out.push(b'"');
-                values::text(&self.ty, stored, &plugin.settings, out)?;
+                put_text(out)?;
                 if out[start + 1..]
                     .iter()
                     .any(|&b| b < b' ' || b == b'"' || b == b'\\')

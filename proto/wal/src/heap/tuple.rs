@@ -70,6 +70,11 @@ impl<'a> Tuple<'a> {
         self.bytes[2] & HAS_NULLS != 0
     }
 
+    /// Whether it stores a null in this place. One that is older than the column stores nothing.
+    pub fn is_null(self, index: usize) -> bool {
+        index < self.field_count() && self.fields().is_null(index)
+    }
+
     #[inline]
     pub fn fields(self) -> Fields<'a> {
         let present = self.has_nulls().then(|| &self.head()[Self::HEADER..]);
@@ -100,6 +105,11 @@ impl<'a> Fields<'a> {
         }
     }
 
+    #[inline]
+    fn is_null(&self, index: usize) -> bool {
+        (self.present).is_some_and(|bits| bits[index / 8] >> (index % 8) & 1 == 0)
+    }
+
     /// The next field, given its `attlen` and `attalign`. `None` for a column that was added
     /// after the tuple was written.
     #[inline]
@@ -110,10 +120,7 @@ impl<'a> Fields<'a> {
             return Ok(None);
         }
         self.index += 1;
-        if self
-            .present
-            .is_some_and(|bits| bits[index / 8] >> (index % 8) & 1 == 0)
-        {
+        if self.is_null(index) {
             return Ok(Some(Datum::Null));
         }
         // Padding is zero, so anything else starts a varlena, which may be unaligned if short.

@@ -26,7 +26,7 @@ frozen_rows! {
     Type {
         oid: Oid, typname: Name, typnamespace: Oid, typlen: i16, typtype: u8,
         typdelim: u8, typrelid: Oid, typelem: Oid, typarray: Oid, typoutput: Oid, typalign: u8,
-        typbasetype: Oid, typtypmod: i32, send: Option<Oid>,
+        typbasetype: Oid, typtypmod: i32, send: Option<Oid>, modifier_output: Option<Oid>,
     }
     OriginChunk { chunk_id: Oid, chunk_seq: u32, chunk_data: Box<[u8]> }
 }

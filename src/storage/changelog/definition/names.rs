@@ -1,10 +1,10 @@
 //! The words under which stored definitions hold the variants of enums.
 //!
 //! They are part of every version of the format, so a word never changes, whatever its variant is
-//! called. A new variant gets a new word.
+//! called. A new variant gets a new word. An extension's type has its word in its own file.
 
 use walrelay_values::relation::{Generated, RelationKind, ReplicaIdentity};
-use walrelay_values::{Base, Naming, SendFunction};
+use walrelay_values::{Base, Extension, Modifier, Naming, SendFunction};
 use walrelay_wal::heap::Align;
 
 pub trait Named: Sized {
@@ -12,23 +12,35 @@ pub trait Named: Sized {
     fn from_word(word: &[u8]) -> Option<Self>;
 }
 
+/// A last `..Variant` holds a value whose own word stands for it.
 macro_rules! words {
-    ($ty:ident: $($variant:ident $word:literal,)*) => {
+    ($ty:ident: $($variant:ident $word:literal,)* $(..$holder:ident)?) => {
         impl Named for $ty {
             fn word(self) -> &'static str {
                 match self {
                     $($ty::$variant => $word,)*
+                    $($ty::$holder(held) => held.word(),)?
                 }
             }
 
             fn from_word(word: &[u8]) -> Option<$ty> {
                 match str::from_utf8(word).ok()? {
                     $($word => Some($ty::$variant),)*
-                    _ => None,
+                    _ => None$(.or(Named::from_word(word).map($ty::$holder)))?,
                 }
             }
         }
     };
+}
+
+impl Named for &'static Extension {
+    fn word(self) -> &'static str {
+        Extension::word(self)
+    }
+
+    fn from_word(word: &[u8]) -> Option<Self> {
+        Extension::all().find(|known| known.word().as_bytes() == word)
+    }
 }
 
 words! { Align:
@@ -44,7 +56,11 @@ words! { ReplicaIdentity:
     Default "Default", Nothing "Nothing", Full "Full", Index "Index",
 }
 words! { SendFunction:
-    Usual "Usual", Absent "Absent", Unknown "Unknown",
+    Usual "Usual", Absent "Absent", Unknown "Unknown", ..Of
+}
+words! { Modifier:
+    Usual "Usual", Number "Number", Length "Length", Numeric "Numeric", Interval "Interval",
+    WithoutZone "WithoutZone", WithZone "WithZone", Unknown "Unknown",
 }
 words! { Naming:
     Relation "Relation", Type "Type", Function "Function",
@@ -61,6 +77,5 @@ words! { Base:
     Macaddr "Macaddr", Macaddr8 "Macaddr8", Inet "Inet", Cidr "Cidr", Date "Date", Time "Time",
     TimeTz "TimeTz", Timestamp "Timestamp", TimestampTz "TimestampTz", Interval "Interval",
     Bit "Bit", Numeric "Numeric", Uuid "Uuid", Snapshot "Snapshot", Lsn "Lsn", TsVector "TsVector",
-    TsQuery "TsQuery", Jsonb "Jsonb", JsonPath "JsonPath", Hstore "Hstore", Ltree "Ltree",
-    Vector "Vector",
+    TsQuery "TsQuery", Jsonb "Jsonb", JsonPath "JsonPath", ..Extension
 }

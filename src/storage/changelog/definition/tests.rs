@@ -1,7 +1,8 @@
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use walrelay_values::relation::{Column, Missing, Relation, ReplicaIdentity};
-use walrelay_values::{Base, Field, Kind, SendFunction, Type};
+use walrelay_values::{Base, Extension, Field, Kind, SendFunction, Type};
 use walrelay_wire::Oid;
 
 use super::Definition;
@@ -81,10 +82,25 @@ fn version_2_gives_back_what_it_was_given_and_notices_a_cut() {
 }
 
 #[test]
+fn the_word_of_an_extensions_type_stands_for_nothing_else() {
+    for base in Extension::all().map(Base::Extension) {
+        let relation = table_of(Arc::new(Type {
+            kind: Kind::Base(base),
+            send: SendFunction::Of(base),
+            ..Type::clone(&int4())
+        }));
+        assert_eq!(table(&Definition::of(&relation).content), Some(relation));
+    }
+    let words: HashSet<_> = Extension::all().map(Extension::word).collect();
+    assert_eq!(words.len(), Extension::all().count());
+    assert!(words.is_superset(&["Hstore", "Ltree", "Vector"].into()));
+}
+
+#[test]
 fn version_2_has_these_bytes() {
     assert_eq!(
         Definition::of(&table_of(int4())).content,
-        b"\x02\x01\x17\x0apg_catalog\x04int4\x05\x03Int,\0\x05Usualb\x04Int4\
+        b"\x02\x01\x17\x0apg_catalog\x04int4\x05\x03Int,\0\x05Usual\x05Usualb\x04Int4\
           \0\0\0\x05Table\x07Default\0\x01\0\x01c\x01\0\x05\x03Int\x02Non\0\0"
     );
 }

@@ -7,7 +7,9 @@ use serde::{Deserialize, Deserializer};
 use walrelay_values::relation::{
     Actions, Column, Coverage, Generated, Missing, Relation, RelationKind, ReplicaIdentity,
 };
-use walrelay_values::{Base, Field, Kind, Name, Naming, Object, Objects, SendFunction, Type};
+use walrelay_values::{
+    Base, Field, Kind, Modifier, Name, Naming, Object, Objects, SendFunction, Type,
+};
 use walrelay_wal::heap::Align;
 use walrelay_wire::Oid;
 
@@ -212,6 +214,7 @@ impl TypeV1 {
             delimiter: self.delimiter,
             homonyms: self.homonyms,
             send: SendFunction::presumed(&kind),
+            modifier: Modifier::Usual,
             kind,
         })
     }

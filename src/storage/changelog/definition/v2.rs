@@ -131,6 +131,7 @@ impl Out {
         self.0.push(ty.delimiter);
         self.list(&ty.homonyms, Out::name);
         self.word(ty.send);
+        self.word(ty.modifier);
         let mut around = |out: &mut Out, tag, inner| {
             out.0.push(tag);
             out.reference(Some(inner), types);
@@ -341,6 +342,7 @@ impl<'a> In<'a> {
             delimiter: self.byte()?,
             homonyms: self.list(In::name)?,
             send: self.word()?,
+            modifier: self.word()?,
             kind: self.kind()?,
         })
     }
