@@ -10,6 +10,7 @@ mod database;
 mod definitions;
 mod doze;
 mod engine;
+mod history;
 mod inventory;
 mod limit;
 mod reassembly;
@@ -35,7 +36,8 @@ use tokio::sync::{mpsc, oneshot, watch};
 use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
 
 pub use database::Captured;
-pub use engine::{Engine, Step};
+pub use engine::{Engine, Present, Step};
+pub use history::Reach;
 pub use inventory::{
     decoded, ensure_log_directory, ensure_stored, give_up_catalog, has_change_logs, holes,
     lost_catalog_files, verify,

@@ -8,6 +8,7 @@ use walrelay_wire::PgResult;
 
 use crate::blocking::blocking;
 use crate::node::Node;
+use crate::storage::retention::history;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// The interval while the disk is short. Data then passes in small portions, each of which waits
@@ -38,11 +39,24 @@ pub async fn keep_room(node: Arc<Node>) {
 
 /// Runs every step even if one fails, since a later step may free the room that it lacked.
 async fn make_room(node: &Node) -> PgResult<()> {
-    let mut result = Ok(());
+    let mut result = give_up_history(node).await;
     if node.log.is_short_of_space() {
-        result = (node.logical.decoder().make_room().await).and(node.tidy().await);
+        let made = node.logical.decoder().make_room().await;
+        result = result.and(made).and(node.tidy().await);
     }
     let log = node.log.clone();
     blocking(move || log.make_room()).await?;
     result
+}
+
+/// Comes first, so that no WAL is given up while changes that no slot needs take room.
+async fn give_up_history(node: &Node) -> PgResult<()> {
+    let log = node.log.clone();
+    let budget = blocking(move || log.budget()).await?;
+    if budget.undecoded.is_some() && history::lacking(&budget) > 0 {
+        // A busy decoder trims at its next checkpoint, and must not hold up the other steps.
+        let trimmed = timeout(CHECK_INTERVAL, node.logical.decoder().trim()).await;
+        return trimmed.unwrap_or(Ok(()));
+    }
+    Ok(())
 }

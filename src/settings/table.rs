@@ -86,6 +86,10 @@ settings! {
     max_slot_wal_keep_size: Option<u64> = "-1", Reload, Or("-1", Size(MB, -1, MAX));
     /// How much change log a logical slot may hold before it is invalidated. -1 is no limit.
     max_slot_changelog_size: Option<u64> = "-1", Reload, Or("-1", Size(MB, -1, MAX));
+    /// How long changes that no slot needs are kept, so that slots can go back. 0 keeps none.
+    changelog_keep_time: Duration = "1d", Reload, Time(SECONDS, 0, MAX);
+    /// The most change log that is kept for that, in all databases together.
+    changelog_keep_size: u64 = "1GB", Reload, Size(MB, 0, MAX);
     /// How long a slot may go unused before it is invalidated. 0 is no limit.
     idle_replication_slot_timeout: Option<Duration> = "0", Reload, Or("0", Time(SECONDS, 0, MAX));
     /// The longest time between checkpoints, which save slots and remove what nothing needs.

@@ -22,6 +22,7 @@ mod spill;
 mod summary;
 #[cfg(test)]
 mod tests;
+mod times;
 mod verify;
 mod window;
 mod writer;

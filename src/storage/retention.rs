@@ -10,9 +10,12 @@
 //! | The newest `wal_keep_size` of WAL | Always |
 //! | The newest `max_wal_size` of WAL | While the disk has room; see [`kept_on_full_disk`] |
 //! | A database's change log | From the oldest position at which one of its slots can restart |
+//! | Older changes | As [`history`] says |
 //!
 //! A cap never takes data from a valid slot. The slot is invalidated first, and its data goes in a
 //! later plan, once the invalidation has been saved.
+
+pub mod history;
 
 use foldhash::HashMap;
 use walrelay_wal::SegmentSize;
@@ -181,7 +184,8 @@ pub fn plan(at: &LogPositions<'_>, settings: &Settings, budget: Option<&Budget>)
         } => {
             // A slot that is being created can end up anywhere, so it keeps the whole log.
             let unsaved = (!invalidated).then(|| confirmed.unwrap_or_default());
-            if let Some(position) = saved.or(unsaved) {
+            // A slot that has been rewound is behind its saved position.
+            if let Some(position) = saved.into_iter().chain(unsaved).min() {
                 let from = changes_from.entry(database).or_insert(position);
                 *from = position.min(*from);
             }

@@ -32,6 +32,7 @@ fn settings() -> SharedSettings {
         max_wal_size: 2 << 20,
         logical_decoding_work_mem: 64 << 10,
         max_replication_slots: 100,
+        changelog_keep_size: 0,
         ..Settings::default()
     })
 }

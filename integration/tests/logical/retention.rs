@@ -34,7 +34,8 @@ fn wait_for_size(server: &Walrelay, dir: &str, most: u64) {
 fn a_stalled_slot_keeps_its_own_changes_and_no_wal() {
     let small = Walrelay::primary()
         .set("wal_segment_size", "1MB")
-        .set("max_wal_size", "2MB");
+        .set("max_wal_size", "2MB")
+        .set("changelog_keep_size", "0");
     let mut server = small.start();
     server.exec("CREATE DATABASE quiet");
     let quiet = server.db("quiet");
@@ -97,6 +98,7 @@ fn a_stalled_slot_on_a_relay_costs_the_upstream_nothing_and_is_lost_at_the_cap()
     } = Rig::with(cluster, |relay| {
         relay
             .set("max_slot_changelog_size", "6MB")
+            .set("changelog_keep_time", "0")
             .set("max_wal_size", "2MB")
     });
     upstream.exec("CREATE TABLE t (v text STORAGE PLAIN)");

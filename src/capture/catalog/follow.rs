@@ -5,6 +5,7 @@
 
 mod changes;
 mod lookup;
+mod present;
 mod records;
 mod reread;
 

@@ -57,6 +57,15 @@ impl Builder<'_> {
     }
 }
 
+pub fn actions(publication: &Publication) -> Actions {
+    Actions {
+        insert: publication.pubinsert,
+        update: publication.pubupdate,
+        delete: publication.pubdelete,
+        truncate: publication.pubtruncate,
+    }
+}
+
 /// `lineage` is the table and then its ancestors.
 fn coverage(view: View<'_>, publication: &Publication, lineage: &[&Class]) -> Option<Coverage> {
     // A partitioned table has no changes of its own but TRUNCATE, which its partitions report.
@@ -79,12 +88,7 @@ fn coverage(view: View<'_>, publication: &Publication, lineage: &[&Class]) -> Op
     let terms = listing(lineage[level]);
     Some(Coverage {
         publication: publication.pubname.clone(),
-        actions: Actions {
-            insert: publication.pubinsert,
-            update: publication.pubupdate,
-            delete: publication.pubdelete,
-            truncate: publication.pubtruncate,
-        },
+        actions: actions(publication),
         level,
         columns: terms.and_then(|terms| terms.prattrs.clone()),
         filter: terms

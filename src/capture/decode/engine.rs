@@ -7,11 +7,13 @@
 
 mod capture;
 mod checkpoint;
+mod history;
 
 use std::sync::Arc;
 
 pub use checkpoint::Synced;
 use foldhash::HashMap;
+pub use history::Present;
 use walrelay_wal::{History, PAGE_SIZE, Parser};
 use walrelay_wire::{Cause, Lsn, Oid, PgResult, TimelineId};
 

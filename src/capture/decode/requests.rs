@@ -113,7 +113,7 @@ impl Decoder {
         let _ = stopped.await;
     }
 
-    async fn run<T: Send + 'static>(
+    pub(super) async fn run<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Engine) -> PgResult<T> + Send + 'static,
     ) -> PgResult<T> {

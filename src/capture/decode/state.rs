@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use walrelay_values::Encoding;
 use walrelay_wal::History;
-use walrelay_wire::{Lsn, Oid, TimelineId};
+use walrelay_wire::{Lsn, Oid, TimelineId, Timestamp};
 
 use super::stored::STATE;
 use crate::storage::changelog::{Mark, Stop};
@@ -56,6 +56,8 @@ pub struct Coverage {
     /// No transaction that ends from here on began before `from`. Slots start here or later.
     pub complete_from: Option<Lsn>,
     pub gaps: Vec<Gap>,
+    /// Every commit before this position is earlier than this time. It dates the start of the log.
+    pub dated: Option<(Lsn, Timestamp)>,
 }
 
 /// A stretch of WAL in which a database could not be decoded. A stop marker lies at its start.

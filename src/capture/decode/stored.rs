@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use walrelay_values::Encoding;
-use walrelay_wire::{Lsn, Oid, TimelineId};
+use walrelay_wire::{Lsn, Oid, TimelineId, Timestamp};
 
 use super::state::{Coverage, Gap, Point, State};
 use crate::storage::changelog::{Mark, Stop};
@@ -112,6 +112,7 @@ impl From<CoverageV1> for Coverage {
             from: stored.from,
             complete_from: stored.complete_from,
             gaps: stored.gaps.into_iter().map(gap).collect(),
+            dated: None,
         }
     }
 }
@@ -141,21 +142,33 @@ struct StateV2 {
     #[serde(flatten)]
     v1: StateV1,
     oldest: Vec<(Oid, Lsn)>,
+    #[serde(default)]
+    dated: Vec<(Oid, Lsn, i64)>,
 }
 
 impl From<StateV2> for State {
     fn from(stored: StateV2) -> State {
-        State {
+        let mut state = State {
             oldest: stored.oldest.into_iter().collect(),
             ..stored.v1.into()
+        };
+        let dated = |(database, before, time)| (database, (before, Timestamp(time)));
+        let dated = BTreeMap::from_iter(stored.dated.into_iter().map(dated));
+        for (coverage, _) in &mut state.databases {
+            coverage.dated = dated.get(&coverage.database).copied();
         }
+        state
     }
 }
 
 impl From<&State> for StateV2 {
     fn from(live: &State) -> StateV2 {
+        let dated = |(coverage, _): &(Coverage, Mark)| {
+            (coverage.dated).map(|(before, time)| (coverage.database, before, time.0))
+        };
         StateV2 {
             v1: live.into(),
+            dated: live.databases.iter().filter_map(dated).collect(),
             oldest: live.oldest.clone().into_iter().collect(),
         }
     }
@@ -189,8 +202,9 @@ mod tests {
     fn state_version_2() {
         let state = STATE.pinned_json(
             2,
-            r#"{"timeline":1,"points":[{"timeline":1,"decoded":9,"restart":8}],"databases":[[{"database":5,"encoding":6,"from":1,"complete_from":2,"gaps":[]},{"segment":7,"offset":29}]],"oldest":[[5,4]]}"#,
+            r#"{"timeline":1,"points":[{"timeline":1,"decoded":9,"restart":8}],"databases":[[{"database":5,"encoding":6,"from":1,"complete_from":2,"gaps":[]},{"segment":7,"offset":29}]],"oldest":[[5,4]],"dated":[[5,4,60]]}"#,
         );
+        assert_eq!(state.databases[0].0.dated, Some((Lsn(4), Timestamp(60))));
         assert_eq!(state.databases[0].1.segment, Lsn(7));
         assert_eq!(state.oldest, [(Oid(5), Lsn(4))].into());
     }

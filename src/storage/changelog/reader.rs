@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use walrelay_wire::{Lsn, PgError, SqlState, Timestamp};
+use walrelay_wire::{Lsn, PgError, SqlState};
 
 use super::block::BLOCK_BYTES;
 use super::definition::{Definition, DefinitionId};
@@ -212,22 +212,8 @@ impl Reader {
         (self.segment, self.changes, self.definitions, self.wide) = Default::default();
     }
 
-    /// Where the record of the first commit at or after `time` starts, in the order of the WAL.
-    pub fn first_commit_from(&mut self, time: Timestamp, io: Io) -> ReadResult<Option<Lsn>> {
-        let near = |(&segment, index): (&Lsn, &Segment)| {
-            let offset = index.offset_before_time(time)?;
-            Some(Place { segment, offset })
-        };
-        let Some(mut place) = self.log.0.state.lock().segments.iter().find_map(near) else {
-            return Ok(None);
-        };
-        while let Some(found) = self.entry(&mut place, io)? {
-            if found.entry.commit_time().is_some_and(|at| at >= time) {
-                return Ok(Some(found.entry.at.start));
-            }
-            place = found.next;
-        }
-        Ok(None)
+    pub(super) fn log(&self) -> &ChangeLog {
+        &self.log
     }
 
     /// A place at or a little before the first entry at or after `position`.

@@ -300,13 +300,37 @@ fn a_time_maps_to_the_first_commit_in_the_log_that_is_not_earlier() {
     let writer = Writer::open(fixture.dir.clone(), mark, lsn(300)).unwrap();
     for wanted in (0..3100).step_by(47).map(Timestamp) {
         let mut reader = writer.log().reader();
-        let expected = (1..300).find(|&n| time(n) >= wanted).map(lsn);
-        assert_eq!(
-            reader.first_commit_from(wanted, Io::Disk).unwrap(),
-            expected
-        );
-        assert!(reader.take_reads().disk_bytes < 200 << 10);
+        let first = (1..300).find(|&n| time(n) >= wanted).unwrap_or(300);
+        let position = reader.position_at(wanted, lsn(1)).unwrap();
+        assert!(lsn(first - 1) < position && position <= lsn(first));
+        // The entries between the commit from the future and its time are no help to the search.
+        let most = if (2000..2100).contains(&wanted.0) {
+            500
+        } else {
+            300
+        };
+        assert!(reader.take_reads().disk_bytes < most << 10);
     }
+}
+
+#[test]
+fn history_reaches_back_to_the_last_lost_segment() {
+    let (fixture, mut writer) = Fixture::new();
+    fixture.append(&mut writer, 1..400);
+    let mark = sync(&mut writer);
+    let spans = writer.log().spans_before(lsn(400));
+    assert_eq!(writer.log().whole_from(), lsn(1));
+    assert_eq!(writer.log().spans_before(spans[1].end).len(), 2);
+    let (start, before) = writer.log().time_before(spans[1].start + 1).unwrap();
+    assert_eq!(
+        (start, Some(Timestamp(before.0 - 1))),
+        (spans[1].start, spans[0].latest)
+    );
+    assert!(writer.log().time_after(start) >= Some(before));
+    drop(writer);
+    fixture.dir.remove(&fixture.files(".log")[1]).unwrap();
+    let writer = Writer::open(fixture.dir.clone(), mark, lsn(400)).unwrap();
+    assert_eq!(writer.log().whole_from(), spans[1].end);
 }
 
 #[test]

@@ -130,8 +130,10 @@ fn changes_are_kept_from_where_a_slot_can_restart() {
         logical(4, Some(300), None, true),
         // Not saved yet.
         logical(5, Some(600), None, false),
+        // Rewound, and that is not saved yet.
+        logical(6, Some(100), Some(600), false),
     ];
-    let expected = [(1, 400), (2, 0), (3, 300), (5, 600)];
+    let expected = [(1, 400), (2, 0), (3, 300), (5, 600), (6, 100)];
     assert_eq!(
         plan(&log(&[], &slots), &limits(50, 0, None), None).changes_from,
         HashMap::from_iter(expected.map(|(database, at)| (Oid(database), mb(at))))

@@ -2,6 +2,8 @@
 //!
 //! Each change is durable before its call returns, so no slot outlives its database's change log.
 
+use std::time::SystemTime;
+
 use foldhash::{HashMap, HashSet};
 use walrelay_values::Encoding;
 use walrelay_wire::{Lsn, Oid, PgResult, Xid};
@@ -77,6 +79,7 @@ impl Engine {
             from,
             complete_from: None,
             gaps: Vec::new(),
+            dated: None,
         };
         let writer = match self.reassembly.databases.remove(&oid) {
             Some(lost) => {
@@ -110,6 +113,7 @@ impl Engine {
         {
             let from = from.max(coverage.from);
             coverage.complete_from = Some(from);
+            coverage.dated = Some((from, SystemTime::now().into()));
             for gap in &mut coverage.gaps {
                 gap.until.get_or_insert(from);
             }

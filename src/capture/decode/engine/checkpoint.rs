@@ -98,13 +98,9 @@ impl Engine {
             .collect()
     }
 
-    pub(super) fn trim(&mut self) -> PgResult<()> {
+    pub fn trim(&mut self) -> PgResult<()> {
         let before = self.oldest_segments();
-        for (coverage, mark) in &self.state.databases {
-            if let Some(database) = self.reassembly.databases.get_mut(&coverage.database) {
-                database.writer.trim(database.needed, *mark)?;
-            }
-        }
+        self.trim_logs()?;
         let after = self.oldest_segments();
         if after != before {
             self.state.oldest = after;
