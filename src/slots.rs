@@ -5,6 +5,8 @@
 //! one file, so that a thousand consumers' feedback costs one sync.
 
 mod acquired;
+mod merge;
+mod mirror;
 mod retention;
 mod sent;
 mod state;
@@ -12,6 +14,7 @@ mod store;
 mod stored;
 #[cfg(test)]
 pub(crate) mod tests;
+mod twins;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,14 +22,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
 pub use acquired::AcquiredSlot;
+pub use merge::Tombstones;
+pub use mirror::{DROPPED_FILE, not_ready, stored_tombstones};
 use parking_lot::{Mutex, RwLock};
 pub use retention::{Retention, WalStatus};
 pub use state::{
-    Invalidation, InvalidationReason, LogicalSlot, PhysicalSlot, Rewound, SkippedTable, SlotKind,
-    SlotState,
+    Invalidation, InvalidationReason, LogicalSlot, PhysicalSlot, Rewound, SkippedTable, SlotId,
+    SlotKind, SlotState, check_name,
 };
 pub use store::{SLOTS_FILE, ensure_stored, store_slots, stored_slots};
+pub use stored::as_version_2;
 use tokio::sync::{Notify, watch};
+pub use twins::{Link, LinkId, Mirror, PATIENCE, Report, TwinUser, Twins};
 use walrelay_wire::{Lsn, PgError, PgResult, SqlState, Timestamp};
 
 use crate::backend::{Backends, Pid};
@@ -38,13 +45,15 @@ use crate::storage::wal::{Log, Pin};
 #[derive(Clone)]
 pub struct Slots(Arc<Shared>);
 
-/// Where several locks are held, the order is `stored`, `slots`, one slot's, then `fences`.
+/// Where several locks are held, the order is `stored`, `slots`, one slot's, then any other.
 struct Shared {
     /// What the file holds, or `None` after a failure to replace it.
     stored: Mutex<Option<Vec<SlotState>>>,
     slots: Mutex<BTreeMap<String, Arc<Mutex<Slot>>>>,
     /// The forks of this run, which output from before them must not pass.
     fences: RwLock<Vec<sent::Fence>>,
+    mirroring: Mutex<mirror::Mirroring>,
+    twins: Twins,
     dirty: AtomicBool,
     saves: store::Saves,
     /// Wakes those who wait for an active slot, when any slot is released or dropped.
@@ -89,6 +98,7 @@ pub struct SlotInfo {
     /// The slot may come back from a crash at this position, so data from here on must be kept.
     pub saved: Option<Lsn>,
     pub owner: Option<Pid>,
+    pub twin_user: Option<TwinUser>,
     pub inactive_since: Option<Timestamp>,
     pub retention: Retention,
     /// Why a logical slot's last reader could not go on, if its changes were the cause.
@@ -132,6 +142,8 @@ impl Slots {
             stored: Mutex::new(None),
             slots: Mutex::default(),
             fences: RwLock::default(),
+            mirroring: Mutex::new(mirror::Mirroring::load(dir)?),
+            twins: Twins::default(),
             dirty: AtomicBool::new(true),
             saves: store::Saves::default(),
             freed: Notify::new(),
@@ -151,7 +163,10 @@ impl Slots {
         Ok(slots)
     }
 
-    fn new_slot(&self, state: SlotState, stage: Stage, owner: Option<Pid>) -> Arc<Mutex<Slot>> {
+    fn new_slot(&self, mut state: SlotState, stage: Stage, owner: Option<Pid>) -> Arc<Mutex<Slot>> {
+        if !state.id.is_set() {
+            state.id = SlotId::random();
+        }
         let mut slot = Slot {
             saved: state.position(),
             state,
@@ -167,13 +182,9 @@ impl Slots {
         Arc::new(Mutex::new(slot))
     }
 
-    /// Lists a new slot as active. It lasts only if [`AcquiredSlot::persist`] is called. One
-    /// that has no `created_at` gets the end of the log.
-    pub fn create(&self, mut state: SlotState, owner: Pid) -> PgResult<AcquiredSlot> {
+    /// Lists a new slot as active. It lasts only if [`AcquiredSlot::persist`] is called.
+    pub fn create(&self, state: SlotState, owner: Pid) -> PgResult<AcquiredSlot> {
         state::check_name(&state.name)?;
-        if state.created_at == Lsn::default() {
-            state.created_at = self.0.log.flushed().record_end;
-        }
         let mut slots = self.0.slots.lock();
         let name = state.name.clone();
         if slots.contains_key(&name) {
@@ -190,7 +201,12 @@ impl Slots {
         let slot = self.new_slot(state, Stage::Transient, Some(owner));
         slots.insert(name, slot.clone());
         self.0.changed.send_replace(());
-        Ok(AcquiredSlot::new(self.clone(), slot))
+        self.0.twins.nudge();
+        Ok(AcquiredSlot::new(
+            self.clone(),
+            slot.clone(),
+            &slot.lock().state,
+        ))
     }
 
     /// Creates a physical slot, which with `reserve` holds the WAL from now on.
@@ -213,31 +229,42 @@ impl Slots {
 
     /// Acquires a slot for a connection. One that is active or invalidated is refused.
     pub fn acquire(&self, name: &str, owner: Pid) -> PgResult<AcquiredSlot> {
-        let acquired = (self.try_acquire(name, owner)?).map_err(|pid| active(name, pid))?;
+        let acquired = self.try_acquire(name, owner)??;
         acquired.check_valid()?;
         Ok(acquired)
     }
 
-    /// Acquires a slot, valid or not. The inner error is the connection for which it is active.
-    fn try_acquire(&self, name: &str, owner: Pid) -> PgResult<Result<AcquiredSlot, Pid>> {
+    /// Acquires a slot, valid or not. The inner error says that it is active, here or on a twin.
+    fn try_acquire(&self, name: &str, owner: Pid) -> PgResult<PgResult<AcquiredSlot>> {
         let slots = self.0.slots.lock();
         let shared = slots.get(name).ok_or_else(|| missing(name))?;
         let mut slot = shared.lock();
         if let Some(pid) = slot.owner.filter(|&pid| pid != owner || slot.acquired) {
-            return Ok(Err(pid));
+            return Ok(Err(active(name, pid)));
         }
+        if let Some(TwinUser { twin, pid }) = self.0.twins.user_of(&slot.state) {
+            let detail = format!("That is a connection of the relay's twin at {twin}.");
+            return Ok(Err(active(name, pid).with_detail(detail)));
+        }
+        self.0.twins.nudge();
         (slot.owner, slot.acquired, slot.inactive_since) = (Some(owner), true, None);
-        Ok(Ok(AcquiredSlot::new(self.clone(), shared.clone())))
+        Ok(Ok(AcquiredSlot::new(
+            self.clone(),
+            shared.clone(),
+            &slot.state,
+        )))
     }
 
     /// Drops a slot durably. With `wait` it waits for an active one, and may be cancelled meanwhile.
     pub async fn drop_slot(&self, name: &str, owner: Pid, wait: bool) -> PgResult<()> {
         loop {
+            self.consult(name).await;
             let freed = self.0.freed.notified();
             match self.try_acquire(name, owner)? {
                 Ok(acquired) => return Ok(acquired.remove().await?),
-                Err(_) if wait => freed.await,
-                Err(pid) => return Err(active(name, pid)),
+                // Nothing wakes this for a slot that is active on a twin.
+                Err(_) if wait => drop(tokio::time::timeout(PATIENCE / 4, freed).await),
+                Err(active) => return Err(active),
             }
         }
     }
@@ -253,6 +280,7 @@ impl Slots {
 
     fn forget(&self, name: &str) {
         self.0.stats.forget_slot(name);
+        self.0.twins.nudge();
         self.0.changed.send_replace(());
         self.0.freed.notify_waiters();
     }
@@ -282,6 +310,7 @@ impl Slots {
             state: slot.state.clone(),
             saved: slot.saved,
             owner: slot.owner,
+            twin_user: self.0.twins.user_of(&slot.state),
             inactive_since: slot.inactive_since,
             retention: self.retention(slot),
             stopped: slot.stopped.clone(),
@@ -329,6 +358,7 @@ impl Slots {
             invalidation.detail
         );
         self.change(slot, |state| state.invalidated = Some(invalidation));
+        self.0.twins.nudge();
         if let Some(backend) = slot.owner.and_then(|pid| self.0.backends.get(pid)) {
             backend.terminate();
         }

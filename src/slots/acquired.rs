@@ -13,11 +13,17 @@ use crate::storage::disk::DiskResult;
 pub struct AcquiredSlot {
     pub(super) slots: Slots,
     pub(super) slot: Arc<Mutex<Slot>>,
+    /// The slot's when it was acquired.
+    generation: u64,
 }
 
 impl AcquiredSlot {
-    pub(super) fn new(slots: Slots, slot: Arc<Mutex<Slot>>) -> AcquiredSlot {
-        AcquiredSlot { slots, slot }
+    pub(super) fn new(slots: Slots, slot: Arc<Mutex<Slot>>, state: &SlotState) -> AcquiredSlot {
+        AcquiredSlot {
+            slots,
+            slot,
+            generation: state.generation,
+        }
     }
 
     pub fn state(&self) -> SlotState {
@@ -26,18 +32,26 @@ impl AcquiredSlot {
 
     /// Changes the slot in memory. It is saved within about a second.
     pub fn update<T>(&self, change: impl FnOnce(&mut SlotState) -> T) -> T {
-        self.slots.change(&mut self.slot.lock(), change)
+        (self.slots).change(&mut self.slot.lock(), |state| state.follow_consumer(change))
     }
 
-    /// Makes the changes so far durable.
+    /// Makes the changes so far durable: a rewind or an alteration on the prompt twins too.
     pub async fn save(&self) -> DiskResult<()> {
-        self.slots.save().await
+        self.slots.save().await?;
+        if self.slot.lock().state.generation != self.generation {
+            self.slots.twins().exchange().await;
+        }
+        Ok(())
     }
 
     /// Finishes a creation, durably unless the slot is temporary.
     pub async fn persist(&self) -> DiskResult<()> {
         let (slots, slot) = (self.slots.clone(), self.slot.clone());
-        blocking(move || persist(&slots, &slot)).await
+        blocking(move || persist(&slots, &slot)).await?;
+        if !self.slot.lock().state.temporary {
+            self.slots.twins().exchange().await;
+        }
+        Ok(())
     }
 
     /// [`AcquiredSlot::persist`] on the caller's thread. Does blocking I/O.
@@ -46,12 +60,22 @@ impl AcquiredSlot {
     }
 
     pub async fn remove(self) -> DiskResult<()> {
-        blocking(move || self.remove_now()).await
+        let (slots, temporary) = (self.slots.clone(), self.slot.lock().state.temporary);
+        blocking(move || self.remove_now()).await?;
+        if !temporary {
+            slots.twins().exchange().await;
+        }
+        Ok(())
     }
 
     /// Drops the slot. What it retains is kept until the file no longer lists it. Does blocking I/O.
     pub fn remove_now(self) -> DiskResult<()> {
-        restage(&self.slots, &self.slot, Stage::Transient)
+        restage(&self.slots, &self.slot, Stage::Transient)?;
+        let SlotState { id, temporary, .. } = self.state();
+        if !temporary {
+            self.slots.bury(id);
+        }
+        Ok(())
     }
 
     /// Fails if the slot has been invalidated.
@@ -155,6 +179,7 @@ impl Drop for AcquiredSlot {
             Stage::Transient | Stage::Temporary => {}
             Stage::Persistent => {
                 slot.owner = None;
+                self.slots.twins().nudge();
                 self.slots.0.freed.notify_waiters();
             }
         }

@@ -32,11 +32,19 @@ impl Slots {
 
     /// For each database that needs a change log, the position from which it must be kept.
     pub fn changes_needed(&self) -> HashMap<Oid, Lsn> {
+        // A twin's new slot is listed here before it ceases to be wanted, so this comes first.
+        let wanted = self.0.twins.wanted();
         let positions = self.all().into_iter().filter_map(|slot| {
             let slot = slot.lock();
             logical_position(&slot.state, slot.saved, slot.retention.bytes)
         });
-        self.plan(&positions.collect::<Vec<_>>()).changes_from
+        let mut needed = self.plan(&positions.collect::<Vec<_>>()).changes_from;
+        needed.extend(
+            wanted
+                .into_iter()
+                .map(|(database, _)| (database, Lsn::INVALID)),
+        );
+        needed
     }
 
     /// Records that a logical slot, as it was `seen`, retains `bytes` of change log. Invalidates it
@@ -77,9 +85,9 @@ impl Slots {
     }
 
     /// Pins a physical slot's WAL when it gets a position or moves back. Only a save moves the pin
-    /// forward.
+    /// forward. A mirror keeps a position whose WAL is not here, since its twin may have that.
     pub(super) fn hold_wal(&self, slot: &mut Slot) {
-        let valid = slot.state.invalidated.is_none();
+        let (valid, lacks_data) = (slot.state.invalidated.is_none(), slot.state.lacks_data);
         let Some(restart) = slot
             .state
             .physical_mut()
@@ -89,9 +97,13 @@ impl Slots {
         };
         if valid && slot.pin.as_ref().is_none_or(|pin| *restart < pin.lsn()) {
             let pin = self.0.log.pin_at_least(*restart, Holder::Slot);
-            *restart = pin.lsn();
+            if !lacks_data {
+                *restart = pin.lsn();
+            }
             slot.pin = Some(pin);
         }
+        slot.state.lacks_data =
+            lacks_data && slot.pin.as_ref().is_none_or(|pin| *restart < pin.lsn());
     }
 
     /// Invalidates the slots that have passed `max_slot_wal_keep_size` or
@@ -107,6 +119,9 @@ impl Slots {
             let Some(position) = slot.state.position() else {
                 continue;
             };
+            if slot.owner.is_none() && self.0.twins.user_of(&slot.state).is_some() {
+                slot.inactive_since = Some(now());
+            }
             let idle = slot
                 .inactive_since
                 .map(|since| Duration::from_micros((now().0 - since.0).max(0) as u64));

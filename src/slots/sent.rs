@@ -7,9 +7,10 @@
 use std::cell::LazyCell;
 use std::sync::atomic::Ordering;
 
+use walrelay_wal::Fork;
 use walrelay_wire::{Lsn, PgError, PgResult, SqlState, TimelineId};
 
-use super::{AcquiredSlot, Invalidation, InvalidationReason, SlotKind, Slots, refusal};
+use super::{AcquiredSlot, Invalidation, SlotKind, SlotState, Slots, refusal};
 use crate::storage::disk::DiskResult;
 use crate::storage::wal::Mode;
 
@@ -24,12 +25,7 @@ impl AcquiredSlot {
     /// Refuses a start position that this slot never sent, if a fork lies between the slot and it.
     /// The consumer may have it from the old timeline, where it stands for other transactions.
     pub fn check_start(&self, from: Lsn) -> PgResult<()> {
-        let known = (self.slot.lock().state.logical()).map_or(from, |slot| {
-            slot.sent_upto.max(slot.confirmed.unwrap_or_default())
-        });
-        let history = self.slots.0.log.history();
-        let Some(fork) = (history.forks().iter()).find(|fork| (known..from).contains(&fork.at))
-        else {
+        let Some((known, fork)) = self.slots.unvouched_fork(&self.state(), from) else {
             return Ok(());
         };
         let message = format!("cannot start at {from}, which may be on an abandoned timeline");
@@ -83,15 +79,25 @@ impl AcquiredSlot {
             SlotKind::Logical(_) => slot.state.position().is_some_and(|now| now < lsn),
         };
         if moves {
-            self.slots.change(&mut slot, |state| match &mut state.kind {
+            let confirm = |state: &mut SlotState| match &mut state.kind {
                 SlotKind::Physical(physical) => physical.restart = Some(lsn),
                 SlotKind::Logical(logical) => logical.confirmed = Some(lsn),
-            });
+            };
+            (self.slots).change(&mut slot, |state| state.follow_consumer(confirm));
         }
     }
 }
 
 impl Slots {
+    /// The furthest position that a logical slot has given out, and a fork between it and `from`.
+    pub fn unvouched_fork(&self, state: &SlotState, from: Lsn) -> Option<(Lsn, Fork)> {
+        let slot = state.logical()?;
+        let known = slot.sent_upto.max(slot.confirmed.unwrap_or_default());
+        let history = self.0.log.history();
+        let fork = (history.forks().iter()).find(|fork| (known..from).contains(&fork.at))?;
+        Some((known, *fork))
+    }
+
     /// At a start, counts each slot that was streaming when the process ended as sent up to `bound`.
     /// That is called only if there is such a slot, since it may have to read WAL.
     pub fn end_interrupted_streams(&self, bound: impl FnOnce() -> Lsn) {
@@ -136,13 +142,7 @@ impl Slots {
                 SlotKind::Logical(logical) => logical.confirmed.max(Some(logical.sent_upto)),
             });
             if let Some(sent) = sent.filter(|&sent| sent > at) {
-                let reason = InvalidationReason::TimelineForked;
-                let detail = format!(
-                    "Its consumer was given position {sent}, but a failover left timeline \
-                     {timeline} at {at}. It may hold changes that the new primary never had, and \
-                     would miss that primary's first."
-                );
-                self.invalidate_slot(&mut slot, Invalidation { reason, detail });
+                self.invalidate_slot(&mut slot, Invalidation::forked(sent, timeline, at));
             }
         }
         self.save_now()

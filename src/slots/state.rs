@@ -3,22 +3,40 @@
 use std::sync::Arc;
 
 use walrelay_values::relation::Publication;
-use walrelay_wire::{FullXid, Lsn, MAX_NAME_BYTES, Oid, PgError, PgResult, SqlState};
+use walrelay_wire::{FullXid, Lsn, MAX_NAME_BYTES, Oid, PgError, PgResult, SqlState, TimelineId};
 
 use crate::auth::Identity;
+
+/// Tells a slot from others that have had its name, on this relay and on its twins. A position
+/// would not: a slot can be dropped and made again while no WAL is written.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SlotId(pub u64);
+
+impl SlotId {
+    /// 62 random bits, in a number that always has 19 digits.
+    pub fn random() -> SlotId {
+        let bits = getrandom::u64().expect("the operating system has random numbers");
+        SlotId(bits >> 2 | 1 << 62)
+    }
+
+    /// A slot gets its identifier when it is first listed.
+    pub fn is_set(self) -> bool {
+        self != SlotId::default()
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SlotState {
     pub name: String,
-    /// The end of the log when the slot was created, which tells it from others that have had its
-    /// name. Zero for a slot from before that was recorded.
-    pub created_at: Lsn,
+    pub id: SlotId,
     /// Raised by each rewind or alteration. Of two states of one slot, that with the higher
     /// generation is the later, whatever their positions.
     pub generation: u64,
     pub temporary: bool,
     pub kind: SlotKind,
     pub invalidated: Option<Invalidation>,
+    /// The position came from a twin, and this relay may not have the data from there on.
+    pub lacks_data: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -82,11 +100,26 @@ pub struct Invalidation {
     pub detail: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+impl Invalidation {
+    /// For a slot that was `sent` a position of `timeline`, which a failover has left at `at`.
+    pub fn forked(sent: Lsn, timeline: TimelineId, at: Lsn) -> Invalidation {
+        Invalidation {
+            reason: InvalidationReason::TimelineForked,
+            detail: format!(
+                "Its consumer was given position {sent}, but a failover left timeline {timeline} \
+                 at {at}. It may hold changes that the new primary never had, and would miss that \
+                 primary's first."
+            ),
+        }
+    }
+}
+
+/// Of two that twins give for one slot, the greater stays.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum InvalidationReason {
+    IdleTimeout,
     /// A cap on retained WAL or change log was passed.
     WalRemoved,
-    IdleTimeout,
     /// The consumer may have data that a failover lost.
     TimelineForked,
 }
@@ -106,11 +139,12 @@ impl SlotState {
     pub fn new(name: &str, temporary: bool, kind: SlotKind) -> SlotState {
         SlotState {
             name: name.to_owned(),
-            created_at: Lsn::default(),
+            id: SlotId::default(),
             generation: 0,
             temporary,
             kind,
             invalidated: None,
+            lacks_data: false,
         }
     }
 
@@ -153,15 +187,40 @@ impl SlotState {
 
     /// From where on the slot needs data. An invalidated one needs none.
     pub fn position(&self) -> Option<Lsn> {
+        self.last_position().filter(|_| self.invalidated.is_none())
+    }
+
+    /// Where the slot is, or was when it was invalidated.
+    pub fn last_position(&self) -> Option<Lsn> {
         match &self.kind {
-            _ if self.invalidated.is_some() => None,
             SlotKind::Physical(slot) => slot.restart,
             SlotKind::Logical(slot) => slot.confirmed,
         }
     }
+
+    /// Whether both are states of one slot.
+    pub fn is_same_slot(&self, other: &SlotState) -> bool {
+        let database = |state: &SlotState| state.logical().map(|slot| slot.database);
+        self.id == other.id && database(self) == database(other)
+    }
+
+    /// Makes a change that a consumer asks for. A standby can move its slot back, or withdraw its
+    /// feedback. That raises the generation, or a twin's older state would count as the later.
+    pub(super) fn follow_consumer<T>(&mut self, change: impl FnOnce(&mut SlotState) -> T) -> T {
+        let needs = |state: &SlotState| {
+            state
+                .physical()
+                .map(|s| (s.restart, s.xmin, s.catalog_xmin))
+        };
+        let (before, result) = (needs(self), change(self));
+        if needs(self) < before {
+            self.generation = self.generation.saturating_add(1);
+        }
+        result
+    }
 }
 
-pub(super) fn check_name(name: &str) -> PgResult<()> {
+pub fn check_name(name: &str) -> PgResult<()> {
     let invalid = |code, fault| {
         Err(PgError::new(
             code,

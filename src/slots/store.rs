@@ -89,6 +89,7 @@ impl Slots {
             result.inspect_err(|_| self.0.dirty.store(true, Ordering::Release))?;
         }
         *stored = Some(persistent);
+        self.store_tombstones()?;
         for (position, slot) in positions {
             let mut slot = slot.lock();
             slot.saved = position;

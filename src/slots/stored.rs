@@ -3,7 +3,10 @@
 mod v1;
 mod v2;
 
-use super::SlotState;
+use serde::{Deserialize, Serialize};
+use walrelay_wire::Timestamp;
+
+use super::{SlotId, SlotState, Tombstones};
 use crate::storage::disk::{Format, from_json, to_json};
 use v1::SlotsV1;
 use v2::SlotsV2;
@@ -13,6 +16,46 @@ pub(super) const SLOTS: Format<Vec<SlotState>> = Format {
     read: &[from_json::<SlotsV1, _>, from_json::<SlotsV2, _>],
     write: to_json::<SlotsV2, _>,
 };
+
+pub(super) const DROPPED: Format<Tombstones> = Format {
+    kind: "dropped",
+    read: &[from_json::<DroppedV1, _>],
+    write: to_json::<DroppedV1, _>,
+};
+
+/// Each dropped slot's identifier, with the time of its drop.
+#[derive(Serialize, Deserialize)]
+struct DroppedV1(Vec<(u64, i64)>);
+
+impl From<DroppedV1> for Tombstones {
+    fn from(stored: DroppedV1) -> Tombstones {
+        let mut live = Tombstones::default();
+        live.extend((stored.0.into_iter()).map(|(id, at)| (SlotId(id), Timestamp(at))));
+        live
+    }
+}
+
+impl From<&Tombstones> for DroppedV1 {
+    fn from(live: &Tombstones) -> DroppedV1 {
+        DroppedV1(live.iter().map(|(id, at)| (id.0, at.0)).collect())
+    }
+}
+
+/// For `#[serde(with)]`: one slot in the form that version 2 of the file gives it.
+pub mod as_version_2 {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use super::SlotState;
+    use super::v2::SlotV2;
+
+    pub fn serialize<S: Serializer>(slot: &SlotState, to: S) -> Result<S::Ok, S::Error> {
+        SlotV2::from(slot).serialize(to)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<SlotState, D::Error> {
+        SlotV2::deserialize(from).map(SlotState::from)
+    }
+}
 
 #[cfg(test)]
 mod tests {
@@ -80,14 +123,21 @@ mod tests {
     }
 
     #[test]
+    fn dropped_version_1() {
+        let dropped = DROPPED.pinned_json(1, "[[7,851990400000000],[9,2]]");
+        assert!(dropped.contains(SlotId(9)) && !dropped.contains(SlotId(2)));
+    }
+
+    #[test]
     fn slots_version_2() {
         let json = concat!(
-            r#"[{"name":"s","created_at":80,"generation":3,"kind":{"logical":{"database":5,"database_name":"shop","plugin":"pgoutput","confirmed":40,"two_phase":false,"two_phase_at":null,"failover":false,"given":96,"giving":false,"#,
+            r#"[{"name":"s","id":80,"generation":3,"lacks_data":true,"kind":{"logical":{"database":5,"database_name":"shop","plugin":"pgoutput","confirmed":40,"two_phase":false,"two_phase_at":null,"failover":false,"given":96,"giving":false,"#,
             r#""skipped":[{"oid":16400,"schema":"public","name":"Odd one"}],"#,
             r#""rewound":{"at":96,"publications":[{"name":"p","insert":true,"update":false,"delete":true,"truncate":false,"all_tables":false,"via_root":true,"generated":false,"schemas":["app"],"tables":[[16390,[1,3],"{CONST}"]]}]}}},"invalidated":null}]"#,
         );
         let state = SLOTS.pinned_json(2, json).remove(0);
-        assert_eq!((state.created_at, state.generation), (Lsn(80), 3));
+        assert_eq!((state.id, state.generation), (SlotId(80), 3));
+        assert!(state.lacks_data);
         let slot = state.logical().unwrap();
         assert_eq!(slot.skipped[0].name, "Odd one");
         let publication = &slot.rewound.as_ref().unwrap().publications[0];

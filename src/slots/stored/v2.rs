@@ -6,18 +6,19 @@ use walrelay_values::relation::{Actions, Listing, Publication};
 use walrelay_wire::{FullXid, Lsn, Oid};
 
 use crate::slots::{
-    Invalidation, InvalidationReason, LogicalSlot, PhysicalSlot, Rewound, SkippedTable, SlotKind,
-    SlotState,
+    Invalidation, InvalidationReason, LogicalSlot, PhysicalSlot, Rewound, SkippedTable, SlotId,
+    SlotKind, SlotState,
 };
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct SlotsV2(Vec<SlotV2>);
 
 #[derive(Serialize, Deserialize)]
-struct SlotV2 {
+pub(super) struct SlotV2 {
     name: String,
-    created_at: Lsn,
+    id: u64,
     generation: u64,
+    lacks_data: bool,
     kind: KindV2,
     invalidated: Option<InvalidationV2>,
 }
@@ -146,7 +147,8 @@ impl From<SlotV2> for SlotState {
             detail: stored.detail,
         });
         SlotState {
-            created_at: stored.created_at,
+            id: SlotId(stored.id),
+            lacks_data: stored.lacks_data,
             generation: stored.generation,
             invalidated,
             ..SlotState::new(&stored.name, false, kind)
@@ -194,7 +196,8 @@ impl From<&SlotState> for SlotV2 {
         });
         SlotV2 {
             name: live.name.clone(),
-            created_at: live.created_at,
+            id: live.id.0,
+            lacks_data: live.lacks_data,
             generation: live.generation,
             kind,
             invalidated,
