@@ -7,6 +7,7 @@ mod changes;
 mod consumer;
 mod create;
 mod orphans;
+mod settings;
 mod upkeep;
 mod visibility;
 
@@ -22,7 +23,7 @@ pub use consumer::{Consumer, Delivered, Reading};
 pub use create::{Created, NewSlot, Pending};
 
 use crate::backend::{ConnectionKind, Pid};
-use crate::capture::catalog::{Databases, Defaults};
+use crate::capture::catalog::{Databases, Defaults, Learned};
 use crate::capture::decode::Decoder;
 use crate::output::Renderings;
 use crate::pgclient::{Upstream, field};
@@ -76,6 +77,7 @@ struct Shared {
     source: WalSource,
     /// What a relay's readers get for the settings that they leave alone.
     defaults: Option<Defaults>,
+    learned: Option<Learned>,
     renderings: Renderings,
     /// Databases get their first slots in turn. Each waits for the same transactions anyway.
     capturing: Arc<tokio::sync::Mutex<()>>,
@@ -105,6 +107,12 @@ impl Logical {
             defaults: match &source {
                 WalSource::Primary { .. } => None,
                 WalSource::Relay(upstream) => Some(Defaults::new(dir.clone(), upstream.clone())),
+            },
+            learned: match &source {
+                WalSource::Primary { .. } => None,
+                WalSource::Relay(upstream) => {
+                    Some(Learned::new(Some(dir.clone()), upstream.clone()))
+                }
             },
             renderings: Renderings::new(settings.clone(), stats.clone()),
             capturing: Arc::default(),

@@ -158,6 +158,7 @@ impl PostgresBuilder {
             endpoint: Endpoint::new(free_port()),
             process: None,
             earlier_log: String::new(),
+            environment: Vec::new(),
             dir,
         };
         fill(&server.data_dir());
@@ -223,6 +224,8 @@ pub struct Postgres {
     endpoint: Endpoint,
     process: Option<Process>,
     earlier_log: String,
+    /// Variables for the server, from its next start on.
+    pub environment: Vec<(&'static str, PathBuf)>,
     dir: TempDir,
 }
 
@@ -267,6 +270,7 @@ impl Postgres {
         assert!(self.process.is_none(), "PostgreSQL is already running");
         let mut command = self.pg.server_command("postgres");
         command
+            .envs(self.environment.clone())
             .arg("-D")
             .arg(self.data_dir())
             .args(["-p", &self.port.to_string()]);

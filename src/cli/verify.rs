@@ -12,7 +12,7 @@ use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::report::size;
-use crate::capture::catalog::{Databases, Defaults};
+use crate::capture::catalog::{Databases, Defaults, Learned};
 use crate::failover::stored_limit;
 use crate::server::{inventory, roles};
 use crate::settings::{SettingSources, SharedSettings};
@@ -151,6 +151,7 @@ fn check_caches(dir: &Dir, _: &ProgressBar) -> anyhow::Result<String> {
     }
     let remedy = |error| anyhow!("{error}. A relay starts all the same, and fetches it again");
     Defaults::verify(dir).map_err(remedy)?;
+    Learned::verify(dir).map_err(remedy)?;
     let mut absent = BTreeSet::new();
     for slot in stored_slots(dir)?.iter().filter_map(SlotState::logical) {
         let path = Defaults::path(&slot.database_name);

@@ -1,6 +1,9 @@
 //! `pg_logical_slot_get_changes` and its kin.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
+use walrelay_values::{CharMap, Encoding};
 use walrelay_wire::replication::{PluginOption, check_options};
 use walrelay_wire::{Lsn, PgError, PgResult, SqlState, Xid};
 
@@ -24,7 +27,8 @@ pub struct ChangesRequest {
 
 pub struct Changes {
     consumer: Consumer,
-    binary: bool,
+    /// For rows of text, the encoding that the client was told it has, and the maps to that.
+    text: Option<(Encoding, Vec<Arc<CharMap>>)>,
     before: Lsn,
     /// Where the rows end, once all have been returned.
     end: Option<Lsn>,
@@ -68,10 +72,19 @@ impl Logical {
             );
             return Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message));
         }
+        let mut text = None;
+        if !request.binary {
+            let client = Encoding::from_name(&session.show("client_encoding")?.1)?;
+            let encodings = (consumer.settings.server_encoding(), client);
+            text = Some(match &self.0.learned {
+                Some(learned) => (client, learned.maps(database, encodings).await?),
+                None => (client, Vec::new()),
+            });
+        }
         self.0.decoder.catch_up(before).await?;
         Ok(Changes {
             consumer,
-            binary: request.binary,
+            text,
             before,
             end: None,
             warnings: Vec::new(),
@@ -105,10 +118,8 @@ impl Changes {
         };
         if let Delivered::Messages(count) = delivered {
             self.wanted = self.wanted.saturating_sub(count);
-            if !self.binary {
-                rows.iter_mut()
-                    .try_for_each(|(.., text)| self.to_client(text))?;
-            }
+            rows.iter_mut()
+                .try_for_each(|(.., text)| self.to_client(text))?;
             return Ok(Some(rows));
         }
         let finished = self.consumer.stream.passed();
@@ -130,9 +141,13 @@ impl Changes {
 
     /// A plugin's text is in the database's encoding.
     fn to_client(&self, text: &mut Bytes) -> PgResult<()> {
-        if !text.is_ascii() {
+        let server = self.consumer.settings.server_encoding();
+        if let Some((client, maps)) = &self.text
+            && *client != server
+            && !text.is_ascii()
+        {
             let mut converted = text.to_vec();
-            self.consumer.settings.to_client(&mut converted, 0)?;
+            server.convert(*client, maps, &mut converted, 0)?;
             *text = converted.into();
         }
         Ok(())

@@ -1,24 +1,20 @@
 //! A logical slot that is being read, by a stream or by an SQL function.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
 use tokio::sync::watch;
-use walrelay_values::{Encoding, OutputSettings};
+use walrelay_values::OutputSettings;
 use walrelay_wire::replication::PluginOption;
-use walrelay_wire::{Lsn, Oid, PgError, PgResult, TimelineId, Timestamp};
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, TimelineId};
 
-use super::Logical;
+use super::{Logical, settings};
 use crate::backend::Backend;
 use crate::capture::decode::{Captured, Decoder, View};
 use crate::output::{Announced, Chunk, Format, Framing, Limits, Next, Part, Request, Stream};
-use crate::settings::{SessionSettings, find_zone};
+use crate::settings::SessionSettings;
 use crate::slots::{AcquiredSlot, refusal};
 use crate::stats::SlotStats;
 use crate::storage::changelog::{ReadError, Reads};
-
-/// How long a connection that polls may miss a reload of the upstream's settings.
-const POLLED_DEFAULTS_AGE: Duration = Duration::from_secs(5);
 
 /// What a reader asks of a slot.
 pub struct Reading<'a> {
@@ -104,13 +100,14 @@ impl Logical {
             .await?;
         let format = Format::new(Request {
             plugin: slot.plugin.clone(),
-            options: reading.options,
+            options: settings::convert_options(reading.options, reading.framing, &settings)?,
             version: self.0.log.layout().version,
             settings: settings.clone(),
             is_relayed: self.0.defaults.is_some(),
             framing: reading.framing,
             two_phase: slot.two_phase,
-        })?;
+        })
+        .map_err(|error| settings.readable(error))?;
         let two_phase_at = slot.two_phase_at.unwrap_or(from);
         if format.is_two_phase() && !slot.two_phase {
             acquired.update(|state| {
@@ -153,44 +150,6 @@ impl Logical {
             position: confirmed,
             error: None,
         })
-    }
-
-    /// What the reader has set, over its database's and role's defaults.
-    async fn output_settings(
-        &self,
-        encoding: Encoding,
-        framing: Framing,
-        backend: &Backend,
-        session: &SessionSettings,
-    ) -> PgResult<OutputSettings> {
-        let (user, database) = (
-            backend.client.user.clone(),
-            backend.client.database.as_deref(),
-        );
-        // PostgreSQL fixes most defaults at login, so a poller does not need them anew for each call.
-        let connected = Timestamp::from(SystemTime::now()).0 - backend.started.0;
-        let max_age = match framing {
-            Framing::Rows => {
-                Duration::from_micros(connected.max(0) as u64).min(POLLED_DEFAULTS_AGE)
-            }
-            Framing::Stream => Duration::ZERO,
-        };
-        let mut values = match (&self.0.defaults, database) {
-            (Some(defaults), Some(database)) => defaults.get(database, &user, max_age).await?,
-            _ => vec![session.show("TimeZone")?],
-        };
-        for name in OutputSettings::NAMES {
-            values.extend(
-                session
-                    .explicit(name)
-                    .map(|value| (name.to_owned(), value.to_owned())),
-            );
-        }
-        let mut settings = OutputSettings::new(self.0.log.layout().version, encoding);
-        for (name, value) in &values {
-            settings.set(name, value, &user, find_zone)?;
-        }
-        Ok(settings)
     }
 }
 
@@ -284,16 +243,21 @@ impl Consumer {
             stats.spill_count.add(counts.spilled_transactions);
             stats.spill_bytes.add(counts.spilled_bytes);
         }
-        let messages = chunk.output.deliver(&mut self.announced, |part| {
-            if self.wants_warnings || matches!(part, Part::Messages(_)) {
-                send(part);
-            }
-        });
+        let messages = chunk
+            .output
+            .deliver(&mut self.announced, |part| match part {
+                Part::Messages(_) => send(part),
+                Part::Warning(_) if !self.wants_warnings => {}
+                Part::Warning(warning) => {
+                    send(Part::Warning(&self.settings.readable(warning.clone())))
+                }
+            });
         Ok(Delivered::Messages(messages))
     }
 
     /// Marks the slot as stopped, for an error that the consumer would meet again if it reconnected.
     fn stop(&self, error: PgError) -> PgError {
+        let error = self.settings.readable(error);
         self.slot.set_stopped(Some(error.to_string()));
         error
     }

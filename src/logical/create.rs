@@ -87,9 +87,7 @@ impl Logical {
         output::check_plugin(&new.plugin)?;
         let timeline = self.await_switch().await;
         let from = (self.unless_full(Box::pin(self.capture(database, &new.database)))).await?;
-        if let Some(defaults) = &self.0.defaults {
-            defaults.ensure_stored(&new.database).await?;
-        }
+        Box::pin(self.prepare_for_outage(database, &new.database)).await?;
         Ok(Pending {
             logical: self.clone(),
             slot,
@@ -323,7 +321,8 @@ impl Pending {
             unchecked = logical.unless_forked(timeline, position, visible).await?;
         }
         let decoder = &logical.0.decoder;
-        let mut warnings = decoder.warnings(database).await?;
+        let warnings = decoder.warnings(database).await?;
+        let mut warnings = logical.readable(database, &database_name, warnings).await;
         let coverage = decoder.coverage(database).await?;
         warnings.extend(unchecked);
         let from = coverage

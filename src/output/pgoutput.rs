@@ -142,13 +142,10 @@ impl Plugin for PgOutput {
     const SKIPS_EMPTY_TRANSACTIONS: bool = true;
 
     fn start(request: &Request) -> PgResult<PgOutput> {
-        let (options, settings) = (Options::parse(&request.options)?, request.settings.clone());
-        let publications = options
-            .publications
-            .iter()
-            .map(|name| settings.to_server(name));
+        let settings = request.settings.clone();
+        let options = Options::parse(&request.options, settings.server_encoding())?;
         Ok(PgOutput {
-            publications: publications.collect::<PgResult<_>>()?,
+            publications: options.publications.clone(),
             format: if options.binary {
                 Format::Binary
             } else {

@@ -47,7 +47,7 @@ impl Plugin for Wal2Json {
 
     fn start(request: &Request) -> PgResult<Wal2Json> {
         Ok(Wal2Json {
-            options: Options::parse(&request.options, &request.settings)?,
+            options: Options::parse(&request.options)?,
             settings: request.settings.clone(),
             // Commit times are in ISO format, whatever the reader's DateStyle.
             times: request.settings.clone().with_iso_dates(),

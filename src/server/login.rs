@@ -173,16 +173,22 @@ fn negotiate(
 
 fn server_facts(node: &Node, who: &ClientInfo, identity: &Identity) -> ServerFacts {
     let layout = node.log.layout();
+    let mut reported = node
+        .upstream()
+        .map(Upstream::parameters)
+        .unwrap_or_default();
+    if let Some(encoding) = (who.database.as_ref()).and_then(|name| node.logical.encoding_of(name))
+    {
+        let names = ["server_encoding", "client_encoding"];
+        reported.extend(names.map(|name| (name.to_owned(), encoding.to_string())));
+    }
     ServerFacts {
         version: layout.version,
         segment_size: layout.segment_size.bytes(),
         user: who.user.clone(),
         is_superuser: identity.rights.admin,
         relay: node.upstream().is_some(),
-        reported: node
-            .upstream()
-            .map(Upstream::parameters)
-            .unwrap_or_default(),
+        reported,
     }
 }
 

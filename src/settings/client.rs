@@ -1,7 +1,7 @@
 //! PostgreSQL's parameters that exist only within a connection: those that clients set, and the
 //! facts that they ask for.
 
-use walrelay_values::DateStyle;
+use walrelay_values::{DateStyle, Encoding};
 use walrelay_wire::SqlState;
 
 use super::invalid::Invalid;
@@ -135,16 +135,13 @@ impl Rule {
                     words.join(", ")
                 ))),
             },
-            Rule::Encoding => {
-                let mut name = text.to_ascii_uppercase();
-                name.retain(|c| c.is_ascii_alphanumeric());
-                match name.as_str() {
-                    "UTF8" | "UNICODE" => Ok("UTF8".into()),
-                    "SQLASCII" => Ok("SQL_ASCII".into()),
-                    _ if relay => Ok(text.to_ascii_uppercase()),
-                    _ => Err(unsupported("A primary speaks UTF8 and SQL_ASCII only.")),
+            Rule::Encoding => match Encoding::from_name(text) {
+                Ok(known) if relay || [Encoding::UTF8, Encoding::SQL_ASCII].contains(&known) => {
+                    Ok(known.name().into())
                 }
-            }
+                Err(_) if relay => Err(Invalid::Hint("Name one of PostgreSQL's encodings.".into())),
+                _ => Err(unsupported("A primary speaks UTF8 and SQL_ASCII only.")),
+            },
             Rule::Timeout => {
                 let kind = Time(MS, 0, MAX);
                 match kind.parse(text)? {

@@ -43,3 +43,17 @@ fn pgjdbc_runs_debeziums_sequence() {
         await_only_the_relay(&postgres);
     }
 }
+
+#[test]
+fn pgjdbc_reads_a_win1252_database() {
+    let postgres = Pg::V18.cluster().initdb("--encoding=WIN1252").start();
+    let relay = Walrelay::relay(&postgres).start();
+    let driver = from_environment("WALRELAY_PGJDBC", "/usr/share/java/postgresql.jar");
+    let (_classes, path) = compile_java("Euros", &driver);
+    for server in [&*postgres, &*relay] {
+        let url = format!("jdbc:postgresql://127.0.0.1:{}/postgres", server.port);
+        let mut java = Command::new("java");
+        java.args(["-XX:TieredStopAtLevel=1", "-cp", &path, "Euros", &url]);
+        assert_eq!(java.ok(), "streamed true, polled true\n");
+    }
+}

@@ -89,26 +89,3 @@ fn grants_and_node_trees_are_printed() {
         }
     }
 }
-
-#[test]
-fn money_is_printed_only_in_locales_that_are_known() {
-    let rig = Rig::shared(Pg::V15);
-    rig.upstream
-        .exec("CREATE TABLE t (price money); CREATE PUBLICATION everything FOR ALL TABLES");
-    let pair = rig.pair("pgoutput");
-    rig.upstream.exec("INSERT INTO t VALUES (-1234.5)");
-    pair.compare_with(crate::TEXT, &[("lc_monetary", "C.UTF-8")])
-        .shows(&["-$1,234.50"]);
-    let parameters = [("replication", "database"), ("lc_monetary", "de_DE.UTF-8")];
-    let mut by_set = pair.relay.logical();
-    by_set.exec("SET lc_monetary = 'de_DE.UTF-8'");
-    for mut reader in [pair.relay.connect_with(&parameters), by_set] {
-        reader.start_stream(&format!(
-            "START_REPLICATION SLOT {} LOGICAL 0/0 ({})",
-            pair.slot,
-            crate::TEXT
-        ));
-        let error = reader.reply().error.expect("a refusal");
-        assert!(error.detail.contains("lc_monetary"), "{error:?}");
-    }
-}

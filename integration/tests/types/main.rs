@@ -4,6 +4,7 @@ mod borrowed;
 mod coverage;
 mod encodings;
 mod extensions;
+mod money;
 mod nested;
 mod unsent;
 mod unusual;

@@ -11,6 +11,7 @@ mod array;
 mod date_style;
 mod datetime;
 mod encoding;
+mod escaped;
 mod extensions;
 pub mod filter;
 mod float;
@@ -21,6 +22,7 @@ mod interval;
 mod jsonb;
 mod jsonpath;
 mod like;
+mod money;
 mod name;
 mod named;
 mod narrow;
@@ -41,7 +43,8 @@ mod zone;
 
 pub use date_style::DateStyle;
 pub use datetime::{timestamp, timestamptz};
-pub use encoding::Encoding;
+pub use encoding::{CharMap, Encoding};
+pub use escaped::{escape, unescape};
 pub use extensions::Extension;
 pub use float::{float4, float8};
 pub use functions::Symbol;
@@ -49,6 +52,7 @@ pub use identifiers::{quote_identifier, type_name};
 pub use interval::{Interval, interval};
 pub use jsonb::json_string;
 pub use like::like;
+pub use money::MoneyFormat;
 pub use name::Name;
 pub use numeric::Numeric;
 pub use objects::{Naming, Object, Objects};
@@ -162,10 +166,7 @@ fn write_binary(ty: &Type, stored: &[u8], settings: &OutputSettings, out: &mut V
 fn no_send_function(ty: &Type, settings: &OutputSettings) -> PgError {
     let mut message = b"no binary output function available for type ".to_vec();
     type_name(ty, None, settings, &mut message);
-    PgError::new(
-        SqlState::UNDEFINED_FUNCTION,
-        String::from_utf8_lossy(&message),
-    )
+    PgError::new(SqlState::UNDEFINED_FUNCTION, escape(&message))
 }
 
 fn label<'a>(labels: &'a [(Oid, Name)], stored: &[u8]) -> Result<&'a [u8], Fault> {

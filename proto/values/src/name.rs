@@ -5,6 +5,7 @@ use std::ops::Deref;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use crate::{Encoding, escape, unescape};
 use walrelay_wire::MAX_NAME_BYTES;
 
 /// An identifier or label in its database's encoding, which need not be UTF-8.
@@ -13,8 +14,8 @@ pub struct Name(Box<[u8]>);
 
 impl Name {
     /// Splits a setting or option such as `a, "B c"`, folding unquoted names to lower case.
-    /// `None` if the syntax is wrong.
-    pub fn parse_list(text: &str) -> Option<Vec<Name>> {
+    /// `None` if the syntax is wrong. The text is in `encoding`, and [`escape`]d.
+    pub fn parse_list(text: &str, encoding: Encoding) -> Option<Vec<Name>> {
         let mut names = Vec::new();
         let mut rest = text.trim_ascii_start();
         while !rest.is_empty() || !names.is_empty() {
@@ -37,7 +38,7 @@ impl Name {
                 }
                 (name, rest) = (word.to_ascii_lowercase(), after);
             }
-            names.push(name[..name.floor_char_boundary(MAX_NAME_BYTES)].into());
+            names.push(Name::clipped(&unescape(&name), encoding));
             rest = rest.trim_ascii_start();
             if rest.is_empty() {
                 break;
@@ -45,6 +46,15 @@ impl Name {
             rest = rest.strip_prefix(',')?.trim_ascii_start();
         }
         Some(names)
+    }
+
+    /// As many whole characters as an identifier can have.
+    fn clipped(name: &[u8], encoding: Encoding) -> Name {
+        let ends = encoding.characters(name).scan(0, |end, character| {
+            *end += character.len();
+            Some(*end).filter(|&end| end <= MAX_NAME_BYTES)
+        });
+        name[..ends.last().unwrap_or(0)].into()
     }
 }
 
@@ -101,10 +111,10 @@ impl PartialEq<&str> for Name {
     }
 }
 
-/// For messages: bytes that are not UTF-8 are replaced.
+/// For messages: bytes that are not UTF-8 are [`escape`]d.
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        String::from_utf8_lossy(self).fmt(f)
+        escape(self).fmt(f)
     }
 }
 
@@ -120,11 +130,12 @@ mod tests {
 
     #[test]
     fn lists_fold_unquoted_names() {
-        let names = Name::parse_list(r#" Pub , "A ""b"",c","" "#).unwrap();
+        let parse = |text| Name::parse_list(text, Encoding::UTF8);
+        let names = parse(r#" Pub , "A ""b"",c","" "#).unwrap();
         assert_eq!(names, ["pub", "A \"b\",c", ""]);
-        assert_eq!(Name::parse_list(" "), Some(Vec::new()));
+        assert_eq!(parse(" "), Some(Vec::new()));
         for bad in ["a,", ",a", "a b", "\"a", "\"a\"b"] {
-            assert_eq!(Name::parse_list(bad), None, "{bad}");
+            assert_eq!(parse(bad), None, "{bad}");
         }
     }
 }

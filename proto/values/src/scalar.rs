@@ -6,17 +6,14 @@ use crate::datetime::{date, put_clock};
 use crate::put::swap;
 use crate::zone::put_offset;
 use crate::{
-    Base, Fault, Format, Interval, Numeric, OutputSettings, Put, UNKNOWN_SEND, Written, array,
-    float4, float8, geometry, interval, jsonb, jsonpath, network, search, timestamp, timestamptz,
-    xml,
+    Base, Format, Interval, Numeric, OutputSettings, Put, UNKNOWN_SEND, Written, array, float4,
+    float8, geometry, interval, jsonb, jsonpath, network, search, timestamp, timestamptz, xml,
 };
 use walrelay_wire::Reader;
 
 pub(crate) fn supported(base: Base, format: Format, settings: &OutputSettings) -> Written {
-    if base == Base::Money && format == Format::Text && !settings.dollars {
-        return Err(Fault::Unsupported(
-            "its text is supported only with lc_monetary set to C or en_US",
-        ));
+    if base == Base::Money && format == Format::Text {
+        settings.money()?;
     }
     Ok(())
 }
@@ -80,10 +77,7 @@ pub(crate) fn text(
         Base::Lsn => write!(out, "{}", reader.lsn()?).expect("a vector takes any write"),
         Base::Bit => bits(reader, out)?,
         Base::Snapshot => snapshot(reader, out)?,
-        Base::Money => {
-            supported(base, Format::Text, settings)?;
-            dollars(reader.i64()?, out);
-        }
+        Base::Money => settings.money()?.put(reader.i64()?, out),
         Base::Int2Vector | Base::OidVector => array::vector_text(base, stored, settings, out)?,
         Base::Point
         | Base::Lseg
@@ -231,17 +225,4 @@ fn snapshot(mut reader: Reader<'_>, out: &mut Vec<u8>) -> Written {
         out.put_decimal(reader.u64()?);
     }
     Ok(())
-}
-
-fn dollars(cents: i64, out: &mut Vec<u8>) {
-    out.put(if cents < 0 { "-$" } else { "$" });
-    let mut buffer = itoa::Buffer::new();
-    let digits = buffer.format(cents.unsigned_abs() / 100);
-    for group in digits.as_bytes().rchunks(3).rev() {
-        out.put(group);
-        out.push(b',');
-    }
-    out.pop();
-    out.push(b'.');
-    out.put_padded(cents.unsigned_abs() % 100, 2);
 }

@@ -1,8 +1,10 @@
 //! The settings that shape a reader's output. Readers with equal ones get equal bytes.
 
+use std::sync::Arc;
+
 use crate::date_style::{DateFormat, DateStyle};
 use crate::zone::{FindZone, Zone};
-use crate::{Encoding, Name, Put, Type, Written};
+use crate::{CharMap, Encoding, Fault, MoneyFormat, Name, Put, Type, Written, escape, unescape};
 use walrelay_wire::{PgError, PgResult, PgVersion, SqlState};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -10,14 +12,16 @@ pub struct OutputSettings {
     pub version: PgVersion,
     pub(crate) server_encoding: Encoding,
     pub(crate) client_encoding: Encoding,
+    /// For conversion between those two, and between the server's encoding and UTF8.
+    maps: Vec<Arc<CharMap>>,
     pub(crate) zone: Zone,
     pub(crate) date_style: DateStyle,
     pub(crate) interval_style: IntervalStyle,
     /// Capped at 1, since all positive values mean the shortest exact form.
     pub(crate) extra_float_digits: i8,
     pub(crate) bytea_hex: bool,
-    /// Whether lc_monetary prints amounts as `-$1,234.56`.
-    pub(crate) dollars: bool,
+    /// `None` while the format of the `lc_monetary` is not known.
+    money: Option<Arc<MoneyFormat>>,
     /// With the implicit `pg_catalog`.
     pub(crate) search_path: Vec<Name>,
     /// The schemas that the reader may not use, which a search path skips.
@@ -51,12 +55,13 @@ impl OutputSettings {
             version,
             server_encoding,
             client_encoding: server_encoding,
+            maps: Vec::new(),
             zone: Zone::utc(),
             date_style: DateStyle::default(),
             interval_style: IntervalStyle::Postgres,
             extra_float_digits: 1,
             bytea_hex: true,
-            dollars: true,
+            money: MoneyFormat::built_in("C").map(Arc::new),
             search_path: vec!["pg_catalog".into(), "public".into()],
             unusable_schemas: Vec::new(),
         }
@@ -78,7 +83,7 @@ impl OutputSettings {
         match name.to_ascii_lowercase().as_str() {
             "client_encoding" => {
                 let encoding = Encoding::from_name(value)?;
-                self.server_encoding.check_conversion(encoding)?;
+                self.server_encoding.needs_maps(encoding)?;
                 self.client_encoding = encoding;
             }
             "timezone" => {
@@ -104,15 +109,13 @@ impl OutputSettings {
                 "hex" | "escape" => self.bytea_hex = word == "hex",
                 _ => return Err(invalid()),
             },
-            "lc_monetary" => {
-                self.dollars = matches!(word.split('.').next(), Some("c" | "posix" | "en_us"));
-            }
+            "lc_monetary" => self.set_money(MoneyFormat::built_in(value)),
             "search_path" => self.set_search_path(value, user).ok_or_else(invalid)?,
             // Not a setting of PostgreSQL's, but it comes from the upstream along with them.
             "unusable_schemas" => {
-                let schemas = Name::parse_list(value).ok_or_else(invalid)?;
+                let schemas = Name::parse_list(value, Encoding::UTF8).ok_or_else(invalid)?;
                 // A name that cannot be converted cannot be in the search path either.
-                let converted = schemas.iter().filter_map(|name| self.to_server(name).ok());
+                let converted = schemas.iter().filter_map(|name| self.catalog_name(name));
                 self.unusable_schemas = converted.collect();
             }
             _ => {
@@ -125,6 +128,23 @@ impl OutputSettings {
         Ok(())
     }
 
+    /// Gives the maps that conversion takes. Do so before any name is [`set`](Self::set).
+    pub fn add_maps(&mut self, maps: Vec<Arc<CharMap>>) {
+        self.maps.extend(maps);
+    }
+
+    /// Gives the format of an `lc_monetary` that is not built in.
+    pub fn set_money(&mut self, format: Option<MoneyFormat>) {
+        self.money = format.map(Arc::new);
+    }
+
+    pub(crate) fn money(&self) -> Result<&MoneyFormat, Fault> {
+        self.money.as_deref().ok_or(Fault::Unsupported(
+            "the upstream has not told the format of this lc_monetary, so connect again while it \
+             answers",
+        ))
+    }
+
     /// These settings, but with dates and times in ISO format.
     pub fn with_iso_dates(mut self) -> OutputSettings {
         self.date_style.format = DateFormat::Iso;
@@ -132,7 +152,8 @@ impl OutputSettings {
     }
 
     fn set_date_style(&mut self, list: &str) -> Option<()> {
-        let words = Vec::from_iter(Name::parse_list(list)?.iter().map(Name::to_string));
+        let words = Name::parse_list(list, Encoding::UTF8)?;
+        let words = Vec::from_iter(words.iter().map(Name::to_string));
         let words = words.iter().map(String::as_str);
         let style = self
             .date_style
@@ -143,14 +164,14 @@ impl OutputSettings {
 
     fn set_search_path(&mut self, list: &str, user: &str) -> Option<()> {
         let mut path = Vec::new();
-        for schema in Name::parse_list(list)? {
+        for schema in Name::parse_list(list, Encoding::UTF8)? {
             let schema = if schema == "$user" {
                 user.into()
             } else {
                 schema
             };
             if !schema.is_empty() {
-                path.push(self.to_server(&schema).ok()?);
+                path.push(self.catalog_name(&schema)?);
             }
         }
         if !path.iter().any(|schema| *schema == "pg_catalog") {
@@ -170,6 +191,10 @@ impl OutputSettings {
         self.server_encoding
     }
 
+    pub fn client_encoding(&self) -> Encoding {
+        self.client_encoding
+    }
+
     /// Converts `out[start..]` from the server's encoding to the client's.
     #[inline]
     pub fn to_client(&self, out: &mut Vec<u8>, start: usize) -> PgResult<()> {
@@ -177,14 +202,35 @@ impl OutputSettings {
             return Ok(());
         }
         self.server_encoding
-            .convert(self.client_encoding, out, start)
+            .convert(self.client_encoding, &self.maps, out, start)
     }
 
-    /// A name that a reader gave in UTF-8, as the catalogs would hold it.
-    pub fn to_server(&self, name: &[u8]) -> PgResult<Name> {
+    /// Converts a reader's text to the server's encoding. Both are [`escape`]d.
+    pub fn to_server(&self, text: &str, from: Encoding) -> PgResult<String> {
+        let mut bytes = unescape(text);
+        from.convert(self.server_encoding, &self.maps, &mut bytes, 0)?;
+        Ok(escape(&bytes))
+    }
+
+    /// A name in UTF-8, as the catalogs would hold it.
+    fn catalog_name(&self, name: &[u8]) -> Option<Name> {
         let mut name = name.to_vec();
-        Encoding::UTF8.convert(self.server_encoding, &mut name, 0)?;
-        Ok(name.as_slice().into())
+        let converted = Encoding::UTF8.convert(self.server_encoding, &self.maps, &mut name, 0);
+        converted.ok().map(|()| name.as_slice().into())
+    }
+
+    /// An error that has names in the server's encoding, with those in UTF-8.
+    pub fn readable(&self, mut error: PgError) -> PgError {
+        let fields = &mut *error;
+        let sentences = [&mut fields.detail, &mut fields.hint].into_iter().flatten();
+        for text in sentences.chain([&mut fields.message]) {
+            let mut bytes = unescape(text);
+            let converted =
+                (self.server_encoding).convert(Encoding::UTF8, &self.maps, &mut bytes, 0);
+            *text = String::from_utf8_lossy(&converted.map_or_else(|_| unescape(text), |()| bytes))
+                .into();
+        }
+        error
     }
 
     /// Appends text in the client's encoding.

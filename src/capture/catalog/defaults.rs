@@ -6,7 +6,7 @@
 
 mod stored;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -125,12 +125,7 @@ impl Defaults {
         max_age: Duration,
     ) -> PgResult<Vec<(String, String)>> {
         let asked = Instant::now();
-        let shared = self
-            .databases
-            .lock()
-            .entry(database.into())
-            .or_default()
-            .clone();
+        let shared = self.shared(database);
         let mut answer = shared.lock().await;
         let settings = match &mut *answer {
             Some(recent) if recent.checked + max_age >= asked => &recent.settings,
@@ -146,13 +141,23 @@ impl Defaults {
         Ok(strongest.into_iter().collect())
     }
 
-    /// Makes sure that a database's first reader can start while the upstream is down.
-    pub async fn ensure_stored(&self, database: &str) -> PgResult<()> {
-        let shared = self.databases.lock().get(database).cloned();
-        match shared {
-            Some(answer) if answer.lock().await.is_some() => Ok(()),
-            _ => self.get(database, "", Duration::ZERO).await.map(drop),
+    /// Makes sure that a database's first reader can start while the upstream is down. Returns the
+    /// names and values that any role has.
+    pub async fn ensure_stored(&self, database: &str) -> PgResult<BTreeSet<(String, String)>> {
+        let shared = self.shared(database);
+        let mut answer = shared.lock().await;
+        if answer.is_none() {
+            *answer = Some(self.check(database, None).await?);
         }
+        let settings = answer.iter().flat_map(|answer| &answer.settings);
+        Ok(settings
+            .map(|s| (s.name.clone(), s.value.clone()))
+            .collect())
+    }
+
+    fn shared(&self, database: &str) -> SharedAnswer {
+        let mut databases = self.databases.lock();
+        databases.entry(database.into()).or_default().clone()
     }
 
     /// Confirms the `last` answer without a login, if pollers keep a connection open and nothing has

@@ -1,7 +1,7 @@
 //! pgoutput's options. Those of version 18 are accepted whatever the WAL's version.
 
 use foldhash::HashSet;
-use walrelay_values::Name;
+use walrelay_values::{Encoding, Name};
 use walrelay_wire::replication::PluginOption;
 use walrelay_wire::{PgError, PgResult, SqlState};
 
@@ -45,8 +45,8 @@ fn protocol(text: &str) -> PgResult<u32> {
         .map_err(|_| invalid_option(format!("proto_version \"{text}\" out of range")))
 }
 
-fn publication_names(text: &str) -> PgResult<Vec<Name>> {
-    let mut names = Name::parse_list(text)
+fn publication_names(text: &str, encoding: Encoding) -> PgResult<Vec<Name>> {
+    let mut names = Name::parse_list(text, encoding)
         .ok_or_else(|| PgError::new(SqlState::INVALID_NAME, "invalid publication_names syntax"))?;
     let mut seen = HashSet::default();
     names.retain(|name| seen.insert(name.clone()));
@@ -54,7 +54,7 @@ fn publication_names(text: &str) -> PgResult<Vec<Name>> {
 }
 
 impl Options {
-    pub fn parse(given: &[PluginOption]) -> PgResult<Options> {
+    pub fn parse(given: &[PluginOption], encoding: Encoding) -> PgResult<Options> {
         let mut options = Options::default();
         let mut version = None;
         for (index, (name, value)) in given.iter().enumerate() {
@@ -70,7 +70,7 @@ impl Options {
             let is = |word: &str| value.is_some_and(|value| value.eq_ignore_ascii_case(word));
             match name.as_str() {
                 "proto_version" => version = Some(protocol(text()?)?),
-                "publication_names" => options.publications = publication_names(text()?)?,
+                "publication_names" => options.publications = publication_names(text()?, encoding)?,
                 "binary" => options.binary = on("")?,
                 "messages" => options.messages = on("")?,
                 "two_phase" => options.two_phase = on("")?,

@@ -2,7 +2,7 @@
 
 use foldhash::HashSet;
 use walrelay_values::relation::Relation;
-use walrelay_values::{Name, OutputSettings};
+use walrelay_values::{self as values, Name};
 use walrelay_wire::replication::PluginOption;
 use walrelay_wire::{PgError, PgResult, SqlState};
 
@@ -51,7 +51,7 @@ pub struct Options {
 struct Pattern([Option<Name>; 2]);
 
 impl Options {
-    pub fn parse(given: &[PluginOption], settings: &OutputSettings) -> PgResult<Options> {
+    pub fn parse(given: &[PluginOption]) -> PgResult<Options> {
         let mut options = Options {
             format: 1,
             transaction: true,
@@ -63,12 +63,12 @@ impl Options {
             ..Options::default()
         };
         for (name, value) in given {
-            options.set(name, value.as_deref(), settings)?;
+            options.set(name, value.as_deref())?;
         }
         Ok(options)
     }
 
-    fn set(&mut self, name: &str, value: Option<&str>, settings: &OutputSettings) -> PgResult<()> {
+    fn set(&mut self, name: &str, value: Option<&str>) -> PgResult<()> {
         let unparsed = |code, text: &str| {
             let message = format!("could not parse value \"{text}\" for parameter \"{name}\"");
             PgError::new(code, message)
@@ -76,18 +76,14 @@ impl Options {
         let text = value.unwrap_or_default();
         let bad_list = || unparsed(SqlState::INVALID_NAME, text);
         let items = || split(text).ok_or_else(bad_list);
-        let encode = |text: &str| settings.to_server(text.as_bytes());
-        let prefixes = || {
-            items()?
-                .into_iter()
-                .map(|item| Ok(encode(item)?.to_vec()))
-                .collect::<PgResult<Vec<_>>>()
-        };
+        let prefixes = || items().map(|items| items.into_iter().map(values::unescape));
         let pattern = |item| -> PgResult<Pattern> {
             let (schema, table) = split_at_unescaped(item, |c| c == '.');
             let table = table.strip_prefix('.').ok_or_else(bad_list)?;
-            let part = |part| (part != "*").then(|| encode(&unescape(part))).transpose();
-            Ok(Pattern([part(schema)?, part(table)?]))
+            let name = |part| Name::from(&*values::unescape(&unescape(part)));
+            Ok(Pattern(
+                [schema, table].map(|part| (part != "*").then(|| name(part))),
+            ))
         };
         let patterns = || {
             items()?

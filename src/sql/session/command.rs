@@ -26,7 +26,8 @@ impl Session {
         let Request::Query(text) = Request::parse(frame)? else {
             return Ok(None);
         };
-        let (text, mut notices) = (String::from_utf8_lossy(text), Vec::new());
+        // A plugin's options are converted from the client's encoding once the slot is known.
+        let (text, mut notices) = (walrelay_values::escape(text), Vec::new());
         let command = replication_command(&text, self.context.backend.client.kind, &mut notices);
         if !matches!(command, Ok(None)) {
             notices.iter().for_each(|notice| reply::report(out, notice));

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::{BufMut, Bytes};
+use walrelay_values::Encoding;
 use walrelay_wire::{Frame, PgError, PgResult, Request, Severity, SqlState};
 
 use super::plan::{Plan, Verb};
@@ -26,16 +27,6 @@ use crate::sql::value::Value;
 /// Stores `$2`, which is in the encoding `$3` or else in the client's, until the transaction ends.
 const STORE: &str = "SELECT pg_catalog.set_config($1, pg_catalog.convert_from($2, \
     COALESCE($3, pg_catalog.pg_client_encoding())), true) IS NULL";
-/// The client encodings in which the second byte of a character can look like a backslash.
-const UNSAFE_ENCODINGS: [&str; 7] = [
-    "SJIS",
-    "SHIFT_JIS_2004",
-    "BIG5",
-    "GBK",
-    "UHC",
-    "GB18030",
-    "JOHAB",
-];
 
 /// The text of each argument of a call.
 type Arguments = Vec<Option<String>>;
@@ -228,18 +219,14 @@ impl Session {
                 "Read one slot in each call, and combine the calls with UNION ALL.",
             ));
         }
-        let encoding = self.context.settings.show("client_encoding")?.1;
-        if !binary && UNSAFE_ENCODINGS.contains(&&*encoding) {
-            let what = format!("{name} in this statement with client_encoding {encoding}");
-            return Err(refuse(&what, "Use UTF8."));
-        }
+        let encoding = Encoding::from_name(&self.context.settings.show("client_encoding")?.1)?;
         let limit = self.context.node.settings.get().max_message_size;
         let mut json = vec![b'['];
         let append = |row: &[Value]| {
             if json.len() > 1 {
                 json.push(b',');
             }
-            rows::change(row, binary, &mut json);
+            rows::change(row, binary, encoding, &mut json);
             if json.len() as u64 <= limit {
                 return Ok(());
             }

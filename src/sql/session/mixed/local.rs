@@ -139,7 +139,8 @@ impl Session {
             if let Some(name) = among(UPSTREAM_NAMES_BESIDE_VIEWS) {
                 return Some(name.into_owned());
             }
-            if setting("client_encoding").is_ok_and(|name| name != "UTF8" && name != "SQL_ASCII") {
+            let chosen = self.context.settings.explicit("client_encoding");
+            if chosen.is_some_and(|name| name != "UTF8" && name != "SQL_ASCII") {
                 return Some("the encoding of text".into());
             }
         }

@@ -51,7 +51,7 @@ fn adds_to_activity(pid: Pid, context: &Context) -> bool {
 }
 
 /// Appends a row of `lsn`, `xid` and `data` as an object. Text stays in the client's encoding.
-pub fn change(row: &[Value], binary: bool, json: &mut Vec<u8>) {
+pub fn change(row: &[Value], binary: bool, encoding: Encoding, json: &mut Vec<u8>) {
     let (lsn, xid, data) = (row[0].lsn(), row[1].int(), row[2].bytes());
     let _ = write!(json, r#"{{"lsn":"{lsn}","xid":"{xid}","data":""#);
     let hex = |byte: u8| [byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[digit as usize]);
@@ -60,11 +60,12 @@ pub fn change(row: &[Value], binary: bool, json: &mut Vec<u8>) {
         json.extend(data.iter().copied().flat_map(hex));
     } else {
         // PostgreSQL's output of a text ends at a zero byte too.
-        for &byte in data.iter().take_while(|&&byte| byte != 0) {
-            match byte {
-                b'"' | b'\\' => json.extend([b'\\', byte]),
-                ..b' ' => json.extend(br"\u00".iter().copied().chain(hex(byte))),
-                _ => json.push(byte),
+        for character in encoding.characters(data).take_while(|&c| c != [0]) {
+            // In some encodings a character's second byte can look like a backslash.
+            match *character {
+                [byte @ (b'"' | b'\\')] => json.extend([b'\\', byte]),
+                [byte @ ..b' '] => json.extend(br"\u00".iter().copied().chain(hex(byte))),
+                _ => json.extend(character),
             }
         }
     }
