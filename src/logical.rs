@@ -25,7 +25,7 @@ pub use create::{Created, NewSlot, Pending};
 use crate::backend::{ConnectionKind, Pid};
 use crate::capture::catalog::{Databases, Defaults, Learned};
 use crate::capture::decode::Decoder;
-use crate::output::Renderings;
+use crate::output::{Asker, Renderings};
 use crate::pgclient::{Upstream, field};
 use crate::settings::SharedSettings;
 use crate::slots::{AcquiredSlot, LogicalSlot, Slots, refusal};
@@ -103,6 +103,12 @@ impl Logical {
             source,
             quorum,
         } = parts;
+        let asker = match &source {
+            WalSource::Primary { .. } => None,
+            WalSource::Relay(upstream) => {
+                Some(Asker::new(upstream.clone(), decoder.clone(), stats.clone()))
+            }
+        };
         let logical = Logical(Arc::new(Shared {
             defaults: match &source {
                 WalSource::Primary { .. } => None,
@@ -114,7 +120,7 @@ impl Logical {
                     Some(Learned::new(Some(dir.clone()), upstream.clone()))
                 }
             },
-            renderings: Renderings::new(settings.clone(), stats.clone()),
+            renderings: Renderings::new(settings.clone(), stats.clone(), asker),
             capturing: Arc::default(),
             asking: Semaphore::new(MAX_QUESTIONS),
             checking: Semaphore::new(MAX_QUESTIONS),

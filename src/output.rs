@@ -6,6 +6,7 @@
 //! told about tables, and what it has streamed of open transactions.
 
 mod announce;
+mod asking;
 mod budget;
 mod chunk;
 mod following;
@@ -26,6 +27,7 @@ use walrelay_wire::replication::PluginOption;
 use walrelay_wire::{PgError, PgResult, PgVersion, SqlState};
 
 pub use announce::Announced;
+pub use asking::{Asker, Database, Delay};
 pub use chunk::Chunk;
 pub use out::{Framing, Part};
 pub use render::Limits;

@@ -19,6 +19,7 @@ mod wire;
 pub use client::{Client, Row, field, parse_error, quote_ident, quote_literal, unexpected};
 pub use connect::{ConnectOptions, learn_verifier};
 pub use conninfo::{Conninfo, Host, Password, Target};
+pub use kept::Kept;
 pub use roles::inquire;
 pub use slots::UpstreamSlot;
 pub use upstream::{Link, LinkState, Upstream};

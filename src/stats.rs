@@ -106,6 +106,9 @@ pub struct UpstreamStats {
     /// Statements that ran upstream with the relay's rows, and the size of those rows.
     pub rewritten_statements: Counter,
     pub substituted_bytes: Counter,
+    /// Queries that evaluated a row filter, and the rows that they answered for.
+    pub filter_queries: Counter,
+    pub filter_rows: Counter,
     /// Logins that were refused for the role's state upstream, that were judged without the
     /// upstream's answer, and that `upstream_required_for_login` refused.
     pub barred_logins: Counter,
@@ -138,6 +141,8 @@ pub struct SlotStats {
     pub total_txns: Counter,
     pub total_bytes: Counter,
     pub reset: Mutex<Option<Timestamp>>,
+    /// Why its reader is waiting for the upstream. The view does not show this.
+    pub waiting: Mutex<Option<String>>,
 }
 
 impl SlotStats {
@@ -173,6 +178,11 @@ impl Stats {
     /// A logical slot's counts, which start at zero.
     pub fn slot(&self, name: &str) -> Arc<SlotStats> {
         self.slots.lock().entry(name.into()).or_default().clone()
+    }
+
+    /// A slot's [`SlotStats::waiting`].
+    pub fn slot_waiting(&self, name: &str) -> Option<String> {
+        self.slots.lock().get(name)?.waiting.lock().clone()
     }
 
     /// Called when a slot is dropped.

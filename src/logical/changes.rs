@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use walrelay_values::{CharMap, Encoding};
 use walrelay_wire::replication::{PluginOption, check_options};
@@ -34,6 +36,8 @@ pub struct Changes {
     end: Option<Lsn>,
     /// How many more rows are wanted.
     wanted: u64,
+    /// `upstream_wait_timeout`
+    patience: Duration,
     /// The plugin's warnings so far, for the caller to take.
     pub warnings: Vec<PgError>,
 }
@@ -87,6 +91,7 @@ impl Logical {
             text,
             before,
             end: None,
+            patience: self.0.settings.get().upstream_wait_timeout,
             warnings: Vec::new(),
             wanted: request
                 .upto_nchanges
@@ -112,7 +117,7 @@ impl Changes {
                 Part::Warning(warning) => self.warnings.push(warning.clone()),
             });
             match delivered.await? {
-                Delivered::Waiting => self.consumer.changed(false).await,
+                Delivered::Waiting => self.wait().await?,
                 delivered => break delivered,
             }
         };
@@ -130,6 +135,18 @@ impl Changes {
         };
         self.end = Some(passed.max(finished));
         Ok(None)
+    }
+
+    /// Unlike a stream, a statement waits only so long for an upstream that is away.
+    async fn wait(&mut self) -> PgResult<()> {
+        let Some(delay) = self.consumer.delay.clone().filter(|delay| delay.has_failed) else {
+            self.consumer.changed(false).await;
+            return Ok(());
+        };
+        let hint = "The upstream stayed away for longer than \"upstream_wait_timeout\".";
+        let deadline = delay.since + self.patience;
+        let changed = tokio::time::timeout_at(deadline.into(), self.consumer.changed(false));
+        changed.await.map_err(|_| delay.error().with_hint(hint))
     }
 
     /// Moves the slot past the rows, if all have been returned.

@@ -10,7 +10,9 @@ use walrelay_wire::{Lsn, Oid, PgError, PgResult, TimelineId};
 use super::{Logical, settings};
 use crate::backend::Backend;
 use crate::capture::decode::{Captured, Decoder, View};
-use crate::output::{Announced, Chunk, Format, Framing, Limits, Next, Part, Request, Stream};
+use crate::output::{
+    Announced, Chunk, Database, Delay, Format, Framing, Limits, Next, Part, Request, Stream,
+};
 use crate::settings::SessionSettings;
 use crate::slots::{AcquiredSlot, refusal};
 use crate::stats::SlotStats;
@@ -34,7 +36,7 @@ pub enum Delivered {
     CaughtUp,
     /// What comes next was not asked for.
     AtLimit,
-    /// What comes next is large, and has to wait for memory. [`Consumer::changed`] does so.
+    /// What comes next has to wait for memory, or for the upstream. [`Consumer::changed`] does so.
     Waiting,
 }
 
@@ -62,6 +64,8 @@ pub struct Consumer {
     position: Lsn,
     /// An error to report once the output before it has been sent.
     error: Option<PgError>,
+    /// Why the slot waits for the upstream, as last reported.
+    pub(super) delay: Option<Delay>,
 }
 
 /// The database's change log, unless a reader that starts at `from` would miss a stop marker.
@@ -125,7 +129,11 @@ impl Logical {
         let binary = format.is_binary();
         let current = view.borrow_and_update();
         let log = &readable(&current, slot.database, from)?.log;
-        let stream = Stream::new(&self.0.renderings, log, format, limits)?;
+        let database = Database {
+            oid: slot.database,
+            name: slot.database_name.as_str().into(),
+        };
+        let stream = Stream::new(&self.0.renderings, log, database, format, limits)?;
         let (epoch, timeline) = (current.epoch, current.timeline);
         drop(current);
         // A fork can have come during the waits above.
@@ -149,6 +157,7 @@ impl Logical {
             from,
             position: confirmed,
             error: None,
+            delay: None,
         })
     }
 }
@@ -203,7 +212,9 @@ impl Consumer {
             if self.view.has_changed().unwrap_or(false) {
                 self.follow_view()?;
             }
-            return match self.stream.next().await {
+            let next = self.stream.next().await;
+            self.report_delay();
+            return match next {
                 Ok(Next::Chunk(chunk)) => self.pass_on(&chunk, send),
                 Ok(Next::AtLimit) => Ok(Delivered::AtLimit),
                 Ok(Next::Waiting) => Ok(Delivered::Waiting),
@@ -255,6 +266,29 @@ impl Consumer {
         Ok(Delivered::Messages(messages))
     }
 
+    /// Shows in the slot's state why it waits for the upstream, and logs when that begins and ends.
+    #[inline]
+    fn report_delay(&mut self) {
+        let delay = self.stream.delay();
+        if delay == self.delay {
+            return;
+        }
+        let (slot, reason) = (
+            self.slot.state().name,
+            delay.as_ref().map(|delay| delay.error().message.clone()),
+        );
+        match (&self.delay, &reason) {
+            (None, Some(reason)) => tracing::warn!(slot, "a slot is waiting: {reason}"),
+            (Some(_), None) => tracing::info!(
+                slot,
+                "the upstream has answered a row filter, so the slot goes on"
+            ),
+            _ => {}
+        }
+        *self.stats.waiting.lock() = reason;
+        self.delay = delay;
+    }
+
     /// Marks the slot as stopped, for an error that the consumer would meet again if it reconnected.
     fn stop(&self, error: PgError) -> PgError {
         let error = self.settings.readable(error);
@@ -304,5 +338,11 @@ impl Consumer {
             _ = self.decoded.changed(), if eager => {}
             _ = self.tick.changed() => {}
         }
+    }
+}
+
+impl Drop for Consumer {
+    fn drop(&mut self) {
+        *self.stats.waiting.lock() = None;
     }
 }

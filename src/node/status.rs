@@ -114,7 +114,7 @@ pub struct SlotStatus {
     pub plugin: Option<String>,
     pub temporary: bool,
     pub state: SlotCondition,
-    /// Why it is invalidated or stopped.
+    /// Why it is invalidated, stopped or waiting.
     pub reason: Option<String>,
     pub active_pid: Option<i32>,
     pub lsn: Option<Position>,
@@ -130,21 +130,24 @@ pub struct SlotStatus {
 pub enum SlotCondition {
     Active,
     Inactive,
+    /// The slot is being read, but a row filter needs the upstream, which does not answer.
+    Waiting,
     /// The slot has reached a change that cannot be decoded.
     Stopped,
     Invalidated,
 }
 
 impl SlotCondition {
-    pub const ALL: [Self; 4] = [
+    pub const ALL: [Self; 5] = [
         Self::Active,
         Self::Inactive,
+        Self::Waiting,
         Self::Stopped,
         Self::Invalidated,
     ];
 
     pub fn as_str(self) -> &'static str {
-        ["active", "inactive", "stopped", "invalidated"][self as usize]
+        ["active", "inactive", "waiting", "stopped", "invalidated"][self as usize]
     }
 }
 

@@ -265,7 +265,11 @@ impl Plugin for PgOutput {
             return self.send_rows(transaction, table, (row.action, row.old, row.new), put, out);
         }
         let fields = |tuple: Option<_>| tuple.map(|tuple| table.fields(row, tuple)).transpose();
-        let seen = filters::apply(filters, (row.action, fields(row.old)?, fields(row.new)?))?;
+        let seen = filters::apply(
+            filters,
+            (row.action, fields(row.old)?, fields(row.new)?),
+            row.inquiry,
+        )?;
         let put = |fields: Vec<_>, out: &mut Vec<u8>| {
             table.put_fields(self, row, fields.into_iter().map(Ok), out)
         };

@@ -14,6 +14,7 @@ use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, Xid};
 
 use super::Request;
 use super::announce::Absent;
+use super::asking::Inquiry;
 use super::out::Out;
 use crate::storage::changelog::{Abort, Action, Prepared, Stamp, Toasted, Use};
 
@@ -94,6 +95,8 @@ pub struct RowChange<'a> {
     pub old: Option<Tuple<'a>>,
     pub new: Option<Tuple<'a>>,
     pub toasted: Toasted<'a>,
+    /// For the row filters that the upstream evaluates.
+    pub(super) inquiry: &'a Inquiry<'a>,
     /// How many more bytes may be decompressed. It is `None` once a value has been refused.
     pub(super) room: Cell<Option<usize>>,
 }

@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use walrelay_wire::{Lsn, PgError, PgResult, SqlState};
 
 use super::announce::Absent;
+use super::asking::Inquiry;
 use super::chunk::{Chunk, Counts, Cursor};
 use super::following::{Streamed, Task, Update};
 use super::out::{Framing, Out};
@@ -61,7 +62,8 @@ impl Limits {
 pub trait Render: Send + Sync {
     /// Renders one chunk. An error that stops the reader is returned inside it, after the output
     /// that came first. The other errors ask for another try: with the disk, or, for
-    /// [`ReadError::Large`], with the reader's [`Reader::max_change_bytes`] lifted.
+    /// [`ReadError::Large`], with the reader's [`Reader::max_change_bytes`] lifted. The chunk is void if
+    /// `inquiry` then lacks answers.
     fn render(
         &self,
         reader: &mut Reader,
@@ -69,6 +71,7 @@ pub trait Render: Send + Sync {
         from: Cursor,
         limits: Limits,
         io: Io,
+        inquiry: &Inquiry<'_>,
     ) -> ReadResult<Chunk>;
 }
 
@@ -130,11 +133,13 @@ impl<P: Plugin> Render for Renderer<P> {
         from: Cursor,
         limits: Limits,
         io: Io,
+        inquiry: &Inquiry<'_>,
     ) -> ReadResult<Chunk> {
         let mut pass = Pass {
             renderer: self,
             limits,
             io,
+            inquiry,
             max_bytes: reader.max_change_bytes,
             cursor: from,
             out: Out::new(self.framing),
@@ -184,6 +189,7 @@ struct Pass<'a, P: Plugin> {
     renderer: &'a Renderer<P>,
     limits: Limits,
     io: Io,
+    inquiry: &'a Inquiry<'a>,
     /// The most that one change may take once it is decompressed.
     max_bytes: usize,
     cursor: Cursor,
@@ -250,7 +256,7 @@ impl<P: Plugin> Pass<'_, P> {
     #[inline]
     fn is_full(&self) -> ReadResult<bool> {
         if self.out.len() < MAX_OUTPUT_BYTES {
-            return Ok(false);
+            return Ok(self.inquiry.is_full());
         }
         self.out.check_length()?;
         match self.out.len() - MAX_OUTPUT_BYTES > self.max_bytes {

@@ -12,6 +12,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use super::asking::Asker;
 use super::budget::Budget;
 use super::chunk::{Chunk, Cursor};
 use super::{Format, Request};
@@ -97,15 +98,18 @@ pub struct Renderings {
     pub(super) disk_turns: Arc<Semaphore>,
     pub(super) budget: Budget,
     pub(super) stats: Stats,
+    /// Only a relay has one.
+    pub(super) asker: Option<Asker>,
 }
 
 impl Renderings {
-    pub fn new(settings: SharedSettings, stats: Stats) -> Renderings {
+    pub fn new(settings: SharedSettings, stats: Stats, asker: Option<Asker>) -> Renderings {
         Renderings {
             budget: Budget::new(settings, stats.clone()),
             state: Arc::default(),
             disk_turns: Arc::new(Semaphore::new(MAX_DISK_RENDERINGS)),
             stats,
+            asker,
         }
     }
 
@@ -203,7 +207,11 @@ mod tests {
 
     #[test]
     fn a_chunk_is_not_kept_for_a_stalled_reader_for_good() {
-        let renderings = Renderings::new(SharedSettings::new(Default::default()), Stats::default());
+        let renderings = Renderings::new(
+            SharedSettings::new(Default::default()),
+            Stats::default(),
+            None,
+        );
         let key = Key(
             1,
             Place {

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use tokio::sync::{OwnedMutexGuard, watch};
 use tokio::task::JoinHandle;
-use walrelay_wire::Lsn;
+use walrelay_wire::{Lsn, Oid};
 
+use super::asking::{Asking, Batch, Database, Delay, Inquiry, Known};
 use super::budget::{LARGE_BYTES, Lease, Permit, Waiting};
 use super::chunk::{Chunk, Cursor};
 use super::following::{Following, Task};
@@ -21,16 +22,22 @@ pub enum Next {
     CaughtUp,
     /// The next entry is outside its [`Limits`].
     AtLimit,
-    /// The next chunk is large, and other readers hold all the memory for such chunks.
+    /// The next chunk is large, and other readers hold all the memory for such chunks. Or a row
+    /// filter needs the upstream's answers.
     Waiting,
 }
 
 /// A chunk, with its share of the budget if it is large.
 type Held = (Arc<Chunk>, Option<Arc<Lease>>);
-type Rendered = ReadResult<Held>;
+
+enum Rendered {
+    Chunk(Held),
+    /// There is no chunk until the upstream has answered these.
+    Lacking(Vec<Batch>),
+}
 
 enum Begun {
-    Found(Held),
+    Done(Rendered),
     Job,
     Waiting,
 }
@@ -44,7 +51,10 @@ pub struct Stream {
     following: Following,
     /// `None` while `job` has borrowed it.
     reader: Option<Reader>,
-    job: Option<JoinHandle<(Reader, Rendered)>>,
+    job: Option<JoinHandle<(Reader, ReadResult<Rendered>)>>,
+    database: Database,
+    asking: Option<Asking>,
+    known: Known,
     cursor: Cursor,
     limits: Limits,
     reads: Reads,
@@ -64,6 +74,8 @@ struct Job {
     task: Task,
     cursor: Cursor,
     limits: Limits,
+    database: Oid,
+    known: Known,
     turn: Option<Turn>,
     permit: Option<Permit>,
 }
@@ -74,16 +86,18 @@ struct Turn {
 }
 
 impl Job {
-    fn run(&mut self, reader: &mut Reader, io: Io) -> Rendered {
+    fn run(&mut self, reader: &mut Reader, io: Io) -> ReadResult<Rendered> {
         reader.max_change_bytes = match self.permit {
             Some(_) => usize::MAX,
             None => LARGE_BYTES,
         };
+        let inquiry = Inquiry::new(self.renderings.asker.as_ref(), self.database, &self.known);
         let chunk =
-            Arc::new(
-                self.render
-                    .render(reader, &self.task, self.cursor, self.limits, io)?,
-            );
+            (self.render).render(reader, &self.task, self.cursor, self.limits, io, &inquiry)?;
+        if inquiry.is_lacking() {
+            return Ok(Rendered::Lacking(inquiry.into_batches()));
+        }
+        let chunk = Arc::new(chunk);
         let lease = chunk.lease(&self.renderings.budget);
         let stats = &self.renderings.stats.decoder;
         stats.rendered_bytes.add(chunk.output.len() as u64);
@@ -97,7 +111,7 @@ impl Job {
             let bytes = if common { chunk.output.weight } else { 0 };
             self.renderings.taken(key, bytes);
         }
-        Ok((chunk, lease))
+        Ok(Rendered::Chunk((chunk, lease)))
     }
 }
 
@@ -105,6 +119,7 @@ impl Stream {
     pub fn new(
         renderings: &Renderings,
         log: &ChangeLog,
+        database: Database,
         format: Format,
         limits: Limits,
     ) -> ReadResult<Stream> {
@@ -124,6 +139,9 @@ impl Stream {
             following: Following::default(),
             reader: Some(reader),
             job: None,
+            database,
+            asking: None,
+            known: Known::default(),
             cursor,
             limits,
             reads: Reads::default(),
@@ -142,7 +160,8 @@ impl Stream {
             from: self.finished().max(self.limits.from),
             ..self.limits
         };
-        Stream::new(&self.renderings, log, self.group.format.clone(), limits)
+        let (database, format) = (self.database.clone(), self.group.format.clone());
+        Stream::new(&self.renderings, log, database, format, limits)
     }
 
     /// The end of the last entry that has been returned whole, or was not asked for.
@@ -182,8 +201,11 @@ impl Stream {
     }
 
     /// Waits until the decoder may have published more since the last call of [`Stream::next`]
-    /// began.
+    /// began, or until there is news of what that call was waiting for.
     pub async fn changed(&mut self) {
+        if let Some(asking) = &mut self.asking {
+            return asking.changed().await;
+        }
         // This stream's own handles keep the senders alive.
         let waits = self.waiting.is_some();
         tokio::select! {
@@ -192,6 +214,11 @@ impl Stream {
             _ = self.changed.changed(), if !waits => {}
             _ = self.open_changed.changed(), if self.group.format.streams => {}
         }
+    }
+
+    /// Why it waits for the upstream, if that is failing or slow to answer.
+    pub fn delay(&self) -> Option<Delay> {
+        self.asking.as_ref()?.delay()
     }
 
     /// Whether the chunk that was returned last is large.
@@ -219,6 +246,13 @@ impl Stream {
     }
 
     async fn attempt(&mut self) -> ReadResult<Next> {
+        if let Some(asking) = &mut self.asking {
+            let Some(learned) = asking.take() else {
+                return Ok(Next::Waiting);
+            };
+            self.known.learn(learned);
+            self.asking = None;
+        }
         if self.job.is_none() {
             self.freed.mark_unchanged();
             self.changed.mark_unchanged();
@@ -227,7 +261,7 @@ impl Stream {
                 return Ok(Next::CaughtUp);
             };
             match self.begin(task).await? {
-                Begun::Found(held) => return Ok(self.pass(held)),
+                Begun::Done(rendered) => return Ok(self.finish(rendered)),
                 Begun::Waiting => return Ok(Next::Waiting),
                 Begun::Job => {}
             }
@@ -238,7 +272,7 @@ impl Stream {
         let (mut reader, chunk) = crate::blocking::joined(job).await;
         self.reads.add(reader.take_reads());
         (self.job, self.reader) = (None, Some(reader));
-        Ok(self.pass(chunk?))
+        Ok(self.finish(chunk?))
     }
 
     /// What to render next, if anything.
@@ -280,6 +314,8 @@ impl Stream {
             task,
             cursor: self.cursor,
             limits: self.limits,
+            database: self.database.oid,
+            known: self.known.clone(),
             turn: None,
             permit: None,
         };
@@ -303,7 +339,7 @@ impl Stream {
                         .add(chunk.output.len() as u64);
                     self.reads.memory_bytes += chunk.output.len() as u64;
                     let lease = chunk.lease(&self.renderings.budget);
-                    return Ok(Begun::Found((chunk.clone(), lease)));
+                    return Ok(Begun::Done(Rendered::Chunk((chunk.clone(), lease))));
                 }
                 Some(_) => {}
                 None => job.turn = Some(Turn { key, cell }),
@@ -335,12 +371,26 @@ impl Stream {
             chunk => {
                 self.reads.add(reader.take_reads());
                 self.reader = Some(reader);
-                chunk.map(Begun::Found)
+                chunk.map(Begun::Done)
+            }
+        }
+    }
+
+    fn finish(&mut self, rendered: Rendered) -> Next {
+        match rendered {
+            Rendered::Chunk(held) => self.pass(held),
+            Rendered::Lacking(batches) => {
+                // Others can use the memory for large chunks while it waits.
+                self.waiting = None;
+                let asker = self.renderings.asker.as_ref();
+                self.asking = asker.map(|asker| asker.ask(self.database.clone(), batches));
+                Next::Waiting
             }
         }
     }
 
     fn pass(&mut self, (chunk, lease): Held) -> Next {
+        self.known.pass_chunk();
         (self.lease, self.waiting) = (lease, None);
         let before = self.group.key(&self.cursor);
         self.cursor = chunk.end;

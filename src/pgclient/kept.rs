@@ -1,8 +1,9 @@
-//! Connections that a relay keeps open between the short questions that each poll of a slot asks.
+//! Connections that a relay keeps open between the short questions that polls and row filters ask.
 //!
 //! A login costs PostgreSQL far more than a poll does. A kept connection is closed soon after the
 //! last question, because `DROP DATABASE` waits only five seconds for other sessions to leave.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -18,19 +19,25 @@ const LINGER: Duration = Duration::from_secs(2);
 /// For all databases together, since each takes one of the upstream's `max_connections`.
 const MAX_KEPT: usize = 16;
 
-#[derive(Default)]
-pub(super) struct Kept(Mutex<Pool>);
+/// Idle connections of one kind, each under its database.
+pub struct Kept<T = Client>(Arc<Mutex<Pool<T>>>);
 
-#[derive(Default)]
-struct Pool {
+impl<T> Default for Kept<T> {
+    fn default() -> Kept<T> {
+        let (idle, watched) = (Vec::new(), false);
+        Kept(Arc::new(Mutex::new(Pool { idle, watched })))
+    }
+}
+
+struct Pool<T> {
     /// The most recently used is last.
-    idle: Vec<Idle>,
+    idle: Vec<Idle<T>>,
     /// Whether a task is waiting to close them.
     watched: bool,
 }
 
-struct Idle {
-    client: Client,
+struct Idle<T> {
+    client: T,
     database: String,
     /// [`Link::streams`](super::Link::streams) when it was opened. A later stream may come from
     /// another host.
@@ -48,26 +55,31 @@ impl Upstream {
         let stream = self.link().streams;
         let mut client = self.connect(database, ConnectionKind::Sql).await?;
         let rows = client.query(sql).await?;
-        self.keep(client, database, stream);
+        self.kept().keep(client, database, stream);
         Ok(rows)
     }
 
     /// [`Upstream::ask`] without a login. `None` if no connection is kept, or the query fails on it.
     pub async fn ask_if_kept(&self, database: &str, sql: &str) -> Option<Vec<Row>> {
         let stream = self.link().streams;
-        let mut client = {
-            let idle = &mut self.kept().0.lock().idle;
-            idle.retain(|one| one.stream == stream);
-            let newest = idle.iter().rposition(|one| one.database == database)?;
-            idle.remove(newest).client
-        };
+        let mut client = self.kept().take(database, stream)?;
         let rows = client.query(sql).await.ok()?;
-        self.keep(client, database, stream);
+        self.kept().keep(client, database, stream);
         Some(rows)
     }
+}
 
-    fn keep(&self, client: Client, database: &str, stream: u64) {
-        let mut pool = self.kept().0.lock();
+impl<T: Send + 'static> Kept<T> {
+    /// The one that was used last, unless it is from before `stream` began.
+    pub fn take(&self, database: &str, stream: u64) -> Option<T> {
+        let idle = &mut self.0.lock().idle;
+        idle.retain(|one| one.stream == stream);
+        let newest = idle.iter().rposition(|one| one.database == database)?;
+        Some(idle.remove(newest).client)
+    }
+
+    pub fn keep(&self, client: T, database: &str, stream: u64) {
+        let mut pool = self.0.lock();
         if pool.idle.len() < MAX_KEPT {
             pool.idle.push(Idle {
                 client,
@@ -77,14 +89,14 @@ impl Upstream {
             });
         }
         if !std::mem::replace(&mut pool.watched, true) {
-            tokio::spawn(self.clone().close_expired());
+            tokio::spawn(Kept(self.0.clone()).close_expired());
         }
     }
 
     async fn close_expired(self) {
         loop {
             let next = {
-                let (mut pool, now) = (self.kept().0.lock(), Instant::now());
+                let (mut pool, now) = (self.0.lock(), Instant::now());
                 pool.idle.retain(|one| one.expires > now);
                 pool.watched = !pool.idle.is_empty();
                 pool.idle.first().map(|oldest| oldest.expires)

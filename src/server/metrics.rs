@@ -166,6 +166,8 @@ fn upstream(page: &mut Page, stats: &Stats, status: &Status) {
         ("walrelay_upstream_deferred_logins_total", &counts.deferred_logins, "Logins refused by upstream_required_for_login."),
         ("walrelay_upstream_rewritten_statements_total", &counts.rewritten_statements, "Statements that ran upstream with the relay's rows or functions."),
         ("walrelay_upstream_substituted_bytes_total", &counts.substituted_bytes, "The rows sent upstream for those statements."),
+        ("walrelay_upstream_filter_queries_total", &counts.filter_queries, "Queries that evaluated a row filter upstream."),
+        ("walrelay_upstream_filter_rows_total", &counts.filter_rows, "The rows that those queries answered for."),
         ("walrelay_upstream_wait_timeouts_total", &counts.wait_timeouts, "Commands that failed after waiting for upstream_wait_timeout."),
     ] {
         page.metric(name, help).optional(link.map(|_| counter.get()));

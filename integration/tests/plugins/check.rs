@@ -55,7 +55,7 @@ fn a_fit_database_passes_and_is_left_as_it_was() {
     upstream.exec(
         "CREATE TABLE \"odd\x1b\" (shape opaque, shapes opaque[], name text);
          CREATE UNLOGGED TABLE scratch (shape opaque);
-         CREATE PUBLICATION loud FOR TABLE \"odd\x1b\" WHERE (upper(name) = 'A')",
+         CREATE PUBLICATION loud FOR TABLE \"odd\x1b\" WHERE (length(name) > hash_aclitem('relay=r/relay'))",
     );
     let report = finds(
         &upstream.login("relay", None),
@@ -64,7 +64,7 @@ fn a_fit_database_passes_and_is_left_as_it_was() {
             "column \"shapes\"",
             "public.opaque",
             "\"loud\"",
-            "upper",
+            "aclitem",
             "ALTER PUBLICATION",
         ],
     );

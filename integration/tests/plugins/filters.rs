@@ -1,12 +1,16 @@
 //! Row filters.
 
+mod asked;
+mod random;
+
 use walrelay_integration::differential::Rig;
 use walrelay_integration::{Pg, env_or};
 
 use crate::{reading, shape};
 
 /// Types that can be compared, each with values in ascending order.
-const ORDERED: [(&str, [&str; 3]); 15] = [
+const ORDERED: [(&str, [&str; 3]); 16] = [
+    ("interval", ["-1 mon 30 days -1 us", "1 mon", "720:00:01"]),
     ("int2", ["-7", "0", "3"]),
     ("int4", ["-7", "0", "3"]),
     ("int8", ["-7", "0", "3"]),
@@ -14,7 +18,7 @@ const ORDERED: [(&str, [&str; 3]); 15] = [
     ("float8", ["-0.1", "3", "NaN"]),
     ("numeric", ["-10000.5", "0.0001", "NaN"]),
     ("bool", ["f", "f", "t"]),
-    ("date", ["-infinity", "1999-12-31", "2000-01-02"]),
+    ("date", ["-infinity", "2000-01-02", "300000-01-01"]),
     ("time", ["00:00", "12:00", "24:00"]),
     ("timestamp", ["1999-12-31", "2000-01-02", "infinity"]),
     ("timestamptz", ["1999-12-31", "2000-01-02", "infinity"]),
@@ -101,11 +105,11 @@ fn filters_pass_the_rows_that_postgresql_passes() {
 #[test]
 fn every_operator_is_the_one_that_its_oid_names() {
     let rig = Rig::shared(Pg::V18);
-    let family = |ty: &'static str| {
-        ["int", "float"]
-            .into_iter()
-            .find(|f| ty.starts_with(f))
-            .unwrap_or(ty)
+    let family = |ty| match ty {
+        "int2" | "int4" | "int8" => "int",
+        "float4" | "float8" => "float",
+        "timestamp" => "date",
+        _ => ty,
     };
     let (mut tables, mut terms, mut inserts) = (String::new(), Vec::new(), String::new());
     for (left, lefts) in ORDERED {
@@ -142,22 +146,28 @@ fn every_operator_is_the_one_that_its_oid_names() {
     ));
     let pair = rig.pair("pgoutput");
     rig.upstream.exec(&inserts);
+    let before = asked_rows(&rig);
     assert_eq!(
         shape(&pair.compare(&reading("p"))).matches('R').count(),
         terms.len()
     );
+    assert_eq!(asked_rows(&rig), before);
 }
 
 #[test]
 fn an_update_can_enter_or_leave_a_filter() {
-    for pg in Pg::ALL {
+    let filters = ["big LIKE 'big%'", "big ~ '^big'"];
+    for (pg, filter) in Pg::ALL
+        .into_iter()
+        .flat_map(|pg| filters.map(|filter| (pg, filter)))
+    {
         let rig = Rig::shared(pg);
-        rig.upstream.exec(
+        rig.upstream.exec(&format!(
             "CREATE TABLE t (id int, big text, note text, PRIMARY KEY (id, big));
              ALTER TABLE t ALTER big SET STORAGE EXTERNAL;
-             CREATE PUBLICATION p FOR TABLE t WHERE (id > 1 AND big LIKE 'big%');
+             CREATE PUBLICATION p FOR TABLE t WHERE (id > 1 AND {filter});
              CREATE PUBLICATION deletes FOR TABLE t WITH (publish = 'delete')",
-        );
+        ));
         let pair = rig.pair("pgoutput");
         rig.upstream.exec(
             "INSERT INTO t VALUES (0, repeat('big ', 600)); UPDATE t SET id = 1; UPDATE t SET id = 2;
@@ -178,6 +188,14 @@ fn a_filter_fails_where_postgresqls_does() {
         "f * f > 0",
         "1 / f / f > 0",
         "t LIKE 'a\\'",
+        "i = 1 OR 1 / 0 = 1",
+        "i = 1 OR ln(0.0) = 1",
+        "ln(i - 1) > 0",
+        "t ~ '('",
+        "('{\"ab\": \"x\"}'::jsonb -> t)::numeric > 0",
+        "extract(hour FROM date '2020-01-01' + i) = 0",
+        "B'1' & i::bit(2) = B'1'",
+        "date '2020-01-01' + i * 2147483647 > '2020-01-01'",
     ];
     rig.upstream
         .exec("CREATE TABLE t (i int, f float8, t text)");
@@ -201,32 +219,25 @@ fn a_filter_fails_where_postgresqls_does() {
 #[test]
 fn an_unsupported_filter_is_named_and_stops_only_the_changes_it_decides() {
     let rig = Rig::shared(Pg::V15);
-    let unsupported = [
-        ("lower(t) = 'a'", "the function lower"),
-        ("t < 'b'", "an ordering of text"),
-        ("t ~ 'a'", "a regular expression"),
-        ("t ILIKE 'a'", "ILIKE"),
-        ("md5(t) = 'a'", "the function with OID 2311"),
-        ("greatest(t, 'b') = 'a'", "GREATEST"),
-    ];
     rig.upstream.exec(
         "CREATE TABLE t (t text PRIMARY KEY); INSERT INTO t VALUES ('a');
-         CREATE PUBLICATION whole FOR TABLE t",
+         CREATE PUBLICATION whole FOR TABLE t;
+         CREATE PUBLICATION p FOR TABLE t WHERE (length(t) > hash_aclitem('relay=r/relay'))",
     );
-    for (n, (filter, _)) in unsupported.iter().enumerate() {
-        rig.upstream.exec(&format!(
-            "CREATE PUBLICATION p{n} FOR TABLE t WHERE ({filter})"
-        ));
-    }
     let pair = rig.pair("pgoutput");
     rig.upstream.exec("TRUNCATE t");
     rig.upstream.exec("INSERT INTO t VALUES ('a')");
-    for (n, (_, named)) in unsupported.iter().enumerate() {
-        let stopped = pair.read_relay(&reading(&format!("p{n}")));
-        assert_eq!(shape(&stopped), "BRTC");
-        let expected =
-            format!("publication \"p{n}\" on table \"public.t\" cannot be evaluated: {named}");
-        stopped.error.expect(named).is("0A000", &expected);
-    }
-    assert_eq!(shape(&pair.compare(&reading("p0, whole"))), "BRTCBIC");
+    let stopped = pair.read_relay(&reading("p"));
+    assert_eq!(shape(&stopped), "BRTC");
+    let expected =
+        "publication \"p\" on table \"public.t\" cannot be evaluated: a constant of type aclitem";
+    stopped.error.expect("it stops").is("0A000", expected);
+    assert_eq!(shape(&pair.compare(&reading("p, whole"))), "BRTCBIC");
+}
+
+/// How many rows the upstream has evaluated a filter for. A constant counts as one.
+fn asked_rows(rig: &Rig) -> u64 {
+    rig.relay
+        .metrics()
+        .sum("walrelay_upstream_filter_rows_total") as u64
 }

@@ -81,7 +81,7 @@ fn the_hint_of_a_stopped_slot_says_what_each_way_on_loses() {
          CREATE FUNCTION odd_out(odd) RETURNS cstring LANGUAGE internal STRICT AS 'gtsvectorout';
          CREATE TYPE odd (INPUT = odd_in, OUTPUT = odd_out, LIKE = int4);
          CREATE TABLE t (o odd, name text); CREATE PUBLICATION typed FOR TABLE t;
-         CREATE PUBLICATION filtered FOR TABLE t (name) WHERE (name ~ '^a')",
+         CREATE PUBLICATION filtered FOR TABLE t (name) WHERE (length(name) > hash_aclitem('relay=r/relay'))",
     );
     let pair = rig.pair("pgoutput");
     rig.upstream.exec("INSERT INTO t VALUES ('1', 'a')");

@@ -57,7 +57,7 @@ impl<'a> Array<'a> {
     }
 
     /// Each dimension's length and lower bound.
-    fn dimensions(&self) -> impl DoubleEndedIterator<Item = (u32, i32)> + use<'a> {
+    pub fn dimensions(&self) -> impl DoubleEndedIterator<Item = (u32, i32)> + use<'a> {
         let pairs = self.lengths.iter().zip(self.lower_bounds);
         pairs.map(|(len, lower)| (u32::from_le_bytes(*len), i32::from_le_bytes(*lower)))
     }

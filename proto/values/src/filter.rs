@@ -1,78 +1,75 @@
 //! Row filters of publications, from the node trees in `pg_publication_rel.prqual`.
 //!
-//! Only what can be evaluated exactly as PostgreSQL would is accepted, which includes its errors:
-//! an overflow or a division by zero stops a reader here as it does there. All else is refused
-//! when the filter is parsed.
+//! What can be evaluated here exactly as PostgreSQL would, errors included, is. The rest becomes a
+//! [`Question`] for the upstream. A filter may use only immutable built-in functions, so the upstream
+//! answers as it would have at the change. The caller does the asking, through [`Answers`].
 
+mod array;
+mod bits;
+mod builtin;
 mod compile;
+mod eval;
 mod function;
+mod json;
+mod number;
+mod question;
+mod sql;
+#[cfg(test)]
+mod tests;
+mod time;
 mod tree;
+mod value;
 
 use std::fmt::Display;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use function::{Function, Value};
+pub use question::{Answer, Answers, Arguments, Key, Question};
 
-use crate::relation::{Coverage, PAST_A_STOP, Relation};
-use crate::{Array, Base, Encoding, Type};
+use crate::relation::{Column, Coverage, PAST_A_STOP, Relation};
+use crate::{OutputSettings, Type};
+use eval::{Expr, Halt, Scope};
+use tree::{Node, Tree};
 use walrelay_wal::heap::Datum;
 use walrelay_wire::{PgError, PgResult, SqlState};
 
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Filter {
-    condition: Expr,
-    /// The attribute numbers that it mentions.
-    attributes: Vec<usize>,
+    prqual: Box<[u8]>,
+    context: Context,
+    /// All of the filter, for the rows that `condition` declines.
+    whole: Arc<Question>,
+    /// Compiled at the first row, since that can take answers from the upstream.
+    condition: OnceLock<Expr>,
+    /// Those that the last attempt to compile it lacked.
+    unanswered: Mutex<Vec<Arc<Question>>>,
 }
 
-#[derive(Clone, Debug)]
-enum Expr {
-    Constant(Value<'static>),
-    /// An index in the table's columns, and their format if functions can take it.
-    Column(usize, Option<Base>),
-    Call(Function, Vec<Expr>),
-    Not(Box<Expr>),
-    /// OR if the flag is true, and AND if it is false. A term that equals the flag decides the
-    /// result.
-    Junction {
-        decisive: bool,
-        terms: Vec<Expr>,
-    },
-    IsNull(Box<Expr>),
-    /// `IS TRUE` or `IS FALSE`.
-    Is(Box<Expr>, bool),
-    /// `IS DISTINCT FROM`, by an equality function.
-    Distinct(Function, Box<[Expr; 2]>),
-    NullIf(Function, Box<[Expr; 2]>),
-    /// `ANY` if the flag is true, and `ALL` if it is false.
-    Quantified {
-        decisive: bool,
-        function: Function,
-        left: Box<Expr>,
-        right: Elements,
-    },
-    Coalesce(Vec<Expr>),
-    /// Conditions with their results, and the result when none holds.
-    Case {
-        subject: Option<Box<Expr>>,
-        arms: Vec<[Expr; 2]>,
-        otherwise: Box<Expr>,
-    },
-    /// The subject of the nearest `CASE`.
-    Subject,
+/// What a filter's tree does not say of its table and its database.
+#[derive(Debug)]
+struct Context {
+    types: Vec<Option<Arc<Type>>>,
+    /// PostgreSQL's defaults, whatever the reader has set.
+    settings: Arc<OutputSettings>,
 }
 
-#[derive(Clone, Debug)]
-enum Elements {
-    Listed(Vec<Expr>),
-    /// An array, and the type of its elements.
-    Stored(Box<Expr>, Box<Type>),
+impl Context {
+    /// The type of a `VAR`.
+    fn type_of(&self, var: Node<'_>) -> PgResult<Arc<Type>> {
+        let (column, oid) = (self.types.get(var.column()?), var.result_type()?);
+        let listed = column.cloned().flatten().filter(|ty| ty.oid == oid);
+        (listed.or_else(|| builtin::scalar(oid).map(Arc::new))).ok_or_else(malformed)
+    }
 }
 
 impl Filter {
-    /// The filter of a publication's terms for `table`, if they have one. `encoding` is the
-    /// database's. The error names the publication, the table and what is not supported.
-    pub fn of(terms: &Coverage, table: &Relation, encoding: Encoding) -> Option<PgResult<Filter>> {
-        let filter = Filter::parse(terms.filter.as_ref()?, encoding);
+    /// The filter of a publication's terms for `table`, if they have one. The error names the
+    /// publication, the table and the fault.
+    pub fn of(
+        terms: &Coverage,
+        table: &Relation,
+        settings: &OutputSettings,
+    ) -> Option<PgResult<Filter>> {
+        let filter = Filter::parse(terms.filter.as_ref()?, &table.columns, settings);
         Some(filter.map_err(|cause| {
             let message = format!(
                 "the row filter of publication \"{}\" on table \"{}.{}\" cannot be evaluated: {}",
@@ -87,161 +84,65 @@ impl Filter {
         }))
     }
 
-    pub fn parse(prqual: &[u8], encoding: Encoding) -> PgResult<Filter> {
-        let tree = tree::parse(prqual)?;
-        let mut attributes = Vec::new();
-        tree.visit(&mut |node| attributes.extend(node.get::<usize>("varattno")));
+    /// Of `settings`, only the version and the database's encoding count.
+    pub fn parse(prqual: &[u8], columns: &[Column], settings: &OutputSettings) -> PgResult<Filter> {
+        let context = Context {
+            types: columns.iter().map(|column| column.ty.clone()).collect(),
+            settings: OutputSettings::new(settings.version, settings.server_encoding()).into(),
+        };
         Ok(Filter {
-            condition: compile::expression(&tree, encoding)?,
-            attributes,
+            whole: sql::question(vec![Tree::parse(prqual)?.root()], "", &context)?.into(),
+            prqual: prqual.into(),
+            context,
+            condition: OnceLock::new(),
+            unanswered: Mutex::default(),
         })
     }
 
     /// Whether it looks at the column of this index.
     pub fn reads(&self, column: usize) -> bool {
-        self.attributes.contains(&(column + 1))
+        self.whole
+            .parameters
+            .iter()
+            .any(|each| each.column == column)
     }
 
-    /// Whether a row passes. `row` has a datum for each of the table's columns.
+    /// Whether a row passes, or `None` if `answers` lacks something that this takes. `row` has a
+    /// datum for each of the table's columns.
     #[inline]
-    pub fn matches(&self, row: &[Datum<'_>]) -> PgResult<bool> {
-        let scope = Scope {
-            row,
-            subject: &Value::Null,
+    pub fn matches(&self, row: &[Datum<'_>], answers: &dyn Answers) -> PgResult<Option<bool>> {
+        let condition = match self.condition.get() {
+            Some(condition) => Some(condition),
+            None => self.compile(answers)?,
         };
-        Ok(scope.eval(&self.condition)?.truth() == Some(true))
-    }
-}
-
-struct Scope<'a, 's> {
-    row: &'a [Datum<'a>],
-    subject: &'s Value<'a>,
-}
-
-impl<'a> Scope<'a, '_> {
-    fn eval(&self, expr: &'a Expr) -> PgResult<Value<'a>> {
-        Ok(match expr {
-            Expr::Constant(value) => value.borrowed(),
-            Expr::Column(index, base) => self.column(*index, *base)?,
-            Expr::Call(function, arguments) => match arguments.as_slice() {
-                [only] => function.call(&[self.eval(only)?])?,
-                [left, right] => function.call(&[self.eval(left)?, self.eval(right)?])?,
-                _ => return Err(malformed()),
-            },
-            Expr::Not(term) => self.eval(term)?.truth().map(|truth| !truth).into(),
-            Expr::Junction { decisive, terms } => {
-                decide(*decisive, terms.iter().map(|term| self.eval(term)))?
-            }
-            Expr::IsNull(term) => self.eval(term)?.is_null().into(),
-            Expr::Is(term, truth) => (self.eval(term)?.truth() == Some(*truth)).into(),
-            Expr::Distinct(equals, pair) => match [self.eval(&pair[0])?, self.eval(&pair[1])?] {
-                [Value::Null, other] | [other, Value::Null] => (!other.is_null()).into(),
-                pair => (equals.call(&pair)?.truth() == Some(false)).into(),
-            },
-            Expr::NullIf(equals, pair) => {
-                let first = self.eval(&pair[0])?;
-                let equal = equals
-                    .call(&[first.borrowed(), self.eval(&pair[1])?])?
-                    .truth();
-                if equal == Some(true) {
-                    Value::Null
-                } else {
-                    first
-                }
-            }
-            Expr::Quantified {
-                decisive,
-                function,
-                left,
-                right,
-            } => self.quantify(*decisive, *function, self.eval(left)?, right)?,
-            Expr::Coalesce(terms) => {
-                let mut values = terms.iter().map(|term| self.eval(term));
-                let first = values.find(|value| !matches!(value, Ok(Value::Null)));
-                first.unwrap_or(Ok(Value::Null))?
-            }
-            Expr::Case {
-                subject,
-                arms,
-                otherwise,
-            } => {
-                let own = subject
-                    .as_ref()
-                    .map(|subject| self.eval(subject))
-                    .transpose()?;
-                let subject = own.as_ref().unwrap_or(self.subject);
-                let scope = Scope {
-                    row: self.row,
-                    subject,
-                };
-                for [condition, result] in arms {
-                    if scope.eval(condition)?.truth() == Some(true) {
-                        return self.eval(result);
-                    }
-                }
-                self.eval(otherwise)?
-            }
-            Expr::Subject => self.subject.clone(),
-        })
-    }
-
-    #[inline]
-    fn column(&self, index: usize, base: Option<Base>) -> PgResult<Value<'a>> {
-        let datum = *self.row.get(index).ok_or_else(malformed)?;
-        if let Datum::External(_) = datum {
-            let message = "a row filter needs a TOAST value that is not in the WAL";
-            return Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message));
-        }
-        datum
-            .payload()?
-            .map_or(Ok(Value::Null), |stored| Value::load(base, stored))
-    }
-
-    fn quantify(
-        &self,
-        decisive: bool,
-        function: Function,
-        left: Value<'a>,
-        right: &'a Elements,
-    ) -> PgResult<Value<'static>> {
-        let test = |element: Value<'_>| function.call(&[left.borrowed(), element]);
-        match right {
-            Elements::Listed(terms) => {
-                decide(decisive, terms.iter().map(|term| test(self.eval(term)?)))
-            }
-            Elements::Stored(array, ty) => {
-                let Value::Bytes(stored) = self.eval(array)? else {
-                    return Ok(Value::Null);
-                };
-                let elements = Array::parse(ty, &stored).map_err(|fault| fault.explain(ty))?;
-                let results =
-                    elements.map(
-                        |element| match element.map_err(|fault| fault.explain(ty))? {
-                            Some(element) => test(Value::load(Base::builtin(ty.oid), element)?),
-                            None => Ok(Value::Null),
-                        },
-                    );
-                decide(decisive, results)
-            }
+        let scope = Scope::new(row, answers);
+        let value = match condition.map_or(Err(Halt::Unanswered), |all| scope.eval(all)) {
+            Err(Halt::Declined) => scope.ask(&self.whole),
+            value => value,
+        };
+        match value {
+            Ok(value) => Ok(Some(value.truth() == Some(true))),
+            Err(Halt::Failed(error)) => Err(error),
+            Err(Halt::Declined | Halt::Unanswered) => Ok(None),
         }
     }
-}
 
-/// Three-valued logic: the first decisive term ends it, and otherwise any null makes it null.
-#[inline]
-fn decide<'a>(
-    decisive: bool,
-    terms: impl Iterator<Item = PgResult<Value<'a>>>,
-) -> PgResult<Value<'static>> {
-    let mut outcome = Some(!decisive);
-    for term in terms {
-        match term?.truth() {
-            Some(truth) if truth == decisive => return Ok(decisive.into()),
-            Some(_) => {}
-            None => outcome = None,
+    #[cold]
+    fn compile(&self, answers: &dyn Answers) -> PgResult<Option<&Expr>> {
+        let mut unanswered = self
+            .unanswered
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        // Each is looked up, so that all of them are asked together.
+        unanswered.retain(|question| answers.get(question, &[]) == Ok(None));
+        if unanswered.is_empty() && self.condition.get().is_none() {
+            match compile::compile(Tree::parse(&self.prqual)?.root(), &self.context, answers) {
+                Ok(condition) => drop(self.condition.set(condition)),
+                Err(lacking) => *unanswered = lacking,
+            }
         }
+        Ok(self.condition.get())
     }
-    Ok(outcome.into())
 }
 
 fn unsupported(what: impl Display) -> PgError {
@@ -253,66 +154,4 @@ fn unsupported(what: impl Display) -> PgError {
 
 fn malformed() -> PgError {
     PgError::new(SqlState::DATA_CORRUPTED, "the stored filter is malformed")
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    /// `10 / a > 1 OR b IS NULL`, with the fields that are not read left out.
-    const FILTER: &str = "{BOOLEXPR :boolop or :args ({OPEXPR :opfuncid 147 :inputcollid 0 :args (\
-        {OPEXPR :opfuncid 154 :inputcollid 0 :args ({CONST :consttype 23 :constlen 4 \
-        :constisnull false :constvalue 4 [ 10 0 0 0 0 0 0 0 ]} {VAR :varattno 1 :vartype 23 \
-        :varnullingrels (b)})} {CONST :consttype 23 :constlen 4 :constisnull false \
-        :constvalue 4 [ 1 0 0 0 0 0 0 0 ]})} {NULLTEST :arg {VAR :varattno 2 :vartype 3802} \
-        :nulltesttype 0 :argisrow false})}";
-
-    #[test]
-    fn null_fails_a_filter_and_errors_are_kept() {
-        let filter = Filter::parse(FILTER.as_bytes(), Encoding::UTF8).unwrap();
-        let [zero, five, six] = [0i32, 5, 6].map(i32::to_le_bytes);
-        let other = Datum::Inline(b"x");
-        assert_eq!(filter.matches(&[Datum::Inline(&five), other]), Ok(true));
-        assert_eq!(filter.matches(&[Datum::Inline(&six), other]), Ok(false));
-        assert_eq!(filter.matches(&[Datum::Null, other]), Ok(false));
-        assert_eq!(filter.matches(&[Datum::Null, Datum::Null]), Ok(true));
-        let error = filter.matches(&[Datum::Inline(&zero), other]).unwrap_err();
-        assert_eq!(error.code, SqlState::DIVISION_BY_ZERO);
-    }
-
-    #[test]
-    fn an_unknown_function_is_named() {
-        let error = Filter::parse(FILTER.replace("154", "4321").as_bytes(), Encoding::UTF8);
-        assert_eq!(
-            error.unwrap_err().message,
-            "the function with OID 4321 is not supported"
-        );
-    }
-
-    #[test]
-    fn nesting_is_bounded() {
-        let negated = |times| {
-            let open = "{BOOLEXPR :boolop not :args (".repeat(times);
-            let text = open + "{VAR :varattno 1 :vartype 16}" + &")}".repeat(times);
-            Filter::parse(text.as_bytes(), Encoding::UTF8)
-        };
-        let deepest = negated(tree::MAX_DEPTH - 1).unwrap();
-        assert_eq!(deepest.matches(&[Datum::Inline(&[0])]), Ok(true));
-        let error = negated(100_000).unwrap_err();
-        assert_eq!(error.code, SqlState::FEATURE_NOT_SUPPORTED);
-    }
-
-    proptest! {
-        #[test]
-        fn a_damaged_filter_never_panics(at in 0..FILTER.len(), byte: u8, cut: bool) {
-            let mut text = FILTER.as_bytes().to_vec();
-            text[at] = byte;
-            text.truncate(if cut { at } else { text.len() });
-            let outcome = Filter::parse(&text, Encoding::UTF8)
-                .and_then(|filter| filter.matches(&[Datum::Inline(&[3, 0, 0, 0]), Datum::Null]));
-            prop_assert!(!cut || outcome.is_err());
-        }
-    }
 }

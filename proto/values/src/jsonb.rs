@@ -5,19 +5,19 @@ use crate::{Fault, Numeric, Put, Written};
 use walrelay_wire::Reader;
 
 const SIZE: u32 = 0x0FFF_FFFF;
-const IS_SCALAR: u32 = 0x1000_0000;
-const IS_OBJECT: u32 = 0x2000_0000;
+pub(crate) const IS_SCALAR: u32 = 0x1000_0000;
+pub(crate) const IS_OBJECT: u32 = 0x2000_0000;
 const HAS_END: u32 = 0x8000_0000;
 
-const STRING: u32 = 0;
-const NUMBER: u32 = 1;
-const FALSE: u32 = 2;
-const TRUE: u32 = 3;
-const NULL: u32 = 4;
-const CONTAINER: u32 = 5;
+pub(crate) const STRING: u32 = 0;
+pub(crate) const NUMBER: u32 = 1;
+pub(crate) const FALSE: u32 = 2;
+pub(crate) const TRUE: u32 = 3;
+pub(crate) const NULL: u32 = 4;
+pub(crate) const CONTAINER: u32 = 5;
 
 /// The entries not yet read, and where the data of the next one starts.
-struct Entries<'a> {
+pub(crate) struct Entries<'a> {
     entries: &'a [[u8; 4]],
     data: &'a [u8],
     offset: usize,
@@ -26,7 +26,7 @@ struct Entries<'a> {
 impl<'a> Entries<'a> {
     /// The next child's kind and bytes.
     #[inline]
-    fn next(&mut self) -> Result<Option<(u32, &'a [u8])>, Fault> {
+    pub fn next(&mut self) -> Result<Option<(u32, &'a [u8])>, Fault> {
         let Some(&entry) = self.entries.split_off_first() else {
             return Ok(None);
         };
@@ -46,7 +46,39 @@ impl<'a> Entries<'a> {
     }
 }
 
-/// A container that is being printed. An object stores all its keys before its values.
+/// An object stores all its keys before its values.
+pub(crate) struct Container<'a> {
+    /// [`IS_OBJECT`], [`IS_SCALAR`], or zero for an array.
+    pub shape: u32,
+    pub keys: Entries<'a>,
+    pub values: Entries<'a>,
+}
+
+impl<'a> Container<'a> {
+    #[inline]
+    pub fn parse(bytes: &'a [u8]) -> Result<Container<'a>, Fault> {
+        let mut reader = Reader::new(bytes);
+        let header = reader.u32()?;
+        let (count, shape) = ((header & SIZE) as usize, header & (IS_SCALAR | IS_OBJECT));
+        let keys = if shape == IS_OBJECT { count } else { 0 };
+        let keys = reader.take(4 * keys)?.as_chunks().0;
+        let entries = reader.take(4 * count)?.as_chunks().0;
+        let from = |entries, offset| Entries {
+            entries,
+            data: reader.rest(),
+            offset,
+        };
+        let mut skipped = from(keys, 0);
+        while skipped.next()?.is_some() {}
+        Ok(Container {
+            shape,
+            keys: from(keys, 0),
+            values: from(entries, skipped.offset),
+        })
+    }
+}
+
+/// A container that is being printed.
 struct Open<'a> {
     keys: Entries<'a>,
     values: Entries<'a>,
@@ -55,27 +87,16 @@ struct Open<'a> {
 }
 
 fn open<'a>(bytes: &'a [u8], out: &mut Vec<u8>) -> Result<Open<'a>, Fault> {
-    let mut reader = Reader::new(bytes);
-    let header = reader.u32()?;
-    let count = (header & SIZE) as usize;
-    let (open, close, keys) = match header & (IS_SCALAR | IS_OBJECT) {
-        IS_OBJECT => ("{", "}", count),
-        IS_SCALAR => ("", "", 0),
-        _ => ("[", "]", 0),
+    let container = Container::parse(bytes)?;
+    let (open, close) = match container.shape {
+        IS_OBJECT => ("{", "}"),
+        IS_SCALAR => ("", ""),
+        _ => ("[", "]"),
     };
     out.put(open);
-    let keys = reader.take(4 * keys)?.as_chunks().0;
-    let entries = reader.take(4 * count)?.as_chunks().0;
-    let from = |entries, offset| Entries {
-        entries,
-        data: reader.rest(),
-        offset,
-    };
-    let mut skipped = from(keys, 0);
-    while skipped.next()?.is_some() {}
     Ok(Open {
-        keys: from(keys, 0),
-        values: from(entries, skipped.offset),
+        keys: container.keys,
+        values: container.values,
         separator: "",
         close,
     })

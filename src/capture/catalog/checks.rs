@@ -80,13 +80,10 @@ pub fn obstacles(table: &Relation, settings: &OutputSettings) -> Vec<PgError> {
             obstacles.push(table.unknown_default(column));
         }
     }
-    let filters = table.publications.iter().filter_map(|terms| {
-        Filter::of(
-            terms,
-            table.ancestor(terms.level),
-            settings.server_encoding(),
-        )
-    });
+    let filters = table
+        .publications
+        .iter()
+        .filter_map(|terms| Filter::of(terms, table.ancestor(terms.level), settings));
     obstacles.extend(filters.filter_map(Result::err));
     obstacles
 }

@@ -89,7 +89,8 @@ impl Node {
             if self.logical.is_orphan(&info.state) {
                 info.stopped = Some("its database was dropped".to_owned());
             }
-            slot_status(info, flushed.lsn)
+            let waiting = self.stats.slot_waiting(&info.state.name);
+            slot_status(info, waiting, flushed.lsn)
         };
         let names = self.settings.get().synchronous_standby_names.clone();
         let decoder = self.logical.decoder();
@@ -189,7 +190,7 @@ fn sender_status(sender: SenderSnapshot, sync_state: SyncState, end: Lsn) -> Sen
     }
 }
 
-fn slot_status(info: SlotInfo, end: Lsn) -> SlotStatus {
+fn slot_status(info: SlotInfo, waiting: Option<String>, end: Lsn) -> SlotStatus {
     let slot = &info.state;
     let (state, reason) = match (&slot.invalidated, info.owner) {
         (Some(invalidation), _) => (
@@ -197,6 +198,7 @@ fn slot_status(info: SlotInfo, end: Lsn) -> SlotStatus {
             Some(invalidation.detail.clone()),
         ),
         _ if info.stopped.is_some() => (SlotCondition::Stopped, info.stopped.clone()),
+        _ if waiting.is_some() => (SlotCondition::Waiting, waiting),
         (None, Some(_)) => (SlotCondition::Active, None),
         (None, None) => (SlotCondition::Inactive, None),
     };

@@ -1,11 +1,12 @@
 //! A table's row filters, and what they make of a change.
 
-use walrelay_values::Encoding;
+use walrelay_values::OutputSettings;
 use walrelay_values::filter::Filter;
 use walrelay_values::relation::{Actions, Published};
 use walrelay_wal::heap::Datum;
 use walrelay_wire::PgResult;
 
+use crate::output::asking::Inquiry;
 use crate::storage::changelog::Action;
 
 #[inline]
@@ -25,7 +26,7 @@ pub fn publishes(actions: Actions, action: Action) -> bool {
 pub struct Filters([PgResult<Vec<Filter>>; 3]);
 
 impl Filters {
-    pub fn new(published: &Published<'_>, encoding: Encoding) -> Filters {
+    pub fn new(published: &Published<'_>, settings: &OutputSettings) -> Filters {
         Filters(
             [Action::Insert, Action::Update, Action::Delete].map(|action| {
                 let terms = || {
@@ -38,7 +39,7 @@ impl Filters {
                     return Ok(Vec::new());
                 }
                 terms()
-                    .filter_map(|terms| Filter::of(terms, published.target, encoding))
+                    .filter_map(|terms| Filter::of(terms, published.target, settings))
                     .collect()
             }),
         )
@@ -71,12 +72,20 @@ type Change<'a> = (Action, Option<Vec<Datum<'a>>>, Option<Vec<Datum<'a>>>);
 
 /// The change that the reader is to see, which has no rows if it sees none. An update that takes a
 /// row into the filters becomes an insert, and one that takes it out becomes a delete.
-pub fn apply<'a>(filters: &[Filter], (action, old, new): Change<'a>) -> PgResult<Change<'a>> {
+///
+/// Once `inquiry` lacks an answer, this only has it note what else there is to ask.
+pub fn apply<'a>(
+    filters: &[Filter],
+    (action, old, new): Change<'a>,
+    inquiry: &Inquiry<'_>,
+) -> PgResult<Change<'a>> {
+    // A later filter is not looked at while an earlier one is undecided. PostgreSQL may never get
+    // as far.
     let passes = |row: &[Datum<'_>]| {
-        let mut outcomes = filters.iter().map(|filter| filter.matches(row));
-        outcomes
-            .find(|outcome| *outcome != Ok(false))
-            .unwrap_or(Ok(filters.is_empty()))
+        let mut outcomes = filters.iter().map(|filter| filter.matches(row, inquiry));
+        let outcome = outcomes.find(|outcome| *outcome != Ok(Some(false)));
+        let passes = outcome.transpose()?.flatten().unwrap_or(filters.is_empty());
+        PgResult::Ok(passes && !inquiry.is_lacking())
     };
     let (before, after) = match (&old, &new) {
         (Some(before), Some(after)) => (before, after),

@@ -86,7 +86,7 @@ impl Table {
             sent: types,
             sent_count: published.columns.len() as u16,
             sources: (!is_own).then(|| target.columns.iter().map(source).collect()),
-            filters: Filters::new(&published, plugin.settings.server_encoding()),
+            filters: Filters::new(&published, &plugin.settings),
             announcement: Arc::new(Announcement {
                 table: relation.oid,
                 descriptions,

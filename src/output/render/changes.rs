@@ -65,6 +65,7 @@ impl<P: Plugin> Pass<'_, P> {
                     old: tuple(row.old)?,
                     new: tuple(row.new)?,
                     toasted: row.toasted,
+                    inquiry: self.inquiry,
                     room: Cell::new(Some(self.max_bytes)),
                 };
                 let sent = plugin.row(transaction, known.table()?, &change, out);

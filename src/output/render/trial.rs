@@ -33,7 +33,8 @@ impl<P: Plugin> Pass<'_, P> {
                 let tuples = [row.old, row.new].into_iter().flatten();
                 if tuples.flat_map(Tuple::parse).any(has_value) {
                     let kept = std::mem::replace(&mut self.out, Out::new(renderer.framing));
-                    let tried = self.change(&mut Transaction { ..*transaction }, change);
+                    let (inquiry, mut transaction) = (self.inquiry, Transaction { ..*transaction });
+                    let tried = inquiry.on_trial(|| self.change(&mut transaction, change));
                     self.out = kept;
                     tried?;
                 }

@@ -120,6 +120,8 @@ pub fn slots(page: &mut Page, status: &Status) {
         .each(&slots, |slot| Some(u8::from(slot.state == SlotCondition::Invalidated)));
     page.metric("walrelay_slot_stopped", "1 while the slot stands at a change that cannot be decoded.")
         .each(&slots, |slot| Some(u8::from(slot.state == SlotCondition::Stopped)));
+    page.metric("walrelay_slot_waiting", "1 while the slot waits for the upstream to evaluate a row filter.")
+        .each(&slots, |slot| Some(u8::from(slot.state == SlotCondition::Waiting)));
     page.metric("walrelay_slot_position_bytes", "The slot's LSN.")
         .each(&slots, |slot| slot.lsn.map(|position| position.0.0));
     page.metric("walrelay_slot_lag_bytes", "WAL between the end of the log and that LSN.")

@@ -3,6 +3,7 @@
 mod backlog;
 mod chart;
 mod consumers;
+mod filters;
 mod large;
 mod live;
 mod machine;
@@ -45,11 +46,12 @@ pub struct Workload {
     pub run: fn(&Options, &mut Results),
 }
 
-const GROUPS: [(&str, &[Workload]); 4] = [
+const GROUPS: [(&str, &[Workload]); 5] = [
     ("primary", primary::WORKLOADS),
     ("relay", relay::WORKLOADS),
     ("schemas", schemas::WORKLOADS),
     ("large", large::WORKLOADS),
+    ("filters", filters::WORKLOADS),
 ];
 
 const USAGE: &str = "\

@@ -1,71 +1,13 @@
-//! The built-in functions that filters may call, by their OIDs, which never change.
+//! The built-in functions that are computed here, by their OIDs, which never change.
 
-use std::borrow::Cow;
 use std::cmp::Ordering;
 
-use super::{malformed, unsupported};
-use crate::{Base, Encoding, Numeric};
-use walrelay_wire::{PgError, PgResult, Reader, SqlState, Truncated};
-
-#[derive(Clone, Debug)]
-pub(super) enum Value<'a> {
-    Null,
-    /// Integers, and also booleans, dates and times.
-    Integer(i64),
-    Float(f64),
-    /// Any other value, as stored.
-    Bytes(Cow<'a, [u8]>),
-}
-
-impl<'a> Value<'a> {
-    #[inline]
-    pub fn load(base: Option<Base>, stored: Cow<'a, [u8]>) -> PgResult<Value<'a>> {
-        let mut reader = Reader::new(&stored);
-        let value = match base {
-            Some(Base::Bool) => reader.u8().map(|n| Value::Integer(n.into())),
-            Some(Base::Int2) => reader.i16().map(|n| Value::Integer(n.into())),
-            Some(Base::Int4 | Base::Date) => reader.i32().map(|n| Value::Integer(n.into())),
-            Some(Base::Int8 | Base::Time | Base::Timestamp | Base::TimestampTz) => {
-                reader.i64().map(Value::Integer)
-            }
-            Some(Base::Float4) => reader.u32().map(|n| Value::Float(f32::from_bits(n).into())),
-            Some(Base::Float8) => reader.u64().map(|n| Value::Float(f64::from_bits(n))),
-            _ => return Ok(Value::Bytes(stored)),
-        };
-        value.map_err(|Truncated| malformed())
-    }
-
-    #[inline]
-    pub fn borrowed(&self) -> Value<'_> {
-        match self {
-            Value::Bytes(bytes) => Value::Bytes(Cow::Borrowed(bytes)),
-            other => other.clone(),
-        }
-    }
-
-    pub fn is_null(&self) -> bool {
-        matches!(self, Value::Null)
-    }
-
-    pub fn truth(&self) -> Option<bool> {
-        match self {
-            Value::Integer(n) => Some(*n != 0),
-            _ => None,
-        }
-    }
-}
-
-impl From<bool> for Value<'_> {
-    fn from(truth: bool) -> Self {
-        Value::Integer(truth.into())
-    }
-}
-
-impl From<Option<bool>> for Value<'_> {
-    fn from(truth: Option<bool>) -> Self {
-        truth.map_or(Value::Null, Value::from)
-    }
-}
+use super::eval::Halt;
+use super::number::{Number, Operator, float_arithmetic, integer_arithmetic, narrow, out_of_range};
+use super::value::Value;
+use super::{array, bits, json, malformed, time};
+use crate::{Encoding, Numeric};
+use walrelay_wire::{Oid, PgResult, Truncated};
 
 /// All of these return null for a null argument.
 #[derive(Clone, Copy, Debug)]
@@ -79,6 +21,7 @@ pub(super) enum Function {
     Like {
         utf8: bool,
         negated: bool,
+        ignores_case: bool,
     },
     Length {
         utf8: bool,
@@ -87,6 +30,40 @@ pub(super) enum Function {
     Concatenate,
     /// The cast from `character` to `text`.
     TrimPadding,
+    Partial(Partial),
+}
+
+/// A function that computes the ordinary cases. For the others, errors among them, it returns `None`,
+/// and the upstream decides the row.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Partial {
+    One(fn(&Value<'_>) -> Option<Value<'static>>),
+    Two(fn(&Value<'_>, &Value<'_>) -> Option<Value<'static>>),
+}
+
+/// What is known of a collation. Filters can use only built-in ones, in all of which equal text is
+/// equal bytes.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd)]
+pub(super) enum Collation {
+    /// The arguments are not text, or their collations conflict.
+    None,
+    Other,
+    SortsByBytes,
+    /// It also maps the case of ASCII letters only.
+    C,
+}
+
+impl Collation {
+    pub fn of(oid: Oid) -> Collation {
+        match oid.0 {
+            0 => Collation::None,
+            // C, POSIX and ucs_basic
+            950 | 951 | 962 => Collation::C,
+            // pg_c_utf8 and pg_unicode_fast
+            811 | 6411 => Collation::SortsByBytes,
+            _ => Collation::Other,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,25 +74,9 @@ pub(super) enum Order {
     /// As text without trailing spaces.
     Padded,
     Numeric,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Operator {
-    Add,
-    Subtract,
-    Multiply,
-    Divide,
-    Remainder,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Number {
-    Int2,
-    Int4,
-    Int8,
-    Float4,
-    Float8,
-    Numeric,
+    Interval,
+    DateWithTimestamp,
+    TimestampWithDate,
 }
 
 const TESTS: [fn(Ordering) -> bool; 6] = [
@@ -153,6 +114,15 @@ const COMPARISONS: &[([u32; 6], Order)] = &[
     ([67, 157, 740, 741, 742, 743], Order::Text),
     ([1048, 1053, 1049, 1050, 1051, 1052], Order::Padded),
     ([1718, 1719, 1722, 1723, 1720, 1721], Order::Numeric),
+    ([1162, 1163, 1164, 1165, 1167, 1166], Order::Interval),
+    (
+        [2340, 2343, 2338, 2339, 2341, 2342],
+        Order::DateWithTimestamp,
+    ),
+    (
+        [2366, 2369, 2364, 2365, 2367, 2368],
+        Order::TimestampWithDate,
+    ),
 ];
 
 const OPERATORS: [Operator; 4] = [
@@ -180,32 +150,28 @@ const ARITHMETIC: &[(&[u32], Number)] = &[
     (&[1724, 1725, 1726], Number::Numeric),
 ];
 
-/// pg_c_utf8, C, POSIX, ucs_basic and pg_unicode_fast. Filters can use only built-in collations,
-/// in all of which equal text is equal bytes, but these also sort by bytes.
-const BYTE_ORDER_COLLATIONS: [u32; 5] = [811, 950, 951, 962, 6411];
-
 impl Function {
-    pub fn find(oid: u32, collation: u32, encoding: Encoding) -> PgResult<Function> {
+    pub fn find(oid: u32, collation: Collation, encoding: Encoding) -> Option<Function> {
         for (oids, order) in COMPARISONS {
             if let Some(at) = oids.iter().position(|&known| known == oid) {
-                let sorts_text = at >= 2 && matches!(order, Order::Text | Order::Padded);
-                if sorts_text && !BYTE_ORDER_COLLATIONS.contains(&collation) {
-                    return Err(unsupported("an ordering of text without COLLATE \"C\""));
-                }
-                return Ok(Function::Compare(*order, TESTS[at]));
+                let needed = match order {
+                    Order::Text | Order::Padded if at >= 2 => Collation::SortsByBytes,
+                    Order::Text | Order::Padded => Collation::Other,
+                    _ => Collation::None,
+                };
+                return (collation >= needed).then_some(Function::Compare(*order, TESTS[at]));
             }
         }
         for (oids, number) in ARITHMETIC {
             if let Some(at) = oids.iter().position(|&known| known == oid) {
-                return Ok(Function::Arithmetic(OPERATORS[at], *number));
+                return Some(Function::Arithmetic(OPERATORS[at], *number));
             }
         }
-        let utf8 = || match encoding {
-            Encoding::UTF8 => Ok(true),
-            _ if encoding.is_single_byte() => Ok(false),
-            _ => Err(unsupported(format!("a count of characters in {encoding}"))),
-        };
-        Ok(match oid {
+        // Whether characters are counted as in UTF-8 or by bytes.
+        let is_utf8 = encoding == Encoding::UTF8;
+        let utf8 = (is_utf8 || encoding.is_single_byte()).then_some(is_utf8);
+        let is_c = collation == Collation::C;
+        Some(match oid {
             155 | 156 | 945 | 940 | 941 | 947 => {
                 Function::Arithmetic(Operator::Remainder, Number::Int8)
             }
@@ -225,32 +191,35 @@ impl Function {
             236 | 318 | 652 => Function::Cast(Number::Float4),
             235 | 311 | 316 | 482 | 1746 => Function::Cast(Number::Float8),
             1740 | 1781 | 1782 => Function::Cast(Number::Numeric),
-            850 | 1631 => Function::Like {
-                utf8: utf8()?,
-                negated: false,
+            850 | 851 | 1631 | 1632 if collation != Collation::None => Function::Like {
+                utf8: utf8?,
+                negated: matches!(oid, 851 | 1632),
+                ignores_case: false,
             },
-            851 | 1632 => Function::Like {
-                utf8: utf8()?,
-                negated: true,
+            1633 | 1634 | 1660 | 1661 if is_c => Function::Like {
+                utf8: utf8?,
+                negated: matches!(oid, 1634 | 1661),
+                ignores_case: true,
             },
-            1257 | 1317 | 1369 | 1381 => Function::Length { utf8: utf8()? },
-            3696 => Function::StartsWith,
+            1257 | 1317 | 1369 | 1381 => Function::Length { utf8: utf8? },
+            3696 if collation != Collation::None => Function::StartsWith,
             1258 => Function::Concatenate,
             401 => Function::TrimPadding,
-            870 => return Err(unsupported("the function lower")),
-            871 => return Err(unsupported("the function upper")),
-            1633 | 1634 | 1660 | 1661 => return Err(unsupported("ILIKE")),
-            1238 | 1239 | 1254 | 1256 => return Err(unsupported("a regular expression")),
-            1727..=1729 => return Err(unsupported("a division of numeric")),
+            870 if is_c => Function::Partial(Partial::One(|text| {
+                Some(Value::Bytes(text.bytes()?.to_ascii_lowercase().into()))
+            })),
+            871 if is_c => Function::Partial(Partial::One(|text| {
+                Some(Value::Bytes(text.bytes()?.to_ascii_uppercase().into()))
+            })),
             _ => {
-                let detail = format!("SELECT {oid}::regprocedure shows its name.");
-                return Err(unsupported(format!("the function with OID {oid}")).with_detail(detail));
+                let families = [array::find, bits::find, json::find, time::find];
+                Function::Partial(families.iter().find_map(|find| find(oid))?)
             }
         })
     }
 
     #[inline]
-    pub fn call(self, arguments: &[Value<'_>]) -> PgResult<Value<'static>> {
+    pub fn call(self, arguments: &[Value<'_>]) -> Result<Value<'static>, Halt> {
         use Value::{Bytes, Float, Integer};
         if arguments.iter().any(Value::is_null) {
             return Ok(Value::Null);
@@ -294,9 +263,24 @@ impl Function {
                 Bytes(Numeric::store((*n).into(), 0).into())
             }
             (Function::Cast(number), [Integer(n)]) => narrow((*n).into(), number)?,
-            (Function::Like { utf8, negated }, [Bytes(text), Bytes(pattern)]) => {
-                (crate::like(text, pattern, utf8, || Ok(()))? != negated).into()
+            (
+                Function::Like {
+                    utf8,
+                    negated,
+                    ignores_case,
+                },
+                [Bytes(text), Bytes(pattern)],
+            ) => {
+                let like =
+                    |text: &[u8], pattern: &[u8]| crate::like(text, pattern, utf8, || Ok(()));
+                let matches = match ignores_case {
+                    true => like(&text.to_ascii_lowercase(), &pattern.to_ascii_lowercase())?,
+                    false => like(text, pattern)?,
+                };
+                (matches != negated).into()
             }
+            (Function::Partial(Partial::One(call)), [only]) => call(only).ok_or(Halt::Declined)?,
+            (Function::Partial(Partial::Two(call)), [a, b]) => call(a, b).ok_or(Halt::Declined)?,
             (Function::Length { utf8 }, [Bytes(text)]) => Integer(
                 text.iter()
                     .filter(|&byte| !utf8 || byte & 0xC0 != 0x80)
@@ -305,7 +289,7 @@ impl Function {
             (Function::StartsWith, [Bytes(text), Bytes(prefix)]) => text.starts_with(prefix).into(),
             (Function::Concatenate, [Bytes(a), Bytes(b)]) => Bytes([&**a, b].concat().into()),
             (Function::TrimPadding, [Bytes(text)]) => Bytes(unpadded(text).to_vec().into()),
-            _ => return Err(malformed()),
+            _ => return Err(malformed().into()),
         })
     }
 }
@@ -322,80 +306,23 @@ fn unpadded(text: &[u8]) -> &[u8] {
 }
 
 #[inline]
-fn compare(order: Order, a: &Value<'_>, b: &Value<'_>) -> PgResult<Ordering> {
+pub(super) fn compare(order: Order, a: &Value<'_>, b: &Value<'_>) -> PgResult<Ordering> {
     Ok(match (a, b) {
-        (Value::Integer(a), Value::Integer(b)) => a.cmp(b),
+        (Value::Integer(a), Value::Integer(b)) => match order {
+            Order::DateWithTimestamp => time::date_rank(*a).cmp(b),
+            Order::TimestampWithDate => a.cmp(&time::date_rank(*b)),
+            _ => a.cmp(b),
+        },
         // NaN equals itself and is above all else.
         (Value::Float(a), Value::Float(b)) => {
             a.partial_cmp(b).unwrap_or(a.is_nan().cmp(&b.is_nan()))
         }
         (Value::Bytes(a), Value::Bytes(b)) => match order {
-            Order::Plain | Order::Text => a.cmp(b),
             Order::Padded => unpadded(a).cmp(unpadded(b)),
             Order::Numeric => numeric(a)?.compare(&numeric(b)?),
+            Order::Interval => time::interval_rank(a).cmp(&time::interval_rank(b)),
+            _ => a.cmp(b),
         },
         _ => return Err(malformed()),
     })
-}
-
-fn integer_arithmetic(
-    operator: Operator,
-    number: Number,
-    a: i128,
-    b: i128,
-) -> PgResult<Value<'static>> {
-    let result = match operator {
-        Operator::Add => Some(a + b),
-        Operator::Subtract => Some(a - b),
-        Operator::Multiply => Some(a * b),
-        Operator::Divide => a.checked_div(b),
-        Operator::Remainder => a.checked_rem(b),
-    };
-    narrow(result.ok_or_else(division_by_zero)?, number)
-}
-
-fn narrow(value: i128, number: Number) -> PgResult<Value<'static>> {
-    let (fits, message) = match number {
-        Number::Int2 => (i16::try_from(value).is_ok(), "smallint out of range"),
-        Number::Int4 => (i32::try_from(value).is_ok(), "integer out of range"),
-        _ => (i64::try_from(value).is_ok(), "bigint out of range"),
-    };
-    fits.then_some(Value::Integer(value as i64))
-        .ok_or_else(|| out_of_range(message))
-}
-
-fn float_arithmetic(
-    operator: Operator,
-    number: Number,
-    a: f64,
-    b: f64,
-) -> PgResult<Value<'static>> {
-    let (wide, zero_is_exact) = match operator {
-        Operator::Add => (a + b, true),
-        Operator::Subtract => (a - b, true),
-        Operator::Multiply => (a * b, a == 0.0 || b == 0.0),
-        _ if b == 0.0 && !a.is_nan() => return Err(division_by_zero()),
-        _ => (a / b, a == 0.0 || b.is_infinite()),
-    };
-    // A double has over twice a float's digits, so rounding twice does no harm.
-    let result = if number == Number::Float4 {
-        (wide as f32).into()
-    } else {
-        wide
-    };
-    if result.is_infinite() && a.is_finite() && b.is_finite() {
-        return Err(out_of_range("value out of range: overflow"));
-    }
-    if result == 0.0 && !zero_is_exact {
-        return Err(out_of_range("value out of range: underflow"));
-    }
-    Ok(Value::Float(result))
-}
-
-fn division_by_zero() -> PgError {
-    PgError::new(SqlState::DIVISION_BY_ZERO, "division by zero")
-}
-
-fn out_of_range(message: &str) -> PgError {
-    PgError::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, message)
 }

@@ -1,112 +1,183 @@
 //! Reads the text of a `pg_node_tree`. Fields are found by name, since versions add and reorder them.
+//!
+//! Nodes lie in one list, so that neither reading nor dropping a deep tree recurses.
 
-use std::iter::Peekable;
 use std::str::FromStr;
 
-use super::{malformed, unsupported};
-use walrelay_wire::PgResult;
+use super::malformed;
+use walrelay_wire::{Oid, PgResult};
 
-/// Keeps the recursion of parsing and evaluating well inside a thread's stack.
-pub(super) const MAX_DEPTH: usize = 100;
+pub(super) const BOOL: Oid = Oid(16);
 
-/// `{KIND :field value ...}`
-pub(super) struct Node<'a> {
-    pub kind: &'a str,
+pub(super) struct Tree<'a>(Vec<Entry<'a>>);
+
+struct Entry<'a> {
+    kind: &'a str,
     fields: Vec<Field<'a>>,
+    /// Whether it is, or has below it, a column or the subject of a `CASE`.
+    varies: bool,
 }
 
 /// A field's words and nodes, without the brackets of lists and datums.
 struct Field<'a> {
-    name: &'a str,
-    words: Vec<&'a str>,
-    nodes: Vec<Node<'a>>,
+    name: &'a [u8],
+    words: Vec<&'a [u8]>,
+    nodes: Vec<usize>,
 }
 
-pub(super) fn parse(text: &[u8]) -> PgResult<Node<'_>> {
-    let mut rest = str::from_utf8(text).map_err(|_| malformed())?;
-    let tokens = std::iter::from_fn(|| {
-        rest = rest.trim_start_matches([' ', '(', ')', '[', ']']);
-        let end = rest.find([' ', '(', ')', '{', '}']).unwrap_or(rest.len());
-        let token;
-        (token, rest) = rest.split_at_checked(end.max(1))?;
-        Some(token)
-    });
-    let mut tokens = tokens.peekable();
-    node(&mut tokens, 0)
+/// `{KIND :field value ...}`
+#[derive(Clone, Copy)]
+pub(super) struct Node<'a> {
+    tree: &'a Tree<'a>,
+    entry: &'a Entry<'a>,
 }
 
-fn node<'a>(
-    tokens: &mut Peekable<impl Iterator<Item = &'a str>>,
-    depth: usize,
-) -> PgResult<Node<'a>> {
-    if depth == MAX_DEPTH {
-        return Err(unsupported(format!(
-            "nesting deeper than {MAX_DEPTH} levels"
-        )));
+/// Takes the next token off `rest`. A backslash makes the byte after it an ordinary one.
+fn token<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
+    *rest = &rest[rest.iter().position(|byte| !b" ()[]".contains(byte))?..];
+    let mut end = 0;
+    while let Some(byte) = rest.get(end).filter(|byte| !b" (){}".contains(byte)) {
+        end += 1 + usize::from(*byte == b'\\');
     }
-    let (Some("{"), Some(kind)) = (tokens.next(), tokens.next()) else {
-        return Err(malformed());
-    };
-    let mut fields: Vec<Field<'a>> = Vec::new();
-    loop {
-        if let (Some(&"{"), Some(field)) = (tokens.peek(), fields.last_mut()) {
-            field.nodes.push(node(tokens, depth + 1)?);
-            continue;
+    rest.split_off(..end.max(1))
+}
+
+impl<'a> Tree<'a> {
+    pub fn parse(text: &'a [u8]) -> PgResult<Tree<'a>> {
+        Tree::read(text).ok_or_else(malformed)
+    }
+
+    fn read(mut text: &'a [u8]) -> Option<Tree<'a>> {
+        let (mut entries, mut open) = (Vec::<Entry<'a>>::new(), Vec::<usize>::new());
+        loop {
+            match token(&mut text)? {
+                b"{" => {
+                    let index = entries.len();
+                    if let Some(&parent) = open.last() {
+                        entries[parent].fields.last_mut()?.nodes.push(index);
+                    }
+                    open.push(index);
+                    let kind = str::from_utf8(token(&mut text)?).ok()?;
+                    entries.push(Entry {
+                        kind,
+                        fields: Vec::new(),
+                        varies: matches!(kind, "VAR" | "CASETESTEXPR"),
+                    });
+                }
+                b"}" => {
+                    let varies = entries[open.pop()?].varies;
+                    match open.last() {
+                        Some(&parent) => entries[parent].varies |= varies,
+                        None => return Some(Tree(entries)),
+                    }
+                }
+                [b':', name @ ..] => entries[*open.last()?].fields.push(Field {
+                    name,
+                    words: Vec::new(),
+                    nodes: Vec::new(),
+                }),
+                word => entries[*open.last()?].fields.last_mut()?.words.push(word),
+            }
         }
-        let token = tokens.next().ok_or_else(malformed)?;
-        match token.strip_prefix(':') {
-            Some(name) => fields.push(Field {
-                name,
-                words: Vec::new(),
-                nodes: Vec::new(),
-            }),
-            None if token == "}" => return Ok(Node { kind, fields }),
-            None => fields.last_mut().ok_or_else(malformed)?.words.push(token),
+    }
+
+    pub fn root(&self) -> Node<'_> {
+        self.node(0)
+    }
+
+    fn node(&self, index: usize) -> Node<'_> {
+        Node {
+            tree: self,
+            entry: &self.0[index],
         }
     }
 }
 
 impl<'a> Node<'a> {
-    fn field(&self, name: &str) -> PgResult<&Field<'a>> {
-        self.fields
-            .iter()
-            .find(|field| field.name == name)
-            .ok_or_else(malformed)
+    pub fn kind(self) -> &'a str {
+        self.entry.kind
     }
 
-    /// Calls `each` with this node and all below it.
-    pub fn visit(&self, each: &mut dyn FnMut(&Node<'a>)) {
-        each(self);
-        self.fields
-            .iter()
-            .flat_map(|field| &field.nodes)
-            .for_each(|node| node.visit(each));
+    /// Whether it has the same value in every row.
+    pub fn is_constant(self) -> bool {
+        !self.entry.varies
+    }
+
+    fn field(self, name: &str) -> PgResult<&'a Field<'a>> {
+        let mut fields = self.entry.fields.iter();
+        let found = fields.find(|field| field.name == name.as_bytes());
+        found.ok_or_else(malformed)
+    }
+
+    pub fn words(self, name: &str) -> PgResult<&'a [&'a [u8]]> {
+        Ok(&self.field(name)?.words)
     }
 
     /// A field that is one word.
-    pub fn get<T: FromStr>(&self, name: &str) -> PgResult<T> {
-        let word = self.field(name)?.words.first();
-        word.and_then(|word| word.parse().ok())
-            .ok_or_else(malformed)
+    pub fn get<T: FromStr>(self, name: &str) -> PgResult<T> {
+        parse(self.words(name)?.first().ok_or_else(malformed)?)
     }
 
-    pub fn children(&self, name: &str) -> PgResult<&[Node<'a>]> {
-        Ok(&self.field(name)?.nodes)
+    pub fn oid(self, name: &str) -> PgResult<Oid> {
+        self.get(name).map(Oid)
     }
 
-    pub fn child(&self, name: &str) -> PgResult<&Node<'a>> {
-        self.children(name)?.first().ok_or_else(malformed)
+    pub fn children(self, name: &str) -> PgResult<Vec<Node<'a>>> {
+        let indexes = self.field(name)?.nodes.iter();
+        Ok(indexes.map(|&index| self.tree.node(index)).collect())
+    }
+
+    pub fn child(self, name: &str) -> PgResult<Node<'a>> {
+        self.children(name)?.pop().ok_or_else(malformed)
+    }
+
+    /// The arguments of an operator that has two.
+    pub fn pair(self) -> PgResult<[Node<'a>; 2]> {
+        self.children("args")?.try_into().map_err(|_| malformed())
+    }
+
+    /// The index among the table's columns of a `VAR`.
+    pub fn column(self) -> PgResult<usize> {
+        let number: usize = self.get("varattno")?;
+        number.checked_sub(1).ok_or_else(malformed)
     }
 
     /// A field that is a length and then bytes, which have a sign where C's `char` does.
-    pub fn datum(&self, name: &str) -> PgResult<Vec<u8>> {
-        let bytes = self.field(name)?.words.iter().skip(1);
-        bytes
-            .map(|word| {
-                word.parse::<i16>()
-                    .map(|byte| byte as u8)
-                    .map_err(|_| malformed())
-            })
-            .collect()
+    pub fn datum(self, name: &str) -> PgResult<Vec<u8>> {
+        let bytes = self.words(name)?.iter().skip(1);
+        bytes.map(|word| Ok(parse::<i16>(word)? as u8)).collect()
     }
+
+    /// The type of the expression's value.
+    pub fn result_type(mut self) -> PgResult<Oid> {
+        while self.kind() == "COLLATEEXPR" {
+            self = self.child("arg")?;
+        }
+        self.oid(match self.kind() {
+            "CONST" => "consttype",
+            "VAR" => "vartype",
+            "OPEXPR" | "DISTINCTEXPR" | "NULLIFEXPR" => "opresulttype",
+            "FUNCEXPR" => "funcresulttype",
+            "RELABELTYPE" => "resulttype",
+            "CASEEXPR" => "casetype",
+            "CASETESTEXPR" => "typeId",
+            "COALESCEEXPR" => "coalescetype",
+            "MINMAXEXPR" => "minmaxtype",
+            "ARRAYEXPR" => "array_typeid",
+            "ROWEXPR" => "row_typeid",
+            "XMLEXPR" => {
+                return Ok(match self.get::<u8>("op")? {
+                    6 => Oid(25),
+                    7 => BOOL,
+                    _ => Oid(142),
+                });
+            }
+            _ => return Ok(BOOL),
+        })
+    }
+}
+
+pub(super) fn parse<T: FromStr>(word: &[u8]) -> PgResult<T> {
+    let parsed = str::from_utf8(word).ok().and_then(|word| word.parse().ok());
+    parsed.ok_or_else(malformed)
 }

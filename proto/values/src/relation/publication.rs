@@ -1,6 +1,6 @@
 //! How publications cover a table, and what a reader of several of them gets.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use super::{Generated, Relation};
 use crate::Name;
@@ -39,7 +39,7 @@ pub struct Published<'a> {
     /// The indexes in `target.columns` of the columns to send.
     pub columns: Vec<usize>,
     /// The publications that name `target`, whose row filters apply. For one action they are
-    /// ORed, and one without a filter lets every row pass.
+    /// ORed in the order in which the reader named them, and one without a filter lets every row pass.
     pub deciding: Vec<&'a Coverage>,
 }
 
@@ -52,17 +52,24 @@ impl Relation {
 
     /// Combines the named publications. `None` if none of them covers this table.
     pub fn publish(&self, names: &[Name]) -> PgResult<Option<Published<'_>>> {
-        let names: HashSet<_> = names.iter().collect();
+        // Of a name that is given twice, the first place counts.
+        let places: HashMap<_, _> = names
+            .iter()
+            .enumerate()
+            .rev()
+            .map(|(n, name)| (name, n))
+            .collect();
         let covering = || {
             self.publications
                 .iter()
-                .filter(|c| names.contains(&c.publication))
+                .filter(|c| places.contains_key(&c.publication))
         };
         let Some(level) = covering().map(|c| c.level).max() else {
             return Ok(None);
         };
         let target = self.ancestor(level);
-        let deciding: Vec<_> = covering().filter(|c| c.level == level).collect();
+        let mut deciding: Vec<_> = covering().filter(|c| c.level == level).collect();
+        deciding.sort_by_key(|c| places[&c.publication]);
         let columns = target.published_columns(deciding[0]);
         if deciding
             .iter()
