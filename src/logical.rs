@@ -6,6 +6,7 @@
 mod changes;
 mod consumer;
 mod create;
+mod obstacles;
 mod orphans;
 mod settings;
 mod upkeep;
@@ -78,6 +79,7 @@ struct Shared {
     /// What a relay's readers get for the settings that they leave alone.
     defaults: Option<Defaults>,
     learned: Option<Learned>,
+    obstacles: obstacles::Obstacles,
     renderings: Renderings,
     /// Databases get their first slots in turn. Each waits for the same transactions anyway.
     capturing: Arc<tokio::sync::Mutex<()>>,
@@ -121,6 +123,7 @@ impl Logical {
                 }
             },
             renderings: Renderings::new(settings.clone(), stats.clone(), asker),
+            obstacles: Default::default(),
             capturing: Arc::default(),
             asking: Semaphore::new(MAX_QUESTIONS),
             checking: Semaphore::new(MAX_QUESTIONS),

@@ -98,6 +98,18 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'walrelay_schema_obstacles{instance="a",database="d"}', values: 1x9 2x30}
+    alert_rule_test:
+      - {alertname: WalrelaySchemaObstacle, eval_time: 9m}
+      - alertname: WalrelaySchemaObstacle
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {instance: a, database: d, severity: warning}
+            exp_annotations:
+              summary: "DDL in database d has created something that would stop a slot on a. The log says what."
+
+  - interval: 1m
+    input_series:
       - {series: 'walrelay_slot_stopped{instance="a",slot="s"}', values: 0x9 1x30}
     alert_rule_test:
       - {alertname: WalrelaySlotStopped, eval_time: 9m}

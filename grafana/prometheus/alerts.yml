@@ -57,6 +57,12 @@ groups:
         annotations:
           summary: "Slot {{ $labels.slot }} on {{ $labels.instance }} is invalidated. `walrelay slots list` says why."
 
+      - alert: WalrelaySchemaObstacle
+        expr: delta(walrelay_schema_obstacles[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "DDL in database {{ $labels.database }} has created something that would stop a slot on {{ $labels.instance }}. The log says what."
+
       - alert: WalrelaySlotStopped
         expr: walrelay_slot_stopped == 1
         labels: {severity: critical}

@@ -7,6 +7,7 @@
 
 mod bootstrap;
 mod checks;
+mod column_defaults;
 mod databases;
 mod defaults;
 mod define;

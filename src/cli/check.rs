@@ -1,26 +1,29 @@
-//! `walrelay check`: says whether a database can be relayed, and creates nothing.
+//! `walrelay check`: says whether databases can be relayed, and creates nothing.
 //!
 //! Every check runs even if an earlier one failed, so that one run lists all there is to do.
+
+mod database;
 
 use std::io::{self, Write};
 
 use anyhow::ensure;
 use clap::Args;
-use walrelay_values::{Encoding, OutputSettings};
-use walrelay_wire::{Cause, PgError, PgResult, PgVersion, Severity, SqlState};
+use walrelay_wire::{Cause, PgError, PgResult, Severity, SqlState};
 
 use super::printable;
-use crate::backend::ConnectionKind;
-use crate::blocking::blocking;
-use crate::capture::catalog;
+use crate::auth::Account;
+use crate::auth::standing::Standing;
+use crate::capture::catalog::{self, Learned};
 use crate::node::CONCURRENT_SNAPSHOTS;
-use crate::pgclient::{Client, Conninfo, Upstream, field, quote_ident, quote_literal};
-use crate::settings::find_zone;
+use crate::pgclient::{Client, Conninfo, Upstream, field, inquire, quote_ident, quote_literal};
 use crate::source::receiver;
+
+/// A few words on a part in case it has no faults, and its faults.
+type Findings = PgResult<(String, Vec<PgError>)>;
 
 #[derive(Args)]
 pub struct Check {
-    /// The server, role and database to check, as a connection string or URI
+    /// The server and role, as a connection string or URI. Without dbname, every database is checked
     #[arg(
         long,
         env = "WALRELAY_UPSTREAM",
@@ -52,8 +55,7 @@ impl Report {
         }
     }
 
-    /// `found` is a few words on a part that has no faults.
-    fn part(&mut self, part: &str, outcome: PgResult<(String, Vec<PgError>)>) {
+    fn part(&mut self, part: &str, outcome: Findings) {
         match outcome {
             Ok((found, faults)) if faults.is_empty() => Report::line(part, &format!("ok: {found}")),
             Ok((_, faults)) => faults.iter().for_each(|fault| self.fault(part, fault)),
@@ -65,33 +67,97 @@ impl Report {
 impl Check {
     pub async fn run(self) -> anyhow::Result<()> {
         let upstream = Upstream::without_receiver(Conninfo::parse(&self.upstream)?);
-        let conninfo = upstream.conninfo();
-        let database = conninfo.dbname.as_deref().unwrap_or(&conninfo.user);
         let mut report = Report::default();
-
         let streaming = receiver::probe(&upstream).await;
         let is_reachable = !streaming.as_ref().is_err_and(|e| e.is(Cause::Unreachable));
+        let streams = streaming.is_ok();
         report.part("streaming", streaming.map(|found| (found, Vec::new())));
+        let mut checked = Vec::from_iter(upstream.conninfo().dbname.clone());
         if is_reachable {
-            report.part("login", Ok(login(&upstream)));
-            match catalog::connect(&upstream, database).await {
-                Ok(mut client) => {
-                    report.part("slots", capacity(&mut client).await);
-                    report.part("settings", decoding_settings(&mut client).await);
-                    report.part("snapshots", snapshots(&upstream, database).await);
-                    report.part("tables", tables(&mut client).await);
-                }
-                Err(error) => report.fault("database", &refused(error, &conninfo.user, database)),
+            report.part("login", login(&upstream, streams).await);
+            match first_connection(&upstream).await {
+                Ok(client) => checked = databases(&upstream, client, &mut report).await?,
+                Err(error) => report.fault("database", &error),
             }
         }
-        let (name, failures) = (printable(database), report.failures);
+        let names = checked
+            .iter()
+            .map(|name| format!("\"{}\"", printable(name)));
+        let (names, failures) = (Vec::from_iter(names).join(", "), report.failures);
+        let (subject, noun) = match checked.len() {
+            1 => (format!("database {names}"), "Database"),
+            _ => ("the upstream".into(), "Databases"),
+        };
         ensure!(
             failures == 0,
-            "database \"{name}\" is not ready to be relayed: {failures} to fix"
+            "{subject} is not ready to be relayed: {failures} to fix"
         );
-        let _ = writeln!(io::stdout(), "\nDatabase \"{name}\" can be relayed.");
+        let _ = writeln!(io::stdout(), "\n{noun} {names} can be relayed.");
         Ok(())
     }
+}
+
+/// A connection to the database that is named, or else to any that most servers have.
+async fn first_connection(upstream: &Upstream) -> PgResult<Client> {
+    let Conninfo { dbname, user, .. } = upstream.conninfo();
+    let first = dbname.as_deref().unwrap_or("postgres");
+    let error = match catalog::connect(upstream, first).await {
+        Ok(client) => return Ok(client),
+        Err(error) => refused(error, user, first),
+    };
+    for other in [user, "template1"].into_iter().filter(|_| dbname.is_none()) {
+        if let Ok(client) = catalog::connect(upstream, other).await {
+            return Ok(client);
+        }
+    }
+    Err(error)
+}
+
+/// Checks the server and then its databases, and returns the names of those.
+async fn databases(
+    upstream: &Upstream,
+    mut client: Client,
+    report: &mut Report,
+) -> PgResult<Vec<String>> {
+    report.part("slots", capacity(&mut client).await);
+    report.part("settings", decoding_settings(&mut client).await);
+    let Conninfo { dbname, user, .. } = upstream.conninfo();
+    let mut names = Vec::from_iter(dbname.clone());
+    if names.is_empty() {
+        // A limit of -2 marks what is left of an interrupted DROP DATABASE.
+        let sql =
+            "SELECT datname FROM pg_database WHERE datallowconn AND datconnlimit <> -2 ORDER BY 1";
+        let rows = client.query(sql).await?;
+        names = rows
+            .iter()
+            .map(|row| field(row, 0))
+            .collect::<PgResult<_>>()?;
+    }
+    drop(client);
+    let (learned, mut checked) = (Learned::new(None, upstream.clone()), Vec::new());
+    for name in names {
+        if dbname.is_none() {
+            let _ = writeln!(io::stdout());
+            Report::line("database", &quote_ident(&name));
+        }
+        match catalog::connect(upstream, &name).await {
+            Ok(client) => database::check(upstream, &learned, &name, client, report).await,
+            Err(error) if dbname.is_none() && is_closed_to_role(&error) => {
+                Report::line("", &format!("not checked: {}", error.message));
+                continue;
+            }
+            Err(error) => report.fault("database", &refused(error, user, &name)),
+        }
+        checked.push(name);
+    }
+    Ok(checked)
+}
+
+fn is_closed_to_role(error: &PgError) -> bool {
+    matches!(
+        error.code,
+        SqlState::INSUFFICIENT_PRIVILEGE | SqlState::INVALID_AUTHORIZATION_SPECIFICATION
+    )
 }
 
 fn unmet(message: impl Into<String>, remedy: impl Into<String>) -> PgError {
@@ -116,27 +182,43 @@ fn refused(mut error: PgError, role: &str, database: &str) -> PgError {
     error
 }
 
-/// Whether the relay's own clients would have a way to log in.
-fn login(upstream: &Upstream) -> (String, Vec<PgError>) {
-    let lacks_password = upstream.conninfo().own_password().is_none();
-    let fault = lacks_password.then(|| {
+/// Whether a relay without a users file would let its clients in. It asks what that would ask.
+async fn login(upstream: &Upstream, streams: bool) -> Findings {
+    let conninfo = upstream.conninfo();
+    let role = quote_ident(&conninfo.user);
+    if conninfo.own_password().is_none() {
         let message = "without a password for the upstream, a relay has no account for its clients";
-        unmet(
+        let remedy = "Give it a password, set users_file, or pass --auth trust.";
+        return Err(unmet(message, remedy).with_severity(Severity::Warning));
+    }
+    let account = Account {
+        name: conninfo.user.clone(),
+        verifier: None,
+        database: None,
+    };
+    let standing = parking_lot::Mutex::new(Standing::default());
+    inquire(upstream, &account, None, None, |finding| {
+        standing.lock().learn(finding)
+    })
+    .await;
+    let now = jiff::Timestamp::now().as_second();
+    if let Some((_, cause)) = standing.into_inner().refusal(&account.name, now) {
+        let message = format!("clients cannot log in as role {role}: {cause}");
+        return Err(unmet(
             message,
-            "Give it a password, set users_file, or pass --auth trust.",
-        )
-        .with_severity(Severity::Warning)
-    });
-    let found = format!(
-        "clients can log in as role {}",
-        quote_ident(&upstream.conninfo().user)
-    );
-    (found, Vec::from_iter(fault))
+            "Give the role LOGIN and a valid password, and use that in --upstream.",
+        ));
+    }
+    if !streams {
+        let message = format!("clients can log in as role {role} only once the relay can stream");
+        return Err(unmet(message, "See the fault above.").with_severity(Severity::Warning));
+    }
+    Ok((format!("clients can log in as role {role}"), Vec::new()))
 }
 
 /// A relay needs one slot and one WAL sender upstream, and one more of each for every snapshot that
 /// it is creating.
-async fn capacity(client: &mut Client) -> PgResult<(String, Vec<PgError>)> {
+async fn capacity(client: &mut Client) -> Findings {
     let own = quote_literal(receiver::FIRST_SLOT);
     let sql = format!(
         "SELECT current_setting('max_replication_slots')::int
@@ -171,59 +253,10 @@ async fn capacity(client: &mut Client) -> PgResult<(String, Vec<PgError>)> {
     ))
 }
 
-async fn decoding_settings(client: &mut Client) -> PgResult<(String, Vec<PgError>)> {
+async fn decoding_settings(client: &mut Client) -> Findings {
     let (_, faults) = catalog::read_settings(client).await?;
     Ok((
         "wal_level and full_page_writes allow decoding".into(),
-        faults,
-    ))
-}
-
-/// Checks that a logical replication connection works, which the relay needs to create a snapshot.
-async fn snapshots(upstream: &Upstream, database: &str) -> PgResult<(String, Vec<PgError>)> {
-    let client = upstream
-        .connect_primary(database, ConnectionKind::Logical)
-        .await;
-    client.map_err(|error| refused(error, &upstream.conninfo().user, database))?;
-    Ok((
-        "the role can open a logical replication connection".into(),
-        Vec::new(),
-    ))
-}
-
-async fn tables(client: &mut Client) -> PgResult<(String, Vec<PgError>)> {
-    // The session has its own `lc_monetary`. A reader would get the one that it started with.
-    let sql = "SELECT current_setting('server_version_num')::int / 10000,
-                      current_setting('server_encoding'), current_setting('TimeZone'), reset_val
-               FROM pg_settings WHERE name = 'lc_monetary'";
-    let row = client.query_one(sql).await?;
-    let version: PgVersion = field(&row, 0)?;
-    let mut settings =
-        OutputSettings::new(version, Encoding::from_name(&field::<String>(&row, 1)?)?);
-    let values: [(_, String); 2] = [
-        ("TimeZone", field(&row, 2)?),
-        ("lc_monetary", field(&row, 3)?),
-    ];
-    let (mut faults, settings) = blocking(move || {
-        let set = values.map(|(name, value)| settings.set(name, &value, "", find_zone));
-        (
-            Vec::from_iter(set.into_iter().filter_map(Result::err)),
-            settings,
-        )
-    })
-    .await;
-    let tables = catalog::read_tables(client).await?;
-    faults.extend(
-        tables
-            .iter()
-            .flat_map(|table| catalog::obstacles(table, &settings)),
-    );
-    let plural = if tables.len() == 1 { "" } else { "s" };
-    Ok((
-        format!(
-            "every column and row filter of {} table{plural} can be decoded",
-            tables.len()
-        ),
         faults,
     ))
 }

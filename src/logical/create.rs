@@ -9,7 +9,7 @@ use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
 use super::{Logical, WalSource};
 use crate::backend::Pid;
 use crate::blocking::blocking;
-use crate::capture::catalog;
+use crate::capture::catalog::{self, Warnings};
 use crate::capture::decode::{Seeded, interrupted};
 use crate::output;
 use crate::slots::{AcquiredSlot, LogicalSlot, SlotKind, SlotState, missing, refusal};
@@ -321,7 +321,7 @@ impl Pending {
             unchecked = logical.unless_forked(timeline, position, visible).await?;
         }
         let decoder = &logical.0.decoder;
-        let warnings = decoder.warnings(database).await?;
+        let warnings = decoder.warnings(database, Warnings::for_new_slot()).await?;
         let mut warnings = logical.readable(database, &database_name, warnings).await;
         let coverage = decoder.coverage(database).await?;
         warnings.extend(unchecked);

@@ -17,6 +17,7 @@ impl Logical {
         tokio::join!(
             self.follow_slots(),
             self.follow_decoder(),
+            self.watch_for_obstacles(),
             self.0.renderings.expire()
         );
     }

@@ -25,6 +25,7 @@ pub fn render(node: &Node) -> String {
     upstream(&mut page, &node.stats, &status);
     consumers::senders(&mut page, &node.stats, &status);
     consumers::slots(&mut page, &status);
+    consumers::obstacles(&mut page, node.logical.obstacle_counts());
     page.finish()
 }
 

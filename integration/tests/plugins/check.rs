@@ -121,3 +121,83 @@ fn too_little_room_for_snapshots_is_a_warning() {
     take("c");
     finds(&upstream, &["no room for a relay", "by 3"]);
 }
+
+#[test]
+fn without_a_name_every_database_that_the_role_may_enter_is_checked() {
+    let upstream = Pg::V17.start();
+    for sql in [
+        "CREATE ROLE relay LOGIN REPLICATION",
+        "CREATE DATABASE western TEMPLATE template0 ENCODING 'WIN1252' LOCALE 'C'",
+        "CREATE DATABASE closed",
+        "REVOKE CONNECT ON DATABASE closed, postgres FROM PUBLIC",
+    ] {
+        upstream.exec(sql);
+    }
+    let run = || {
+        let conninfo = format!(
+            "host=127.0.0.1 port={} user=relay password=x",
+            upstream.port
+        );
+        let mut command = Walrelay::command();
+        let output = command
+            .args(["check", "--upstream", &conninfo])
+            .start()
+            .wait();
+        (output.status.success(), output.stdout)
+    };
+    let (passed, report) = run();
+    assert!(passed, "{report}");
+    for part in [
+        r#"Databases "template1", "western" can be relayed"#,
+        r#"not checked: permission denied for database "closed""#,
+        "ok: WIN1252, which can be read as UTF8",
+    ] {
+        assert!(report.contains(part), "{report}");
+    }
+
+    let western = upstream.db("western");
+    western.exec(r#"CREATE TABLE U&"\20AC" (v gtsvector, x xml DEFAULT xmlelement(name a))"#);
+    let (passed, report) = run();
+    assert!(
+        !passed && report.contains("FAILED: column \"v\" of table \"public.€\""),
+        "{report}"
+    );
+    assert!(
+        report.contains("WARNING: the default of column \"x\""),
+        "{report}"
+    );
+    western.exec("REVOKE USAGE ON LANGUAGE plpgsql FROM PUBLIC");
+    finds(
+        &western.login("relay", None),
+        &["WIN1252 to UTF8", "USAGE on language plpgsql"],
+    );
+    upstream.exec("CREATE DATABASE mule TEMPLATE template0 ENCODING 'MULE_INTERNAL' LOCALE 'C'");
+    finds(&upstream.db("mule"), &["between UTF8 and MULE_INTERNAL"]);
+    upstream.exec("CREATE DATABASE walrelay");
+    finds(&upstream.db("walrelay"), &["console"]);
+}
+
+#[test]
+fn login_passes_only_if_a_relay_would_let_its_clients_in() {
+    let rules = "host all strict 127.0.0.1/32 scram-sha-256\nhost replication strict 127.0.0.1/32 scram-sha-256
+                 host all all 127.0.0.1/32 trust\nhost replication all 127.0.0.1/32 trust";
+    let upstream = Pg::V16.cluster().file("pg_hba.conf", rules).start();
+    upstream.exec(
+        "CREATE ROLE strict LOGIN REPLICATION PASSWORD 'right';
+         CREATE ROLE expired LOGIN REPLICATION VALID UNTIL '2001-01-01'; CREATE ROLE barred REPLICATION",
+    );
+    assert!(
+        check(&upstream.login("strict", Some("right")))
+            .ok()
+            .contains("ok: clients can log in")
+    );
+    for (role, cause) in [
+        ("strict", "refuses the role's password"),
+        ("expired", "the password has expired"),
+        ("barred", "does not let the role log in"),
+        ("absent", "\"absent\" does not exist"),
+    ] {
+        let report = finds(&upstream.login(role, Some("wrong")), &[cause]);
+        assert!(!report.contains("ok: clients"), "{report}");
+    }
+}

@@ -2,6 +2,7 @@
 
 mod access_methods;
 mod check;
+mod defaults;
 mod filters;
 mod large;
 mod limits;

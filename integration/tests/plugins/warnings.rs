@@ -1,7 +1,7 @@
 //! A warning that a plugin gives on PostgreSQL reaches the reader here too, at the same place.
 
-use walrelay_integration::Pg;
 use walrelay_integration::differential::{Pair, Rig};
+use walrelay_integration::{Pg, wait_until};
 
 use crate::reading;
 
@@ -90,4 +90,41 @@ fn the_hint_of_a_stopped_slot_says_what_each_way_on_loses() {
         assert!(hint.contains("helps later changes only"), "{hint}");
         assert!(hint.contains("loses that whole transaction"), "{hint}");
     }
+}
+
+#[test]
+fn ddl_that_would_stop_a_slot_shows_in_the_log_and_a_metric_before_any_row() {
+    let mut rig = Rig::start(Pg::V18);
+    rig.upstream
+        .exec("CREATE TYPE pair AS (a int); CREATE TABLE t (id int, p pair)");
+    let _pair = rig.pair("pgoutput");
+    let await_count = |rig: &Rig, count: usize| {
+        let line = format!("walrelay_schema_obstacles{{database=\"postgres\"}} {count}\n");
+        wait_until(&line, || rig.relay.http("/metrics").1.contains(&line));
+    };
+    await_count(&rig, 0);
+    for (ddl, count) in [
+        ("ALTER TABLE t ADD COLUMN odd gtsvector", 1),
+        ("ALTER TYPE pair ADD ATTRIBUTE b gtsvector", 2),
+        (
+            "CREATE UNLOGGED TABLE u (v gtsvector); ALTER TABLE t DROP COLUMN odd",
+            1,
+        ),
+        ("ALTER TABLE u SET LOGGED", 2),
+        ("DROP TABLE u", 1),
+    ] {
+        rig.upstream.exec(ddl);
+        await_count(&rig, count);
+    }
+    let log = rig.relay.log();
+    for column in ["odd", "p", "v"] {
+        assert_eq!(
+            log.matches(&format!(r#"column \"{column}\" of table"#))
+                .count(),
+            1,
+            "{log}"
+        );
+    }
+    rig.relay.restart();
+    await_count(&rig, 1);
 }

@@ -17,7 +17,7 @@ mod sql;
 #[cfg(test)]
 mod tests;
 mod time;
-mod tree;
+pub(crate) mod tree;
 mod value;
 
 use std::fmt::Display;

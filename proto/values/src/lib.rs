@@ -12,6 +12,7 @@ mod date_style;
 mod datetime;
 mod encoding;
 mod escaped;
+pub mod expression;
 mod extensions;
 pub mod filter;
 mod float;

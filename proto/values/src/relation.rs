@@ -10,7 +10,8 @@ use std::sync::Arc;
 pub use backdated::{Listing, Publication};
 pub use publication::{Actions, Coverage, Published};
 
-use crate::{Name, Type};
+use crate::expression::ColumnDefault;
+use crate::{Name, OutputSettings, Type};
 use walrelay_wal::heap::{Align, Datum, Tuple};
 use walrelay_wire::{Oid, PgError, PgResult, SqlState};
 
@@ -85,6 +86,8 @@ pub struct Column {
     pub not_null: bool,
     pub generated: Generated,
     pub missing: Missing,
+    /// Left out in a table's ancestors.
+    pub default: ColumnDefault,
     /// Whether it is a key of the replica identity's index. Never set under `FULL`.
     pub identity_key: bool,
     pub primary_key: bool,
@@ -102,6 +105,7 @@ impl Column {
             not_null: false,
             generated: Generated::No,
             missing: Missing::Null,
+            default: ColumnDefault::None,
             identity_key: false,
             primary_key: false,
         }
@@ -153,6 +157,22 @@ impl Relation {
         absent
             .find(|(index, column)| column.missing == Missing::Unknown && is_needed(*index))
             .map_or(Ok(()), |(_, column)| Err(self.unknown_default(column)))
+    }
+
+    /// A column's default as SQL, in the server's encoding.
+    pub fn default_text(
+        &self,
+        column: &Column,
+        settings: &OutputSettings,
+    ) -> PgResult<Option<Vec<u8>>> {
+        column.default.text(settings).map_err(|cause| {
+            let message = format!(
+                "the default of column \"{}\" of table \"{}.{}\" cannot be printed: {}",
+                column.name, self.namespace, self.name, cause.message
+            );
+            PgError::new(cause.code, message)
+                .with_hint("It stops only wal2json's include-default. Read without that option.")
+        })
     }
 
     /// The error for a row that needs a [`Missing::Unknown`].

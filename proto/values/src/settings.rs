@@ -138,6 +138,10 @@ impl OutputSettings {
         self.money = format.map(Arc::new);
     }
 
+    pub fn knows_money(&self) -> bool {
+        self.money.is_some()
+    }
+
     pub(crate) fn money(&self) -> Result<&MoneyFormat, Fault> {
         self.money.as_deref().ok_or(Fault::Unsupported(
             "the upstream has not told the format of this lc_monetary, so connect again while it \
@@ -183,8 +187,13 @@ impl OutputSettings {
 
     /// Whether the search path finds this type by its bare name.
     pub(crate) fn is_visible(&self, ty: &Type) -> bool {
-        let has_name = |schema: &&Name| **schema == ty.namespace || ty.homonyms.contains(schema);
-        self.search_path.iter().find(has_name) == Some(&ty.namespace)
+        self.finds(&ty.namespace, &ty.homonyms)
+    }
+
+    /// Whether the search path comes to `schema`, and before any of `others`.
+    pub(crate) fn finds(&self, schema: &Name, others: &[Name]) -> bool {
+        let has_name = |listed: &&Name| *listed == schema || others.contains(listed);
+        self.search_path.iter().find(has_name) == Some(schema)
     }
 
     pub fn server_encoding(&self) -> Encoding {

@@ -1,17 +1,16 @@
 //! What keeps a database, or one of its columns, from being decoded, and the remedy.
 
 use walrelay_values::filter::Filter;
-use walrelay_values::relation::{Missing, Relation};
-use walrelay_values::{self as values, Format, OutputSettings};
+use walrelay_values::relation::{Column, Missing, Relation};
+use walrelay_values::{self as values, Format, OutputSettings, Type};
 use walrelay_wire::{Lsn, Oid, PgError, Severity, SqlState};
 
 use super::resolver::Builder;
-use super::rows::{Class, Table};
+use super::rows::{self, Class, Key, Space, Table};
+use super::view::View;
 
 /// How many relations and columns one call checks. That takes about a millisecond.
 const CHECKED_AT_ONCE: usize = 2000;
-/// The most warnings that the creation of a slot sends.
-const MAX_WARNINGS: usize = 50;
 
 fn unmet(message: impl Into<String>) -> PgError {
     PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
@@ -78,6 +77,14 @@ pub fn obstacles(table: &Relation, settings: &OutputSettings) -> Vec<PgError> {
             obstacles.push(PgError::new(cause.code, message).with_hint(hint));
         } else if column.missing == Missing::Unknown {
             obstacles.push(table.unknown_default(column));
+        } else if let Some((what, remedy)) = stops_some_readers(column, ty, settings) {
+            let (schema, name) = (&table.namespace, &table.name);
+            let message = format!(
+                "column \"{}\" of table \"{schema}.{name}\" {what}",
+                column.name
+            );
+            let warning = PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message);
+            obstacles.push(warning.with_hint(remedy).with_severity(Severity::Warning));
         }
     }
     let filters = table
@@ -88,16 +95,67 @@ pub fn obstacles(table: &Relation, settings: &OutputSettings) -> Vec<PgError> {
     obstacles
 }
 
-/// What would stop a new slot. The tables are checked a few at a time, so that the decoder can
-/// serve other slots in between.
-#[derive(Default)]
+/// What keeps a column from the readers that give a certain option, and the remedy.
+fn stops_some_readers(
+    column: &Column,
+    ty: &Type,
+    settings: &OutputSettings,
+) -> Option<(&'static str, &'static str)> {
+    if values::supported(ty, Format::Binary, settings).is_err() {
+        return Some((
+            "cannot be sent in binary",
+            "Read it without pgoutput's option binary.",
+        ));
+    }
+    let remedy = "With wal2json, read it with include-types off.";
+    (!ty.knows_modifier(column.typmod))
+        .then_some(("has a type modifier that cannot be printed", remedy))
+}
+
+/// Whether any of these rows can make a difference to [`obstacles`]. Those of temporary tables,
+/// which come and go all the time, cannot.
+pub fn depend_on(view: View<'_>, keys: &[Key]) -> bool {
+    keys.iter().any(|&Key(space, owner, _)| match space {
+        Space::Rows(Table::Class | Table::Attribute | Table::Inherits | Table::PublishedRel) => {
+            (view.get::<Class>(Oid(owner))).is_some_and(|class| class.relpersistence == b'p')
+        }
+        Space::Rows(Table::Type) => (view.get::<rows::Type>(Oid(owner)))
+            .is_some_and(|ty| ty.typrelid == Oid(0) && ty.typelem == Oid(0)),
+        Space::Rows(Table::Function | Table::Publication | Table::PublishedSchema) => true,
+        _ => false,
+    })
+}
+
+/// What would stop a slot. The tables are checked a few at a time, so that the decoder can serve
+/// slots in between.
 pub struct Warnings {
     pub found: Vec<PgError>,
+    /// The search ends at so many.
+    most: usize,
+    /// Whether the upstream's settings count too.
+    pub(super) with_settings: bool,
     /// The first relation that is not checked yet. `None` before the first call and after the last.
     pub next: Option<Oid>,
 }
 
 impl Warnings {
+    pub fn for_new_slot() -> Warnings {
+        Warnings {
+            most: 50,
+            with_settings: true,
+            ..Warnings::of_tables()
+        }
+    }
+
+    pub fn of_tables() -> Warnings {
+        Warnings {
+            found: Vec::new(),
+            most: 1000,
+            with_settings: false,
+            next: None,
+        }
+    }
+
     pub(super) fn check_more(&mut self, builder: &mut Builder<'_>, settings: &OutputSettings) {
         let (first, mut checked) = (self.next.take().unwrap_or(Oid::FIRST_USER), 0);
         for class in builder.view.all_from::<Class>(first) {
@@ -111,7 +169,7 @@ impl Warnings {
             };
             checked += table.columns.len() + table.publications.len();
             for error in obstacles(&table, settings) {
-                if self.found.len() >= MAX_WARNINGS {
+                if self.found.len() >= self.most {
                     return;
                 }
                 self.found.push(error.with_severity(Severity::Warning));

@@ -75,6 +75,7 @@ struct Answer {
     fingerprint: Option<Vec<Row>>,
 }
 
+type Values = BTreeSet<(String, String)>;
 type SharedAnswer = Arc<tokio::sync::Mutex<Option<Answer>>>;
 
 #[derive(Clone)]
@@ -143,16 +144,15 @@ impl Defaults {
 
     /// Makes sure that a database's first reader can start while the upstream is down. Returns the
     /// names and values that any role has.
-    pub async fn ensure_stored(&self, database: &str) -> PgResult<BTreeSet<(String, String)>> {
+    pub async fn ensure_stored(&self, database: &str) -> PgResult<Values> {
         let shared = self.shared(database);
         let mut answer = shared.lock().await;
         if answer.is_none() {
             *answer = Some(self.check(database, None).await?);
         }
-        let settings = answer.iter().flat_map(|answer| &answer.settings);
-        Ok(settings
-            .map(|s| (s.name.clone(), s.value.clone()))
-            .collect())
+        Ok(distinct(
+            answer.as_ref().map_or(&[], |answer| &answer.settings),
+        ))
     }
 
     fn shared(&self, database: &str) -> SharedAnswer {
@@ -199,13 +199,15 @@ impl Defaults {
         .await;
         let (fresh, is_current) = match known.map_or_else(|| stored.clone(), Ok) {
             Ok(last) if !self.upstream.link().state.is_connected() => (last, false),
-            Ok(last) => match tokio::time::timeout(UPSTREAM_TIMEOUT, self.ask(database)).await {
-                Ok(Ok(fresh)) => (fresh, true),
-                _ => (last, false),
-            },
+            Ok(last) => {
+                match tokio::time::timeout(UPSTREAM_TIMEOUT, ask(&self.upstream, database)).await {
+                    Ok(Ok(fresh)) => (fresh, true),
+                    _ => (last, false),
+                }
+            }
             Err(unusable) => {
                 let hint = format!("No stored copy can stand in, since {unusable}.");
-                let asked = self.ask(database).await;
+                let asked = ask(&self.upstream, database).await;
                 (asked.map_err(|error| error.with_hint(hint))?, true)
             }
         };
@@ -231,61 +233,67 @@ impl Defaults {
         .await
     }
 
-    async fn ask(&self, database: &str) -> PgResult<Vec<Setting>> {
-        let names = format!("'{{{}}}'", OutputSettings::NAMES.join(","));
-        let rows = async {
-            let mut client = self
-                .upstream
-                .connect_unchanged(database, ConnectionKind::Sql)
-                .await?;
-            client.query(SESSION).await?;
-            client.query(&QUERY.replace("NAMES", &names)).await
-        };
-        let rows = rows.await.map_err(|cause| {
-            let message =
-                format!("could not read the upstream's settings for database \"{database}\"");
-            PgError::new(SqlState::CONNECTION_FAILURE, message).with_detail(cause.to_string())
-        })?;
-        let setting = |row| {
-            Ok(Setting {
-                role: field(row, 0)?,
-                name: field(row, 1)?,
-                value: field(row, 2)?,
-            })
-        };
-        let mut settings: Vec<_> = rows.iter().map(setting).collect::<PgResult<_>>()?;
-        if let Err(error) = self.uncover_server_values(&mut settings).await {
-            tracing::warn!(%error, "the settings of the relay's role will apply to other roles too");
-        }
-        Ok(settings)
+    /// The names and values that any role has now. Nothing is stored.
+    pub async fn survey(upstream: &Upstream, database: &str) -> PgResult<Values> {
+        Ok(distinct(&ask(upstream, database).await?))
     }
+}
 
-    /// Where the relay's own role has a setting, its session took that for the server's value. A
-    /// physical connection gets no settings from its role, and so shows the real one.
-    async fn uncover_server_values(&self, settings: &mut [Setting]) -> PgResult<()> {
-        let own_role = &self.upstream.conninfo().user;
-        let is_hidden = |name: &&str| {
-            let mut own = settings.iter().filter(|setting| setting.role == *own_role);
-            *name != "client_encoding" && own.any(|setting| setting.name == *name)
-        };
-        let hidden: Vec<_> = OutputSettings::NAMES
-            .into_iter()
-            .filter(is_hidden)
-            .collect();
-        if hidden.is_empty() {
-            return Ok(());
-        }
-        let connect = self
-            .upstream
-            .connect_unchanged("", ConnectionKind::Physical);
-        let mut client = connect.await?;
-        for name in hidden {
-            let value = field(&client.query_one(&format!("SHOW {name}")).await?, 0)?;
-            // The server's values come first.
-            if let Some(server) = settings.iter_mut().find(|setting| setting.name == name) {
-                server.value = value;
-            }
-        }
-        Ok(())
+fn distinct(settings: &[Setting]) -> Values {
+    let pairs = settings.iter().map(|s| (s.name.clone(), s.value.clone()));
+    pairs.collect()
+}
+
+async fn ask(upstream: &Upstream, database: &str) -> PgResult<Vec<Setting>> {
+    let names = format!("'{{{}}}'", OutputSettings::NAMES.join(","));
+    let rows = async {
+        let mut client = upstream
+            .connect_unchanged(database, ConnectionKind::Sql)
+            .await?;
+        client.query(SESSION).await?;
+        client.query(&QUERY.replace("NAMES", &names)).await
+    };
+    let rows = rows.await.map_err(|cause| {
+        let message = format!("could not read the upstream's settings for database \"{database}\"");
+        PgError::new(SqlState::CONNECTION_FAILURE, message).with_detail(cause.to_string())
+    })?;
+    let setting = |row| {
+        Ok(Setting {
+            role: field(row, 0)?,
+            name: field(row, 1)?,
+            value: field(row, 2)?,
+        })
+    };
+    let mut settings: Vec<_> = rows.iter().map(setting).collect::<PgResult<_>>()?;
+    if let Err(error) = uncover_server_values(upstream, &mut settings).await {
+        tracing::warn!(%error, "the settings of the relay's role will apply to other roles too");
     }
+    Ok(settings)
+}
+
+/// Where the relay's own role has a setting, its session took that for the server's value. A
+/// physical connection gets no settings from its role, and so shows the real one.
+async fn uncover_server_values(upstream: &Upstream, settings: &mut [Setting]) -> PgResult<()> {
+    let own_role = &upstream.conninfo().user;
+    let is_hidden = |name: &&str| {
+        let mut own = settings.iter().filter(|setting| setting.role == *own_role);
+        *name != "client_encoding" && own.any(|setting| setting.name == *name)
+    };
+    let hidden: Vec<_> = OutputSettings::NAMES
+        .into_iter()
+        .filter(is_hidden)
+        .collect();
+    if hidden.is_empty() {
+        return Ok(());
+    }
+    let connect = upstream.connect_unchanged("", ConnectionKind::Physical);
+    let mut client = connect.await?;
+    for name in hidden {
+        let value = field(&client.query_one(&format!("SHOW {name}")).await?, 0)?;
+        // The server's values come first.
+        if let Some(server) = settings.iter_mut().find(|setting| setting.name == name) {
+            server.value = value;
+        }
+    }
+    Ok(())
 }

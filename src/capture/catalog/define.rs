@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use walrelay_values::expression::ColumnDefault;
 use walrelay_values::relation::{
     Column, Generated, Missing, Relation, RelationKind, ReplicaIdentity,
 };
@@ -94,6 +95,10 @@ impl Builder<'_> {
         for ancestor in &ancestors {
             relation.ancestors.push(self.ancestor(ancestor, allowance)?);
         }
+        let attributes = self.view.under::<Attribute>(class.oid);
+        for (column, attribute) in relation.columns.iter_mut().zip(attributes) {
+            column.default = self.column_default(attribute, allowance);
+        }
         relation.publications = self.covering(class, &ancestors);
         Ok(relation)
     }
@@ -159,6 +164,7 @@ impl Builder<'_> {
                     _ => Generated::No,
                 },
                 missing: missing_value(attribute),
+                default: ColumnDefault::None,
                 identity_key: identity_key.contains(&number),
                 primary_key: primary_key.contains(&number),
             });

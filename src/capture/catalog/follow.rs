@@ -48,6 +48,7 @@ pub struct Catalog {
     /// This database's committed row of `pg_database`.
     database: Database,
     renamed: bool,
+    redefined: bool,
     resolver: Resolver,
 }
 
@@ -97,6 +98,7 @@ impl Catalog {
             parents: HashMap::default(),
             database: Database::default(),
             renamed: false,
+            redefined: true,
             resolver: Resolver::new(version),
             state,
         };

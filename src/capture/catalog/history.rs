@@ -181,7 +181,12 @@ impl CatalogState {
         let mut writes: Vec<_> = ended.flat_map(|open| open.writes).collect();
         writes.sort_by_key(|(write, _)| write.lsn);
         for (Write { key, row, .. }, _) in writes {
-            match row.filter(|row| !matches!(row, Row::FilterChunk(_) | Row::OriginChunk(_))) {
+            match row.filter(|row| {
+                !matches!(
+                    row,
+                    Row::FilterChunk(_) | Row::OriginChunk(_) | Row::DefaultChunk(_)
+                )
+            }) {
                 Some(row) => self.committed.insert(key, row.into()),
                 None => self.committed.remove(&key),
             };

@@ -10,6 +10,7 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
+use walrelay_values::expression::Qualified;
 use walrelay_values::relation::Relation;
 use walrelay_values::{Name, Type};
 use walrelay_wal::RelFile;
@@ -18,7 +19,7 @@ use walrelay_wire::{Oid, PgResult, PgVersion, Xid};
 use super::define::Target;
 use super::history::{CatalogState, Step};
 use super::publications::Publications;
-use super::rows::{Class, Key};
+use super::rows::{Class, Key, Table};
 use super::view::{Scope, View};
 
 pub struct Entry<V> {
@@ -39,6 +40,8 @@ pub struct Kinds {
     /// Partitioned tables as their partitions list them, each with its number of parts.
     pub ancestors: Entries<Oid, PgResult<(Arc<Relation>, usize)>>,
     pub publications: Entries<(), Publications>,
+    /// Of the functions, operators and collations in defaults.
+    pub names: Entries<(Table, Oid), Option<Qualified>>,
 }
 
 type Kind<K, V> = fn(&mut Kinds) -> &mut Entries<K, V>;
@@ -303,6 +306,7 @@ impl Resolver {
             watch.sweep(&mut kinds.types, &mut needed);
             watch.sweep(&mut kinds.ancestors, &mut needed);
             watch.sweep(&mut kinds.publications, &mut needed);
+            watch.sweep(&mut kinds.names, &mut needed);
             (watch.unchanged_since).retain(|scope, _| needed.contains(scope));
         }
     }

@@ -81,11 +81,16 @@ catalogs! {
         relpersistence: u8, relkind: u8, relreplident: u8, relispartition: bool, relrewrite: Oid,
         access_method as "relam": Option<Oid>,
     }
+    /// So is `has_default`.
     Attribute "pg_attribute" 1249 {
         attrelid: Oid, attnum: i16, attname: Name, atttypid: Oid, atttypmod: i32, attlen: i16,
         attalign: u8, attnotnull: bool, attgenerated: u8, attisdropped: bool,
-        attmissingval: Missing,
+        has_default as "atthasdef": Option<bool>, attmissingval: Missing,
     }
+    /// A history that began with format version 1 has none of these.
+    AttributeDefault "pg_attrdef" 2604 { adrelid: Oid, adnum: i16, adbin: Option<Name> }
+    /// Part of a long default, kept like a [`FilterChunk`].
+    DefaultChunk "pg_toast_2604" 2830 { chunk_id: Oid, chunk_seq: u32, chunk_data: Box<[u8]> }
     /// `send` and `modifier_output` are `None` in a row that format version 1 stored.
     Type "pg_type" 1247 {
         oid: Oid, typname: Name, typnamespace: Oid, typlen: i16, typtype: u8,
@@ -151,7 +156,10 @@ impl Table {
 
     /// Whether it is the TOAST table of a catalog.
     pub fn is_toast(self) -> bool {
-        matches!(self, Table::FilterChunk | Table::OriginChunk)
+        matches!(
+            self,
+            Table::FilterChunk | Table::OriginChunk | Table::DefaultChunk
+        )
     }
 
     /// Reads a row from SQL's texts for [`Table::columns`].
@@ -251,7 +259,7 @@ pub enum Space {
     Rows(Table),
     /// File number, then the relation.
     ClassByFile,
-    /// [`name_hash`], then the type.
+    /// [`name_hash`], then the type or the sequence.
     TypeByName,
     /// The multirange type, then its range type.
     RangeByMultirange,
@@ -267,7 +275,7 @@ pub fn name_hash(name: &Name) -> u32 {
 }
 
 impl Row {
-    /// This row under its key, and its entry in a secondary index.
+    /// This row under its key, and its entries in secondary indexes.
     pub fn entries(self) -> Vec<(Key, Row)> {
         fn key<T: Stored>(_: &T, first: Oid, second: u32) -> Key {
             Key(Space::Rows(T::TABLE), first.0, second)
@@ -275,6 +283,8 @@ impl Row {
         let own = match &self {
             Row::Class(row) => key(row, row.oid, 0),
             Row::Attribute(row) if row.attnum > 0 => key(row, row.attrelid, row.attnum as u32),
+            Row::AttributeDefault(row) => key(row, row.adrelid, row.adnum as u32),
+            Row::DefaultChunk(row) => key(row, row.chunk_id, row.chunk_seq),
             Row::Type(row) => key(row, row.oid, 0),
             Row::Namespace(row) => key(row, row.oid, 0),
             Row::Enum(row) => key(row, row.enumtypid, row.oid.0),
@@ -304,7 +314,14 @@ impl Row {
             Row::Range(row) => Some((Space::RangeByMultirange, row.rngmultitypid.0)),
             _ => None,
         };
-        let link = link.map(|(space, first)| (Key(space, first, own.1), Row::Link));
-        std::iter::once((own, self)).chain(link).collect()
+        let by_name = match &self {
+            Row::Class(row) if row.relkind == b'S' => {
+                Some((Space::TypeByName, name_hash(&row.relname)))
+            }
+            _ => None,
+        };
+        let links = link.into_iter().chain(by_name);
+        let links = links.map(|(space, first)| (Key(space, first, own.1), Row::Link));
+        std::iter::once((own, self)).chain(links).collect()
     }
 }

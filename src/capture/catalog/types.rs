@@ -63,7 +63,7 @@ impl Builder<'_> {
     }
 
     /// A type that is nested `depth` deep, and its number of parts.
-    fn type_at(&mut self, oid: Oid, depth: usize) -> (Arc<Type>, usize) {
+    pub fn type_at(&mut self, oid: Oid, depth: usize) -> (Arc<Type>, usize) {
         self.cached(
             |kinds| &mut kinds.types,
             (oid, depth),
@@ -76,11 +76,7 @@ impl Builder<'_> {
         let Some(row) = view.get::<rows::Type>(oid) else {
             return (Arc::new(absent(oid)), 0);
         };
-        let alike = view.linked::<rows::Type>(Space::TypeByName, rows::name_hash(&row.typname));
-        let homonyms: Vec<_> = alike
-            .filter(|other| other.oid != oid && other.typname == row.typname)
-            .map(|other| schema_name(view, other.typnamespace))
-            .collect();
+        let homonyms = homonyms(view, row);
         let (kind, below) = (depth < MAX_DEPTH)
             .then(|| self.kind(row, depth))
             .filter(|(_, parts)| *parts <= MAX_PARTS)
@@ -206,6 +202,15 @@ fn modifier(view: View<'_>, row: &rows::Type, kind: &Kind) -> Modifier {
         Some(Oid(0)) => Modifier::Number,
         Some(output) => symbol(view, output).map_or(Modifier::Unknown, |own| own.modifier(base)),
     }
+}
+
+/// The other schemas that have a type of this one's name.
+pub fn homonyms(view: View<'_>, row: &rows::Type) -> Vec<Name> {
+    let alike = view.linked::<rows::Type>(Space::TypeByName, rows::name_hash(&row.typname));
+    alike
+        .filter(|other| other.oid != row.oid && other.typname == row.typname)
+        .map(|other| schema_name(view, other.typnamespace))
+        .collect()
 }
 
 fn absent(oid: Oid) -> Type {

@@ -217,6 +217,15 @@ impl Engine {
         }
     }
 
+    /// See [`Catalog::take_redefined`].
+    pub fn take_redefined(&mut self) -> Vec<Oid> {
+        let databases = self.reassembly.databases.iter_mut();
+        let redefined = databases.filter_map(|(oid, database)| {
+            database.catalog.as_mut()?.take_redefined().then_some(*oid)
+        });
+        redefined.collect()
+    }
+
     /// Whether [`Engine::databases`] has changed since the last call.
     pub fn take_changed(&mut self) -> bool {
         let changed = std::mem::take(&mut self.reassembly.coverage_changed);

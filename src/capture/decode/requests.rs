@@ -16,9 +16,8 @@ impl Decoder {
         self.run(move |engine| Ok(engine.coverage(database))).await
     }
 
-    /// What would stop a new slot of this database. Decoding goes on between portions of the tables.
-    pub async fn warnings(&self, database: Oid) -> PgResult<Vec<PgError>> {
-        let mut warnings = Warnings::default();
+    /// What would stop a slot of this database. Decoding goes on between portions of the tables.
+    pub async fn warnings(&self, database: Oid, mut warnings: Warnings) -> PgResult<Vec<PgError>> {
         loop {
             let portion = self.run(move |engine| {
                 engine.add_warnings(database, &mut warnings);
@@ -29,6 +28,11 @@ impl Decoder {
                 return Ok(warnings.found);
             }
         }
+    }
+
+    /// The databases whose tables DDL may have changed since the last call.
+    pub async fn take_redefined(&self) -> PgResult<Vec<Oid>> {
+        self.run(|engine| Ok(engine.take_redefined())).await
     }
 
     /// Starts decoding a primary's database.

@@ -116,6 +116,10 @@ impl<'a> Writer<'a> {
             let words = words.filter(|_| options.types);
             self.list("columnoptionals", words, |word, json| json.put(word), ",\n");
         }
+        if options.default && !is_old {
+            let put = |field: &Field, json: &mut Vec<u8>| json.put(&field.default);
+            self.list("columndefaults", fields(), put, ",\n");
+        }
         let mut outcome = Ok(());
         let put = |(field, value): &(&Field, Value<'_>), json: &mut Vec<u8>| {
             if outcome.is_ok() {

@@ -173,6 +173,10 @@ fn put_list(
             json.put(r#","position":"#);
             json.put_decimal(field.position);
         }
+        if list == List::Columns && options.default {
+            json.put(r#","default":"#);
+            json.put(&field.default);
+        }
         json.push(b'}');
     }
     json.push(b']');

@@ -35,6 +35,7 @@ pub struct Options {
     pub domain_data_type: bool,
     pub column_positions: bool,
     pub not_null: bool,
+    pub default: bool,
     pub numbers_as_strings: bool,
     pub pretty: bool,
     pub in_chunks: bool,
@@ -109,11 +110,7 @@ impl Options {
             "numeric-data-types-as-string" => self.numbers_as_strings = on()?,
             "pretty-print" => self.pretty = on()?,
             "write-in-chunks" => self.in_chunks = on()?,
-            "include-default" if on()? => {
-                let message = "option \"include-default\" is not supported";
-                return Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message));
-            }
-            "include-default" => {}
+            "include-default" => self.default = on()?,
             "include-unchanged-toast" => {
                 let message = format!("parameter \"{name}\" was deprecated");
                 return Err(PgError::new(SqlState::INVALID_NAME, message));

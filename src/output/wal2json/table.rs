@@ -22,7 +22,8 @@ pub struct Table {
     /// Whether its replica identity is an index.
     has_key: bool,
     pub doubtful: Vec<usize>,
-    /// Whether the types of whole rows, and of the old rows of deletes, can be named.
+    /// Whether the types of whole rows, and of the old rows of deletes, can be named. Whole
+    /// rows also need their defaults.
     rows_named: PgResult<()>,
     keys_named: PgResult<()>,
     /// The warnings for an update and for a delete that are left out.
@@ -38,6 +39,8 @@ pub struct Field {
     pub type_oid: Oid,
     pub position: usize,
     pub optional: bool,
+    /// As JSON, if the reader wants it.
+    pub default: Vec<u8>,
     primary_key: bool,
     identity_key: bool,
 }
@@ -68,7 +71,9 @@ impl Table {
                 .collect(),
             has_key: relation.columns.iter().any(|column| column.identity_key),
             doubtful: doubtful_columns(&relation, |_| Some(Format::Text), &plugin.settings),
-            rows_named: relation.columns.iter().try_for_each(check),
+            rows_named: (relation.columns.iter()).try_for_each(|column| {
+                check(column).and(default(plugin, &relation, column).map(drop))
+            }),
             keys_named: logged.try_for_each(check),
             relation,
         };
@@ -159,6 +164,14 @@ fn check_modifier(options: &Options, relation: &Relation, column: &Column) -> Pg
     }
 }
 
+fn default(plugin: &Wal2Json, relation: &Relation, column: &Column) -> PgResult<Vec<u8>> {
+    if !plugin.options.default || column.ty.is_none() {
+        return Ok(Vec::new());
+    }
+    let text = relation.default_text(column, &plugin.settings)?;
+    Ok(text.map_or("null".into(), |text| json(&text)))
+}
+
 impl Field {
     fn new(plugin: &Wal2Json, relation: &Arc<Relation>, position: usize) -> Option<Field> {
         let column = &relation.columns[position - 1];
@@ -184,6 +197,7 @@ impl Field {
             type_oid: if format == 1 { shown.oid } else { ty.oid },
             position,
             optional: !column.not_null,
+            default: default(plugin, relation, column).unwrap_or_default(),
             primary_key: column.primary_key,
             identity_key: column.identity_key,
         })

@@ -132,6 +132,15 @@ pub fn slots(page: &mut Page, status: &Status) {
         .each(&slots, |slot| slot.safe_bytes);
 }
 
+pub fn obstacles(page: &mut Page, counts: Vec<(String, usize)>) {
+    let help =
+        "Columns, tables and row filters that would stop a slot which is sent them, up to 1000.";
+    let mut obstacles = page.metric("walrelay_schema_obstacles", help);
+    for (database, count) in counts {
+        obstacles.series(&labels(&[("database", &database)]), count);
+    }
+}
+
 fn labelled<T>(items: &[T], labels: impl Fn(&T) -> LabelSet) -> Vec<(LabelSet, &T)> {
     items.iter().map(|item| (labels(item), item)).collect()
 }

@@ -9,7 +9,7 @@ use walrelay_wire::{Oid, PgResult};
 
 pub(super) const BOOL: Oid = Oid(16);
 
-pub(super) struct Tree<'a>(Vec<Entry<'a>>);
+pub(crate) struct Tree<'a>(Vec<Entry<'a>>);
 
 struct Entry<'a> {
     kind: &'a str,
@@ -27,7 +27,7 @@ struct Field<'a> {
 
 /// `{KIND :field value ...}`
 #[derive(Clone, Copy)]
-pub(super) struct Node<'a> {
+pub(crate) struct Node<'a> {
     tree: &'a Tree<'a>,
     entry: &'a Entry<'a>,
 }

@@ -7,7 +7,7 @@ use walrelay_wire::{PgResult, Xid};
 use super::Catalog;
 use crate::capture::catalog::checks;
 use crate::capture::catalog::history::{CatalogFile, Step, Write};
-use crate::capture::catalog::rows::{Class, FilterChunk, OriginChunk, Row, Table};
+use crate::capture::catalog::rows::{Class, DefaultChunk, FilterChunk, OriginChunk, Row, Table};
 
 impl Catalog {
     /// Applies a heap record on a catalog's page.
@@ -141,6 +141,10 @@ impl Catalog {
                     .under::<FilterChunk>(id)
                     .map(|chunk| &*chunk.chunk_data)
                     .collect(),
+                Table::AttributeDefault => view
+                    .under::<DefaultChunk>(id)
+                    .map(|chunk| &*chunk.chunk_data)
+                    .collect(),
                 Table::Origin => view
                     .under::<OriginChunk>(id)
                     .map(|chunk| &*chunk.chunk_data)
@@ -149,7 +153,10 @@ impl Catalog {
                 _ => return Ok(None),
             };
             let value = join(&chunks, pointer)?;
-            *is_whole &= value.is_some();
+            // Few readers want a default, so one that is lost must not stop the others.
+            let can_lack =
+                writer.table == Table::AttributeDefault && self.observed >= self.facts.exact_from;
+            *is_whole &= value.is_some() || can_lack;
             Ok(value)
         })
     }

@@ -28,6 +28,11 @@ impl Catalog {
         std::mem::take(&mut self.renamed)
     }
 
+    /// Whether [`Catalog::add_warnings`] may find something else than it would have at the last call.
+    pub fn take_redefined(&mut self) -> bool {
+        std::mem::take(&mut self.redefined)
+    }
+
     pub fn encoding(&self) -> PgResult<Encoding> {
         Encoding::from_id(self.database.encoding)
     }
@@ -40,7 +45,8 @@ impl Catalog {
     /// Adds what would stop a slot from here on: `full_page_writes` being off, and columns and row
     /// filters that cannot be decoded. Call it again while [`Warnings::next`] is set.
     pub fn add_warnings(&mut self, warnings: &mut Warnings) {
-        if warnings.next.is_none() && self.state.images_off_at().is_some() {
+        if warnings.with_settings && warnings.next.is_none() && self.state.images_off_at().is_some()
+        {
             warnings.found.push(checks::images_at_risk());
         }
         let encoding = self.encoding().unwrap_or(Encoding::SQL_ASCII);

@@ -161,7 +161,11 @@ impl Catalog {
             self.step(Step::Abort(writers));
             return Ok(());
         }
+        let changed = Vec::from_iter(self.state.changed_by(&writers));
+        // What is dropped shows only before the commit, and what is created only after it.
+        self.redefined |= checks::depend_on(self.state.view(Xid::INVALID), &changed);
         self.step(Step::Commit(writers));
+        self.redefined |= checks::depend_on(self.state.view(Xid::INVALID), &changed);
         let tablespace = self.database.dattablespace;
         self.refresh_database()?;
         if self.database.dattablespace != tablespace {

@@ -118,7 +118,7 @@ frozen_catalogs! {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Missing {
+pub enum Missing {
     Null,
     Value(Vec<u8>),
     Unknown,

@@ -10,9 +10,9 @@ use walrelay_wal::heap::Packed;
 use walrelay_wire::{Lsn, Oid};
 
 use super::v1::{
-    self, Attribute, Collation, Database, Enum, Facts, File, FilterChunk, Function, Index,
-    Inherits, Key, Namespace, Operator, Origin, Publication, PublishedRel, PublishedSchema, Range,
-    Role, SearchConfiguration, SearchDictionary, Space, Write, frozen_catalogs, frozen_rows,
+    self, Collation, Database, Enum, Facts, File, FilterChunk, Function, Index, Inherits, Key,
+    Missing, Namespace, Operator, Origin, Publication, PublishedRel, PublishedSchema, Range, Role,
+    SearchConfiguration, SearchDictionary, Space, Write, frozen_catalogs, frozen_rows,
 };
 use crate::capture::catalog::shelf::PageId;
 use crate::capture::catalog::{history, rows, store};
@@ -28,6 +28,13 @@ frozen_rows! {
         typdelim: u8, typrelid: Oid, typelem: Oid, typarray: Oid, typoutput: Oid, typalign: u8,
         typbasetype: Oid, typtypmod: i32, send: Option<Oid>, modifier_output: Option<Oid>,
     }
+    Attribute {
+        attrelid: Oid, attnum: i16, attname: Name, atttypid: Oid, atttypmod: i32, attlen: i16,
+        attalign: u8, attnotnull: bool, attgenerated: u8, attisdropped: bool,
+        attmissingval: Missing, has_default: Option<bool>,
+    }
+    AttributeDefault { adrelid: Oid, adnum: i16, adbin: Option<Name> }
+    DefaultChunk { chunk_id: Oid, chunk_seq: u32, chunk_data: Box<[u8]> }
     OriginChunk { chunk_id: Oid, chunk_seq: u32, chunk_data: Box<[u8]> }
 }
 
@@ -58,7 +65,7 @@ macro_rules! written_catalogs {
 written_catalogs! {
     Class Attribute Type Namespace Enum Range Function Index Inherits Publication PublishedRel
     FilterChunk PublishedSchema Operator Collation SearchConfiguration SearchDictionary Role
-    Database Origin OriginChunk
+    Database Origin OriginChunk AttributeDefault DefaultChunk
 }
 
 impl From<rows::Key> for Key<Table> {

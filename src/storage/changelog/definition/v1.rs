@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
+use walrelay_values::expression::ColumnDefault;
 use walrelay_values::relation::{
     Actions, Column, Coverage, Generated, Missing, Relation, RelationKind, ReplicaIdentity,
 };
@@ -180,6 +181,7 @@ impl From<ColumnV1> for Column {
             },
             identity_key: stored.identity_key,
             primary_key: stored.primary_key,
+            default: ColumnDefault::not_kept(),
         }
     }
 }

@@ -3,10 +3,13 @@
 //! A type is stored once, after the types that it is made of, and is referred to by its place in
 //! the list. docs/formats.md has the layout.
 
+mod default;
+
 use std::sync::Arc;
 
 use bytes::BufMut;
 use foldhash::HashMap;
+use walrelay_values::expression::ColumnDefault;
 use walrelay_values::relation::{Actions, Column, Coverage, Missing, Relation};
 use walrelay_values::{Field, Kind, Name, Object, Objects, Type};
 use walrelay_wire::{Oid, Reader};
@@ -190,7 +193,13 @@ impl Out {
         self.word(table.identity);
         self.flags([table.outside_heap]);
         self.list(&table.columns, |out, column| {
-            out.flags([column.not_null, column.identity_key, column.primary_key]);
+            let has_default = column.default != ColumnDefault::None;
+            out.flags([
+                column.not_null,
+                column.identity_key,
+                column.primary_key,
+                has_default,
+            ]);
             out.name(&column.name);
             out.reference(column.ty.as_ref(), types);
             out.signed(column.typmod);
@@ -198,6 +207,7 @@ impl Out {
             out.word(column.align);
             out.word(column.generated);
             out.missing(&column.missing);
+            out.column_default(&column.default, types);
         });
     }
 
@@ -400,7 +410,7 @@ impl<'a> In<'a> {
     }
 
     fn column(&mut self) -> Option<Column> {
-        let [not_null, identity_key, primary_key] = self.flags()?;
+        let [not_null, identity_key, primary_key, has_default] = self.flags()?;
         Some(Column {
             name: self.name()?,
             ty: self.reference()?,
@@ -409,6 +419,10 @@ impl<'a> In<'a> {
             align: self.word()?,
             generated: self.word()?,
             missing: self.missing()?,
+            default: match has_default {
+                true => self.column_default()?,
+                false => ColumnDefault::None,
+            },
             not_null,
             identity_key,
             primary_key,
