@@ -14,12 +14,14 @@ fn variable_length(kind: Kind) -> Type {
     }
 }
 
+fn of_extension(known: &'static Extension) -> Type {
+    variable_length(Kind::Base(Base::Extension(known)))
+}
+
 static BASES: LazyLock<Vec<Arc<Type>>> = LazyLock::new(|| {
-    let extensions =
-        Extension::all().map(|known| variable_length(Kind::Base(Base::Extension(known))));
     (0..6000)
         .filter_map(|oid| Type::builtin(Oid(oid)))
-        .chain(extensions)
+        .chain(Extension::all().map(of_extension))
         .map(Arc::new)
         .collect()
 });
@@ -55,11 +57,21 @@ static SETTINGS: LazyLock<[OutputSettings; 4]> = LazyLock::new(|| {
     })
 });
 
+/// An input starts with the word of an extension's type and a colon, which holds as types are added,
+/// or else with a byte that picks any type.
+fn base_of(input: &[u8]) -> Option<(Arc<Type>, &[u8])> {
+    let named = Extension::all().find_map(|known| {
+        let rest = input.strip_prefix(known.word().as_bytes())?;
+        Some((of_extension(known).into(), rest.strip_prefix(b":")?))
+    });
+    let (pick, rest) = input.split_first()?;
+    named.or_else(|| Some((BASES[usize::from(*pick) % BASES.len()].clone(), rest)))
+}
+
 pub fn run(input: &[u8]) {
-    let [base, choice, stored @ ..] = input else {
+    let Some((base, [choice, stored @ ..])) = base_of(input) else {
         return;
     };
-    let base = BASES[usize::from(*base) % BASES.len()].clone();
     let range = || variable_length(Kind::Range(base.clone()));
     let field = Field::new(base.clone());
     let ty = match choice >> 2 {

@@ -11,7 +11,8 @@ fn values_that_need_no_printer_pass_and_the_first_other_stops_before_its_transac
     rig.upstream.exec(OPAQUE_TYPE);
     rig.upstream.exec(&format!(
         "CREATE TYPE holder AS (n int, o opaque); CREATE DOMAIN wrapped AS opaque[]; CREATE TABLE other (s text);
-         CREATE TABLE t (id int PRIMARY KEY, one opaque, many opaque[], held holder, wrapped wrapped);
+         CREATE TYPE span AS RANGE (SUBTYPE = holder);
+         CREATE TABLE t (id int PRIMARY KEY, one opaque, many opaque[], held holder, wrapped wrapped, span span);
          INSERT INTO t VALUES (0, {}); CREATE PUBLICATION everything FOR ALL TABLES",
         noise(9000)
     ));
@@ -26,7 +27,8 @@ fn values_that_need_no_printer_pass_and_the_first_other_stops_before_its_transac
     // Enough for the transaction to be kept in a file, and sent in several chunks.
     let bulk = "INSERT INTO other SELECT repeat(md5(n::text), 30) FROM generate_series(1, 600) n";
     rig.upstream.exec(&format!(
-        "BEGIN; {bulk}; INSERT INTO t VALUES (1, NULL, '{{}}', '(1,)', '{{NULL,NULL}}'), (2, NULL, NULL, NULL, NULL);
+        "BEGIN; {bulk}; INSERT INTO t VALUES (1, NULL, '{{}}', '(1,)', '{{NULL,NULL}}', 'empty');
+         INSERT INTO t VALUES (2);
          UPDATE t SET id = id + 10; DELETE FROM t;
          SAVEPOINT s; INSERT INTO t VALUES (3, 'undone'); ROLLBACK TO s; COMMIT"
     ));
