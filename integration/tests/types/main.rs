@@ -6,6 +6,7 @@ mod encodings;
 mod extensions;
 mod money;
 mod nested;
+mod subscription;
 mod unsent;
 mod unusual;
 
@@ -17,8 +18,7 @@ const SAMPLES: &str = include_str!("samples.sql");
 const TEXT: &str = "proto_version '1', publication_names 'everything'";
 const BINARY: &str = "proto_version '1', publication_names 'everything', binary 'true'";
 
-/// Between them, each value of each setting. `WALRELAY_VALUES` and `WALRELAY_SEED` choose how many
-/// random values of each type they print, and which.
+/// Between them, each value of each setting.
 const READERS: [[&str; 6]; 8] = [
     [
         "America/New_York",
@@ -73,7 +73,8 @@ const SETTINGS: [&str; 6] = [
     "search_path",
 ];
 
-/// Stores the samples' edges and random values. Returns how many of those each type got.
+/// Stores the samples' edges and random values. `WALRELAY_VALUES` and `WALRELAY_SEED` choose how
+/// many of those each type gets, and which. Returns how many.
 fn fill(rig: &Rig) -> u64 {
     let seed = env_or("WALRELAY_SEED", rig.upstream.pg.major.into()) as f64 / 1e9;
     let count = env_or("WALRELAY_VALUES", 12);
