@@ -5,6 +5,7 @@
 mod accept_loss;
 mod adopt;
 mod banner;
+mod changes;
 mod check;
 mod connect;
 mod logging;
@@ -40,8 +41,10 @@ enum Command {
     Check(check::Check),
     /// Show a running server's source, positions, senders and slots
     Status(status::ShowStatus),
-    /// List, create, drop and adopt a running server's slots
+    /// List, create, rewind, alter, drop and adopt a running server's slots
     Slots(slots::Slots),
+    /// Print a database's recent changes with their commit times, without a slot
+    Changes(changes::Changes),
     /// Add, list and remove the users in a users file
     #[command(subcommand)]
     User(user::Command),
@@ -64,6 +67,7 @@ pub fn main() -> ExitCode {
         Command::Check(check) => connect::block_on(check.run()),
         Command::Status(status) => connect::block_on(status.run()),
         Command::Slots(slots) => connect::block_on(slots.run()),
+        Command::Changes(changes) => connect::block_on(changes.run()),
         Command::User(command) => connect::block_on(user::run(command)),
         Command::Verify(verify) => verify.run(),
         Command::AcceptLoss(accept) => accept.run(),

@@ -6,9 +6,12 @@
 mod changes;
 mod consumer;
 mod create;
+mod history;
+mod listing;
 mod obstacles;
 mod orphans;
 mod settings;
+mod skipping;
 mod upkeep;
 mod visibility;
 
@@ -22,6 +25,8 @@ use walrelay_wire::{FullXid, Lsn, Oid, PgResult, TimelineId};
 pub use changes::{Changes, ChangesRequest};
 pub use consumer::{Consumer, Delivered, Reading};
 pub use create::{Created, NewSlot, Pending};
+pub use history::{When, in_utc};
+pub use listing::RESUME;
 
 use crate::backend::{ConnectionKind, Pid};
 use crate::capture::catalog::{Databases, Defaults, Learned};

@@ -10,10 +10,12 @@ mod asking;
 mod budget;
 mod chunk;
 mod following;
+mod listing;
 mod out;
 mod pgoutput;
 mod plugin;
 mod render;
+mod selection;
 mod share;
 mod stream;
 mod tables;
@@ -31,6 +33,7 @@ pub use asking::{Asker, Database, Delay};
 pub use chunk::Chunk;
 pub use out::{Framing, Part};
 pub use render::Limits;
+pub use selection::{Selection, TableName, name_stop, qualified};
 pub use share::Renderings;
 pub use stream::{Next, Stream};
 
@@ -49,6 +52,7 @@ pub struct Request {
     pub framing: Framing,
     /// Whether the slot already has two-phase decoding on.
     pub two_phase: bool,
+    pub selection: Selection,
 }
 
 type Start = fn(Request) -> PgResult<Format>;
@@ -92,6 +96,11 @@ impl Format {
         find(&request.plugin)?(request)
     }
 
+    /// The format of `walrelay changes`, which is no plugin that a slot could have.
+    pub fn listing(request: Request) -> PgResult<Format> {
+        Format::of::<listing::Listing>(request)
+    }
+
     fn of<P: Plugin>(request: Request) -> PgResult<Format> {
         let plugin = P::start(&request)?;
         let two_phase = match plugin.two_phase() {
@@ -103,7 +112,7 @@ impl Format {
             binary: plugin.is_binary(),
             streams: plugin.streams(),
             skips_replayed: plugin.skips_origin(u16::MAX),
-            render: Arc::new(Renderer::new(plugin, request.framing, two_phase)),
+            render: Arc::new(Renderer::new(plugin, &request, two_phase)),
             two_phase,
             request,
         })

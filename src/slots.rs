@@ -334,6 +334,11 @@ impl Slots {
         result
     }
 
+    /// Forgets [`SlotInfo::stopped`], once an operator has dealt with its cause.
+    pub fn clear_stop(&self, name: &str) {
+        self.find(name).inspect(|slot| slot.lock().stopped = None);
+    }
+
     /// Invalidates a slot unless it has moved, or been replaced, since it was `seen`.
     pub fn invalidate_at(&self, seen: &SlotState, invalidation: Invalidation) {
         if let Some(slot) = self.find(&seen.name) {

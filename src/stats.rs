@@ -140,6 +140,8 @@ pub struct SlotStats {
     pub stream_bytes: Counter,
     pub total_txns: Counter,
     pub total_bytes: Counter,
+    /// Not in the view, and never reset.
+    pub skipped_changes: Counter,
     pub reset: Mutex<Option<Timestamp>>,
     /// Why its reader is waiting for the upstream. The view does not show this.
     pub waiting: Mutex<Option<String>>,

@@ -1,9 +1,12 @@
 //! How the client subcommands reach a running server.
 
+use std::io::{self, Write};
+
 use anyhow::{Context, anyhow};
 use clap::Args;
-use walrelay_wire::SqlState;
+use walrelay_wire::{PgError, SqlState};
 
+use super::printable;
 use crate::backend::ConnectionKind;
 use crate::capture::catalog::ADMIN_DATABASE;
 use crate::node::Status;
@@ -30,10 +33,17 @@ impl Server {
         Ok(Conninfo::with_defaults(text, &defaults)?)
     }
 
+    /// Connects to the database that a flag names, or else to the connection's, or to `postgres`.
+    pub async fn connect_to(&self, database: Option<&str>) -> anyhow::Result<Client> {
+        let own = self.conninfo()?.dbname;
+        (self.connect(Some(database.or(own.as_deref()).unwrap_or("postgres")))).await
+    }
+
     /// Connects to `database`, or without one to the admin console.
     pub async fn connect(&self, database: Option<&str>) -> anyhow::Result<Client> {
         let mut options = ConnectOptions::new(ConnectionKind::Sql);
         options.database = Some(database.unwrap_or(ADMIN_DATABASE).to_owned());
+        options.parameters = vec![("client_encoding".into(), "UTF8".into())];
         let conninfo = self.conninfo()?;
         match Client::connect(&conninfo, &options).await {
             Err(error) if database.is_none() && error.code == SqlState::INVALID_CATALOG_NAME => {
@@ -59,6 +69,10 @@ pub async fn fetch_status(client: &mut Client) -> anyhow::Result<Status> {
 /// whose slots must be left alone.
 fn not_walrelay(host: &Host) -> anyhow::Error {
     anyhow!("the server at {host} is not walrelay: check --server, PGHOST and PGPORT")
+}
+
+pub fn print_warning(warning: &PgError) {
+    let _ = writeln!(io::stderr(), "warning: {}", printable(&warning.to_string()));
 }
 
 /// Runs a client subcommand to its end.

@@ -40,6 +40,15 @@ fn summary(status: &Status) -> Vec<(&'static str, String)> {
             format!("at {decoded}, {behind} behind, {logs} in change logs"),
         ));
     }
+    for log in &status.changelogs {
+        if let (Some(lsn), Some(time)) = (log.history_lsn, &log.history_time) {
+            let (database, kept) = (&log.database, size(log.history_bytes));
+            lines.push((
+                "History",
+                format!("{database} from {lsn} ({time}), {kept} behind its slots"),
+            ));
+        }
+    }
     lines.extend(
         status
             .decoder_error
@@ -144,7 +153,12 @@ pub fn slots(slots: &[SlotStatus]) -> String {
         let (state, reason) = (slot.state.as_str(), printable(slot.reason.as_ref()?));
         Some(format!("{} is {state}: {reason}\n", slot.name))
     };
-    table(header, slots.iter().map(row)) + &slots.iter().filter_map(note).collect::<String>()
+    let skips = |slot: &SlotStatus| {
+        let (name, tables) = (&slot.name, printable(&slot.skipped_tables.join(", ")));
+        (!tables.is_empty()).then(|| format!("{name} skips {tables}\n"))
+    };
+    let notes = slots.iter().flat_map(|slot| [note(slot), skips(slot)]);
+    table(header, slots.iter().map(row)) + &notes.flatten().collect::<String>()
 }
 
 fn table<const N: usize>(

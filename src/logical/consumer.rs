@@ -5,8 +5,9 @@ use std::sync::Arc;
 use tokio::sync::watch;
 use walrelay_values::OutputSettings;
 use walrelay_wire::replication::PluginOption;
-use walrelay_wire::{Lsn, Oid, PgError, PgResult, TimelineId};
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
 
+use super::skipping::Terms;
 use super::{Logical, settings};
 use crate::backend::Backend;
 use crate::capture::decode::{Captured, Decoder, View};
@@ -44,6 +45,8 @@ pub struct Consumer {
     slot: AcquiredSlot,
     database: Oid,
     pub(super) stream: Stream,
+    /// What `stream` was made for.
+    terms: Terms,
     pub(super) plugin: String,
     pub(super) binary: bool,
     pub(super) settings: OutputSettings,
@@ -102,6 +105,7 @@ impl Logical {
         let settings = self
             .output_settings(encoding, reading.framing, backend, session)
             .await?;
+        let (terms, selection) = Terms::of(&acquired.state(), from);
         let format = Format::new(Request {
             plugin: slot.plugin.clone(),
             options: settings::convert_options(reading.options, reading.framing, &settings)?,
@@ -110,6 +114,7 @@ impl Logical {
             is_relayed: self.0.defaults.is_some(),
             framing: reading.framing,
             two_phase: slot.two_phase,
+            selection,
         })
         .map_err(|error| settings.readable(error))?;
         let two_phase_at = slot.two_phase_at.unwrap_or(from);
@@ -142,6 +147,7 @@ impl Logical {
             slot: acquired,
             database: slot.database,
             stream,
+            terms,
             plugin: slot.plugin,
             binary,
             settings,
@@ -212,9 +218,12 @@ impl Consumer {
             if self.view.has_changed().unwrap_or(false) {
                 self.follow_view()?;
             }
+            let was_between = self.stream.is_between_transactions();
             let next = self.stream.next().await;
             self.report_delay();
             return match next {
+                // Asked only now, so that the old terms apply to nothing that committed after them.
+                Ok(Next::Chunk(_)) if self.follow_terms(was_between)? => continue,
                 Ok(Next::Chunk(chunk)) => self.pass_on(&chunk, send),
                 Ok(Next::AtLimit) => Ok(Delivered::AtLimit),
                 Ok(Next::Waiting) => Ok(Delivered::Waiting),
@@ -234,14 +243,42 @@ impl Consumer {
         }
     }
 
+    /// Starts the stream anew behind what has been delivered, if the slot's tables or publications
+    /// are no longer what it was made for. Returns whether it did.
+    fn follow_terms(&mut self, was_between_transactions: bool) -> PgResult<bool> {
+        let (from, is_altered) = (
+            self.from.max(self.position),
+            self.slot.generation() != self.terms.generation,
+        );
+        match was_between_transactions {
+            true if is_altered || from >= self.terms.until => {
+                let (terms, selection) = Terms::of(&self.slot.state(), from);
+                (self.stream, self.terms) = (self.stream.reselect(selection, from)?, terms);
+                Ok(true)
+            }
+            false if is_altered => {
+                let message = "terminating connection because its replication slot was altered";
+                Err(PgError::fatal(SqlState::SERIALIZATION_FAILURE, message)
+                    .with_hint("Connect again. The transaction that was under way is sent again."))
+            }
+            _ => Ok(false),
+        }
+    }
+
     fn pass_on(&mut self, chunk: &Chunk, mut send: impl FnMut(Part<'_>)) -> PgResult<Delivered> {
         self.slot
             .record_sent(self.timeline, self.stream.reached())?;
         self.position = self.position.max(self.stream.finished());
-        self.error = chunk.error.clone().map(|error| self.stop(error));
+        self.error = chunk.error.clone().map(|error| {
+            let at = self.stream.reached().saturating_sub(1);
+            self.stop(crate::output::name_stop(error, &self.slot.state().name, at))
+        });
         let (stats, counts) = (&self.stats, chunk.counts);
         stats.total_txns.add(counts.transactions);
         stats.total_bytes.add(counts.bytes);
+        if counts.skipped_changes > 0 {
+            stats.skipped_changes.add(counts.skipped_changes);
+        }
         if counts.streamed_blocks > 0 {
             stats.total_txns.add(counts.streamed_transactions);
             stats.total_bytes.add(counts.streamed_bytes);

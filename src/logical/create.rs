@@ -35,13 +35,13 @@ pub struct Created {
 /// A slot that is listed and has no position yet. Dropping this removes the slot.
 pub struct Pending {
     logical: Logical,
-    slot: AcquiredSlot,
+    pub(super) slot: AcquiredSlot,
     database: Oid,
     database_name: String,
     /// Every transaction that commits from here on is kept for it.
     earliest: Lsn,
     /// The timeline that `earliest` is on.
-    timeline: TimelineId,
+    pub(super) timeline: TimelineId,
 }
 
 fn forked() -> PgError {
@@ -227,6 +227,7 @@ impl Logical {
                 "could not copy replication slot \"{from}\""
             )));
         }
+        acquired.update(|state| state.go_back(position, again.rewound));
         acquired.record_sent(timeline, position)?;
         self.finish(acquired, position, Vec::new()).await
     }

@@ -24,6 +24,17 @@ impl Logical {
         backend: &Backend,
         session: &SessionSettings,
     ) -> PgResult<OutputSettings> {
+        let values = self.reader_values(framing, backend, session).await?;
+        let database = backend.client.database.as_deref().unwrap_or_default();
+        (self.apply(encoding, database, &backend.client.user, &values)).await
+    }
+
+    async fn reader_values(
+        &self,
+        framing: Framing,
+        backend: &Backend,
+        session: &SessionSettings,
+    ) -> PgResult<Vec<(String, String)>> {
         let role = &backend.client.user;
         let database = backend.client.database.as_deref().unwrap_or_default();
         // PostgreSQL fixes most defaults at login, so a poller does not need them anew for each call.
@@ -42,10 +53,24 @@ impl Logical {
             let own = session.explicit(name);
             values.extend(own.map(|value| (name.to_owned(), value.to_owned())));
         }
-        self.apply(encoding, database, role, &values).await
+        Ok(values)
     }
 
-    async fn apply(
+    /// For a listing, which has the encoding and time zone that the session shows. Another reader
+    /// gets its database's, unless it has set its own.
+    pub(super) async fn listing_settings(
+        &self,
+        encoding: Encoding,
+        backend: &Backend,
+        session: &SessionSettings,
+    ) -> PgResult<OutputSettings> {
+        let mut values = self.reader_values(Framing::Rows, backend, session).await?;
+        values.extend([session.show("client_encoding")?, session.show("TimeZone")?]);
+        let database = backend.client.database.as_deref().unwrap_or_default();
+        (self.apply(encoding, database, &backend.client.user, &values)).await
+    }
+
+    pub(super) async fn apply(
         &self,
         encoding: Encoding,
         database: &str,

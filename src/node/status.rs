@@ -44,10 +44,17 @@ pub struct Status {
     pub slots: Vec<SlotStatus>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct ChangeLogStatus {
     pub database: String,
     pub bytes: u64,
+    /// The part of that which no slot needs.
+    #[serde(default)]
+    pub history_bytes: u64,
+    /// How far back a slot can go: to this position, and to this time, which was so long ago.
+    pub history_lsn: Option<Position>,
+    pub history_time: Option<String>,
+    pub history_seconds: Option<f64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -123,6 +130,11 @@ pub struct SlotStatus {
     pub retained_bytes: u64,
     /// How much more it may hold, if there is a cap.
     pub safe_bytes: Option<u64>,
+    /// The tables that it leaves out, and how many of their changes it has since the server started.
+    #[serde(default)]
+    pub skipped_tables: Vec<String>,
+    #[serde(default)]
+    pub skipped_changes: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

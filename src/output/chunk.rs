@@ -35,6 +35,8 @@ pub struct Counts {
     pub streamed_transactions: u64,
     pub streamed_blocks: u64,
     pub streamed_bytes: u64,
+    /// The rows and truncations that were left out because the slot skips their tables.
+    pub skipped_changes: u64,
 }
 
 /// The output for a stretch of a change log. It can begin and end inside a transaction.

@@ -5,6 +5,7 @@
 
 mod changes;
 mod entries;
+mod past;
 mod pieces;
 mod trial;
 
@@ -13,18 +14,22 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
+use walrelay_values::Name;
 use walrelay_wire::{Lsn, PgError, PgResult, SqlState};
 
+use super::Request;
 use super::announce::Absent;
 use super::asking::Inquiry;
 use super::chunk::{Chunk, Counts, Cursor};
 use super::following::{Streamed, Task, Update};
 use super::out::{Framing, Out};
 use super::plugin::Plugin;
+use super::selection::{Selection, blame, qualified};
 use super::tables::Tables;
 use crate::storage::changelog::{
     Definition, DefinitionId, Io, Piece, ReadError, ReadResult, Reader,
 };
+use past::Era;
 
 const CHUNK_BYTES: u64 = 256 << 10;
 /// Compressed values can make a chunk's output many times its input.
@@ -77,8 +82,12 @@ pub trait Render: Send + Sync {
 
 /// What a plugin has made of one definition.
 struct Known<T> {
-    /// `None` for a list of publications.
+    /// `None` for a list of publications, and for a table that is skipped.
     table: Option<T>,
+    /// For errors.
+    name: Name,
+    /// Whether the slot skips a table that the plugin would otherwise get.
+    is_skipped: bool,
     /// Those of the reader's publications that the definition shows not to have existed.
     absent: Option<Absent>,
 }
@@ -100,26 +109,48 @@ pub struct Renderer<P: Plugin> {
     plugin: P,
     framing: Framing,
     two_phase: bool,
+    selection: Selection,
     tables: Mutex<Tables<Known<P::Table>>>,
+    eras: Mutex<Tables<Era>>,
 }
 
 impl<P: Plugin> Renderer<P> {
-    pub fn new(plugin: P, framing: Framing, two_phase: bool) -> Renderer<P> {
+    pub fn new(plugin: P, request: &Request, two_phase: bool) -> Renderer<P> {
         Renderer {
             plugin,
-            framing,
+            framing: request.framing,
+            selection: request.selection.clone(),
+            eras: Mutex::new(Tables::new(Instant::now())),
             two_phase,
             tables: Mutex::new(Tables::new(Instant::now())),
         }
     }
 
-    fn learn(&self, id: DefinitionId, content: &[u8]) -> PgResult<Arc<Known<P::Table>>> {
-        let stored = Definition::parse(content).ok_or_else(|| damaged("it is malformed"))?;
+    fn learn(
+        &self,
+        id: DefinitionId,
+        content: &[u8],
+        era: Option<&Era>,
+    ) -> PgResult<Arc<Known<P::Table>>> {
+        let mut stored = Definition::parse(content).ok_or_else(|| damaged("it is malformed"))?;
+        era.inspect(|era| self.backdate(&mut stored, era));
         let absent = (stored.publications).map(|names| self.plugin.absent_publications(&names));
-        let known = Known {
+        let mut known = Known {
             absent: absent.transpose()?.flatten(),
-            table: (stored.table.map(|table| self.plugin.table(table))).transpose()?,
+            table: None,
+            name: Name::default(),
+            is_skipped: false,
         };
+        if let Some(relation) = stored.table {
+            known.name = qualified(&relation.namespace, &relation.name);
+            match (self.selection.skips(&relation), self.plugin.table(relation)) {
+                (true, Ok(table)) if self.plugin.ignores(&table) => known.table = Some(table),
+                (true, _) => known.is_skipped = true,
+                (false, table) => {
+                    known.table = Some(table.map_err(|error| blame(&known.name, error))?)
+                }
+            }
+        }
         let weight = content.len() * PARSED_WEIGHT;
         Ok(self.tables.lock().insert(id, known, weight, Instant::now()))
     }
@@ -144,6 +175,7 @@ impl<P: Plugin> Render for Renderer<P> {
             cursor: from,
             out: Out::new(self.framing),
             at_hand: HashMap::default(),
+            era: None,
             counts: Counts::default(),
             oldest_prepare: Lsn::MAX,
             streamed: Vec::new(),
@@ -197,6 +229,8 @@ struct Pass<'a, P: Plugin> {
     /// The definitions that this pass has used. Keeping them here avoids a lock on the shared cache
     /// for each change.
     at_hand: HashMap<DefinitionId, Arc<Known<P::Table>>>,
+    /// What those were read for, if not for the present.
+    era: Option<Arc<Era>>,
     counts: Counts,
     oldest_prepare: Lsn,
     /// The transactions that the reader has been sent pieces of, and not yet the end.
@@ -226,17 +260,19 @@ impl<P: Plugin> Pass<'_, P> {
             Occupied(known) => return Ok(known.into_mut()),
             Vacant(vacant) => vacant,
         };
-        let cached = self.renderer.tables.lock().get(id);
+        let era = self.era.as_deref();
+        let key = Era::key(era, id);
+        let cached = self.renderer.tables.lock().get(key);
         let known = match (cached, shelf) {
             (Some(known), _) => known,
             (None, Shelf::Segment(start)) => {
-                (self.renderer).learn(id, &reader.definition(start, id, self.io)?)?
+                (self.renderer).learn(key, &reader.definition(start, id, self.io)?, era)?
             }
             (None, Shelf::Piece(piece)) => {
                 let definition = piece
                     .definition(id)
                     .ok_or_else(|| damaged("it is not listed"))?;
-                self.renderer.learn(id, &definition.content)?
+                self.renderer.learn(key, &definition.content, era)?
             }
         };
         Ok(vacant.insert(known))

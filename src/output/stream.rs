@@ -13,7 +13,7 @@ use super::chunk::{Chunk, Cursor};
 use super::following::{Following, Task};
 use super::render::{Limits, Render};
 use super::share::{Group, Key, Renderings};
-use super::{Format, Framing};
+use super::{Format, Framing, Request, Selection};
 use crate::storage::changelog::{ChangeLog, Io, ReadError, ReadResult, Reader, Reads};
 
 pub enum Next {
@@ -153,7 +153,7 @@ impl Stream {
 
     /// The same stream in a log that has been opened anew, unless it is inside a transaction.
     pub fn reopen(&self, log: &ChangeLog) -> ReadResult<Stream> {
-        if self.cursor.within.is_some() || self.following.has_begun() {
+        if !self.is_between_transactions() {
             return Err(ReadError::Closed);
         }
         let limits = Limits {
@@ -162,6 +162,25 @@ impl Stream {
         };
         let (database, format) = (self.database.clone(), self.group.format.clone());
         Stream::new(&self.renderings, log, database, format, limits)
+    }
+
+    /// Whether all that has been returned is whole transactions.
+    pub fn is_between_transactions(&self) -> bool {
+        self.cursor.within.is_none() && !self.following.has_begun()
+    }
+
+    /// A stream like this one that starts at `from`, with another selection.
+    pub fn reselect(&self, selection: Selection, from: Lsn) -> ReadResult<Stream> {
+        let request = self.group.format.request.clone();
+        let format = Format::new(Request {
+            selection,
+            ..request
+        })?;
+        let limits = Limits {
+            from,
+            ..self.limits
+        };
+        Stream::new(&self.renderings, &self.log, format, limits)
     }
 
     /// The end of the last entry that has been returned whole, or was not asked for.

@@ -80,7 +80,7 @@ const COPIES: FunctionKind = FunctionKind::Acts {
 };
 
 #[rustfmt::skip]
-pub static FUNCTIONS: [Function; 14] = [
+pub static FUNCTIONS: [Function; 19] = [
     Function::reads("pg_logical_slot_get_changes", "text", true),
     Function::reads("pg_logical_slot_peek_changes", "text", false),
     Function::reads("pg_logical_slot_get_binary_changes", "bytea", true),
@@ -100,6 +100,14 @@ pub static FUNCTIONS: [Function; 14] = [
     Function::new("pg_stat_reset_replication_slot", &[("target", "text")], FunctionKind::Void),
     Function::new("pg_cancel_backend", &[("pid", "int4")], FunctionKind::Signals),
     Function::new("pg_terminate_backend", &[("pid", "int4"), ("timeout", "int8")], FunctionKind::Signals),
+    Function::new("walrelay_rewind_slot", &[("slot_name", "name"), ("target", "text")], CREATES),
+    Function::new("walrelay_create_slot_at",
+        &[("slot_name", "name"), ("plugin", "name"), ("target", "text"), ("temporary", "bool"), ("twophase", "bool")],
+        CREATES),
+    Function::new("walrelay_skip_table", &[("slot_name", "name"), ("table_name", "text")], FunctionKind::Void),
+    Function::new("walrelay_unskip_table", &[("slot_name", "name"), ("table_name", "text")], FunctionKind::Void),
+    Function::new("walrelay_read_history", &[("since", "text"), ("upto", "text")],
+        FunctionKind::Reads { data: "text", consumes: false }),
     Function::new("walrelay_status", &[], FunctionKind::Reports),
 ];
 

@@ -30,6 +30,11 @@ impl AcquiredSlot {
         self.slot.lock().state.clone()
     }
 
+    /// It rises when the slot is altered, which can happen while it is acquired.
+    pub fn generation(&self) -> u64 {
+        self.slot.lock().state.generation
+    }
+
     /// Changes the slot in memory. It is saved within about a second.
     pub fn update<T>(&self, change: impl FnOnce(&mut SlotState) -> T) -> T {
         (self.slots).change(&mut self.slot.lock(), |state| state.follow_consumer(change))

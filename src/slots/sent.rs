@@ -81,7 +81,10 @@ impl AcquiredSlot {
         if moves {
             let confirm = |state: &mut SlotState| match &mut state.kind {
                 SlotKind::Physical(physical) => physical.restart = Some(lsn),
-                SlotKind::Logical(logical) => logical.confirmed = Some(lsn),
+                SlotKind::Logical(logical) => {
+                    logical.confirmed = Some(lsn);
+                    logical.rewound.take_if(|rewound| rewound.at <= lsn);
+                }
             };
             (self.slots).change(&mut slot, |state| state.follow_consumer(confirm));
         }

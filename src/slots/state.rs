@@ -176,6 +176,20 @@ impl SlotState {
         }
     }
 
+    /// Moves a logical slot back to `position`. One that is being created gets that later.
+    pub fn go_back(&mut self, position: Lsn, rewound: Option<Rewound>) {
+        let SlotKind::Logical(slot) = &mut self.kind else {
+            return;
+        };
+        slot.rewound = rewound;
+        if let Some(confirmed) = &mut slot.confirmed {
+            slot.sent_upto = slot.sent_upto.max(std::mem::replace(confirmed, position));
+            // The prepares from here on are sent as such, so their commits must not repeat them.
+            slot.two_phase_at = slot.two_phase_at.map(|at| at.min(position));
+            self.generation += 1;
+        }
+    }
+
     /// Fails unless `identity` may alter, advance or drop this slot.
     pub fn authorize(&self, identity: &Identity) -> PgResult<()> {
         match &self.kind {

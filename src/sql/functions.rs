@@ -32,6 +32,7 @@ macro_rules! functions {
     };
 }
 
+mod history;
 pub mod logical;
 mod numbers;
 mod server;
@@ -128,6 +129,7 @@ pub fn named(name: &str) -> impl Iterator<Item = &'static Function> + use<> {
             wal::FUNCTIONS,
             slots::FUNCTIONS,
             logical::FUNCTIONS,
+            history::FUNCTIONS,
             server::FUNCTIONS,
         ];
         let mut by_name = HashMap::<_, Vec<_>>::default();
@@ -144,8 +146,13 @@ pub fn named(name: &str) -> impl Iterator<Item = &'static Function> + use<> {
 }
 
 pub fn is_slot_function(name: &str) -> bool {
-    let mut all = slots::FUNCTIONS.iter().chain(logical::FUNCTIONS);
-    all.any(|function| function.name == name)
+    on_slots().any(|function| function.name == name)
+}
+
+fn on_slots() -> impl Iterator<Item = &'static Function> {
+    [slots::FUNCTIONS, logical::FUNCTIONS, history::FUNCTIONS]
+        .into_iter()
+        .flatten()
 }
 
 pub fn returns_rows(name: &str) -> bool {
@@ -172,7 +179,7 @@ mod tests {
     #[test]
     fn a_relay_keeps_its_slot_functions_and_its_own() {
         let own = (server::FUNCTIONS.iter()).filter(|f| f.name.starts_with("walrelay_"));
-        let local = slots::FUNCTIONS.iter().chain(logical::FUNCTIONS).chain(own);
+        let local = on_slots().chain(own);
         let names: BTreeSet<_> = local.map(|function| function.name).collect();
         assert_eq!(names, relay_functions().collect());
     }

@@ -92,6 +92,18 @@ fn each_right_is_needed() {
         denied(&reader, sql);
         allowed.exec(sql);
     }
+    reader.exec("SELECT pg_create_logical_replication_slot('own', 'test_decoding')");
+    for call in [
+        "rewind_slot('own', 'oldest')",
+        "create_slot_at('past', 'pgoutput', 'oldest', true)",
+        "read_history(NULL, NULL)",
+    ] {
+        denied(&reader, &format!("SELECT walrelay_{call}"));
+        boss.exec(&format!("SELECT walrelay_{call}"));
+    }
+    denied(&reader, "SELECT walrelay_skip_table('own', 't')");
+    denied(&reader, "SELECT walrelay_unskip_table('own', 't')");
+    reader.exec("SELECT pg_drop_replication_slot('own')");
     denied(&boss, emit);
     let victim = boss.connect();
     denied(

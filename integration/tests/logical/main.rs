@@ -1,8 +1,11 @@
 //! Logical slots and their streams. Table changes are judged by the `differential` tests.
 
+mod history;
+mod listing;
 mod output;
 mod recovery;
 mod retention;
+mod skipped;
 mod slots;
 mod streams;
 mod two_phase;
@@ -54,4 +57,17 @@ fn pending(server: &Endpoint, slot: &str) -> Vec<String> {
 
 fn column(name: &str, slot: &str) -> String {
     format!("SELECT {name} FROM pg_replication_slots WHERE slot_name = '{slot}'")
+}
+
+fn walrelay(server: &Endpoint, arguments: &[&str]) -> std::process::Command {
+    let mut command = Walrelay::command();
+    command
+        .env("PGPORT", server.port.to_string())
+        .env("PGUSER", &server.user);
+    command.args(arguments);
+    command
+}
+
+fn status(server: &Endpoint) -> serde_json::Value {
+    serde_json::from_str(&walrelay(server, &["status", "--json"]).ok()).unwrap()
 }

@@ -75,6 +75,15 @@ impl Debezium {
 
     /// `name` is also that of its slot, its publication and its row in the table `beats`.
     pub fn start(&self, name: &'static str, server: &Endpoint) -> Connector {
+        self.start_with(name, server, &[])
+    }
+
+    pub fn start_with(
+        &self,
+        name: &'static str,
+        server: &Endpoint,
+        properties: &[&str],
+    ) -> Connector {
         let dir = scratch_dir();
         let events = dir.path().join("events");
         File::create(&events).unwrap();
@@ -89,6 +98,7 @@ impl Debezium {
             ])
             .arg(&events)
             .args(PROPERTIES.split_whitespace())
+            .args(properties)
             .args(["name", "slot.name", "publication.name"].map(|key| format!("{key}={name}")))
             .arg(format!("database.port={}", server.port))
             .arg(format!(

@@ -3,6 +3,7 @@
 mod connector;
 mod debezium;
 mod drivers;
+mod rewinds;
 mod snapshots;
 mod subscriptions;
 

@@ -12,10 +12,12 @@ use super::{
 };
 use crate::capture::decode::Decoder;
 use crate::failover::OutputLimit;
+use crate::logical::in_utc;
 use crate::node::{Node, Phase};
+use crate::output::qualified;
 use crate::pgclient::Upstream;
 use crate::slots::SlotInfo;
-use crate::stats::SenderSnapshot;
+use crate::stats::{SenderSnapshot, Stats};
 use crate::storage::wal::{Health, Holder};
 use crate::syncrep::{Quorum, SyncState};
 
@@ -89,8 +91,7 @@ impl Node {
             if self.logical.is_orphan(&info.state) {
                 info.stopped = Some("its database was dropped".to_owned());
             }
-            let waiting = self.stats.slot_waiting(&info.state.name);
-            slot_status(info, waiting, flushed.lsn)
+            slot_status(info, flushed.lsn, &self.stats)
         };
         let names = self.settings.get().synchronous_standby_names.clone();
         let decoder = self.logical.decoder();
@@ -126,19 +127,41 @@ impl Node {
 }
 
 fn changelogs(decoder: &Decoder, slots: &[SlotInfo]) -> Vec<ChangeLogStatus> {
-    let logical = slots.iter().filter_map(|slot| slot.state.logical());
-    let names: BTreeMap<_, _> = logical
-        .map(|slot| (slot.database, &slot.database_name))
-        .collect();
-    // A dropped database's slots can outlast it, beside those of a new one of its name.
-    let mut sizes = BTreeMap::<_, u64>::new();
-    for (database, name) in names {
-        if let Some(captured) = decoder.database(database) {
-            *sizes.entry(name.clone()).or_default() += captured.log.bytes_from(Lsn::INVALID);
+    let mut databases = BTreeMap::new();
+    for state in slots.iter().map(|slot| &slot.state) {
+        if let Some(slot) = state.logical() {
+            let (_, needed) =
+                (databases.entry(slot.database)).or_insert((&slot.database_name, Lsn::MAX));
+            *needed = state
+                .position()
+                .map_or(*needed, |position| position.min(*needed));
         }
     }
-    let status = |(database, bytes)| ChangeLogStatus { database, bytes };
-    sizes.into_iter().map(status).collect()
+    // A dropped database's slots can outlast it, beside those of a new one of its name.
+    let (mut logs, now) = (
+        BTreeMap::<_, ChangeLogStatus>::new(),
+        Timestamp::from(SystemTime::now()),
+    );
+    for (database, (name, needed)) in databases {
+        let Some(captured) = decoder.database(database) else {
+            continue;
+        };
+        let (log, bytes) = (
+            logs.entry(name).or_default(),
+            captured.log.bytes_from(Lsn::INVALID),
+        );
+        log.database.clone_from(name);
+        log.bytes += bytes;
+        log.history_bytes += bytes.saturating_sub(captured.log.bytes_from(needed));
+        if let Some(reach) = captured.reach(decoder.position())
+            && (log.history_lsn.is_none() || !captured.coverage.is_dropped())
+        {
+            log.history_lsn = Some(Position(reach.from));
+            log.history_time = Some(in_utc(reach.time));
+            log.history_seconds = Some(now.0.saturating_sub(reach.time.0).max(0) as f64 / 1e6);
+        }
+    }
+    logs.into_values().collect()
 }
 
 fn link_status(upstream: &Upstream, limit: OutputLimit) -> UpstreamStatus {
@@ -190,7 +213,7 @@ fn sender_status(sender: SenderSnapshot, sync_state: SyncState, end: Lsn) -> Sen
     }
 }
 
-fn slot_status(info: SlotInfo, waiting: Option<String>, end: Lsn) -> SlotStatus {
+fn slot_status(info: SlotInfo, end: Lsn, stats: &Stats) -> SlotStatus {
     let slot = &info.state;
     let (state, reason) = match (&slot.invalidated, info.owner) {
         (Some(invalidation), _) => (
@@ -203,6 +226,8 @@ fn slot_status(info: SlotInfo, waiting: Option<String>, end: Lsn) -> SlotStatus 
         (None, None) => (SlotCondition::Inactive, None),
     };
     let logical = slot.logical();
+    let skipped = logical.iter().flat_map(|slot| &slot.skipped);
+    let skipped = skipped.map(|table| qualified(table.schema.as_bytes(), table.name.as_bytes()));
     SlotStatus {
         name: slot.name.clone(),
         kind: logical.map_or("physical", |_| "logical").into(),
@@ -216,5 +241,7 @@ fn slot_status(info: SlotInfo, waiting: Option<String>, end: Lsn) -> SlotStatus 
         lag_bytes: slot.position().map(|lsn| end.since(lsn)),
         retained_bytes: info.retention.bytes,
         safe_bytes: info.retention.safe_bytes.map(|bytes| bytes.max(0) as u64),
+        skipped_tables: skipped.map(|name| name.to_string()).collect(),
+        skipped_changes: logical.map_or(0, |_| stats.slot(&slot.name).skipped_changes.get()),
     }
 }

@@ -7,6 +7,7 @@ use walrelay_wire::{PgError, PgResult};
 
 use super::Pass;
 use crate::output::plugin::{Message, Plugin, RowChange, Transaction, Truncate};
+use crate::output::selection::blame;
 use crate::storage::changelog::{
     Change, ChangeKind, DefinitionId, Invalidated, ReadError, ReadResult, Use,
 };
@@ -46,17 +47,23 @@ impl<P: Plugin> Pass<'_, P> {
                 let Some(known) = self.at_hand.get(&row.table) else {
                     return Ok(vec![row.table]);
                 };
+                if known.is_skipped {
+                    self.counts.skipped_changes += 1;
+                    return Ok(Vec::new());
+                }
                 if transaction.is_streamed {
                     // An open transaction has no entry yet, whose uses could have been checked.
                     let (table, action, short) = (row.table, row.action, None);
-                    plugin.check(
-                        known.table()?,
-                        Use {
-                            table,
-                            action,
-                            short,
-                        },
-                    )?;
+                    plugin
+                        .check(
+                            known.table()?,
+                            Use {
+                                table,
+                                action,
+                                short,
+                            },
+                        )
+                        .map_err(|error| blame(&known.name, error))?;
                 }
                 let tuple =
                     |bytes: Option<_>| bytes.map(Tuple::parse).transpose().map_err(PgError::from);
@@ -70,7 +77,7 @@ impl<P: Plugin> Pass<'_, P> {
                 };
                 let sent = plugin.row(transaction, known.table()?, &change, out);
                 change.room.get().ok_or(ReadError::Large)?;
-                sent?;
+                sent.map_err(|error| blame(&known.name, error))?;
             }
             ChangeKind::Truncate {
                 tables,
@@ -80,13 +87,19 @@ impl<P: Plugin> Pass<'_, P> {
                 if !tables.iter().all(|id| self.at_hand.contains_key(id)) {
                     return Ok(tables);
                 }
-                let tables = tables.iter().map(|id| self.at_hand[id].table());
+                let sent = tables
+                    .iter()
+                    .map(|id| &self.at_hand[id])
+                    .filter(|known| !known.is_skipped);
                 let truncate = Truncate {
-                    tables: tables.collect::<PgResult<_>>()?,
+                    tables: sent.map(|known| known.table()).collect::<PgResult<_>>()?,
                     cascade,
                     restart_identity,
                 };
-                plugin.truncate(transaction, &truncate, out)?;
+                self.counts.skipped_changes += (tables.len() - truncate.tables.len()) as u64;
+                if !truncate.tables.is_empty() {
+                    plugin.truncate(transaction, &truncate, out)?;
+                }
             }
         }
         Ok(Vec::new())

@@ -4,6 +4,7 @@ use super::{CHUNK_BYTES, Known, Pass, Shelf};
 use crate::output::following::Update;
 use crate::output::out::Label;
 use crate::output::plugin::{Message, Outcome, Plugin, StreamEvent, Transaction, origin_of};
+use crate::output::selection::blame;
 use crate::storage::changelog::{
     Abort, Change, ChangeKind, EntryKind, Found, Io, Place, ReadResult, Reader, Stamp,
 };
@@ -30,6 +31,7 @@ impl<P: Plugin> Pass<'_, P> {
     /// Whether the reader gets nothing for a change to this table, not even a warning.
     fn is_ignored(plugin: &P, known: &Known<P::Table>) -> bool {
         known.absent.is_none()
+            && !known.is_skipped
             && known
                 .table
                 .as_ref()
@@ -55,6 +57,8 @@ impl<P: Plugin> Pass<'_, P> {
         if run.is_mixed || run.last_start >= self.limits.before {
             return Ok(false);
         }
+        // A run that needs a backdated publication then shows that one as absent.
+        self.set_era(None);
         for &id in &run.tables {
             self.tidy();
             // An error is for the entry that uses the definition to report, after those before it.
@@ -190,8 +194,12 @@ impl<P: Plugin> Pass<'_, P> {
         for &used in found.uses.iter() {
             self.tidy();
             let known = self.fetch(reader, Shelf::Segment(found.next.segment), used.table)?;
+            // Skipped changes give no output, but are counted.
+            matters |= known.is_skipped;
             if let Some(table) = &known.table {
-                plugin.check(table, used)?;
+                plugin
+                    .check(table, used)
+                    .map_err(|error| blame(&known.name, error))?;
                 matters |= !plugin.ignores(table);
                 has_doubts |= !plugin.doubtful(table).is_empty();
             }
@@ -211,6 +219,7 @@ impl<P: Plugin> Pass<'_, P> {
     ) -> Finished {
         let plugin = &self.renderer.plugin;
         let (xid, first) = (found.entry.xid, found.entry.first);
+        self.enter_era(reader, found)?;
         let begun = self.cursor.within.take();
         let (mut offset, progress) = begun.unwrap_or_default();
         let mut transaction = Transaction {

@@ -28,7 +28,8 @@ impl<P: Plugin> Pass<'_, P> {
                     self.fetch_all(reader, shelf, vec![id])?;
                     continue;
                 };
-                let doubtful = renderer.plugin.doubtful(known.table()?);
+                let doubtful =
+                    (known.table.as_ref()).map_or(&[][..], |table| renderer.plugin.doubtful(table));
                 let has_value = |tuple: Tuple<'_>| doubtful.iter().any(|&at| !tuple.is_null(at));
                 let tuples = [row.old, row.new].into_iter().flatten();
                 if tuples.flat_map(Tuple::parse).any(has_value) {

@@ -3,7 +3,7 @@
 use metrics_exporter_prometheus::LabelSet;
 
 use super::page::{Page, labels};
-use crate::node::{SlotCondition, Status};
+use crate::node::{SlotCondition, SlotStatus, Status};
 use crate::stats::{ReadSource, Reads, SenderIo, SenderKind, Stats};
 
 type Described = (&'static str, &'static str);
@@ -130,6 +130,17 @@ pub fn slots(page: &mut Page, status: &Status) {
         .each(&slots, |slot| Some(slot.retained_bytes));
     page.metric("walrelay_slot_safe_bytes", "How much more it may hold before it is invalidated, if there is a cap.")
         .each(&slots, |slot| slot.safe_bytes);
+    let skips = |slot: &SlotStatus| slot.skipped_changes > 0 || !slot.skipped_tables.is_empty();
+    page.metric("walrelay_slot_skipped_changes_total", "Changes that the slot has left out because it skips their tables.")
+        .each(&slots, |slot| skips(slot).then_some(slot.skipped_changes));
+
+    let logs = labelled(&status.changelogs, |log| labels(&[("database", &log.database)]));
+    page.metric("walrelay_history_bytes", "Change log that no slot needs, and that slots can go back to.")
+        .each(&logs, |log| Some(log.history_bytes));
+    page.metric("walrelay_history_position_bytes", "The earliest LSN to which a slot can go back.")
+        .each(&logs, |log| log.history_lsn.map(|position| position.0.0));
+    page.metric("walrelay_history_seconds", "How far back in time a slot can go.")
+        .each(&logs, |log| log.history_seconds);
 }
 
 pub fn obstacles(page: &mut Page, counts: Vec<(String, usize)>) {

@@ -12,8 +12,8 @@ use crate::sql::context::{Context, SharedChanges};
 use crate::sql::types::Type;
 use crate::sql::value::{Value, row};
 
-const OPTIONS: Type = Type::TEXTS;
-const TEXT_CHANGE: Type =
+pub(super) const OPTIONS: Type = Type::TEXTS;
+pub(super) const TEXT_CHANGE: Type =
     Type::Record(&(&[("lsn", Type::Lsn), ("xid", Type::Xid), ("data", Type::Text)] as _));
 const BINARY_CHANGE: Type = Type::Record(
     &(&[
@@ -50,7 +50,7 @@ enum Mode {
     Peek,
 }
 
-fn created(context: &mut Context, name: &str, created: Created) -> Value {
+pub(super) fn created(context: &mut Context, name: &str, created: Created) -> Value {
     created
         .warnings
         .into_iter()
@@ -112,7 +112,7 @@ fn required<'v>(value: &'v Value, what: &str) -> PgResult<&'v Value> {
     })
 }
 
-fn options(array: &Value) -> PgResult<Vec<PluginOption>> {
+pub(super) fn options(array: &Value) -> PgResult<Vec<PluginOption>> {
     let values = required(array, "options array")?.list();
     let refuse = |message| Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message));
     match values.as_chunks() {

@@ -50,6 +50,11 @@ impl Relation {
         ancestor.map_or(self, |ancestor| ancestor)
     }
 
+    /// The table itself, and then the tables that it is a partition of.
+    pub fn lineage(&self) -> impl Iterator<Item = &Relation> {
+        std::iter::once(self).chain(self.ancestors.iter().map(|ancestor| &**ancestor))
+    }
+
     /// Combines the named publications. `None` if none of them covers this table.
     pub fn publish(&self, names: &[Name]) -> PgResult<Option<Published<'_>>> {
         // Of a name that is given twice, the first place counts.
