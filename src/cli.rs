@@ -4,6 +4,7 @@
 
 mod accept_loss;
 mod adopt;
+mod archive;
 mod banner;
 mod changes;
 mod check;
@@ -11,11 +12,13 @@ mod connect;
 mod logging;
 mod password;
 mod report;
+mod restore;
 mod serve;
 mod slots;
 mod status;
 mod user;
 mod verify;
+mod wal_fetch;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -48,8 +51,12 @@ enum Command {
     /// Add, list and remove the users in a users file
     #[command(subcommand)]
     User(user::Command),
-    /// Check the files of a stopped server
+    /// Check the files of a stopped server, or an archive
     Verify(verify::Verify),
+    /// Make a data directory from an archive
+    Restore(restore::Restore),
+    /// Fetch a WAL file from an archive, as a standby's restore_command
+    WalFetch(wal_fetch::WalFetch),
     /// Let a stopped server start again without the files that it has lost
     AcceptLoss(accept_loss::AcceptLoss),
     /// Print a script that completes walrelay's arguments in a shell
@@ -70,6 +77,8 @@ pub fn main() -> ExitCode {
         Command::Changes(changes) => connect::block_on(changes.run()),
         Command::User(command) => connect::block_on(user::run(command)),
         Command::Verify(verify) => verify.run(),
+        Command::Restore(restore) => restore.run(),
+        Command::WalFetch(fetch) => return fetch.run(),
         Command::AcceptLoss(accept) => accept.run(),
         Command::Completions { shell } => completions(shell),
     };

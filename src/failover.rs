@@ -15,6 +15,7 @@
 //! so do the tests that run it on a faulty disk.
 
 mod fork;
+mod restored;
 mod stored;
 #[cfg(test)]
 mod tests;
@@ -26,6 +27,7 @@ use tokio::sync::watch;
 use walrelay_wire::{Lsn, PgResult, TimelineId};
 
 pub use self::fork::Switch;
+pub use self::restored::note_restored;
 pub use self::stored::{LIMIT_FILE, stored_limit};
 pub use crate::capture::decode::OutputLimit;
 use crate::capture::decode::{self, Frontier};

@@ -9,7 +9,8 @@ use tokio::sync::{Semaphore, watch};
 use walrelay_wire::{Lsn, PgError, PgResult, Timestamp};
 
 pub use self::status::{
-    DiskWait, Position, SenderStatus, SlotCondition, SlotStatus, Status, UpstreamStatus,
+    ArchiveStatus, DiskWait, Position, SenderStatus, SlotCondition, SlotStatus, Status,
+    UpstreamStatus,
 };
 use crate::auth::Access;
 use crate::backend::{Backend, Backends};

@@ -2,8 +2,9 @@
 //!
 //! Shutdown goes in this order, so that all that was committed reaches the consumers: refuse new
 //! connections and end those that write, flush the log, let senders deliver and be acknowledged
-//! within `shutdown_timeout`, then save the slots and the durable mark.
+//! within `shutdown_timeout`, then save the slots and the durable mark, and archive them.
 
+pub mod archive;
 mod connection;
 mod data_dir;
 mod http;
@@ -27,6 +28,8 @@ use tokio::time::{Instant, sleep, timeout_at};
 use walrelay_wal::Layout;
 use walrelay_wire::PgVersion;
 
+use self::archive::Archiving;
+pub use self::data_dir::lock as lock_data_dir;
 use self::listener::Connections;
 use self::roles::Roles;
 use crate::auth::{self, Access};
@@ -41,7 +44,9 @@ use crate::pgclient::{Conninfo, Upstream};
 use crate::settings::SharedSettings;
 use crate::slots::Slots;
 use crate::source::receiver::Following;
+use crate::source::trailing::Trailing;
 use crate::stats::Stats;
+use crate::storage::archive::{Archiver, Tier};
 use crate::storage::disk::{Dir, DiskError};
 use crate::storage::wal::{Health, Log, Primary};
 use crate::syncrep::SyncRep;
@@ -106,7 +111,13 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
     let _lock = data_dir::lock(&options.data_dir)?;
     let (metrics_listen, opened) = (metrics.local_addr()?, Arc::new(OnceLock::new()));
     tokio::spawn(http::serve(metrics, opened.clone()));
-    let dir = Dir::os(&options.data_dir);
+    let initial = options.settings.get();
+    let (url, instance) = (
+        initial.archive_url.as_ref(),
+        initial.archive_instance_credentials,
+    );
+    let tier = crate::storage::archive::open(&options.data_dir, url, instance)?;
+    let dir = (tier.as_ref()).map_or_else(|| Dir::os(&options.data_dir), Tier::dir);
     match &upstream {
         None => data_dir::prepare_primary(&dir, options.pg_version, &options.settings.get())?,
         Some(upstream) => tokio::select! {
@@ -114,7 +125,21 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
             () = stop.requested() => return Ok(()),
         },
     }
-    let node = open(dir, options.settings, access, upstream.clone()).await?;
+    let archived = tier.as_ref().filter(|_| url.is_some());
+    let (node, archiver) = open(dir, options.settings, access, upstream.clone(), archived).await?;
+    let archiving = (tier.clone()).map(|tier| Archiving::start(node.clone(), tier, archiver));
+    let archiving = archiving.transpose()?;
+    if let Some((tier, upstream)) = tier.zip(upstream.clone()) {
+        let node = node.clone();
+        tokio::spawn(
+            Trailing {
+                node,
+                upstream,
+                tier,
+            }
+            .run(),
+        );
+    }
     let roles = Roles::start(&node)?;
     let following = upstream.map(|upstream| Following::start(node.clone(), upstream));
     let following = following
@@ -163,6 +188,9 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
     connections.end_all(Instant::now() + GOODBYE_TIMEOUT).await;
     upkeep.iter().for_each(|task| task.abort());
     close(&node).await?;
+    if let Some(archiving) = archiving {
+        archiving.finish(node.settings.get().shutdown_timeout).await;
+    }
     tracing::info!(lsn = %node.log.flushed().lsn, "shut down");
     Ok(())
 }
@@ -172,10 +200,14 @@ async fn open(
     settings: SharedSettings,
     access: Access,
     upstream: Option<Upstream>,
-) -> anyhow::Result<Arc<Node>> {
+    archived: Option<&Tier>,
+) -> anyhow::Result<(Arc<Node>, Option<Archiver>)> {
     let (stats, backends) = (Stats::default(), Backends::default());
     inventory::check(&dir)?;
     let log = Log::open(&dir, settings.clone(), stats.clone())?;
+    // Made before anything that removes files, since those must be archived first.
+    let archiver = archived.map(|tier| getrandom::u64().map(|id| Archiver::new(tier, &log, id)));
+    let archiver = archiver.transpose()?;
     match inventory::complete(&dir, &log) {
         // On a full disk, a directory from an earlier release starts without its new files. A later
         // start adds them.
@@ -221,7 +253,7 @@ async fn open(
         source: source.clone(),
         quorum: syncrep.subscribe_quorum(),
     });
-    Ok(Arc::new(Node {
+    let node = Arc::new(Node {
         gate,
         logical,
         syncrep,
@@ -236,7 +268,8 @@ async fn open(
         log,
         source,
         slots,
-    }))
+    });
+    Ok((node, archiver))
 }
 
 async fn failure(log: &Log) -> DiskError {

@@ -4,6 +4,7 @@
 //! [`Settings`] is an immutable snapshot of it, [`SharedSettings`] hands out the newest snapshot,
 //! and [`SessionSettings`] lays one connection's `SET`s over that.
 
+mod archive_url;
 mod client;
 mod file;
 mod invalid;
@@ -15,6 +16,7 @@ mod table;
 mod units;
 mod zones;
 
+pub use archive_url::ArchiveUrl;
 pub use file::read_text;
 pub use kinds::{LogFormat, LogLevel, SynchronousCommit, parse_bool};
 pub use session::{Savepoint, ServerFacts, SessionSettings};

@@ -4,6 +4,7 @@
 //! (`/metrics` and the SQL views) only load. Prometheus sees totals since start, and SQL sees
 //! them since the last `pg_stat_reset_*`.
 
+mod archive;
 mod instruments;
 mod lag;
 mod senders;
@@ -13,6 +14,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+pub use archive::{ArchiveProgress, ArchiveState};
 pub use instruments::{Counter, Gauge, Histogram};
 use parking_lot::Mutex;
 pub use senders::{
@@ -40,6 +42,8 @@ pub struct Counts {
     pub upstream: UpstreamStats,
     pub syncrep: SyncRepStats,
     pub connections: ConnectionStats,
+    /// `None` without an archive.
+    pub archive: Mutex<Option<ArchiveProgress>>,
     /// When `pg_stat_wal` and `pg_stat_io` began counting.
     pub wal_reset: Since,
     pub io_reset: Since,

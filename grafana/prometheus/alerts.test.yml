@@ -195,3 +195,16 @@ tests:
           - exp_labels: {instance: a, severity: warning}
             exp_annotations:
               summary: "Logical consumers of a have waited 5 minutes for a slot in synchronized_standby_slots. Its log says which."
+
+  - interval: 1m
+    input_series:
+      - {series: 'walrelay_archive_lag_seconds{instance="a"}', values: 20x9 80+60x20}
+      - {series: 'walrelay_archive_timeout_seconds{instance="a"}', values: 60x30}
+    alert_rule_test:
+      - {alertname: WalrelayArchiveLagging, eval_time: 13m}
+      - alertname: WalrelayArchiveLagging
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: "The archive of a is older than archive_timeout allows. `walrelay status` says why."

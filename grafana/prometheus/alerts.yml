@@ -102,3 +102,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Logical consumers of {{ $labels.instance }} have waited 5 minutes for a slot in synchronized_standby_slots. Its log says which."
+
+      - alert: WalrelayArchiveLagging
+        expr: walrelay_archive_lag_seconds > walrelay_archive_timeout_seconds
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The archive of {{ $labels.instance }} is older than archive_timeout allows. `walrelay status` says why."

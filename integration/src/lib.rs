@@ -5,9 +5,11 @@
 //! free loopback ports, and no process or directory outlives the test binary, however it ends.
 //! None of it shares code with walrelay, so that it can judge walrelay.
 
+mod bucket;
 mod clients;
 mod cluster;
 mod conn;
+mod cramped;
 pub mod differential;
 mod endpoint;
 mod lsn;
@@ -22,9 +24,11 @@ mod usage;
 mod wait;
 mod walrelay;
 
+pub use bucket::{Archive, Bucket};
 pub use clients::{Pgbench, ReceiveWal, RecvLogical, stop_writing};
 pub use cluster::{Postgres, PostgresBuilder};
 pub use conn::{Conn, Message, Reply, ServerError};
+pub use cramped::Cramped;
 pub use endpoint::{Endpoint, catch_up, conninfo_of};
 pub use lsn::Lsn;
 pub use metrics::{Metrics, Sample, http_get};

@@ -203,8 +203,17 @@ impl Walrelay {
     }
 }
 
-/// Keeps the user's own servers, passwords and certificates out of a test.
+/// Keeps the user's own servers, passwords, certificates and buckets out of a test.
 fn isolate(command: &mut Command) {
+    for (name, _) in std::env::vars_os() {
+        let upper = name.to_string_lossy().to_uppercase();
+        if upper.starts_with("AWS_")
+            || upper.starts_with("WALRELAY_ARCHIVE")
+            || upper.ends_with("_PROXY")
+        {
+            command.env_remove(name);
+        }
+    }
     without_pg_variables(command)
         .env_remove("WALRELAY_UPSTREAM")
         .env_remove("WALRELAY_SERVER")

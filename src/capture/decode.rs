@@ -39,7 +39,7 @@ pub use database::Captured;
 pub use engine::{Engine, Present, Step};
 pub use history::Reach;
 pub use inventory::{
-    decoded, ensure_log_directory, ensure_stored, give_up_catalog, has_change_logs, holes,
+    add_to, decoded, ensure_log_directory, ensure_stored, give_up_catalog, has_change_logs, holes,
     lost_catalog_files, verify,
 };
 pub use limit::{Frontier, OutputLimit};

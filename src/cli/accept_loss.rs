@@ -17,7 +17,7 @@ pub struct AcceptLoss {
 
 impl AcceptLoss {
     pub fn run(self) -> anyhow::Result<()> {
-        let (dir, _lock) = claim_stopped(&self.data_dir)?;
+        let (dir, _lock) = claim_stopped(&self.data_dir, false)?;
         let losses = inventory::accept_losses(&dir)?;
         let mut out = io::stdout();
         for loss in &losses {

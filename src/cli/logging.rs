@@ -6,6 +6,7 @@ use std::io::{self, IsTerminal};
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::field::MakeExt;
+use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::{Writer, debug_fn};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::reload;
@@ -30,6 +31,8 @@ pub fn start(settings: &SharedSettings) -> impl Future<Output = ()> + use<> {
     };
     tracing_subscriber::registry()
         .with(filter)
+        // The HTTP client's own events can repeat a request's headers, and so the archive's keys.
+        .with(Targets::new().with_target("walrelay", LevelFilter::TRACE))
         .with(lines)
         .init();
     async move {

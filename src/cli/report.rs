@@ -1,7 +1,7 @@
 //! A server's status as text for a person.
 
 use super::printable;
-use crate::node::{SenderStatus, SlotStatus, Status, UpstreamStatus};
+use crate::node::{ArchiveStatus, SenderStatus, SlotStatus, Status, UpstreamStatus};
 
 pub fn status(status: &Status) -> String {
     let summary = summary(status).into_iter();
@@ -59,6 +59,7 @@ fn summary(status: &Status) -> Vec<(&'static str, String)> {
         lines.push(("Disk", format!("{} free of {}", size(free), size(total))));
     }
     lines.extend((status.disk_wait.clone()).map(|wait| ("NO ROOM", wait.reason)));
+    lines.extend(status.archive.iter().flat_map(archive));
     if let Some(sync) = &status.synchronous {
         let quorum = if sync.quorum_missing {
             "QUORUM MISSING"
@@ -72,6 +73,18 @@ fn summary(status: &Status) -> Vec<(&'static str, String)> {
         lines.push(("Synchronous", text));
     }
     lines
+}
+
+fn archive(archive: &ArchiveStatus) -> Vec<(&'static str, String)> {
+    let mut text = format!("{}, {}", archive.state.as_str(), archive.url);
+    if let Some(lsn) = archive.archived_lsn {
+        let (behind, age) = (size(archive.lag_bytes), time(archive.lag_seconds));
+        text += &format!(", up to {lsn} ({behind} behind, {age} ago)");
+        text += &format!(", {} stored", size(archive.stored_bytes));
+    }
+    text += &format!(", {} only there", size(archive.away_bytes));
+    let error = archive.error.clone().map(|error| ("", error));
+    [("Archive", text)].into_iter().chain(error).collect()
 }
 
 fn upstream(link: &UpstreamStatus) -> Vec<(&'static str, String)> {

@@ -77,8 +77,11 @@ fn address(text: &str) -> Result<SocketAddr, String> {
 fn assignment(text: &str) -> Result<(String, String), String> {
     let (name, value) = text.split_once('=').ok_or("write NAME=VALUE")?;
     let name = name.trim().replace('-', "_");
-    let checked = Settings::default().set(&name, value);
-    checked.map_err(|error| error.to_string())?;
+    // Clap repeats a value that it refuses, so one that may hold keys is left for the loading.
+    if !name.eq_ignore_ascii_case("archive_url") {
+        let checked = Settings::default().set(&name, value);
+        checked.map_err(|error| error.to_string())?;
+    }
     Ok((name, value.to_owned()))
 }
 

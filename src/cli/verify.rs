@@ -1,4 +1,4 @@
-//! `walrelay verify`: checks a stopped server's files, and changes none.
+//! `walrelay verify`: checks a stopped server's files, or an archive, and changes nothing.
 //!
 //! Each part is checked even if an earlier one is damaged, so one run shows how far the harm goes.
 
@@ -11,6 +11,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 
+use super::archive::{Credentials, describe, show_progress};
 use super::report::size;
 use crate::capture::catalog::{Databases, Defaults, Learned};
 use crate::failover::stored_limit;
@@ -18,14 +19,25 @@ use crate::server::{inventory, roles};
 use crate::settings::{SettingSources, SharedSettings};
 use crate::slots::{SlotState, stored_slots};
 use crate::source::receiver::stored_parameters;
+use crate::storage::archive::{self, Store};
 use crate::storage::disk::{Dir, DirLock};
 use crate::storage::wal::{self, Log, Mode};
 
 #[derive(Args)]
 pub struct Verify {
-    /// The data directory
-    #[arg(env = "WALRELAY_DATA_DIR", value_name = "DIR", default_value = super::DATA_DIR)]
-    data_dir: PathBuf,
+    /// The data directory [default: walrelay-data, unless an archive is given]
+    #[arg(env = "WALRELAY_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// An archive to check, as s3://BUCKET/PREFIX. Its server may be running
+    #[arg(
+        long,
+        env = "WALRELAY_ARCHIVE_URL",
+        hide_env_values = true,
+        value_name = "URL"
+    )]
+    archive_url: Option<String>,
+    #[command(flatten)]
+    credentials: Credentials,
 }
 
 /// Checks one part and returns a short summary. It may report its progress on the bar.
@@ -41,10 +53,15 @@ const CHECKS: &[(&str, Check)] = &[
 ];
 
 /// Opens a stopped server's data directory, and locks it so that no server starts meanwhile.
-pub(super) fn claim_stopped(path: &Path) -> anyhow::Result<(Dir, DirLock)> {
+/// Files that are only in its archive are read from there.
+pub(super) fn claim_stopped(
+    path: &Path,
+    instance_credentials: bool,
+) -> anyhow::Result<(Dir, DirLock)> {
     let (dir, name) = (Dir::os(path), path.display());
     let lock = DirLock::try_acquire(path)?
         .with_context(|| format!("\"{name}\" is in use: stop its server, or work on a copy"))?;
+    let dir = archive::open(path, None, instance_credentials)?.map_or(dir, |tier| tier.dir());
     if let Ok(None) = Log::identify(&dir) {
         bail!(
             "\"{name}\" is not a walrelay data directory: it has no control file. If it had one, put that back, or restore the whole directory"
@@ -55,39 +72,84 @@ pub(super) fn claim_stopped(path: &Path) -> anyhow::Result<(Dir, DirLock)> {
 
 impl Verify {
     pub fn run(self) -> anyhow::Result<()> {
-        let ((dir, _lock), name) = (claim_stopped(&self.data_dir)?, self.data_dir.display());
-        let mut failed = Vec::new();
-        for (part, check) in CHECKS {
-            let bar = spinner(part);
-            let outcome = check(&dir, &bar);
-            bar.finish_and_clear();
-            let verdict = match outcome {
-                Ok(found) if found.is_empty() => "ok".to_owned(),
-                Ok(found) => format!("ok: {found}"),
-                Err(error) => {
-                    failed.push(*part);
-                    format!("FAILED: {error:#}")
-                }
-            };
-            // The exit status must tell the truth even if nobody reads this.
-            let _ = writeln!(io::stdout(), "{part:<12} {verdict}");
+        let Some(url) = &self.archive_url else {
+            return self
+                .check_directory(self.data_dir.as_deref().unwrap_or(super::DATA_DIR.as_ref()));
+        };
+        let store = self.credentials.store(url)?;
+        let is_whole = report("archive", |bar| check_archive(&*store, bar));
+        // A container names its data directory in the environment, also while its server runs.
+        let is_in_use = |path: &&Path| matches!(DirLock::try_acquire(path), Ok(None));
+        match self.data_dir.as_deref() {
+            Some(path) if !path.exists() || is_in_use(&path) => {
+                let _ = writeln!(
+                    io::stdout(),
+                    "{:<12} not checked: {path:?} is in use or absent",
+                    "directory"
+                );
+            }
+            Some(path) => self.check_directory(path)?,
+            None => {}
         }
+        ensure!(is_whole, "the archive at {} has faults", store.url());
+        Ok(())
+    }
+
+    fn check_directory(&self, path: &Path) -> anyhow::Result<()> {
+        let (dir, _lock) = claim_stopped(path, self.credentials.archive_instance_credentials)?;
+        let failed = CHECKS
+            .iter()
+            .filter(|(part, check)| !report(part, |bar| check(&dir, bar)));
+        let failed = Vec::from_iter(failed.map(|(part, _)| *part)).join(", ");
         ensure!(
             failed.is_empty(),
-            "\"{name}\" has faults in: {}",
-            failed.join(", ")
+            "\"{}\" has faults in: {failed}",
+            path.display()
         );
         Ok(())
     }
 }
 
-fn style(template: &str) -> ProgressStyle {
-    ProgressStyle::with_template(template).expect("the template is valid")
+/// Checks one part, prints the verdict, and returns whether it is whole.
+fn report(part: &'static str, check: impl FnOnce(&ProgressBar) -> anyhow::Result<String>) -> bool {
+    let bar = spinner(part);
+    let outcome = check(&bar);
+    bar.finish_and_clear();
+    let verdict = match &outcome {
+        Ok(found) if found.is_empty() => "ok".to_owned(),
+        Ok(found) => format!("ok: {found}"),
+        Err(error) => format!("FAILED: {error:#}"),
+    };
+    // The exit status must tell the truth even if nobody reads this.
+    let _ = writeln!(io::stdout(), "{part:<12} {verdict}");
+    outcome.is_ok()
+}
+
+fn check_archive(store: &dyn Store, bar: &ProgressBar) -> anyhow::Result<String> {
+    const MAX_LISTED: usize = 20;
+    let found = archive::verify(store, |done, due| show_progress(bar, done, due))?;
+    let mut faults = Vec::from_iter(
+        found
+            .faults
+            .iter()
+            .take(MAX_LISTED)
+            .map(ToString::to_string),
+    );
+    let unlisted = found.faults.len() - faults.len();
+    faults.extend((unlisted > 0).then(|| format!("and {unlisted} more")));
+    ensure!(faults.is_empty(), "{}", faults.join("; "));
+    let files = count(found.files, "file", "files");
+    Ok(format!(
+        "{files}, {}, {}",
+        size(found.bytes),
+        describe(found.extent)
+    ))
 }
 
 /// A progress indicator, which is drawn only on a terminal.
-fn spinner(part: &'static str) -> ProgressBar {
-    let bar = ProgressBar::new_spinner().with_style(style("{prefix:12} {spinner} checking"));
+pub(super) fn spinner(part: &'static str) -> ProgressBar {
+    let style = ProgressStyle::with_template("{prefix:12} {spinner}");
+    let bar = ProgressBar::new_spinner().with_style(style.expect("the template is valid"));
     bar.set_prefix(part);
     bar.enable_steady_tick(Duration::from_millis(100));
     bar
@@ -99,14 +161,7 @@ fn check_files(dir: &Dir, _: &ProgressBar) -> anyhow::Result<String> {
 }
 
 fn check_wal(dir: &Dir, bar: &ProgressBar) -> anyhow::Result<String> {
-    let wal = wal::verify(dir, |done, due| {
-        bar.set_message(format!("{} of {}", size(done), size(due)));
-        bar.set_position(done);
-        if bar.length().is_none() {
-            bar.set_length(due);
-            bar.set_style(style("{prefix:12} {wide_bar} {msg:>18}, {eta:>3} left"));
-        }
-    })?;
+    let wal = wal::verify(dir, |done, due| show_progress(bar, done, due))?;
     let (start, end) = (wal.start, wal.end);
     let records = count(wal.records, "record", "records");
     Ok(format!(
@@ -127,7 +182,7 @@ fn check_change_logs(dir: &Dir, _: &ProgressBar) -> anyhow::Result<String> {
     Ok(count(entries, "entry", "entries"))
 }
 
-fn count(count: u64, one: &str, many: &str) -> String {
+pub(super) fn count(count: u64, one: &str, many: &str) -> String {
     format!("{count} {}", if count == 1 { one } else { many })
 }
 

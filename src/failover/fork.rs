@@ -37,6 +37,7 @@ impl Gate {
 
         let mut steps = || {
             // 3. Invalidate the slots that were sent more, and save all slots.
+            self.invalidate_restored(old, fork)?;
             slots.invalidate_past(old, fork)?;
 
             // 4. Leave no stored limit that the next start would apply to the new timeline.

@@ -3,6 +3,7 @@
 //! Its JSON is what `walrelay_status()` returns and `walrelay status --json` prints, so field
 //! names are part of the released interface.
 
+mod archive;
 mod disk_wait;
 mod gather;
 
@@ -11,6 +12,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use walrelay_wire::{Lsn, PgError};
 
+pub use self::archive::ArchiveStatus;
 pub use self::disk_wait::DiskWait;
 use crate::pgclient::UpstreamSlot;
 use crate::stats::SenderIo;
@@ -38,6 +40,7 @@ pub struct Status {
     pub disk_available_bytes: Option<u64>,
     /// Why the log or the decoder waits for room on the disk, if one does.
     pub disk_wait: Option<DiskWait>,
+    pub archive: Option<ArchiveStatus>,
     pub synchronous: Option<SynchronousStatus>,
     pub upstream: Option<UpstreamStatus>,
     pub senders: Vec<SenderStatus>,

@@ -25,6 +25,8 @@ const FILL_BYTES: u64 = 512 * 1024;
 /// Limits how many senders read WAL files at once. Many that catch up together would otherwise take
 /// every blocking thread.
 static FILE_TURNS: Semaphore = Semaphore::const_new(32);
+/// The same for WAL that is only in the archive, so that a slow store holds up no other sender.
+static ARCHIVE_TURNS: Semaphore = Semaphore::const_new(32);
 
 struct PhysicalFeed {
     log: Log,
@@ -163,7 +165,10 @@ impl PhysicalFeed {
         client: &mut Connection,
         stats: &mut SenderStats,
     ) -> PgResult<()> {
-        let _turn = FILE_TURNS.acquire().await;
+        let is_away = self.log.is_away(self.cursor);
+        let _turn = if is_away { &ARCHIVE_TURNS } else { &FILE_TURNS }
+            .acquire()
+            .await;
         let Some(socket) = client.plain_socket() else {
             let chunk = self
                 .reader
@@ -173,7 +178,13 @@ impl PhysicalFeed {
             return Ok(());
         };
         let (mut reader, from, limit) = (self.reader.clone(), self.cursor, self.limit);
-        let sent = blocking(move || sendfile::send(&socket, &mut reader, from, limit)).await?;
+        let send = move || (sendfile::send(&socket, &mut reader, from, limit), reader);
+        let (sent, reader) = blocking(send).await;
+        // A file in the archive holds the part that it has fetched. One on the disk is closed, or it
+        // would keep its space while the consumer stalls.
+        let is_kept = reader.is_in_archive();
+        self.reader = if is_kept { reader } else { reader.closed() };
+        let sent = sent?;
         client.send(sent.unsent);
         stats.read(ReadSource::Disk, sent.bytes, sent.time);
         stats.sent(

@@ -47,7 +47,10 @@ pub(super) fn send(
             located => located?,
         };
         let header = xlog_data_header(at, limit, SystemTime::now().into(), len);
-        sent.unsent = send_message(socket, &header, &file, offset, len)?;
+        sent.unsent = match send_message(socket, &header, &file, offset, len) {
+            Err(_) if sent.messages > 0 && file.fd().is_none() => break,
+            unsent => unsent?,
+        };
         sent.bytes += len as u64;
         sent.messages += 1;
     }
@@ -64,10 +67,13 @@ fn send_message(
     mut offset: u64,
     len: usize,
 ) -> PgResult<Bytes> {
+    let Some(fd) = file.fd() else {
+        return copy_message(socket, header, file, offset, len);
+    };
     let end = offset + len as u64;
     let taken =
         rustix::net::send(socket, header, SendFlags::MORE | SendFlags::NOSIGNAL).unwrap_or(0);
-    if let Some(fd) = file.fd().filter(|_| taken == header.len()) {
+    if taken == header.len() {
         let _ = rustix::fs::sendfile(socket, fd, Some(&mut offset), len);
     }
     let mut unsent = header[taken..].to_vec();
@@ -79,4 +85,20 @@ fn send_message(
         return Err(net::lost(error));
     }
     Ok(unsent.into())
+}
+
+/// [`send_message`] for a file in the archive. It is read first, so that the client can be told if
+/// the store fails.
+fn copy_message(
+    socket: &OwnedFd,
+    header: &[u8],
+    file: &OpenFile,
+    offset: u64,
+    len: usize,
+) -> PgResult<Bytes> {
+    let mut message = header.to_vec();
+    message.resize(header.len() + len, 0);
+    file.read_exact_at(&mut message[header.len()..], offset)?;
+    let taken = rustix::net::send(socket, &message, SendFlags::NOSIGNAL).unwrap_or(0);
+    Ok(Bytes::from(message).slice(taken..))
 }

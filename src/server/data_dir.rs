@@ -24,7 +24,8 @@ const HARMLESS: [&str; 5] = [
     "wal",
 ];
 
-pub(super) fn lock(path: &Path) -> anyhow::Result<DirLock> {
+/// Creates the directory if need be, and holds it for this process.
+pub fn lock(path: &Path) -> anyhow::Result<DirLock> {
     create(&OsDisk, path)
         .with_context(|| format!("could not create the data directory {path:?}"))?;
     DirLock::try_acquire(path)?.with_context(|| {

@@ -3,6 +3,7 @@
 //! Nothing is kept between scrapes, so the series of a sender or slot end when it does. Every
 //! metric is described on every page, also where it has no series.
 
+mod archive;
 mod consumers;
 mod page;
 mod process;
@@ -23,6 +24,7 @@ pub fn render(node: &Node) -> String {
     synchronous(&mut page, &node.stats, &status);
     decoder(&mut page, &node.stats, &status);
     upstream(&mut page, &node.stats, &status);
+    archive::render(&mut page, node, &status);
     consumers::senders(&mut page, &node.stats, &status);
     consumers::slots(&mut page, &status);
     consumers::obstacles(&mut page, node.logical.obstacle_counts());

@@ -7,8 +7,13 @@ use walrelay_wire::{PgError, SqlState};
 pub enum Invalid {
     Syntax,
     NotBoolean,
-    Range { value: String, range: String },
+    Range {
+        value: String,
+        range: String,
+    },
     Hint(String),
+    /// A hint, for a value that may hold a secret and so is not repeated.
+    Unshown(&'static str),
     Detail(SqlState, String),
 }
 
@@ -23,6 +28,10 @@ impl Invalid {
         match self {
             Invalid::Syntax => PgError::new(code, invalid),
             Invalid::Hint(hint) => PgError::new(code, invalid).with_hint(hint),
+            Invalid::Unshown(hint) => {
+                PgError::new(code, format!("invalid value for parameter \"{name}\""))
+                    .with_hint(hint)
+            }
             Invalid::Detail(code, detail) => PgError::new(code, invalid).with_detail(detail),
             Invalid::NotBoolean => PgError::new(
                 code,

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::archive_url::{ArchiveUrl, Bucket};
 use super::kinds::{
     Boolean, Choice, Count, FilePath, Kind, LogFormat, LogLevel, OptionalSlotName, Or,
     SegmentBytes, Size, SlotNames, Standbys, SynchronousCommit, Time,
@@ -122,6 +123,17 @@ settings! {
     upstream_required_for_login: bool = "off", Reload, Boolean;
     /// Pass the oldest xmin of a relay's standbys on to its upstream.
     hot_standby_feedback: bool = "on", Reload, Boolean;
+
+    /// The archive in an object store, as s3://BUCKET/PREFIX.
+    archive_url: Option<ArchiveUrl> = "", Start, Or("", Bucket);
+    /// The longest time that data stays unarchived while the store works.
+    archive_timeout: Duration = "1min", Reload, Time(SECONDS, 1, 86_400);
+    /// How long WAL and changes that no slot needs stay in the archive.
+    archive_keep_time: Duration = "7d", Reload, Time(SECONDS, 0, MAX);
+    /// How much unarchived WAL the upstream keeps for a restore. -1 is no limit.
+    archive_upstream_keep_size: Option<u64> = "4GB", Reload, Or("-1", Size(MB, -1, MAX));
+    /// Without keys in AWS_* variables, ask the machine's or container's credential service.
+    archive_instance_credentials: bool = "off", Start, Boolean;
 
     /// The least severe messages that are logged.
     log_min_messages: LogLevel = "info", Reload, Choice(LogLevel::NAMES);

@@ -8,6 +8,7 @@
 //! before they are written or synced. After a crash the log is cut back to the last [`Mark`] that
 //! was synced, and the decoder reads the WAL after that again.
 
+mod archived;
 mod block;
 mod body;
 mod definition;
@@ -35,6 +36,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use walrelay_wire::Lsn;
 
+pub use archived::{add_to, may_leave};
 pub use body::Body;
 pub use definition::{Definition, DefinitionId, Stored};
 pub use entry::{

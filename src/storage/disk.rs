@@ -37,6 +37,14 @@ pub trait Disk: Send + Sync {
     #[track_caller]
     fn sync_dir(&self, path: &Path) -> io::Result<()>;
     fn space(&self, path: &Path) -> io::Result<Space>;
+    /// See [`Dir::away`].
+    fn away(&self, _path: &Path) -> Option<Vec<u64>> {
+        None
+    }
+    /// See [`Dir::is_kept`].
+    fn is_kept(&self, _path: &Path) -> bool {
+        false
+    }
 }
 
 pub trait File: Send + Sync {

@@ -5,7 +5,7 @@
 //!
 //! | Data | Is kept |
 //! |---|---|
-//! | WAL that recovery would read, or that a slot, a backup or the decoder has pinned | Always |
+//! | WAL that recovery would read, or that a slot, a backup, the decoder or the archive has pinned | Always |
 //! | WAL that a sender has pinned | Up to `max_slot_wal_keep_size` |
 //! | The newest `wal_keep_size` of WAL | Always |
 //! | The newest `max_wal_size` of WAL | While the disk has room; see [`kept_on_full_disk`] |
@@ -32,14 +32,16 @@ pub enum Holder {
     Sender,
     Backup,
     Decoder,
+    Archive,
 }
 
 impl Holder {
-    pub const ALL: [Holder; 4] = [
+    pub const ALL: [Holder; 5] = [
         Holder::Slot,
         Holder::Sender,
         Holder::Backup,
         Holder::Decoder,
+        Holder::Archive,
     ];
 
     pub fn as_str(self) -> &'static str {
@@ -48,6 +50,7 @@ impl Holder {
             Holder::Sender => "sender",
             Holder::Backup => "backup",
             Holder::Decoder => "decoder",
+            Holder::Archive => "archive",
         }
     }
 }
@@ -160,7 +163,7 @@ pub fn plan(at: &LogPositions<'_>, settings: &Settings, budget: Option<&Budget>)
     }
     let pinned = at.pins.iter().map(|&(holder, lsn)| match holder {
         Holder::Sender => lsn.max(horizon),
-        Holder::Slot | Holder::Backup | Holder::Decoder => lsn,
+        Holder::Slot | Holder::Backup | Holder::Decoder | Holder::Archive => lsn,
     });
     let needed = pinned.fold(segment_behind(newest).min(at.recovery_start), Lsn::min);
 

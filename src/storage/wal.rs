@@ -7,6 +7,7 @@
 //!
 //! Positions are ordered: oldest ≤ durable mark ≤ flushed ≤ end of the buffer.
 
+mod archived;
 mod blocks;
 mod buffer;
 mod control;
@@ -34,7 +35,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, JoinHandle};
 
-pub use control::{Mode, Origin};
+pub use archived::{check_control, history_content, restore_control};
+pub use control::{Mode, NAME as CONTROL_FILE, Origin};
 pub use ingest::Ingest;
 pub use interest::{Hurry, Interest};
 pub use inventory::{give_up_file, give_up_segment, lost_segment, state_files};
@@ -42,6 +44,7 @@ use parking_lot::{Condvar, Mutex};
 pub use pins::Pin;
 pub use primary::{Primary, Running};
 pub use reader::{Chunk, LogReader};
+pub use segments::{ABANDONED, DIRECTORY};
 use tokio::sync::{Notify, watch};
 pub use verify::{Verified, verify, verify_older_histories};
 use walrelay_wal::{History, Layout, Parser};

@@ -2,6 +2,7 @@
 
 use walrelay::capture::catalog::Databases;
 use walrelay::slots;
+use walrelay::storage::archive;
 use walrelay::storage::changelog::{self, Definition, Mark};
 use walrelay::storage::disk::Dir;
 use walrelay::storage::wal;
@@ -43,6 +44,9 @@ pub fn run(input: &[u8]) {
     if input.starts_with(b"{") || input.starts_with(b"[") {
         for kind in ["control", "slots", "databases"] {
             write(kind, &state_file(kind, input));
+        }
+        for kind in ["manifest", "archive-index", "archive"] {
+            archive::parse_any(&state_file(kind, input));
         }
         std::fs::create_dir(dir.join("wal")).unwrap();
         let _ = (

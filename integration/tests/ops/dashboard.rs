@@ -69,7 +69,8 @@ impl Prometheus {
 
 #[test]
 fn every_query_finds_data_on_a_loaded_primary_and_relay() {
-    let primary = Walrelay::primary()
+    let bucket = Bucket::start();
+    let primary = (bucket.archive("primary").of(Walrelay::primary()))
         .set("synchronous_standby_names", "archive")
         .set("max_slot_wal_keep_size", "1GB")
         .start();

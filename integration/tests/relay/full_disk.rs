@@ -1,8 +1,6 @@
 //! A server on a file system of its own, which fills up.
 
 use std::fs;
-use std::io::Write;
-use std::ops::Deref;
 use std::process::Command;
 use std::time::Instant;
 
@@ -61,107 +59,26 @@ fn a_relay_with_a_full_disk_serves_on_and_resumes_when_there_is_room() {
     assert_eq!(state("streaming"), Some(1.0));
 }
 
-/// A server whose data directory is on a small file system, which outlasts its restarts.
-struct Cramped {
-    process: Process,
-    server: Walrelay,
-    /// Keeps the mount's namespace alive.
-    mounter: Process,
-}
-
-impl Cramped {
-    fn start(builder: WalrelayBuilder, megabytes: u32) -> Cramped {
-        let server = builder.create();
-        let script = format!(
-            r#"mount -t tmpfs -o size={megabytes}m none "$0" && echo mounted && exec sleep 900"#
-        );
-        let mut command = Command::new("unshare");
-        command.args(["--map-root-user", "--mount", "sh", "-c", &script]);
-        let mut mounter = command.arg(server.scratch()).start();
-        mounter.wait_for_output("mounted");
-        Cramped {
-            process: Cramped::serve(&server, &mounter),
-            server,
-            mounter,
-        }
-    }
-
-    fn serve(server: &Walrelay, mounter: &Process) -> Process {
-        let (serve, mut command) = (server.serve_command(), Command::new("nsenter"));
-        command
-            .args(["--user", "--mount", "--preserve-credentials"])
-            .arg(format!("--target={}", mounter.pid()))
-            .arg(serve.get_program());
-        let mut process = command.args(serve.get_args()).start();
-        process.wait_for_output("metrics on");
-        process
-    }
-
-    fn kill(&mut self) {
-        self.process.stop(Signal::KILL);
-    }
-
-    fn start_again(&mut self) {
-        self.process = Cramped::serve(&self.server, &self.mounter);
-    }
-
-    fn path(&self, name: &str) -> String {
-        let (pid, mount) = (self.mounter.pid(), self.scratch().display());
-        format!("/proc/{pid}/root{mount}/{name}")
-    }
-
-    /// Takes all the free space but `leave` bytes, as another program might.
-    fn fill(&self, leave: u64) {
-        let mut options = fs::OpenOptions::new();
-        let path = self.path("ballast");
-        let mut file = options.create(true).append(true).open(path).unwrap();
-        while file.write_all(&[0; 4096]).is_ok() {}
-        file.set_len(file.metadata().unwrap().len() - leave)
-            .unwrap();
-    }
-
-    /// Waits until the metric, `walrelay status` and the log all say why the server waits.
-    #[track_caller]
-    fn waits_for(&mut self, cause: &str, reason: &str) {
-        let labels = [("cause", cause)];
-        wait_eq(Some(1.0), || {
-            self.metrics().get("walrelay_disk_wait", &labels)
-        });
-        let arguments = ["status", "--server", &self.conninfo()];
-        let status = Walrelay::command().args(arguments).ok();
-        assert!(status.contains(reason), "{status}");
-        self.process.wait_for_output(reason);
-    }
-
-    /// Streams and confirms slot `s` until it has had each of `count` messages, in order.
-    fn consume(&self, count: u32) {
-        let mut stream = self.logical();
-        stream.start_stream("START_REPLICATION SLOT s LOGICAL 0/0");
-        let (mut had, started) = (0, Instant::now());
-        while had < count {
-            assert!(started.elapsed() < DEADLINE, "stuck after {had} messages");
-            match stream.event() {
-                Event::Data { start, bytes, .. } if bytes.starts_with(b"COMMIT") => {
-                    stream.acknowledge(start);
-                }
-                Event::Data { bytes, .. } if bytes.starts_with(b"message") => {
-                    had += 1;
-                    let head = String::from_utf8_lossy(&bytes[..60]);
-                    assert!(head.contains(&format!("prefix: {had},")), "{had}: {head}");
-                }
-                Event::Keepalive { end, .. } => stream.acknowledge(end),
-                Event::Data { .. } => {}
-                other => panic!("after {had} messages: {other:?}"),
+/// Streams and confirms slot `s` until it has had each of `count` messages, in order.
+fn consume(server: &Endpoint, count: u32) {
+    let mut stream = server.logical();
+    stream.start_stream("START_REPLICATION SLOT s LOGICAL 0/0");
+    let (mut had, started) = (0, Instant::now());
+    while had < count {
+        assert!(started.elapsed() < DEADLINE, "stuck after {had} messages");
+        match stream.event() {
+            Event::Data { start, bytes, .. } if bytes.starts_with(b"COMMIT") => {
+                stream.acknowledge(start);
             }
+            Event::Data { bytes, .. } if bytes.starts_with(b"message") => {
+                had += 1;
+                let head = String::from_utf8_lossy(&bytes[..60]);
+                assert!(head.contains(&format!("prefix: {had},")), "{had}: {head}");
+            }
+            Event::Keepalive { end, .. } => stream.acknowledge(end),
+            Event::Data { .. } => {}
+            other => panic!("after {had} messages: {other:?}"),
         }
-    }
-}
-
-impl Deref for Cramped {
-    type Target = Walrelay;
-
-    fn deref(&self) -> &Walrelay {
-        &self.server
     }
 }
 
@@ -203,7 +120,7 @@ fn a_backlog_larger_than_the_disk_is_worked_off() {
     server.exec("ALTER TABLE t RENAME v TO a");
     write(&server, 250);
     relay.start_again();
-    relay.consume(250);
+    consume(&relay, 250);
     assert!(!relay.process.stderr().contains("decoding failed"));
 
     let read = "SELECT data FROM pg_logical_slot_get_changes('s', NULL, NULL) \
@@ -232,7 +149,7 @@ fn a_disk_that_filled_without_the_consumer_empties_when_it_returns() {
     relay.kill();
     relay.fill(0);
     relay.start_again();
-    relay.consume(150);
+    consume(&relay, 150);
     wait_eq(0.0, || relay.metrics().sum("walrelay_disk_wait"));
 }
 
@@ -304,7 +221,7 @@ fn a_transaction_that_does_not_fit_says_so_and_goes_on_with_more_room() {
     server.exec(&messages.join(";"));
     relay.waits_for("transaction", "an open transaction does not fit");
     fs::remove_file(relay.path("ballast")).unwrap();
-    relay.consume(80);
+    consume(&relay, 80);
 }
 
 #[test]
@@ -332,7 +249,7 @@ fn a_primary_starts_without_a_free_byte_and_commits_go_on_as_its_consumer_confir
     let endpoint = Endpoint::clone(&server);
     let writer = std::thread::spawn(move || write(&endpoint, 150));
     server.waits_for("slot", "slot \"s\" holds");
-    server.consume(150);
+    consume(&server, 150);
     writer.join().unwrap();
 
     server.kill();

@@ -9,6 +9,7 @@ use walrelay_wire::{Lsn, Oid, PgResult};
 use super::state::{self, Coverage, DIRECTORY, State, catalog_name, log_name};
 use super::stored::STATE;
 use crate::capture::catalog::Catalog;
+use crate::storage::archive::Snapshot;
 use crate::storage::changelog::{self, Bounds, Hole, Mark};
 use crate::storage::disk::{Dir, DiskError, DiskResult};
 use crate::storage::wal::{Log, Mode};
@@ -77,6 +78,30 @@ pub fn give_up_catalog(data: &Dir, database: Oid) -> DiskResult<()> {
     let history = data.sub(DIRECTORY).ensure_sub(&catalog_name(database))?;
     while let Some(path) = lost_catalog_file(history.clone())? {
         history.replace(&path.file_name().unwrap_or_default().to_string_lossy(), &[])?;
+    }
+    Ok(())
+}
+
+/// Adds the last checkpoint's files to `snapshot`. The decoder must be between two steps, with no
+/// checkpoint under way.
+pub fn add_to(snapshot: &mut Snapshot, data: &Dir) -> DiskResult<()> {
+    let (dir, is_relay) = (data.sub(DIRECTORY), is_relay(data)?);
+    let state = State::load(&dir)?;
+    for (coverage, mark) in &state.databases {
+        let name = log_name(coverage.database);
+        let log = (&dir.sub(&name), &*format!("{DIRECTORY}/{name}"));
+        changelog::add_to(snapshot, log, *mark, state.decoded())?;
+        if is_relay && !coverage.is_lost() {
+            let name = catalog_name(coverage.database);
+            for file in dir
+                .sub(&name)
+                .list()?
+                .iter()
+                .filter(|file| !file.ends_with(".tmp"))
+            {
+                snapshot.add_file(&format!("{DIRECTORY}/{name}/{file}"))?;
+            }
+        }
     }
     Ok(())
 }

@@ -104,6 +104,14 @@ impl Decoder {
         self.run(Engine::checkpoint).await
     }
 
+    /// Runs `work` while none of the decoder's files changes.
+    pub async fn at_rest<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> PgResult<T> {
+        self.run(|_| Ok(work())).await
+    }
+
     /// How far the decoder has been. Every later step obeys a limit that was set before this call.
     pub async fn frontier(&self) -> PgResult<Frontier> {
         self.run(|engine| Ok(engine.frontier())).await

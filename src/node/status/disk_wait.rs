@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::ArchiveStatus;
+use crate::stats::ArchiveState;
+
 /// A logical slot that holds less than this is not worth naming.
 const NOTABLE_CHANGE_LOG: u64 = 1 << 20;
 
@@ -22,17 +25,18 @@ pub enum DiskCause {
     Checkpoint,
     Settings,
     OtherFiles,
+    Archive,
 }
 
 impl DiskWait {
     /// For the metrics: the name of every cause, and whether it is the cause of `wait`.
-    pub fn by_cause(wait: Option<&DiskWait>) -> [(&'static str, bool); 7] {
+    pub fn by_cause(wait: Option<&DiskWait>) -> [(&'static str, bool); 8] {
         DiskCause::ALL.map(|(cause, name)| (name, wait.is_some_and(|wait| wait.cause == cause)))
     }
 }
 
 impl DiskCause {
-    const ALL: [(Self, &str); 7] = [
+    const ALL: [(Self, &str); 8] = [
         (Self::Slot, "slot"),
         (Self::Sender, "sender"),
         (Self::Decoder, "decoder"),
@@ -40,6 +44,7 @@ impl DiskCause {
         (Self::Checkpoint, "checkpoint"),
         (Self::Settings, "settings"),
         (Self::OtherFiles, "other_files"),
+        (Self::Archive, "archive"),
     ];
 }
 
@@ -64,6 +69,21 @@ pub struct Holdings<'a> {
 }
 
 impl Holdings<'_> {
+    /// [`Holdings::explain`] with an archive, into which all that consumers and settings keep can go.
+    pub fn explain_archived(self, archive: &ArchiveStatus) -> DiskWait {
+        if archive.state != ArchiveState::Archiving || archive.lag_bytes >= 2 * self.segment {
+            return DiskCause::Archive.explain("");
+        }
+        let on_disk = Holdings {
+            logical_slot: (0, ""),
+            physical_slot: (0, ""),
+            sender: 0,
+            settings: 0,
+            ..self
+        };
+        on_disk.explain()
+    }
+
     /// Picks the cause to report. Consumers are preferred, because they can free room without an
     /// operator.
     pub fn explain(&self) -> DiskWait {
@@ -88,7 +108,17 @@ impl Holdings<'_> {
             Some((_, cause)) => (cause, ""),
             None => (DiskCause::OtherFiles, ""),
         };
-        let reason = match cause {
+        cause.explain(slot)
+    }
+}
+
+impl DiskCause {
+    fn explain(self, slot: &str) -> DiskWait {
+        let reason = match self {
+            DiskCause::Archive => {
+                "files cannot leave the disk until they have been archived; \
+                 see why the archive fails or is slow, or start without archive_url"
+            }
             DiskCause::Slot => &format!(
                 "slot \"{slot}\" holds data that its consumer has not confirmed; \
                  let the consumer catch up, or drop the slot"
@@ -119,7 +149,10 @@ impl Holdings<'_> {
             }
         };
         let reason = reason.to_owned();
-        DiskWait { cause, reason }
+        DiskWait {
+            cause: self,
+            reason,
+        }
     }
 }
 

@@ -63,7 +63,10 @@ impl Node {
             settings: log.firmly_kept(&budget).min(stored),
             crowded: used.saturating_sub(own + budget.reserve) > budget.space.total / 2,
         };
-        Some(holdings.explain())
+        Some(match self.archive_status() {
+            Some(archive) if archive.state.is_active() => holdings.explain_archived(&archive),
+            _ => holdings.explain(),
+        })
     }
 
     /// Brings the part of [`Node::status`] that only the upstream knows up to date.
@@ -112,6 +115,7 @@ impl Node {
             disk_size_bytes: space.map(|space| space.total),
             disk_available_bytes: space.map(|space| space.available),
             disk_wait: self.disk_wait(),
+            archive: self.archive_status(),
             synchronous: names.map(|names| SynchronousStatus {
                 standby_names: names.to_string(),
                 quorum_missing: self.syncrep.quorum() == Quorum::Missing,

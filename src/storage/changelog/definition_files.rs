@@ -39,7 +39,12 @@ impl DefinitionFiles {
         for location in used.values() {
             if let Entry::Vacant(unopened) = files.entry(location.file) {
                 let name = FileName::Definitions(location.file).text();
-                unopened.insert(dir.open(&name, Open::Write)?);
+                let mode = if location.file == start {
+                    Open::Write
+                } else {
+                    Open::Read
+                };
+                unopened.insert(dir.open(&name, mode)?);
             }
             Definition::read(&files[&location.file], location.offset, Version::V2)?;
         }

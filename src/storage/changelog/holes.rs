@@ -6,7 +6,7 @@ use walrelay_wire::Lsn;
 
 use super::Mark;
 use super::segment::{FileName, Segment};
-use crate::storage::disk::{Dir, DiskError, DiskResult, Open};
+use crate::storage::disk::{Dir, DiskError, DiskResult};
 
 /// A lost segment, or the log's whole directory.
 #[derive(Debug)]
@@ -55,7 +55,7 @@ pub fn holes(dir: &Dir, bounds: Bounds, position: Option<Lsn>) -> DiskResult<Vec
     }
     for (&start, &following) in starts.iter().zip(&starts[1..]) {
         if position < following {
-            match Segment::load(&dir.open(&FileName::Segment(start).text(), Open::Read)?) {
+            match Segment::open(dir, start) {
                 // Readers stop at a damaged segment, so none gets to a hole behind it.
                 Err(DiskError::Damaged { .. }) => {}
                 segment => lost.extend(segment?.next.map(|next| (next, following))),

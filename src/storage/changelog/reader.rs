@@ -149,7 +149,7 @@ pub struct Reader {
 }
 
 impl State {
-    fn segment(&self, start: Lsn) -> ReadResult<&Segment> {
+    pub(super) fn segment(&self, start: Lsn) -> ReadResult<&Segment> {
         if self.closed {
             return Err(ReadError::Closed);
         }
@@ -276,13 +276,9 @@ impl Reader {
         {
             return Ok(None);
         }
-        let run = self
-            .log
-            .0
-            .state
-            .lock()
-            .segment(place.segment)?
-            .run_at(place.offset);
+        let state = self.log.indexed(place.segment, Io::Disk)?;
+        let run = state.segment(place.segment)?.run_at(place.offset);
+        drop(state);
         let Some((start, step)) = run else {
             return Ok(None);
         };
@@ -392,7 +388,7 @@ impl Reader {
         if io == Io::Memory {
             return Err(ReadError::NeedsDisk);
         }
-        let state = self.log.0.state.lock();
+        let state = self.log.indexed(start, io)?;
         let segment = state.segment(start)?;
         let (version, location) = (segment.version, segment.definitions.get(&id).copied());
         drop(state);
@@ -459,7 +455,7 @@ impl ChangeLog {
     ) -> ReadResult<Reads> {
         let (mut reads, mut end, mut span) = (Reads::default(), len.unwrap_or_default(), None);
         if let FileName::Segment(start) = name {
-            let state = self.0.state.lock();
+            let state = self.indexed(start, io)?;
             let segment = state.segment(start)?;
             if let Some((at, frames)) = state.tail_at(start, offset) {
                 window.show(at, frames);

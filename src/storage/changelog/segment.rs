@@ -71,6 +71,9 @@ pub struct Segment {
     pub definitions: HashMap<DefinitionId, Location>,
     /// Where the next segment starts, once this one is full.
     pub next: Option<Lsn>,
+    /// Set while its index is not loaded, to the files of the definitions that it uses. Only `last`
+    /// and `next` are known then.
+    pub outline: Option<Vec<Lsn>>,
     /// Why it could not be opened. Only slots that need it are stopped.
     pub damage: Option<DiskError>,
 }

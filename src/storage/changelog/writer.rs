@@ -377,10 +377,13 @@ impl Writer {
         Ok((mark, unsynced))
     }
 
-    /// Removes the segments that hold nothing at or after `needed`, as far as the durable mark.
+    /// Removes the segments that hold nothing at or after `needed`, as far as the durable mark and
+    /// the archive allow.
     pub fn trim(&mut self, needed: Lsn, durable: Mark) -> DiskResult<()> {
+        self.log.keep_outlines();
+        let needed = self.log.first_kept(needed.min(durable.segment));
         let mut state = self.log.0.state.lock();
-        let first = state.segments_from(needed.min(durable.segment)).next();
+        let first = state.segments_from(needed).next();
         let keep = first.map_or(Lsn::INVALID, |(start, _)| *start);
         let kept = state.segments.split_off(&keep);
         let old = std::mem::replace(&mut state.segments, kept);
@@ -389,17 +392,17 @@ impl Writer {
         };
         let offset = last.end();
         state.removed_end = Some(Place { segment, offset });
-        let unpublished = self.summary.located.iter().map(|(_, location)| location);
-        let locations = (state.segments.values()).flat_map(|segment| segment.definitions.values());
-        let in_use: HashSet<_> = locations
-            .chain(unpublished)
-            .map(|location| location.file)
-            .collect();
+        let unpublished = self.summary.located.iter().map(|(_, at)| at.file);
+        let files = state.segments.values().flat_map(Segment::definition_files);
+        let in_use: HashSet<_> = files.chain(unpublished).collect();
         drop(state);
         self.definitions.forget_before(keep, self.segment);
         // One at a time and before their other files, so that a crash leaves no hole.
-        for start in old.keys() {
-            self.dir().remove(&FileName::Segment(*start).text())?;
+        // Segments that are away are forgotten together, by one write.
+        let names = Vec::from_iter(old.keys().map(|start| FileName::Segment(*start).text()));
+        let is_away = |name: &String| self.dir().away(name).is_some();
+        for together in names.chunk_by(|a, b| is_away(a) && is_away(b)) {
+            (together.iter()).try_for_each(|name| self.dir().remove(name))?;
             self.dir().sync()?;
         }
         for name in self.dir().list()? {

@@ -117,6 +117,18 @@ impl Dir {
         named("measure space at", &self.path, self.disk.space(&self.path))
     }
 
+    /// If a file is only in the archive, the note that it was archived with. Such a file is listed
+    /// and read like any other, but reading it waits for the store, and can fail for a while.
+    pub fn away(&self, name: &str) -> Option<Vec<u64>> {
+        self.disk.away(&self.join(name))
+    }
+
+    /// Whether the archive wants a file kept although no slot needs it: it has not been archived,
+    /// or was less than `archive_keep_time` ago.
+    pub fn is_kept(&self, name: &str) -> bool {
+        self.disk.is_kept(&self.join(name))
+    }
+
     /// A whole file, or `None` if it does not exist.
     pub fn read(&self, name: &str) -> DiskResult<Option<Vec<u8>>> {
         let Some(file) = if_found(self.open(name, Open::Read))? else {

@@ -9,7 +9,7 @@ use walrelay_wire::{FullXid, Lsn, TimelineId, Xid};
 use super::stored::CONTROL;
 use crate::storage::disk::{Dir, DiskResult};
 
-const NAME: &str = "control";
+pub const NAME: &str = "control";
 
 /// Where a log's WAL comes from. It is fixed when the log is created.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

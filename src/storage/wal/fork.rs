@@ -31,6 +31,10 @@ impl Log {
         };
 
         let segments = &self.0.segments;
+        if segments.size().offset(at) > 0 && self.is_away(at) {
+            // Brought back first, since a store that fails must not stop the log.
+            segments.dir().open(&segments.name(&old, at), Open::Write)?;
+        }
         let mut moved = control.clone();
         (moved.timeline, moved.mark) = (timeline, tip);
         moved.segments_end = Some(at.align_up(segments.size().bytes()));

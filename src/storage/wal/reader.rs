@@ -56,6 +56,15 @@ impl LogReader {
         self.generation
     }
 
+    /// Whether the segment that it has open is only in the archive.
+    pub fn is_in_archive(&self) -> bool {
+        (self.file.as_ref()).is_some_and(|(_, file)| file.fd().is_none())
+    }
+
+    pub fn closed(self) -> LogReader {
+        LogReader { file: None, ..self }
+    }
+
     /// Reads without blocking, if the tail has `at`. In every read, `at` < `upto` ≤ flushed.
     #[inline]
     pub fn read_memory(&mut self, at: Lsn, upto: Lsn, max: usize) -> Option<Chunk> {

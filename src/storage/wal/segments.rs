@@ -10,10 +10,10 @@ use walrelay_wire::{Lsn, TimelineId};
 use super::stored::HISTORY;
 use crate::storage::disk::{Dir, DiskError, DiskResult, Open, OpenFile};
 
-const DIRECTORY: &str = "wal";
+pub const DIRECTORY: &str = "wal";
 /// The directory for WAL that a fork discarded. It is kept for the operator, and never read or
 /// removed.
-const ABANDONED: &str = "abandoned";
+pub const ABANDONED: &str = "abandoned";
 pub(super) const BLOCK_BYTES: usize = 256 * 1024;
 /// Linux caches a file in pieces as large as the writes that filled it, and each later flush goes
 /// over a whole piece.
@@ -163,13 +163,13 @@ impl Segments {
     }
 
     /// Clears away the segment files that are not part of `history`. Those with WAL move to
-    /// `abandoned/`.
+    /// `abandoned/`, unless they have left the disk.
     pub fn set_strays_aside(&self, history: &History) -> DiskResult<()> {
         for (name, start) in self.list()? {
             if name == self.name(history, start) {
                 continue;
             }
-            if self.has_own_wal(&name, history)? {
+            if self.dir.away(&name).is_none() && self.has_own_wal(&name, history)? {
                 let abandoned = self.root.ensure_sub(ABANDONED)?;
                 // A timeline can be left, rejoined and left again.
                 let taken = abandoned

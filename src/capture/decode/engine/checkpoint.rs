@@ -46,7 +46,7 @@ impl Engine {
             decoded,
             restart,
         };
-        let oldest = self.log.oldest();
+        let oldest = self.log.rewindable_from();
         let mut state = self.state.clone();
         state.add_point(point, oldest);
         state.databases.clear();

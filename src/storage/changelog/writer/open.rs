@@ -36,7 +36,7 @@ impl Writer {
         for name in dir.list()? {
             match FileName::parse(&name) {
                 Some(FileName::Segment(start)) if start < mark.segment => {
-                    let loaded = Segment::load(&dir.open(&name, Open::Read)?);
+                    let loaded = Segment::open(&dir, start);
                     segments.insert(start, unless_damaged(loaded)?.unwrap_or_else(damaged));
                 }
                 Some(FileName::Segment(start) | FileName::Definitions(start))
@@ -75,6 +75,9 @@ impl Writer {
             frame::write_header(&file)?;
             (segment, can_grow) = (Segment::empty(), true);
         }
+        // New entries must not use definitions that only the archive has, as after a restore.
+        let is_away = |file| dir.away(&FileName::Definitions(file).text()).is_some();
+        can_grow &= !segment.definition_files().any(is_away);
         let resume =
             || DefinitionFiles::resume(&dir, mark.segment, definitions_len, &segment.definitions);
         let definitions = can_grow.then(|| unless_damaged(resume())).transpose()?;

@@ -1,0 +1,184 @@
+//! A lost disk, and two servers on one prefix.
+
+use crate::*;
+
+const INSERT: &str = "INSERT INTO t (v) SELECT md5(i::text) FROM generate_series(1, 2000) i";
+
+#[test]
+fn a_lagging_slot_misses_no_row_when_the_disk_is_lost_and_the_upstream_recycles_wal() {
+    let ((archive, network), server) = (behind_proxy("lost"), cluster().start());
+    server.exec("CREATE TABLE t (id serial PRIMARY KEY, v text)");
+    let mut relay = archiving(&archive, Walrelay::relay(&server)).start();
+    relay.exec(CREATE);
+    // A slot on the upstream itself would keep its WAL, so the judge is a relay without an archive.
+    let judge = Walrelay::relay(&server)
+        .set("primary_slot_name", "judge")
+        .start();
+    judge.exec(CREATE);
+    relay
+        .db("walrelay")
+        .exec("ALTER SYSTEM SET wal_sender_timeout = '77s'");
+    let mut open = server.connect();
+    for round in 0..10 {
+        server.exec(INSERT);
+        server.exec(&format!(
+            "ALTER TABLE t ADD COLUMN c{round} int DEFAULT {round}"
+        ));
+        write(&server, 1..=5);
+    }
+    open.exec("BEGIN; CREATE TABLE u AS SELECT 1 AS before");
+    write(&server, 1..=10);
+    catch_up(&relay, &server);
+    wait_away(&relay, 12.0);
+    relay.wait_archived();
+
+    // The relay acknowledges WAL that the archive will never have.
+    network.cut();
+    let archived = relay.flush_lsn();
+    open.exec("INSERT INTO u VALUES (2); COMMIT");
+    server.exec("ALTER TABLE t DROP COLUMN c3");
+    server.exec(INSERT);
+    write(&server, 1..=30);
+    let end = catch_up(&relay, &server);
+    let acknowledged = format!(
+        "SELECT restart_lsn >= '{end}' FROM pg_replication_slots WHERE slot_name = 'walrelay'"
+    );
+    server.wait_value(&acknowledged, "t");
+    lose_disk(&mut relay);
+    for _ in 0..3 {
+        server.exec(INSERT);
+        server.exec("SELECT pg_switch_wal()");
+        catch_up(&judge, &server);
+        server.exec("CHECKPOINT");
+    }
+    assert!(server.lsn(TRAILING) <= archived);
+    let first = "SELECT min(name) FROM pg_ls_waldir()";
+    assert!(
+        server.value(first).as_str() > "000000010000000000000010",
+        "nothing was recycled"
+    );
+
+    network.restore();
+    let said = restore(&archive, &relay).ok();
+    assert!(
+        said.contains("restored a relay with 1 slot") && said.contains("fetched "),
+        "{said}"
+    );
+    let files = files_under(&relay.data_dir());
+    let restored: u64 = files
+        .iter()
+        .map(|file| file.metadata().unwrap().len())
+        .sum();
+    assert!((restored as f64) < 5.0 * MB, "{restored} bytes: {files:?}");
+    relay.start();
+    assert_eq!(relay.db("walrelay").value("SHOW wal_sender_timeout"), "77s");
+    server.exec(INSERT);
+    let end = catch_up(&relay, &server);
+    catch_up(&judge, &server);
+    let (found, expected) = (relay.rows(PEEK), judge.rows(PEEK));
+    let rows = found
+        .iter()
+        .filter(|row| row.contains("table public.t: INSERT"))
+        .count();
+    assert_eq!(rows.to_string(), server.value("SELECT count(*) FROM t"));
+    assert!(found == expected);
+    wait_until("the second slot to follow", || server.lsn(TRAILING) >= end);
+    assert!(!relay.data_dir().join("restored").exists());
+}
+
+#[test]
+fn a_restore_fences_the_old_server_and_a_primary_goes_on_with_a_new_timeline() {
+    // Segments of the usual size are archived in several parts.
+    let (archive, network) = behind_proxy("fenced");
+    let old = primary(&archive).set("wal_segment_size", "16MB").start();
+    old.exec(CREATE);
+    old.exec("CREATE DATABASE shop");
+    let start = old.flush_lsn();
+    write(&old, 1..=30);
+    old.wait_archived();
+    write(&old, 31..=110);
+    old.wait_archived();
+    network.cut();
+    let archived = old.flush_lsn();
+    write(&old, 111..=112);
+
+    let direct = BUCKET.archive("fenced");
+    let mut new = primary(&direct).create();
+    let said = restore(&direct, &new).ok();
+    assert!(
+        said.contains(&format!(
+            "committed after {archived} was not archived, and is lost"
+        )),
+        "{said}"
+    );
+    assert!(restore(&direct, &new).fails().contains("is not empty"));
+    new.start();
+    assert_eq!(new.physical().position().0, 2);
+    assert!(wal(&new, start, archived) == wal(&old, start, archived));
+    let lost = format!("START_REPLICATION SLOT s LOGICAL {}", old.flush_lsn());
+    write(&new.db("shop"), 1..=3);
+    write(&new, 111..=115);
+    new.logical().error(&lost).is("55000", "abandoned timeline");
+
+    network.restore();
+    wait_state(&old, "refused");
+    assert!(status(&old).contains("has been taken over by another server"));
+    assert_delivers(&old, 112);
+    new.stop();
+    direct.command("verify").ok();
+    std::fs::remove_dir_all(new.data_dir()).unwrap();
+    restore(&direct, &new).ok();
+    new.start();
+    assert_delivers(&new, 115);
+}
+
+#[test]
+fn a_failover_spares_a_restored_slot_only_if_its_consumer_cannot_have_been_past_it() {
+    let (archive, mut first) = (BUCKET.archive("failover"), cluster().start());
+    let mut second = cluster().standby_of(&first);
+    let third = cluster().standby_of(&second);
+    let upstream = conninfo_of(&[&first, &second, &third]);
+    let builder = Walrelay::primary().args(&["--upstream", &upstream, "--auth", "trust"]);
+    let mut relay = archiving(&archive, builder).start();
+    relay.exec(CREATE);
+    write(&first, 1..=20);
+    let fail_over = |relay: &Walrelay, old: &mut Postgres, new: &Postgres| {
+        catch_up(relay, old);
+        let end = old.flush_lsn();
+        new.wait_value(&format!("SELECT pg_last_wal_replay_lsn() >= '{end}'"), "t");
+        wait_eq(1, || new.rows(TRAILING).len());
+        old.stop();
+        new.promote();
+    };
+
+    // Restored while the upstream is still on its timeline, the slot is as any other.
+    catch_up(&relay, &first);
+    relay.wait_archived();
+    lose_disk(&mut relay);
+    restore(&archive, &relay).ok();
+    relay.start();
+    wait_until("the slot to be bounded", || {
+        !relay.data_dir().join("restored").exists()
+    });
+    fail_over(&relay, &mut first, &second);
+    write(&second, 21..=40);
+    catch_up(&relay, &second);
+    wait_away(&relay, 5.0);
+    assert_delivers(&relay, 40);
+    relay.wait_archived();
+    assert!(archive.command("verify").ok().contains("on timeline 2"));
+
+    // The relay is lost together with the primary, so nothing shows how far it had sent.
+    let end = catch_up(&relay, &second);
+    third.wait_value(&format!("SELECT pg_last_wal_replay_lsn() >= '{end}'"), "t");
+    lose_disk(&mut relay);
+    second.stop();
+    third.promote();
+    restore(&archive, &relay).ok();
+    relay.start();
+    relay.wait_value(
+        "SELECT invalidation_reason FROM pg_replication_slots",
+        "timeline_forked",
+    );
+    assert!(status(&relay).contains("restored from an archive"));
+}
