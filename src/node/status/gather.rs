@@ -218,6 +218,7 @@ fn sender_status(sender: SenderSnapshot, sync_state: SyncState, end: Lsn) -> Sen
 }
 
 fn slot_status(info: SlotInfo, end: Lsn, stats: &Stats) -> SlotStatus {
+    let waiting = stats.slot_waiting(&info.state.name);
     let slot = &info.state;
     let (state, reason) = match (&slot.invalidated, info.owner) {
         (Some(invalidation), _) => (
