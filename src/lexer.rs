@@ -93,7 +93,11 @@ impl<'a> Token<'a> {
             }
             Kind::Word => Some(clip_name(self.text).into()),
             Kind::QuotedName => {
-                let name = self.text[1..self.text.len() - 1].replace("\"\"", "\"");
+                let (prefix, rest) = self.text.split_once('"')?;
+                let name = match prefix {
+                    "" => rest[..rest.len() - 1].replace("\"\"", "\""),
+                    _ => unicode_name(&self.text[prefix.len()..])?,
+                };
                 Some(clip_name(&name).to_owned().into())
             }
             _ => None,
@@ -199,6 +203,36 @@ fn code_point(rest: &mut &[u8], letter: u8) -> Option<char> {
     char::decode_utf16([high as u16, low as u16]).next()?.ok()
 }
 
+/// The value of what follows the `U&` of a name, or `None` if an escape in it is wrong.
+fn unicode_name(text: &str) -> Option<String> {
+    let mut tokens = Lexer::new(text).flatten();
+    let quoted = tokens.next()?.text;
+    let escape = match tokens.nth(1) {
+        Some(string) => *string.string().ok()?.as_bytes().first()?,
+        None => b'\\',
+    };
+    let name = quoted[1..quoted.len() - 1].replace("\"\"", "\"");
+    let (mut rest, mut units) = (name.as_str(), Vec::new());
+    while let Some((before, after)) = rest.split_once(char::from(escape)) {
+        units.extend(before.encode_utf16());
+        let (skipped, wanted) = match after.as_bytes().first()? {
+            b'+' => (1, 6),
+            &first if first == escape => (1, 0),
+            _ => (0, 4),
+        };
+        let (value, count) = take_digits(&mut &after.as_bytes()[skipped..], 16, wanted);
+        match (count, u16::try_from(value)) {
+            _ if count < wanted => return None,
+            (0, _) => units.push(escape.into()),
+            (_, Ok(unit)) => units.push(unit),
+            _ => units.extend(&*char::from_u32(value)?.encode_utf16(&mut [0; 2])),
+        }
+        rest = after.get(skipped + wanted..)?;
+    }
+    units.extend(rest.encode_utf16());
+    String::from_utf16(&units).ok()
+}
+
 fn starts_word(byte: u8) -> bool {
     byte.is_ascii_alphabetic() || byte == b'_' || !byte.is_ascii()
 }
@@ -284,6 +318,26 @@ impl<'a> Lexer<'a> {
         }))
     }
 
+    /// The length of a `U&"..."` name, with its UESCAPE clause if it has one.
+    fn unicode_quoted(&self, rest: &[u8]) -> PgResult<usize> {
+        let length = self.quoted(rest, 2, false)?;
+        let mut after = Lexer {
+            at: self.at + length,
+            ..*self
+        };
+        after.skip_blanks()?;
+        let word = self.sql.get(after.at..after.at + 7);
+        if !word.is_some_and(|word| word.eq_ignore_ascii_case("uescape")) {
+            return Ok(length);
+        }
+        after.at += 7;
+        after.skip_blanks()?;
+        Ok(match self.sql.as_bytes()[after.at..] {
+            [b'\'', _, b'\'', ..] => after.at + 3 - self.at,
+            _ => length,
+        })
+    }
+
     fn dollar(&self, rest: &[u8]) -> PgResult<(Kind, usize)> {
         let tag = run(rest, 1, |b| starts_word(b) || b.is_ascii_digit());
         if rest.get(tag) != Some(&b'$') {
@@ -303,6 +357,7 @@ impl<'a> Lexer<'a> {
             [b'\'', ..] if self.backslashes => (Kind::EscapeString, self.quoted(rest, 0, true)?),
             [b'\'', ..] => (Kind::String, self.quoted(rest, 0, false)?),
             [b'e' | b'E', b'\'', ..] => (Kind::EscapeString, self.quoted(rest, 1, true)?),
+            [b'u' | b'U', b'&', b'"', ..] => (Kind::QuotedName, self.unicode_quoted(rest)?),
             [b'"', ..] => match self.quoted(rest, 0, false)? {
                 2 => return Err(near("zero-length delimited identifier", "\"\"", self.at)),
                 length => (Kind::QuotedName, length),
@@ -392,6 +447,19 @@ mod tests {
     }
 
     #[test]
+    fn a_name_may_have_unicode_escapes() {
+        for (sql, expected) in [
+            (r#"U&"d\0061t\+000061""""#, Some("data\"")),
+            (r#"u&"!D83D!DE00!!\" /**/ UESCAPE '!'"#, Some("😀!\\")),
+            (r#"U&"\00""#, None),
+        ] {
+            let tokens: Vec<_> = Lexer::new(sql).flatten().collect();
+            assert_eq!(tokens.len(), 1, "{sql}");
+            assert_eq!(tokens[0].name().as_deref(), expected);
+        }
+    }
+
+    #[test]
     fn signs_leave_standard_operators() {
         assert_eq!(texts("a<-1.5e-3::b"), ["a", "<", "-", "1.5e-3", "::", "b"]);
         assert_eq!(texts("a@-$1*/**/b"), ["a", "@-", "$1", "*", "b"]);
@@ -405,7 +473,7 @@ mod tests {
 
     proptest::proptest! {
         #[test]
-        fn any_text_is_cut_without_panic(sql in r#"[a-eEuUx0-9é$'"\\/*+<. -]{0,24}"#) {
+        fn any_text_is_cut_without_panic(sql in r#"(U&")?[a-eEuUx0-9é$'"\\/*+<. -]{0,24}"#) {
             for token in Lexer::new(&sql).flatten() {
                 proptest::prop_assert_eq!(&sql[token.at..][..token.text.len()], token.text);
                 token.name();

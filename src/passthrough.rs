@@ -42,6 +42,8 @@ pub struct Passthrough {
     deferred: Vec<Arc<str>>,
     /// Why the last connection ended, if it had state that a new one cannot be given.
     lost: Option<String>,
+    /// Why the last connection ended, if it was in the transaction that is still open here.
+    lost_transaction: Option<String>,
 }
 
 /// The relay's side of a session, which a new upstream connection is made to match.
@@ -95,6 +97,7 @@ impl Passthrough {
             link: None,
             deferred: Vec::new(),
             lost: None,
+            lost_transaction: None,
         }
     }
 
@@ -156,6 +159,18 @@ impl Passthrough {
     /// session's settings.
     pub fn end_transaction(&mut self) {
         self.deferred.clear();
+        self.lost_transaction = None;
+    }
+
+    /// Closes the upstream connection, while the client's goes on.
+    pub fn give_up(&mut self, cause: String) {
+        match self.link.take() {
+            Some(link) if link.has_own_state => self.lost = Some(cause),
+            Some(link) if link.status != TransactionStatus::Idle => {
+                self.lost_transaction = Some(cause)
+            }
+            _ => {}
+        }
     }
 
     /// Waits for the client's next message, and meanwhile passes on what the upstream sends unasked,
@@ -177,10 +192,7 @@ impl Passthrough {
                     None => continue,
                 },
             };
-            if link.has_own_state {
-                self.lost = Some(cause.message.clone());
-            }
-            self.link = None;
+            self.give_up(cause.message.clone());
         }
         Ok(None)
     }
@@ -264,7 +276,7 @@ impl Passthrough {
     /// Fails if a connection with state of its own was lost. The error is fatal, as on a direct
     /// connection: a client that went on would run without its settings, or under another role.
     fn require_state_intact(&self) -> PgResult<()> {
-        let Some(cause) = &self.lost else {
+        let Some(cause) = self.lost.as_ref().or(self.lost_transaction.as_ref()) else {
             return Ok(());
         };
         let message =

@@ -260,6 +260,15 @@ impl Link {
         self.unsynced
     }
 
+    /// Between two exchanges, sends a Sync, which any live upstream answers. Returns whether it did.
+    pub fn probe(&mut self) -> bool {
+        let is_idle = !self.unsynced;
+        if is_idle {
+            self.send(b'S', &[]);
+        }
+        is_idle
+    }
+
     /// Updates, for an answer of the upstream, which messages still await theirs.
     fn note(&mut self, frame: &Frame) {
         match (frame.tag, self.due.front()) {

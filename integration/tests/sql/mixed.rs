@@ -131,6 +131,11 @@ fn a_get_moves_its_slot_only_when_its_statement_has_succeeded() {
     connection
         .error(&format!("{}; SELEC 1", insert("md5(data)", "1")))
         .is("42601", "SELEC");
+    connection
+        .error("SELECT lsn FROM pg_logical_slot_get_changes('s', NULL, 1); SELEC 1")
+        .is("42601", "SELEC");
+    connection.exec(r#"SELECT U&"pg_create_physical_replication_sl\006Ft"('escaped')"#);
+    connection.exec("SELECT pg_drop_replication_slot('escaped')");
     let some_rows = "SELECT md5(data) FROM pg_logical_slot_get_changes('s', NULL, 1)";
     let suspended = vec![
         query("BEGIN"),

@@ -246,3 +246,52 @@ fn a_required_upstream_keeps_clients_out_from_the_start_of_its_shutdown() {
     refusal.is("57P03", "not accepting connections");
     assert_eq!(console.value(state), "streaming");
 }
+
+#[test]
+fn a_monitor_keeps_its_statements_and_its_transaction_when_the_upstream_dies_or_freezes() {
+    const QUERY: &str = "SELECT slot_name FROM pg_replication_slots WHERE NOT pg_is_in_recovery()";
+    let postgres = Pg::V15.start();
+    let address = Proxy::to(&postgres);
+    let relay = patient(Walrelay::relay(&address));
+    relay.exec("SELECT pg_create_physical_replication_slot('s')");
+    let poll = |connection: &mut Conn| {
+        for message in [bind("", "poll", &[]), execute("", 0), (b'S', Vec::new())] {
+            connection.send_bytes(&framed(message));
+        }
+        connection.reply().ok()
+    };
+    for fault in [Proxy::cut, Proxy::freeze] {
+        address.restore();
+        wait_eq(200, || relay.http("/readyz").0);
+        let (mut prepared, mut in_block) = (relay.connect(), relay.connect());
+        prepared.send_bytes(&framed(parse("poll", QUERY, &[])));
+        assert_eq!(poll(&mut prepared).lines(), ["s"]);
+        in_block.exec("BEGIN");
+        assert_eq!(in_block.rows(QUERY), ["s"]);
+        let mut writer = relay.connect();
+        writer.exec("BEGIN");
+        writer.exec(
+            "SELECT pg_logical_emit_message(true, 'p', slot_name::text) FROM pg_replication_slots",
+        );
+
+        fault(&address);
+        let mut late = relay.connect();
+        for reply in [
+            poll(&mut prepared),
+            in_block.query(QUERY),
+            late.query(QUERY),
+        ] {
+            assert!(
+                reply.notices[0]
+                    .message
+                    .contains("answers this statement alone")
+            );
+            assert_eq!(reply.ok().lines(), ["s"]);
+        }
+        in_block.exec("COMMIT");
+        address.cut();
+        assert_eq!(writer.query("COMMIT").error.unwrap().severity, "FATAL");
+        address.restore();
+        assert_eq!(in_block.value("SELECT 1"), "1");
+    }
+}

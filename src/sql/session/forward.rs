@@ -47,6 +47,7 @@ impl Session {
         frame: &Frame,
         connection: &mut Connection,
     ) -> PgResult<bool> {
+        self.probe_spare_link(frame, connection).await?;
         let destination = Request::parse(frame).and_then(|request| self.destination(request));
         let pipelined = match (&destination, self.link()) {
             (Ok(Destination::Upstream(_)), Some(link)) => {
@@ -175,21 +176,20 @@ impl Session {
     ) -> PgResult<Option<Frame>> {
         // Streaming needs nothing of the upstream, so a consumer that is outside a transaction
         // and holds no lock goes on when its upstream connection ends.
-        // So does a client that has sent only what the relay can answer alone.
-        let optional =
-            self.mixed.link_is_optional && self.link().is_some_and(|link| !link.has_own_state);
-        let expendable = (self.context.backend.client.kind.is_replication() || optional)
-            && !self.context.in_block()
-            && !self.holds_upstream_lock();
+        let expendable = self.has_spare_link()
+            || (self.context.backend.client.kind.is_replication()
+                && !self.context.in_block()
+                && !self.holds_upstream_lock());
+        let had_link = self.has_upstream_connection();
         while let Some(passthrough) = &mut self.passthrough {
             match passthrough.idle(expendable, connection).await? {
                 Some(Wakeup::Client(frame)) => return Ok(Some(frame)),
                 Some(Wakeup::Upstream(effect)) => self.apply(effect).await,
-                None => {
-                    *self.context.backend.upstream_pid.lock() = None;
-                    break;
-                }
+                None => break,
             }
+        }
+        if had_link {
+            self.go_on_without_link()?;
         }
         Ok(None)
     }

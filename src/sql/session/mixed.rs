@@ -12,6 +12,7 @@ mod local;
 mod plan;
 mod query;
 mod rows;
+mod spare;
 
 use std::sync::Arc;
 
@@ -42,7 +43,7 @@ pub struct Mixed {
     /// Whether the client has made a temporary table with a view's name.
     hides_view: bool,
     /// Whether the upstream connection was opened for a statement that the relay can answer alone.
-    pub link_is_optional: bool,
+    link_is_optional: bool,
 }
 
 /// One run of a rewritten statement.
@@ -208,9 +209,11 @@ impl Session {
         if let Some(warning) = definition_warning(&text.sql, self.standard_strings()) {
             self.context.notify(warning);
         }
-        let plan = self.plan(text, 0)?;
+        let mut plan = self.plan(text, 0)?;
+        plan.fallback = fit.warning().map(|warning| (frame.clone(), warning));
+        let plan = Arc::new(plan);
         let types = &frame.body[name.len() + sql.len() + 2..];
-        let stateless = name.is_empty() && fit.can_be_local();
+        let stateless = plan.fallback.is_some() || (name.is_empty() && fit.can_be_local());
         let parse = plan.parse_message(name, types);
         if (self.parse_upstream(&parse, &plan, Hold::Extended, stateless, connection)).await? {
             self.mixed.prepared.remove(name);
@@ -251,6 +254,7 @@ impl Session {
         let had_state = self.link().is_some_and(|link| link.has_own_state);
         let messages = std::slice::from_ref(parse);
         self.exchange(messages, plan, hold, connection).await?;
+        let stateless = stateless && !spare::leaves_state(&plan.text.sql);
         if let Some(link) = self.link().filter(|_| stateless) {
             link.has_own_state = had_state;
         }

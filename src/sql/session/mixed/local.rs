@@ -178,12 +178,15 @@ impl Session {
         let Some(passthrough) = self.passthrough.as_mut().filter(|_| !is_away) else {
             return Ok(true);
         };
-        match (passthrough.open(IfAway::Fail, self.context.local_session(), connection)).await {
-            Ok(_) => self.mixed.link_is_optional = true,
-            Err(error) if error.is(Cause::ClientGone) || error.code == SqlState::QUERY_CANCELED => {
+        let open = passthrough.open(IfAway::Fail, self.context.local_session(), connection);
+        match tokio::time::timeout(super::spare::PATIENCE, open).await {
+            Ok(Ok(_)) => self.mixed.link_is_optional = true,
+            Ok(Err(error))
+                if error.is(Cause::ClientGone) || error.code == SqlState::QUERY_CANCELED =>
+            {
                 return Err(error);
             }
-            Err(_) => self.context.backend.check_interrupts()?,
+            _ => self.context.backend.check_interrupts()?,
         }
         Ok(!self.has_upstream_connection())
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::{BufMut, BytesMut};
-use walrelay_wire::{Frame, PgResult, reply};
+use walrelay_wire::{Frame, PgError, PgResult, reply};
 
 use super::message;
 use crate::lexer::{Lexer, Token, is_among};
@@ -80,6 +80,8 @@ pub struct Plan {
     pub evaluates: bool,
     /// The number in the names of its settings.
     pub scope: usize,
+    /// If the relay can answer it alone, its Parse message and the warning for such an answer.
+    pub fallback: Option<(Frame, PgError)>,
 }
 
 impl Plan {
@@ -114,6 +116,7 @@ impl Plan {
             rewritten: self.rewritten.clone(),
             verb: Verb::Other,
             evaluates: true,
+            fallback: None,
             ..*self
         })
     }
@@ -155,7 +158,7 @@ impl Session {
     }
 
     /// Rewrites one statement. `offset` is where it starts in the client's message, in characters.
-    pub(super) fn plan(&mut self, text: Text, offset: usize) -> PgResult<Arc<Plan>> {
+    pub(super) fn plan(&mut self, text: Text, offset: usize) -> PgResult<Plan> {
         // PostgreSQL never forgets a setting's name, so the lowest free number is used again.
         let taken: BTreeSet<_> = self.mixed.plans().map(|plan| plan.scope).collect();
         let scope = (0..taken.len())
@@ -180,14 +183,15 @@ impl Session {
             return Err(refuse(&what, "Declare the cursor without WITH HOLD."));
         }
         self.mixed.hides_view |= hides_view(&head);
-        Ok(Arc::new(Plan {
+        Ok(Plan {
             evaluates: !matches!(verb, Verb::Prepare(_)) && !only_explains(&head),
             rewritten: rewritten.map(Arc::new),
             verb,
             text,
             offset,
             scope,
-        }))
+            fallback: None,
+        })
     }
 }
 

@@ -8,9 +8,10 @@ use walrelay_wire::{Frame, PgResult};
 use super::local::Fit;
 use super::plan::{Plan, Text, Verb};
 use super::{Completed, Execution, message};
-use crate::lexer::first_keyword;
+use crate::lexer::{Lexer, first_keyword};
 use crate::net::Connection;
 use crate::passthrough::Hold;
+use crate::passthrough::names::{self, FunctionKind};
 use crate::passthrough::rewrite::definition_warning;
 use crate::passthrough::route::{self, Route};
 use crate::sql::functions::logical;
@@ -22,6 +23,7 @@ use crate::sql::statement::Statement;
 struct Step<'a> {
     sql: &'a str,
     route: Route,
+    can_be_local: bool,
 }
 
 impl Session {
@@ -58,7 +60,11 @@ impl Session {
             }
             // A setting can change how well the statements after it fit.
             exact &= matches!(fit, Fit::Exact) && route == Route::Local;
-            steps.push(Step { sql, route });
+            steps.push(Step {
+                sql,
+                route,
+                can_be_local: fit.can_be_local(),
+            });
             tokio::task::consume_budget().await;
         }
         if unchanged {
@@ -116,7 +122,8 @@ impl Session {
         // A later statement that fails rolls back what was done with these changes. So their slots
         // move at the end of the query, or before a statement that may use a slot again.
         let mut unconsumed = Vec::new();
-        for &Step { sql, route } in steps {
+        let last_upstream = steps.iter().rposition(|step| !step.can_be_local);
+        for (index, &Step { sql, route, .. }) in steps.iter().enumerate() {
             if let Some(mut completed) = last.take() {
                 unconsumed.append(&mut completed.readings);
                 self.announce(completed, connection).await?;
@@ -128,7 +135,11 @@ impl Session {
             let start = sql.as_ptr().addr() - text.sql.as_ptr().addr();
             characters += text.sql[bytes..start].chars().count();
             bytes = start;
-            let fit = self.fit(sql, route, text, None);
+            let mut fit = self.fit(sql, route, text, None);
+            // On the relay its slot would move at once, before the upstream has seen the rest.
+            if last_upstream > Some(index) && !matches!(fit, Fit::OnlyHere(_)) && consumes(sql) {
+                fit = Fit::Unable;
+            }
             if self.stays_local(&fit, connection).await? {
                 fit.warning()
                     .into_iter()
@@ -144,7 +155,7 @@ impl Session {
                 self.simple_statement(Arc::new(statement), steps.len() == 1, false, connection)
                     .await?;
             } else {
-                let plan = self.plan(text.part(sql), characters)?;
+                let plan = Arc::new(self.plan(text.part(sql), characters)?);
                 last = self
                     .run_simple(plan, fit.can_be_local(), connection)
                     .await?;
@@ -179,6 +190,13 @@ impl Session {
         self.run_upstream(execution, b"", &messages, Hold::Simple, connection)
             .await
     }
+}
+
+/// Whether a statement names a function that reads changes and moves the slot past them.
+fn consumes(sql: &str) -> bool {
+    let words = Lexer::new(sql).flatten().flat_map(|token| token.name());
+    (words.flat_map(|name| names::function(&name)))
+        .any(|function| matches!(function.kind, FunctionKind::Reads { consumes: true, .. }))
 }
 
 /// Whether the statements need an explicit transaction block upstream. PostgreSQL allows DECLARE
