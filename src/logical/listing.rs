@@ -12,7 +12,9 @@ use walrelay_wire::{Lsn, Oid, PgError, PgResult, Severity, SqlState, TimelineId,
 use super::history::{When, locate, no_history};
 use super::{Logical, require_database};
 use crate::backend::Backend;
-use crate::output::{Announced, Format, Framing, Limits, Next, Part, Request, Selection, Stream};
+use crate::output::{
+    Announced, Database, Format, Framing, Limits, Next, Part, Request, Selection, Stream,
+};
 use crate::settings::SessionSettings;
 use crate::slots::refusal;
 
@@ -102,6 +104,10 @@ impl Logical {
             stream: Some(Stream::new(
                 &self.0.renderings,
                 &captured.log,
+                Database {
+                    oid: database,
+                    name: name.into(),
+                },
                 format,
                 limits,
             )?),

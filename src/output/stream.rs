@@ -180,7 +180,8 @@ impl Stream {
             from,
             ..self.limits
         };
-        Stream::new(&self.renderings, &self.log, format, limits)
+        let database = self.database.clone();
+        Stream::new(&self.renderings, &self.log, database, format, limits)
     }
 
     /// The end of the last entry that has been returned whole, or was not asked for.

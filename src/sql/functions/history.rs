@@ -51,8 +51,8 @@ fn parse_when(text: &str, zone: &str, now: Timestamp) -> PgResult<When> {
             .all(|byte| b"0123456789:.".contains(&byte))
             .then_some(())?;
         let now = jiff::Timestamp::from_microsecond(now.unix_micros()).ok()?;
-        let today = now.to_zoned(find_zone(zone)?);
-        let on = |day: &jiff::Zoned| Some(day.with().time(clock).build().ok()?.timestamp());
+        let today = now.to_zoned_datetime(find_zone(zone)?);
+        let on = |day: &jiff::ZonedDateTime| Some(day.with().time(clock).build().ok()?.timestamp());
         let at = on(&today)
             .filter(|&at| at <= now)
             .or_else(|| on(&today.yesterday().ok()?))?;

@@ -36,9 +36,10 @@ impl Session {
         frame: &Frame,
         connection: &mut Connection,
     ) -> PgResult<()> {
-        if !(b"QPB".contains(&frame.tag) && self.has_spare_link())
-            || !self.link().is_some_and(|link| link.probe())
-        {
+        let is_probed = b"QPB".contains(&frame.tag)
+            && self.has_spare_link()
+            && self.link().is_some_and(|link| link.probe());
+        if !is_probed {
             return Ok(());
         }
         let cause = match tokio::time::timeout(PATIENCE, self.await_answers(None, connection)).await
