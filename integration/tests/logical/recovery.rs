@@ -31,7 +31,7 @@ impl Received {
         let (mut parts, mut count, mut reached, mut resumed) = (Vec::new(), 0, Lsn(0), None);
         while !enough(count, reached) {
             match conn.event() {
-                Event::Data { bytes, .. } if bytes == "BEGIN" => assert_eq!(parts, []),
+                Event::Data { bytes, .. } if bytes == "BEGIN" => assert!(parts.is_empty()),
                 Event::Data { bytes, start, .. } if bytes == "COMMIT" => {
                     assert_eq!(parts, [parts[0]; PARTS], "a transaction is not whole");
                     // What is sent again comes in the order that it had.
