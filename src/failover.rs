@@ -21,6 +21,7 @@ mod stored;
 mod tests;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -47,6 +48,7 @@ struct Shared {
     limit: watch::Sender<OutputLimit>,
     /// Held through each change of the limit, and through a whole fork.
     changing: Mutex<()>,
+    is_restored: AtomicBool,
 }
 
 impl Gate {
@@ -70,6 +72,7 @@ impl Gate {
             slots: slots.clone(),
             limit: watch::Sender::new(limit),
             changing: Mutex::default(),
+            is_restored: restored::has_restored(dir)?.into(),
         }));
         if !is_held {
             gate.remove_stored()?;

@@ -27,3 +27,4 @@ pub mod sql;
 pub mod stats;
 pub mod storage;
 pub mod syncrep;
+pub mod twins;

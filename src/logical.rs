@@ -8,6 +8,7 @@ mod consumer;
 mod create;
 mod history;
 mod listing;
+mod mirrors;
 mod obstacles;
 mod orphans;
 mod settings;
@@ -20,13 +21,14 @@ use std::time::Duration;
 
 use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
-use walrelay_wire::{FullXid, Lsn, Oid, PgResult, TimelineId};
+use walrelay_wire::{FullXid, Lsn, Oid, PgError, PgResult, TimelineId};
 
 pub use changes::{Changes, ChangesRequest};
 pub use consumer::{Consumer, Delivered, Reading};
 pub use create::{Created, NewSlot, Pending};
 pub use history::{When, in_utc};
 pub use listing::RESUME;
+pub use mirrors::Readiness;
 
 use crate::backend::{ConnectionKind, Pid};
 use crate::capture::catalog::{Databases, Defaults, Learned};
@@ -85,6 +87,8 @@ struct Shared {
     defaults: Option<Defaults>,
     learned: Option<Learned>,
     obstacles: obstacles::Obstacles,
+    /// Why a database that twins have slots in cannot be decoded.
+    mirror_complaints: parking_lot::Mutex<foldhash::HashMap<Oid, PgError>>,
     renderings: Renderings,
     /// Databases get their first slots in turn. Each waits for the same transactions anyway.
     capturing: Arc<tokio::sync::Mutex<()>>,
@@ -129,6 +133,7 @@ impl Logical {
             },
             renderings: Renderings::new(settings.clone(), stats.clone(), asker),
             obstacles: Default::default(),
+            mirror_complaints: Default::default(),
             capturing: Arc::default(),
             asking: Semaphore::new(MAX_QUESTIONS),
             checking: Semaphore::new(MAX_QUESTIONS),

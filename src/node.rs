@@ -9,8 +9,8 @@ use tokio::sync::{Semaphore, watch};
 use walrelay_wire::{Lsn, PgError, PgResult, Timestamp};
 
 pub use self::status::{
-    ArchiveStatus, DiskWait, Position, SenderStatus, SlotCondition, SlotStatus, Status,
-    UpstreamStatus,
+    ArchiveStatus, DiskWait, Mirrored, Position, SenderStatus, SlotCondition, SlotStatus, Status,
+    TwinStatus, UpstreamStatus,
 };
 use crate::auth::Access;
 use crate::backend::{Backend, Backends};

@@ -60,7 +60,7 @@ impl Sender<'_> {
             Command::Show(name) => self.show(&name)?,
             Command::TimelineHistory(timeline) => self.timeline_history(timeline).await?,
             Command::CreateSlot(request) => Box::pin(self.create_slot(request)).await?,
-            Command::ReadSlot(name) => self.read_slot(&name)?,
+            Command::ReadSlot(name) => Box::pin(self.read_slot(&name)).await?,
             Command::AlterSlot {
                 name,
                 failover,

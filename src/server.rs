@@ -2,7 +2,8 @@
 //!
 //! Shutdown goes in this order, so that all that was committed reaches the consumers: refuse new
 //! connections and end those that write, flush the log, let senders deliver and be acknowledged
-//! within `shutdown_timeout`, then save the slots and the durable mark, and archive them.
+//! within `shutdown_timeout`, tell the twins, then save the slots and the durable mark, and archive
+//! them.
 
 pub mod archive;
 mod connection;
@@ -50,6 +51,7 @@ use crate::storage::archive::{Archiver, Tier};
 use crate::storage::disk::{Dir, DiskError};
 use crate::storage::wal::{Health, Log, Primary};
 use crate::syncrep::SyncRep;
+use crate::twins;
 
 /// How often slots are saved and old WAL is removed.
 const TIDY_INTERVAL: Duration = Duration::from_secs(1);
@@ -61,6 +63,7 @@ pub struct ServeOptions {
     pub listen: SocketAddr,
     pub metrics_listen: SocketAddr,
     pub upstream: Option<String>,
+    pub peers: Vec<String>,
     pub pg_version: Option<PgVersion>,
     pub trust: bool,
     pub settings: SharedSettings,
@@ -103,6 +106,8 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
     // The command line is checked first, so that a mistake in it leaves no directory behind.
     let conninfo = options.upstream.as_deref().map(Conninfo::parse).transpose();
     let upstream = conninfo.context("--upstream")?.map(Upstream::new);
+    let peers = (upstream.as_ref()).map(|own| twins::parse_peers(&options.peers, own.conninfo()));
+    let peers = peers.transpose().context("--peer")?;
     let mode = (upstream.as_ref()).map_or(auth::Mode::Primary, Upstream::access_mode);
     let access = Access::new(options.settings.clone(), options.trust, mode)?;
     access.check_listen(options.listen)?;
@@ -141,6 +146,9 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
         );
     }
     let roles = Roles::start(&node)?;
+    if let Some(peers) = peers {
+        twins::start(&node, peers, clients.local_addr()?.port()).await;
+    }
     let following = upstream.map(|upstream| Following::start(node.clone(), upstream));
     let following = following
         .transpose()
@@ -185,6 +193,7 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
         () = drain(&node, &connections) => {}
         () = stop.requested() => tracing::info!("no longer waiting for consumers"),
     }
+    node.slots.twins().hand_over().await;
     connections.end_all(Instant::now() + GOODBYE_TIMEOUT).await;
     upkeep.iter().for_each(|task| task.abort());
     close(&node).await?;

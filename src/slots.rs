@@ -5,7 +5,7 @@
 //! one file, so that a thousand consumers' feedback costs one sync.
 
 mod acquired;
-mod merge;
+pub mod merge;
 mod mirror;
 mod retention;
 mod sent;

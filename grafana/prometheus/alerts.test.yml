@@ -208,3 +208,23 @@ tests:
           - exp_labels: {instance: a, severity: critical}
             exp_annotations:
               summary: "The archive of a is older than archive_timeout allows. `walrelay status` says why."
+
+  - interval: 1m
+    input_series:
+      - {series: 'walrelay_slot_twin_ready{instance="a", slot="s"}', values: 1x9 0x30}
+      - {series: 'walrelay_slot_ready{instance="b", slot="s"}', values: 1x9 0x30}
+    alert_rule_test:
+      - {alertname: WalrelaySlotWithoutTwin, eval_time: 14m}
+      - alertname: WalrelaySlotWithoutTwin
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {instance: a, slot: s, severity: warning}
+            exp_annotations:
+              summary: "No twin could take slot s over from a. `walrelay status` says why."
+      - {alertname: WalrelaySlotNotReady, eval_time: 24m}
+      - alertname: WalrelaySlotNotReady
+        eval_time: 26m
+        exp_alerts:
+          - exp_labels: {instance: b, slot: s, severity: warning}
+            exp_annotations:
+              summary: "b lacks the data for slot s, which must first move on at a twin."

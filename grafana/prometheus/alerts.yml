@@ -69,6 +69,20 @@ groups:
         annotations:
           summary: "Slot {{ $labels.slot }} on {{ $labels.instance }} stopped at a change that cannot be decoded. `walrelay slots list` says which."
 
+      - alert: WalrelaySlotWithoutTwin
+        expr: walrelay_slot_twin_ready == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "No twin could take slot {{ $labels.slot }} over from {{ $labels.instance }}. `walrelay status` says why."
+
+      - alert: WalrelaySlotNotReady
+        expr: walrelay_slot_ready == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} lacks the data for slot {{ $labels.slot }}, which must first move on at a twin."
+
       - alert: WalrelayDiskLow
         expr: walrelay_disk_available_bytes / walrelay_disk_size_bytes < 0.1
         for: 5m

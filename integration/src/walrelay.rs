@@ -216,6 +216,7 @@ fn isolate(command: &mut Command) {
     }
     without_pg_variables(command)
         .env_remove("WALRELAY_UPSTREAM")
+        .env_remove("WALRELAY_PEER")
         .env_remove("WALRELAY_SERVER")
         .env_remove("WALRELAY_USERS_FILE")
         .env("HOME", "/nonexistent");

@@ -1,7 +1,7 @@
 //! A server's status as text for a person.
 
 use super::printable;
-use crate::node::{ArchiveStatus, SenderStatus, SlotStatus, Status, UpstreamStatus};
+use crate::node::{ArchiveStatus, SenderStatus, SlotStatus, Status, TwinStatus, UpstreamStatus};
 
 pub fn status(status: &Status) -> String {
     let summary = summary(status).into_iter();
@@ -27,6 +27,7 @@ fn summary(status: &Status) -> Vec<(&'static str, String)> {
     )];
     lines.extend(status.not_ready.clone().map(|why| ("NOT READY", why)));
     lines.extend(status.upstream.iter().flat_map(upstream));
+    lines.extend(twins(status));
     let stored = size(status.wal_bytes);
     lines.push((
         "WAL",
@@ -71,6 +72,36 @@ fn summary(status: &Status) -> Vec<(&'static str, String)> {
             text += &format!(", commits waiting: {}", sync.waiting_commits);
         }
         lines.push(("Synchronous", text));
+    }
+    lines
+}
+
+fn twins(status: &Status) -> Vec<(&'static str, String)> {
+    let line = |twin: &TwinStatus| {
+        let behind = size(twin.lag_bytes.unwrap_or_default());
+        let state = match &twin.error {
+            Some(error) => format!("UNREACHABLE: {error}"),
+            None if twin.following => format!("{behind} behind"),
+            None => format!("{behind} behind, not following the upstream"),
+        };
+        ("Twin", format!("{}, {state}", twin.name))
+    };
+    let mut lines: Vec<_> = status.twins.iter().map(line).collect();
+    let mirrored = || {
+        status
+            .slots
+            .iter()
+            .filter_map(|slot| slot.mirrored.as_ref())
+    };
+    let (ready, all) = (
+        mirrored().filter(|slot| slot.twin_ready).count(),
+        mirrored().count(),
+    );
+    if all > 0 {
+        lines.push((
+            "Takeover",
+            format!("a twin could take over {ready} of {all} slots"),
+        ));
     }
     lines
 }
@@ -170,7 +201,23 @@ pub fn slots(slots: &[SlotStatus]) -> String {
         let (name, tables) = (&slot.name, printable(&slot.skipped_tables.join(", ")));
         (!tables.is_empty()).then(|| format!("{name} skips {tables}\n"))
     };
-    let notes = slots.iter().flat_map(|slot| [note(slot), skips(slot)]);
+    let mirror = |slot: &SlotStatus| {
+        let mirrored = slot.mirrored.as_ref()?;
+        let notes = [
+            ("is in use on the twin at", &mirrored.active_on),
+            ("is not ready on this relay:", &mirrored.not_ready),
+            ("has no twin to take it over:", &mirrored.twin_not_ready),
+        ];
+        let line = |(what, text): (&str, &Option<String>)| {
+            Some(format!(
+                "{} {what} {}\n",
+                slot.name,
+                printable(text.as_ref()?)
+            ))
+        };
+        Some(notes.into_iter().filter_map(line).collect())
+    };
+    let notes = (slots.iter()).flat_map(|slot| [note(slot), skips(slot), mirror(slot)]);
     table(header, slots.iter().map(row)) + &notes.flatten().collect::<String>()
 }
 

@@ -39,6 +39,17 @@ pub struct Serve {
     )]
     upstream: Option<String>,
 
+    /// Mirror slots with this relay of the same upstream; repeat it for more twins
+    #[arg(
+        long = "peer",
+        env = "WALRELAY_PEER",
+        value_name = "CONNINFO",
+        value_delimiter = '\n',
+        requires = "upstream",
+        hide_env_values = true
+    )]
+    peers: Vec<String>,
+
     /// The PostgreSQL version, 15 to 18, whose WAL a new primary writes [default: 15]
     #[arg(
         long,
@@ -148,6 +159,7 @@ impl Serve {
             listen: self.listen,
             metrics_listen: self.metrics_listen,
             upstream: self.upstream,
+            peers: self.peers,
             pg_version: self.pg_version,
             trust: self.auth == Some(Auth::Trust),
             settings,

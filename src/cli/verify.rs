@@ -189,6 +189,7 @@ pub(super) fn count(count: u64, one: &str, many: &str) -> String {
 fn check_other_state(dir: &Dir, _: &ProgressBar) -> anyhow::Result<String> {
     stored_parameters(dir)?;
     stored_limit(dir)?;
+    crate::slots::stored_tombstones(dir)?;
     roles::load(dir)?;
     Databases::open(dir)?;
     SharedSettings::load(SettingSources {

@@ -5,7 +5,9 @@
 //! invalidates them. A file lists them for that long.
 //!
 //! If output was held back, they were sent no more than the named standbys have, and a crash's rule
-//! is enough.
+//! is enough. Nor is a slot invalidated that a twin vouches for, which would spread to that twin.
+
+use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};
 use walrelay_wire::{Lsn, TimelineId};
@@ -55,7 +57,17 @@ pub fn note_restored(dir: &Dir, slots: &mut [SlotState]) -> DiskResult<()> {
     }
 }
 
+/// Whether `dir` lists restored slots. Does blocking I/O.
+pub(super) fn has_restored(dir: &Dir) -> DiskResult<bool> {
+    dir.has(FILE)
+}
+
 impl Gate {
+    /// Whether a fork would invalidate slots only because they were restored. It never blocks.
+    pub fn is_restored(&self) -> bool {
+        self.0.is_restored.load(Ordering::Acquire)
+    }
+
     /// Calls `settle` for each slot that is listed, and then forgets them.
     fn settle_restored(&self, settle: impl Fn(&str)) -> DiskResult<()> {
         let (dir, slots) = (&self.0.dir, &self.0.slots);
@@ -65,6 +77,7 @@ impl Gate {
         listed.iter().for_each(|name| settle(name));
         slots.save_sent_upto()?;
         dir.remove(FILE)?;
+        self.0.is_restored.store(false, Ordering::Release);
         dir.sync()
     }
 
@@ -91,6 +104,9 @@ impl Gate {
                  that the new primary never had."
             );
             let (slots, invalidation) = (&self.0.slots, Invalidation { reason, detail });
+            if (slots.get(name)).is_some_and(|slot| slots.twins().vouch_for(&slot.state)) {
+                return;
+            }
             // An acknowledgement can move the slot between the look and the invalidation.
             while let Some(now) = slots.get(name).filter(|now| now.state.invalidated.is_none()) {
                 slots.invalidate_at(&now.state, invalidation.clone());

@@ -51,6 +51,7 @@ impl Logical {
     ) -> PgResult<Changes> {
         let database = require_database(backend.client.database.as_deref())?;
         check_options(&request.options)?;
+        self.admit(&request.slot, Lsn::INVALID, backend).await?;
         // A missing slot is reported before the upstream is asked anything.
         drop(self.acquire(&request.slot, Some(database), backend.pid)?);
         let before = match request.upto_lsn.and_then(Lsn::valid) {

@@ -99,6 +99,7 @@ impl Logical {
         let confirmed = slot.confirmed.unwrap_or_default();
         let from = reading.from.max(confirmed);
         acquired.check_start(from)?;
+        self.check_ready(&acquired.state(), from)?;
         let encoding = readable(&view.borrow(), slot.database, from)?
             .coverage
             .encoding;
@@ -124,6 +125,8 @@ impl Logical {
                 slot.map(|slot| (slot.two_phase, slot.two_phase_at) = (true, Some(two_phase_at)))
             });
             acquired.save().await?;
+            // Or a twin would send a prepared transaction a second time, at its commit.
+            self.0.slots.twins().exchange().await;
         }
         acquired.begin_streaming().await?;
         acquired.set_stopped(None);
@@ -132,6 +135,8 @@ impl Logical {
             ..Limits::from(from, two_phase_at)
         };
         let binary = format.is_binary();
+        // A fork during the waits above can have replaced the change log.
+        self.check_ready(&acquired.state(), from)?;
         let current = view.borrow_and_update();
         let log = &readable(&current, slot.database, from)?.log;
         let database = Database {

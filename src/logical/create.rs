@@ -88,6 +88,9 @@ impl Logical {
         let timeline = self.await_switch().await;
         let from = (self.unless_full(Box::pin(self.capture(database, &new.database)))).await?;
         Box::pin(self.prepare_for_outage(database, &new.database)).await?;
+        if !new.temporary {
+            Box::pin(self.await_twins(database)).await;
+        }
         Ok(Pending {
             logical: self.clone(),
             slot,
@@ -99,7 +102,7 @@ impl Logical {
     }
 
     /// Has the database decoded, and returns from where on its change log lacks nothing.
-    async fn capture(&self, database: Oid, name: &str) -> PgResult<Lsn> {
+    pub(super) async fn capture(&self, database: Oid, name: &str) -> PgResult<Lsn> {
         let decoder = &self.0.decoder;
         // Asking the decoder's own thread orders this after any dropping of the database that was
         // decided before the slot was listed.
@@ -199,7 +202,9 @@ impl Logical {
                 _ if !self.belongs_to(slot, database) => Err(refusal(format!(
                     "replication slot \"{from}\" was not created in this database"
                 ))),
-                (Some(position), None) => Ok((slot.clone(), state.temporary, position)),
+                (Some(position), None) => {
+                    (self.require_data(&state)).map(|()| (slot.clone(), state.temporary, position))
+                }
             }
         };
         let timeline = self.await_switch().await;

@@ -143,7 +143,7 @@ impl Logical {
             (None, None) => Err(refusal(format!(
                 "replication slot \"{name}\" is being created"
             ))),
-            (None, Some(_)) => Ok((info, slot)),
+            (None, Some(_)) => self.require_data(&info.state).map(|()| (info, slot)),
         }
     }
 

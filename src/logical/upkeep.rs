@@ -49,7 +49,7 @@ impl Logical {
     }
 
     /// Works out what each slot holds, and invalidates those that cannot go on.
-    fn review(&self) {
+    pub(super) fn review(&self) {
         let slots = &self.0.slots;
         // Listed first: a slot has a position only once its database is in the view.
         let listed = slots.list();
@@ -64,6 +64,11 @@ impl Logical {
                 .get(&slot.database)
                 .map(|captured| (captured.log.clone(), captured.name.clone()));
             let Some((log, name)) = known else {
+                // A twin may have the changes, and an invalidation would spread to it.
+                if state.lacks_data || (slots.twins().are_expected() && !state.temporary) {
+                    slots.mark_lacking(&state);
+                    continue;
+                }
                 let detail = "A failover went back to before its database could be decoded.";
                 let (reason, detail) = (InvalidationReason::TimelineForked, detail.to_owned());
                 slots.invalidate_at(&state, Invalidation { reason, detail });

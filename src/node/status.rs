@@ -6,6 +6,7 @@
 mod archive;
 mod disk_wait;
 mod gather;
+mod twins;
 
 use std::fmt;
 
@@ -14,6 +15,7 @@ use walrelay_wire::{Lsn, PgError};
 
 pub use self::archive::ArchiveStatus;
 pub use self::disk_wait::DiskWait;
+pub use self::twins::{Mirrored, TwinStatus};
 use crate::pgclient::UpstreamSlot;
 use crate::stats::SenderIo;
 
@@ -43,6 +45,8 @@ pub struct Status {
     pub archive: Option<ArchiveStatus>,
     pub synchronous: Option<SynchronousStatus>,
     pub upstream: Option<UpstreamStatus>,
+    #[serde(default)]
+    pub twins: Vec<TwinStatus>,
     pub senders: Vec<SenderStatus>,
     pub slots: Vec<SlotStatus>,
 }
@@ -119,6 +123,8 @@ pub struct Stage {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SlotStatus {
     pub name: String,
+    /// Tells it from others that have had its name. Twins have the same.
+    pub id: Option<String>,
     pub kind: String,
     pub database: Option<String>,
     pub plugin: Option<String>,
@@ -138,6 +144,15 @@ pub struct SlotStatus {
     pub skipped_tables: Vec<String>,
     #[serde(default)]
     pub skipped_changes: u64,
+    /// `None` without twins, and for a slot that is temporary or invalidated.
+    pub mirrored: Option<Mirrored>,
+}
+
+impl SlotStatus {
+    /// The twin on which it is in use.
+    pub fn active_on(&self) -> Option<&str> {
+        self.mirrored.as_ref()?.active_on.as_deref()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -89,6 +89,11 @@ impl Client {
         self.cancel.clone()
     }
 
+    /// The buffer for outgoing messages. [`Client::reply`] writes it.
+    pub fn out(&mut self) -> &mut bytes::BytesMut {
+        self.wire.out()
+    }
+
     pub fn send_query(&mut self, sql: &str) -> PgResult<()> {
         if sql.contains('\0') {
             let message = "a statement cannot contain a NUL character";

@@ -119,7 +119,8 @@ impl Sender<'_> {
         );
     }
 
-    pub(super) fn read_slot(&mut self, name: &str) -> PgResult<()> {
+    pub(super) async fn read_slot(&mut self, name: &str) -> PgResult<()> {
+        self.node.slots.consult(name).await;
         let columns = [
             Column::text("slot_type"),
             Column::text("restart_lsn"),
@@ -159,8 +160,10 @@ impl Sender<'_> {
         failover: Option<bool>,
         two_phase: Option<bool>,
     ) -> PgResult<()> {
+        self.node.slots.consult(name).await;
         self.authorize(name)?;
         let held = self.node.slots.acquire(name, self.backend.pid)?;
+        self.node.logical.require_data(&held.state())?;
         held.update(|state| {
             let refuse = |message| Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message));
             let temporary = state.temporary;
@@ -185,6 +188,7 @@ impl Sender<'_> {
     }
 
     pub(super) async fn drop_slot(&mut self, name: &str, wait: bool) -> PgResult<()> {
+        self.node.slots.consult(name).await;
         self.authorize(name)?;
         let dropped = self.node.slots.drop_slot(name, self.backend.pid, wait);
         tokio::select! {

@@ -78,7 +78,12 @@ impl Sender<'_> {
             from,
             before: Lsn::MAX,
         };
-        let read = || node.logical.read(reading(), backend, settings);
+        let read = || async {
+            // The consumer may have left a twin just now.
+            node.slots.twins().exchange().await;
+            node.logical.admit(slot, from, backend).await?;
+            node.logical.read(reading(), backend, settings).await
+        };
         let read = Wait::new(node, backend, settings).complete(database.unwrap_or_default(), read);
         let mut consumer =
             Box::pin(attend(backend, self.client, backend.interruptible(read))).await?;

@@ -65,6 +65,9 @@ impl Sender<'_> {
         timeline: Option<TimelineId>,
     ) -> PgResult<Next> {
         self.identity.require_physical("stream WAL")?;
+        let admitted =
+            (self.node.logical).admit_physical(slot_name, (timeline, start), self.backend);
+        Box::pin(self.backend.interruptible(admitted)).await?;
         let slot = slot_name
             .map(|name| self.node.slots.acquire(name, self.backend.pid))
             .transpose()?;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::timeout;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::Instrument;
 use walrelay_wire::replication::{Command, CreateSlot, SlotRequest, SnapshotAction};
 use walrelay_wire::reply::{self, TransactionStatus};
@@ -19,6 +20,7 @@ use crate::pgclient::Client;
 use crate::sender::{self, Exported, Manifest, Next, Sender};
 use crate::sql::Session;
 use crate::stats::{SenderKind, SenderStats};
+use crate::twins;
 
 /// How long a client gets to read its last message.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -39,13 +41,16 @@ pub(super) async fn run(connections: Connections, mut client: Connection) {
         Err(PgError::fatal(SqlState::QUERY_CANCELED, message))
     });
     // Kept until the client has its last message.
-    let _logged_in = matches!(login, Ok(Some(_))).then(|| logged_in.token());
+    let mut tokens = Vec::from_iter(matches!(login, Ok(Some(_))).then(|| logged_in.token()));
     let result = match login {
         Ok(Some(login)) => {
             let (pid, who) = (login.backend.pid, &login.backend.client);
             let span = tracing::info_span!("connection", pid = pid.0, user = who.user);
-            let _token = (who.kind == ConnectionKind::Sql).then(|| writers.token());
-            serve(&node, &mut client, login).instrument(span).await
+            tokens.extend((who.kind == ConnectionKind::Sql).then(|| writers.token()));
+            let served = serve(&node, &mut client, login, &mut tokens);
+            let result = served.instrument(span).await;
+            tokens.truncate(1);
+            result
         }
         Ok(None) => Ok(()),
         Err(error) => {
@@ -64,7 +69,12 @@ pub(super) async fn run(connections: Connections, mut client: Connection) {
     let _ = timeout(CLOSE_TIMEOUT, client.close()).await;
 }
 
-async fn serve(node: &Arc<Node>, client: &mut Connection, login: Login) -> PgResult<()> {
+async fn serve(
+    node: &Arc<Node>,
+    client: &mut Connection,
+    login: Login,
+    tokens: &mut Vec<TaskTrackerToken>,
+) -> PgResult<()> {
     let Login {
         backend,
         identity,
@@ -91,7 +101,7 @@ async fn serve(node: &Arc<Node>, client: &mut Connection, login: Login) -> PgRes
         manifest: Manifest::default(),
         exported: None,
     };
-    let result = served.run().await;
+    let result = served.run(tokens).await;
     drop(served);
     match &result {
         // An administrator's termination is no fault, whether it happened here or upstream.
@@ -116,7 +126,8 @@ struct Served<'a> {
 }
 
 impl Served<'_> {
-    async fn run(&mut self) -> PgResult<()> {
+    /// Shutdown waits for the connection while it holds `tokens`.
+    async fn run(&mut self, tokens: &mut Vec<TaskTrackerToken>) -> PgResult<()> {
         let (node, backend) = (self.node, self.backend);
         // Streams deliver what remains first, so shutdown ends a connection only between commands.
         let mut ended = pin!(async {
@@ -138,6 +149,11 @@ impl Served<'_> {
             backend.begin_command();
             if frame.tag == b'X' {
                 return Ok(());
+            } else if twins::is_call(&frame, backend) {
+                // A link stays open while consumers drain, to pass their last positions on.
+                tokens.clear();
+                let (identity, ..) = self.session.lend();
+                return Err(Box::pin(twins::answer(node, self.client, backend, identity)).await);
             } else if self.stats.is_none() {
                 self.session.handle(frame, self.client).await?;
             } else if Box::pin(self.replication_message(frame)).await? == Next::Close {

@@ -37,7 +37,7 @@ struct StateFile {
 const BOTH: &[Mode] = &[Mode::Primary, Mode::Relay];
 
 /// In the order in which they are created, since a later one can imply an earlier one.
-static STATE_FILES: [StateFile; 7] = [
+static STATE_FILES: [StateFile; 8] = [
     StateFile {
         name: receiver::UPSTREAM_FILE,
         modes: &[Mode::Relay],
@@ -91,6 +91,13 @@ static STATE_FILES: [StateFile; 7] = [
         cost: "logical output waits for synchronized_standby_slots anew, and after a crash a \
                failover can invalidate slots that it would have spared",
     },
+    StateFile {
+        name: slots::DROPPED_FILE,
+        modes: &[],
+        ensure: |dir, _| dir.store_again(slots::DROPPED_FILE).map(drop),
+        implied: |_, _| Ok(false),
+        cost: "a twin that is away can bring back the slots that were dropped meanwhile",
+    },
 ];
 
 fn databases(slots: &[SlotState]) -> impl Iterator<Item = (String, Oid)> {
@@ -100,7 +107,7 @@ fn databases(slots: &[SlotState]) -> impl Iterator<Item = (String, Oid)> {
 
 /// The name, database and position of each logical slot that can still be read.
 fn readers(slots: &[SlotState]) -> impl Iterator<Item = (&str, Oid, Lsn)> {
-    (slots.iter())
+    (slots.iter().filter(|slot| !slot.lacks_data))
         .filter_map(|slot| Some((&*slot.name, slot.logical()?.database, slot.position()?)))
 }
 
@@ -226,7 +233,7 @@ pub fn complete(dir: &Dir, log: &Log) -> DiskResult<()> {
 /// Repairs a stopped server's directory so that it starts without the lost files, and returns the
 /// losses. Does blocking I/O.
 pub fn accept_losses(dir: &Dir) -> PgResult<Vec<Loss>> {
-    let (losses, mut slots) = (losses(dir)?, slots::stored_slots(dir)?);
+    let (mut losses, mut slots) = (losses(dir)?, slots::stored_slots(dir)?);
     for loss in &losses {
         // The change logs would go on holding transactions that the log no longer has.
         if let Lost::Segment(start) = loss.what
@@ -246,8 +253,18 @@ pub fn accept_losses(dir: &Dir) -> PgResult<Vec<Loss>> {
     }
     // The slots are invalidated first: once a file is replaced, nothing shows that they have lost
     // changes.
-    for loss in losses.iter().filter(|loss| !loss.slots.is_empty()) {
+    let has_twins = dir.has(slots::DROPPED_FILE)?;
+    for loss in losses.iter_mut().filter(|loss| !loss.slots.is_empty()) {
+        if has_twins {
+            loss.cost +=
+                " (a slot that has a twin stays valid, and waits until it has moved on there)";
+        }
         for slot in (slots.iter_mut()).filter(|slot| loss.slots.contains(&slot.name)) {
+            // An invalidation would spread to a twin that has lost nothing.
+            if has_twins {
+                slot.lacks_data = true;
+                continue;
+            }
             slot.invalidated.get_or_insert_with(|| Invalidation {
                 reason: InvalidationReason::WalRemoved,
                 detail: format!("It needs \"{}\", which was lost.", loss.path.display()),

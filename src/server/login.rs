@@ -100,6 +100,11 @@ async fn admit(
     {
         refuse_if_upstream_is_required(node)?;
     }
+    if who.database.as_deref() != Some(ADMIN_DATABASE) {
+        // libpq tries its next host only for a refusal that comes before authentication.
+        node.slots.twins().await_introduction().await;
+        node.slots.twins().check_login(&who)?;
+    }
 
     let identity = node.access.authenticate(client, &who.user).await?;
     match (&who.database, &node.source) {

@@ -7,6 +7,7 @@ mod archive;
 mod consumers;
 mod page;
 mod process;
+mod twins;
 
 use page::{Page, labels};
 
@@ -25,6 +26,7 @@ pub fn render(node: &Node) -> String {
     decoder(&mut page, &node.stats, &status);
     upstream(&mut page, &node.stats, &status);
     archive::render(&mut page, node, &status);
+    twins::render(&mut page, node, &status);
     consumers::senders(&mut page, &node.stats, &status);
     consumers::slots(&mut page, &status);
     consumers::obstacles(&mut page, node.logical.obstacle_counts());

@@ -177,7 +177,7 @@ impl Slots {
         let slots = self.clone();
         let retry = move || {
             let _ = slots.sweep();
-            let postponed = std::mem::take(&mut slots.0.mirroring.lock().postponed);
+            let postponed = slots.0.mirroring.lock().postponed.clone();
             slots.apply_all(postponed.into_values());
         };
         if has_work {
@@ -248,7 +248,15 @@ impl Slots {
             match translated.map_or(Outcome::Postponed, |twin| self.apply(&twin, own.timeline())) {
                 Outcome::Unchanged | Outcome::Moved => {}
                 Outcome::Changed => has_changes = true,
-                Outcome::Postponed => self.postpone(history, twin),
+                Outcome::Postponed => {
+                    self.postpone(history, twin);
+                    continue;
+                }
+            }
+            // It stays listed until it is applied, so that `consult` cannot pass it over meanwhile.
+            let (mut mirroring, key) = (self.0.mirroring.lock(), (twin.id, history.timeline()));
+            if (mirroring.postponed.get(&key)).is_some_and(|(_, known)| *known == twin) {
+                mirroring.postponed.remove(&key);
             }
         }
         has_changes
@@ -258,7 +266,7 @@ impl Slots {
         let postponed = &mut self.0.mirroring.lock().postponed;
         let has_room = postponed.len() < MAX_POSTPONED;
         match postponed.entry((twin.id, history.timeline())) {
-            Entry::Occupied(mut known) => known.get_mut().1 = merge::join(&twin, &known.get().1),
+            Entry::Occupied(mut known) => known.get_mut().1 = merge::join(&known.get().1, &twin),
             Entry::Vacant(place) if has_room => _ = place.insert((history, twin)),
             Entry::Vacant(_) => {}
         }
@@ -333,6 +341,28 @@ impl Slots {
             true => Outcome::Changed,
             false => Outcome::Moved,
         }
+    }
+
+    /// Records that the relay has lost the change log of a slot, as it was `seen`.
+    pub fn mark_lacking(&self, seen: &SlotState) {
+        if !seen.lacks_data {
+            self.update(&seen.name, |state| {
+                state.lacks_data |= state.is_same_slot(seen)
+            });
+            self.twins().nudge();
+        }
+    }
+
+    /// Whether a twin gives the name of `own` to another slot of its database, which is further
+    /// back. A consumer that had been reading that one would miss changes here.
+    pub fn has_earlier_namesake(&self, own: &SlotState) -> bool {
+        let database = |state: &SlotState| state.logical().map(|slot| slot.database);
+        let mirroring = self.0.mirroring.lock();
+        (mirroring.postponed.values()).any(|(_, twin)| {
+            (twin.name == own.name && twin.id != own.id)
+                && (database(own).is_some() && database(twin) == database(own))
+                && twin.position().is_some_and(|at| Some(at) < own.position())
+        })
     }
 
     /// Records that the relay has all that a logical slot needs, unless the slot has gone back

@@ -14,6 +14,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
 use walrelay_wire::{Lsn, Oid};
 
 use super::{SlotId, SlotState};
@@ -45,6 +46,8 @@ pub struct Report {
     pub slots: HashMap<String, Mirror>,
     /// Whether it gets WAL from its upstream.
     pub is_following: bool,
+    /// It has come out of an archive, and cannot tell yet how far its slots were sent.
+    pub is_restored: bool,
     pub flushed: Lsn,
     /// The databases that it decodes, each with the earliest position for a new slot.
     pub decoded: Vec<(Oid, Lsn)>,
@@ -119,6 +122,7 @@ pub struct Twins {
     /// Marked by changes that the twins should hear of soon.
     news: watch::Sender<()>,
     detours: Mutex<detours::Detours>,
+    handed_over: CancellationToken,
 }
 
 impl Default for Twins {
@@ -133,6 +137,7 @@ impl Default for Twins {
             round: watch::Sender::default(),
             news: watch::Sender::default(),
             detours: Mutex::default(),
+            handed_over: CancellationToken::new(),
         }
     }
 }
@@ -198,6 +203,12 @@ impl Twins {
         self.find(|link| link.serves(name).then(|| link.name.clone()))
     }
 
+    /// Whether a reachable twin has been following `slot`, and holds it to be valid.
+    pub fn vouch_for(&self, slot: &SlotState) -> bool {
+        let is_valid = |link: &Link| link.mirror_of(slot).is_some_and(|mirror| mirror.is_ready);
+        (self.find(|link| (is_valid(link) && !link.report.is_restored).then_some(()))).is_some()
+    }
+
     /// The databases in which reachable twins are creating slots.
     pub fn wanted(&self) -> Vec<(Oid, String)> {
         let links = self.links.borrow();
@@ -232,6 +243,16 @@ impl Twins {
         });
         self.await_each(PATIENCE, |link| link.answered >= round)
             .await;
+    }
+
+    /// The last exchange of a relay that stops. The links of twins that called end with it.
+    pub async fn hand_over(&self) {
+        self.exchange().await;
+        self.handed_over.cancel();
+    }
+
+    pub async fn handed_over(&self) {
+        self.handed_over.cancelled().await;
     }
 
     /// Waits until `is_done` holds for each prompt twin, or for `limit`.

@@ -8,6 +8,7 @@ mod records;
 mod rewrite;
 mod sql;
 mod stored;
+mod twins;
 mod values;
 mod wal;
 mod wire;
@@ -30,5 +31,5 @@ macro_rules! replay {
 }
 
 replay!(
-    access, commands, filters, records, rewrite, sql, stored, values, wal, wire
+    access, commands, filters, records, rewrite, sql, stored, twins, values, wal, wire
 );

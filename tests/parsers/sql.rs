@@ -41,6 +41,7 @@ fn start() -> Fixture {
         listen: any_port,
         metrics_listen: any_port,
         upstream: None,
+        peers: Vec::new(),
         pg_version: None,
         trust: false,
         settings: Default::default(),

@@ -78,6 +78,10 @@ fn every_query_finds_data_on_a_loaded_primary_and_relay() {
     let relay = Walrelay::relay(&postgres)
         .set("synchronized_standby_slots", "standby")
         .start();
+    let twin = Walrelay::relay(&postgres)
+        .args(&["--peer", &relay.conninfo()])
+        .start();
+    twin.exec("SELECT pg_create_physical_replication_slot('mirrored')");
     let prometheus = Prometheus::scrape(&[&primary, &relay]);
     primary.exec("SELECT pg_create_physical_replication_slot('archive', true)");
     let _archive = ReceiveWal::start(

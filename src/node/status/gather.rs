@@ -7,8 +7,8 @@ use walrelay_wire::{Lsn, Timestamp};
 
 use super::disk_wait::Holdings;
 use super::{
-    ChangeLogStatus, DiskWait, Position, SenderStatus, SlotCondition, SlotStatus, Stage, Status,
-    SynchronousStatus, UpstreamStatus,
+    ChangeLogStatus, DiskWait, Mirrored, Position, SenderStatus, SlotCondition, SlotStatus, Stage,
+    Status, SynchronousStatus, UpstreamStatus,
 };
 use crate::capture::decode::Decoder;
 use crate::failover::OutputLimit;
@@ -90,11 +90,13 @@ impl Node {
             let state = sync_states.get(&snapshot.backend.pid).copied();
             sender_status(snapshot, state.unwrap_or_default().1, flushed.lsn)
         };
+        let readiness = self.logical.readiness();
         let slot = |mut info: SlotInfo| {
             if self.logical.is_orphan(&info.state) {
                 info.stopped = Some("its database was dropped".to_owned());
             }
-            slot_status(info, flushed.lsn, &self.stats)
+            let mirrored = self.mirrored(&info, &readiness);
+            slot_status(info, mirrored, flushed.lsn, &self.stats)
         };
         let names = self.settings.get().synchronous_standby_names.clone();
         let decoder = self.logical.decoder();
@@ -124,6 +126,7 @@ impl Node {
             upstream: self
                 .upstream()
                 .map(|upstream| link_status(upstream, self.gate.limit())),
+            twins: self.twin_statuses(flushed.lsn),
             senders: senders.into_iter().map(sender).collect(),
             slots: slots.into_iter().map(slot).collect(),
         }
@@ -217,7 +220,7 @@ fn sender_status(sender: SenderSnapshot, sync_state: SyncState, end: Lsn) -> Sen
     }
 }
 
-fn slot_status(info: SlotInfo, end: Lsn, stats: &Stats) -> SlotStatus {
+fn slot_status(info: SlotInfo, mirrored: Option<Mirrored>, end: Lsn, stats: &Stats) -> SlotStatus {
     let waiting = stats.slot_waiting(&info.state.name);
     let slot = &info.state;
     let (state, reason) = match (&slot.invalidated, info.owner) {
@@ -228,6 +231,7 @@ fn slot_status(info: SlotInfo, end: Lsn, stats: &Stats) -> SlotStatus {
         _ if info.stopped.is_some() => (SlotCondition::Stopped, info.stopped.clone()),
         _ if waiting.is_some() => (SlotCondition::Waiting, waiting),
         (None, Some(_)) => (SlotCondition::Active, None),
+        (None, None) if info.twin_user.is_some() => (SlotCondition::Active, None),
         (None, None) => (SlotCondition::Inactive, None),
     };
     let logical = slot.logical();
@@ -235,6 +239,7 @@ fn slot_status(info: SlotInfo, end: Lsn, stats: &Stats) -> SlotStatus {
     let skipped = skipped.map(|table| qualified(table.schema.as_bytes(), table.name.as_bytes()));
     SlotStatus {
         name: slot.name.clone(),
+        id: Some(slot.id.0.to_string()),
         kind: logical.map_or("physical", |_| "logical").into(),
         database: logical.map(|slot| slot.database_name.clone()),
         plugin: logical.map(|slot| slot.plugin.clone()),
@@ -248,5 +253,6 @@ fn slot_status(info: SlotInfo, end: Lsn, stats: &Stats) -> SlotStatus {
         safe_bytes: info.retention.safe_bytes.map(|bytes| bytes.max(0) as u64),
         skipped_tables: skipped.map(|name| name.to_string()).collect(),
         skipped_changes: logical.map_or(0, |_| stats.slot(&slot.name).skipped_changes.get()),
+        mirrored,
     }
 }

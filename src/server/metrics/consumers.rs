@@ -114,8 +114,12 @@ pub fn slots(page: &mut Page, status: &Status) {
         let database = slot.database.as_deref().unwrap_or_default();
         labels(&[("slot", &slot.name), ("kind", &slot.kind), ("database", database)])
     });
-    page.metric("walrelay_slot_active", "1 while a connection holds the slot.")
-        .each(&slots, |slot| Some(u8::from(slot.active_pid.is_some())));
+    page.metric("walrelay_slot_active", "1 while a connection holds the slot, here or on a twin.")
+        .each(&slots, |slot| Some(u8::from(slot.active_pid.is_some() || slot.active_on().is_some())));
+    page.metric("walrelay_slot_ready", "1 while this relay has the data to serve a mirrored slot.")
+        .each(&slots, |slot| Some(u8::from(slot.mirrored.as_ref()?.not_ready.is_none())));
+    page.metric("walrelay_slot_twin_ready", "1 while a twin could take the slot over.")
+        .each(&slots, |slot| Some(u8::from(slot.mirrored.as_ref()?.twin_ready)));
     page.metric("walrelay_slot_invalidated", "1 once the slot has lost data that it needs.")
         .each(&slots, |slot| Some(u8::from(slot.state == SlotCondition::Invalidated)));
     page.metric("walrelay_slot_stopped", "1 while the slot stands at a change that cannot be decoded.")

@@ -89,9 +89,9 @@ impl Twins {
         }
         let message = "the database system is not accepting connections";
         Err(PgError::new(SqlState::CANNOT_CONNECT_NOW, message)
-            .with_detail(format!(
-                "This client asked for replication slot \"{slot}\", which the relay cannot serve yet."
-            ))
+            .with_detail(
+                "This client asked for a replication slot that the relay cannot serve yet.",
+            )
             .with_hint("List the relay's twin as a second host, or try again later."))
     }
 }

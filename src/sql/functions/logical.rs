@@ -83,7 +83,7 @@ async fn copy(context: &mut Context, args: &[Value]) -> PgResult<Value> {
         return Ok(Value::Null);
     }
     let (from, to) = (args[0].text()?, args[1].text()?);
-    usable(context, from)?;
+    usable(context, from).await?;
     context.identity.require_database(context.database())?;
     let temporary = args[2].present().map(Value::is_true);
     let plugin = args[3]

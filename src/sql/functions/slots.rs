@@ -30,8 +30,9 @@ functions! {
 }
 
 /// Finds a slot, and checks the user's right to it.
-pub(super) fn usable(context: &Context, name: &str) -> PgResult<SlotInfo> {
+pub(super) async fn usable(context: &mut Context, name: &str) -> PgResult<SlotInfo> {
     context.require_slot_rights()?;
+    context.node.slots.consult(name).await;
     let slot = context
         .node
         .slots
@@ -60,7 +61,8 @@ async fn copy_physical(context: &mut Context, args: &[Value]) -> PgResult<Value>
     }
     let (from, to) = (args[0].text()?, args[1].text()?);
     context.identity.require_physical(USE_PHYSICAL)?;
-    let source = usable(context, from)?.state;
+    let source = usable(context, from).await?.state;
+    context.node.logical.require_data(&source)?;
     if source.physical().is_none() {
         let message = format!(
             "cannot copy logical replication slot \"{from}\" as a physical replication slot"
@@ -90,7 +92,7 @@ async fn copy_physical(context: &mut Context, args: &[Value]) -> PgResult<Value>
 
 async fn drop_slot(context: &mut Context, args: &[Value]) -> PgResult<Value> {
     let name = args[0].text()?;
-    usable(context, name)?;
+    usable(context, name).await?;
     context
         .node
         .slots
@@ -107,8 +109,9 @@ async fn advance(context: &mut Context, args: &[Value]) -> PgResult<Value> {
             "invalid target WAL LSN",
         ));
     }
+    let found = usable(context, name).await?;
     let Context { node, backend, .. } = &*context;
-    let reached = if usable(context, name)?.state.logical().is_some() {
+    let reached = if found.state.logical().is_some() {
         let advance = node
             .logical
             .advance(name, context.database(), backend.pid, target);

@@ -114,7 +114,7 @@ fn slot(context: &Context, slot: &SlotInfo) -> Row {
         logical.map(|slot| slot.database),
         logical.map(|slot| slot.database_name.as_str()),
         state.temporary,
-        owner.is_some(),
+        owner.is_some() || slot.twin_user.is_some(),
         *owner,
         physical.and_then(|slot| slot.xmin).map(FullXid::xid),
         match physical {
@@ -128,7 +128,7 @@ fn slot(context: &Context, slot: &SlotInfo) -> Row {
         retention.safe_bytes,
         logical.is_some_and(|slot| slot.two_phase),
         logical.and_then(|slot| slot.two_phase_at),
-        slot.inactive_since,
+        slot.inactive_since.filter(|_| slot.twin_user.is_none()),
         logical.map(|_| false),
         state
             .invalidated

@@ -1,0 +1,141 @@
+//! A relay that learns of a slot late, or is behind its consumer.
+
+use crate::*;
+
+fn twin_ready(relay: &Walrelay, name: &str) -> Option<f64> {
+    relay
+        .metrics()
+        .get("walrelay_slot_twin_ready", &[("slot", name)])
+}
+
+#[test]
+fn a_relay_that_is_added_later_never_skips_and_becomes_a_full_twin() {
+    let db = database(Pg::V18);
+    let one = relay_of(&[&db]).start();
+    create_slot(&one, "s");
+    one.exec("SELECT pg_create_physical_replication_slot('p', true)");
+    let oldest = one.lsn(&column("p", "restart_lsn"));
+    insert(&db, 1);
+    db.exec("SELECT pg_switch_wal()");
+    db.exec("CHECKPOINT");
+    assert_eq!(twin_ready(&one, "s"), None);
+
+    // The first relay has no --peer, and is not restarted.
+    let mut two = relay_of(&[&db]).create();
+    name_peer(&mut two, &one);
+    two.start();
+    wait_until("the new relay decodes", || {
+        let why = slot(&two, "s")["mirrored"]["not_ready"].to_string();
+        why.contains("has its changes from")
+    });
+    // What it lacks it still knows after a crash.
+    two.kill();
+    two.start();
+    await_cover(&two, "s");
+    wait_eq(Some(0.0), || twin_ready(&one, "s"));
+    assert_eq!(
+        two.metrics().get("walrelay_slot_ready", &[("slot", "p")]),
+        Some(0.0)
+    );
+    let shown = Walrelay::command()
+        .args(["status", "--server", &one.conninfo()])
+        .ok();
+    assert!(shown.contains("lacks the data at its position"), "{shown}");
+
+    let (mut poller, mut copier) = (two.connect(), two.connect());
+    let refusals = [
+        two.logical().error(&start("s", Lsn(0))),
+        two.physical()
+            .error(&format!("START_REPLICATION SLOT p PHYSICAL {oldest}")),
+        poller.error("SELECT pg_logical_slot_peek_changes('s', NULL, NULL)"),
+        copier.error("SELECT pg_copy_logical_replication_slot('s', 'copy')"),
+    ];
+    for refusal in refusals {
+        refusal.is("57P03", "is not ready on this relay");
+    }
+    await_position(&two, "p", oldest);
+    await_position(&one, "p", oldest);
+
+    // A consumer that lists the new relay first is sent on to the old.
+    let (both, end) = (
+        conninfo_of(&[&two, &one]) + " dbname=postgres",
+        insert(&db, 2),
+    );
+    let output = wait_for("pg_recvlogical to be served", || {
+        let mut command = Pg::V18.command("pg_recvlogical");
+        command.args([
+            "-d",
+            &both,
+            "-S",
+            "s",
+            "--start",
+            "-n",
+            "-f-",
+            "-E",
+            &end.to_string(),
+        ]);
+        let output = command.start().wait();
+        output.status.success().then_some(output.stdout)
+    });
+    assert_eq!(Vec::from_iter(ids_in(&output)), [1, 2]);
+    one.exec(&format!("SELECT pg_replication_slot_advance('p', '{end}')"));
+    for name in ["s", "p"] {
+        wait_eq(Some(1.0), || twin_ready(&one, name));
+    }
+    drop(one);
+    assert_eq!(consume(&two, "s", insert(&db, 3)), [3]);
+}
+
+#[test]
+fn a_relay_that_has_lost_its_disk_drops_nothing_and_serves_a_consumer_that_is_further() {
+    let db = database(Pg::V16);
+    let mut twins = Twins::of(&db);
+    create_slot(&twins.one, "s");
+    insert(&db, 1);
+    wipe(&mut twins.one);
+    wait_until("the new relay decodes", || {
+        let why = slot(&twins.one, "s")["mirrored"]["not_ready"].to_string();
+        why.contains("has its changes from")
+    });
+
+    // This consumer keeps its own position, and has confirmed nothing.
+    let reached = insert(&db, 2);
+    assert_eq!(inserts(&mut stream(&twins.two, "s"), reached), [1, 2]);
+    twins.two.kill();
+    let end = insert(&db, 3);
+    assert_eq!(
+        inserts(&mut stream_from(&twins.one, "s", reached), end),
+        [3]
+    );
+}
+
+#[test]
+fn a_twin_that_is_behind_the_consumer_waits_for_the_wal() {
+    let db = database(Pg::V17);
+    let slow = Proxy::to(&db);
+    let mut twins = Twins::start(relay_of(&[&db]), relay_of(&[&slow]));
+    create_slot(&twins.one, "s");
+    // A reader's first start asks the upstream for its settings.
+    drop(stream(&twins.two, "s"));
+    slow.freeze();
+    let confirmed = insert(&db, 1);
+    assert_eq!(consume(&twins.one, "s", confirmed), [1]);
+    let reached = insert(&db, 2);
+    await_position(&twins.two, "s", confirmed);
+    twins.one.kill();
+
+    let mut logical = stream_from(&twins.two, "s", reached);
+    let first = logical.event();
+    assert!(
+        matches!(first, Event::Keepalive { end, .. } if end == confirmed),
+        "{first:?}"
+    );
+    let mut physical = twins.two.physical();
+    assert!(physical.flush_lsn() < confirmed);
+    physical.send_query(&format!("START_REPLICATION PHYSICAL {reached}"));
+    let end = insert(&db, 3);
+    slow.restore();
+    assert_eq!(inserts(&mut logical, end), [3]);
+    assert!(physical.reply().ok().shape.ends_with('W'));
+    physical.read_wal(reached, end);
+}
