@@ -146,7 +146,8 @@ struct State {
     full: bool,
     failures: u64,
     omitted: Option<Site>,
-    sites: BTreeSet<Site>,
+    /// Shared with the disks that replace this one.
+    sites: Arc<Mutex<BTreeSet<Site>>>,
 }
 
 impl State {
@@ -173,7 +174,7 @@ impl State {
 
     /// Notes a sync at `site`, and says whether to carry it out.
     fn syncs_at(&mut self, site: Site) -> bool {
-        self.sites.insert(site);
+        self.sites.lock().insert(site);
         self.omitted != Some(site)
     }
 
@@ -239,8 +240,17 @@ impl FaultyDisk {
             full: false,
             failures: 0,
             omitted,
-            sites: BTreeSet::new(),
+            sites: Arc::default(),
         })))
+    }
+
+    /// An empty disk on which the same sync does nothing.
+    pub fn another(&self, seed: u64) -> FaultyDisk {
+        let (disk, state) = (FaultyDisk::new(seed, None), self.0.lock());
+        let mut new = disk.0.lock();
+        (new.omitted, new.sites) = (state.omitted, state.sites.clone());
+        drop(new);
+        disk
     }
 
     /// Copies a real directory in, as if it had been synced.
@@ -283,6 +293,11 @@ impl FaultyDisk {
         (state.planned, state.dead, state.full) = (None, false, false);
     }
 
+    /// Brings [`Fault::Death`] now.
+    pub fn kill(&self) {
+        self.0.lock().dead = true;
+    }
+
     pub fn is_dead(&self) -> bool {
         self.0.lock().dead
     }
@@ -293,7 +308,7 @@ impl FaultyDisk {
     }
 
     pub fn sites(&self) -> BTreeSet<Site> {
-        self.0.lock().sites.clone()
+        self.0.lock().sites.lock().clone()
     }
 
     /// Files that are open now must not be used afterwards.

@@ -4,6 +4,7 @@
 //! that must keep every promise made before it. `WALRELAY_SEEDS` sets how many seeds run, and
 //! `WALRELAY_SEED` the first, so a failure is replayed with its seed and a count of one.
 
+mod archive;
 mod consumer;
 mod disk;
 mod failover;
@@ -13,6 +14,7 @@ mod promises;
 mod recording;
 mod relay;
 mod server;
+mod store;
 mod world;
 
 use std::collections::BTreeSet;
@@ -52,7 +54,10 @@ fn no_fault_breaks_a_promise() {
 #[test]
 fn no_fault_changes_what_a_relay_decodes_through_ddl_and_a_failover() {
     let recording = Recording::make();
-    run_seeds(3, |seed, disk| recording.live(seed, disk));
+    run_seeds(3, |seed, disk| recording.world(seed, disk).live());
+    run_seeds(2, |seed, disk| {
+        recording.world(seed, disk).with_archive().live_archived()
+    });
 }
 
 /// Whether the comment above a sync says that no promise rests on it.

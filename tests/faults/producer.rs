@@ -110,6 +110,7 @@ pub enum Writer {
     Relay(Ingest),
 }
 
+#[derive(Clone)]
 enum Kind {
     /// The timeline is what the log has published, learned by reading it.
     Primary {
@@ -123,6 +124,7 @@ enum Kind {
     Recorded { failover: Option<Arc<Timeline>> },
 }
 
+#[derive(Clone)]
 pub struct Producer {
     kind: Kind,
     current: Timeline,
@@ -245,6 +247,17 @@ impl Producer {
             primary,
             open: Vec::new(),
         })
+    }
+
+    /// Takes note of a restore of the WAL up to `end`, where a primary begins a timeline.
+    pub fn restored(&mut self, end: Lsn) {
+        if self.mode() == Mode::Primary {
+            let deliveries = std::mem::take(&mut self.current.deliveries);
+            self.current = Timeline {
+                deliveries,
+                ..self.current.fork_at(end)
+            };
+        }
     }
 
     fn move_on(&mut self) {

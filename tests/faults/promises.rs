@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 
 /// For each name, the last value that was promised and all that were attempted since. `None` is
 /// the name's absence.
+#[derive(Clone)]
 pub struct Promises<T>(BTreeMap<String, Vec<Option<T>>>);
 
 impl<T> Default for Promises<T> {

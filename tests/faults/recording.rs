@@ -110,10 +110,10 @@ impl Recording {
         }
     }
 
-    pub fn live(&self, seed: u64, disk: &FaultyDisk) -> anyhow::Result<()> {
+    pub fn world(&self, seed: u64, disk: &FaultyDisk) -> World {
         disk.load(&self.relay.data_dir());
         let producer = Producer::recorded(self.first.clone(), self.second.clone());
-        World::new(seed, disk, producer, Some(self.slot)).live()
+        World::new(seed, disk, producer, Some(self.slot))
     }
 }
 

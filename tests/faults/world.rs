@@ -1,5 +1,7 @@
 //! One data directory's life: runs of a server, each ended by a fault or a crash.
 
+mod archived;
+
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
@@ -11,6 +13,8 @@ use walrelay::slots::{LogicalSlot, PhysicalSlot, SlotKind};
 use walrelay::storage::wal::{self, Health, Log, Mode, Origin};
 use walrelay_wire::{Lsn, PgResult};
 
+use self::archived::Archived;
+pub use self::archived::Trouble;
 use crate::consumer::{self, DATABASE, SLOT};
 use crate::disk::{Fault, FaultyDisk, Operation};
 use crate::producer::{LAYOUT, Producer, Writer};
@@ -44,8 +48,9 @@ fn limit(server: &Server) -> PgResult<BTreeMap<String, Lsn>> {
         .collect())
 }
 
-pub struct World<'a> {
-    disk: &'a FaultyDisk,
+pub struct World {
+    disk: FaultyDisk,
+    archived: Option<Archived>,
     random: Rng,
     producer: Producer,
     slots: Promises<Option<Lsn>>,
@@ -57,14 +62,9 @@ pub struct World<'a> {
     story: Vec<String>,
 }
 
-impl World<'_> {
+impl World {
     /// `consumer` is the position of the logical slot, if the disk has a data directory already.
-    pub fn new(
-        seed: u64,
-        disk: &FaultyDisk,
-        producer: Producer,
-        consumer: Option<Lsn>,
-    ) -> World<'_> {
+    pub fn new(seed: u64, disk: &FaultyDisk, producer: Producer, consumer: Option<Lsn>) -> World {
         let mut slots = Promises::default();
         slots.promise(
             consumer
@@ -74,7 +74,8 @@ impl World<'_> {
         );
         let story = vec![producer.mode().to_string()];
         World {
-            disk,
+            disk: disk.clone(),
+            archived: None,
             random: Rng::with_seed(!seed),
             producer,
             slots,
@@ -115,7 +116,7 @@ impl World<'_> {
         let released = server.release_changes();
         self.excuse(released, 0)?;
         drop((server, writer));
-        self.disk.heal();
+        self.heal();
         self.open()?;
         self.disk.lose_power();
         Ok(())
@@ -123,23 +124,32 @@ impl World<'_> {
 
     fn all_runs(&mut self) -> Result<()> {
         for run in 1..=RUNS {
-            if !self.created && self.random.bool() {
-                self.plan_fault(15);
-            } else if self.random.u8(..5) == 0 {
-                self.plan_fault(80);
-            }
-            self.run()?;
-            self.disk.heal();
-            if self.random.bool() || run == RUNS {
-                self.story.push("POWER LOSS".into());
-                self.disk.lose_power();
-            }
+            self.run_and_crash(run == RUNS)?;
         }
+        self.check_at_last()
+    }
+
+    fn run_and_crash(&mut self, must_lose_power: bool) -> Result<()> {
+        if !self.created && self.random.bool() {
+            self.plan_fault(15);
+        } else if self.random.u8(..5) == 0 {
+            self.plan_fault(80);
+        }
+        self.run()?;
+        self.heal();
+        if self.random.bool() || must_lose_power {
+            self.story.push("POWER LOSS".into());
+            self.disk.lose_power();
+        }
+        Ok(())
+    }
+
+    fn check_at_last(&mut self) -> Result<()> {
         let mut server = self.open().context("the last recovery failed")?;
         self.check(&mut server)?;
         server.decoder(consumer::catch_up)?;
         self.check_changes(&mut server)?;
-        wal::verify(&self.disk.dir(), |_, _| {})?;
+        wal::verify(&server.dir, |_, _| {})?;
         Ok(())
     }
 
@@ -154,11 +164,22 @@ impl World<'_> {
         self.disk.plan(fault, count, of);
     }
 
-    /// Only a fault of the disk excuses an error.
+    /// Ends all faults of the disk and the store, present and planned.
+    fn heal(&self) {
+        self.disk.heal();
+        (self.archived.iter()).for_each(|archived| archived.client.heal());
+    }
+
+    fn failures(&self) -> u64 {
+        let store = self.archived.as_ref();
+        self.disk.failures() + store.map_or(0, |archived| archived.client.troubles().1)
+    }
+
+    /// Only a fault of the disk or the store excuses an error.
     fn excuse<T>(&mut self, result: PgResult<T>, failures_before: u64) -> Result<Option<T>> {
         if let Err(error) = &result {
             ensure!(
-                self.disk.failures() > failures_before,
+                self.failures() > failures_before,
                 "with a healthy disk: {error}"
             );
             self.story.push("failed".into());
@@ -167,7 +188,10 @@ impl World<'_> {
     }
 
     fn open(&mut self) -> PgResult<Server> {
-        let dir = self.disk.dir();
+        let dir = match &mut self.archived {
+            Some(archived) => archived.open(&self.disk)?,
+            None => self.disk.dir(),
+        };
         if !self.created && Log::identify(&dir)?.is_none() {
             Log::create(
                 &dir,
@@ -177,18 +201,23 @@ impl World<'_> {
                 },
             )?;
         }
-        Server::open(&dir).inspect(|_| self.created = true)
+        let server = Server::open(&dir)?;
+        self.created = true;
+        if let Some(archived) = &mut self.archived {
+            archived.start(&server.log, self.random.u64(..));
+        }
+        Ok(server)
     }
 
     /// Checks a server that has just recovered.
     fn check(&mut self, server: &mut Server) -> Result<Writer> {
-        self.disk.heal();
+        self.heal();
         let writer = self.producer.recovered(&server.log)?;
         self.slots.recovered(server.slot_positions())?;
         self.limit.recovered(limit(server)?)?;
         self.databases.recovered(server.created_databases())?;
         self.check_changes(server)?;
-        for (_, entries) in decode::verify(&self.disk.dir())? {
+        for (_, entries) in decode::verify(&server.dir)? {
             entries?;
         }
         Ok(writer)
@@ -218,7 +247,7 @@ impl World<'_> {
 
     fn run(&mut self) -> Result<()> {
         self.story.push("\nstart".into());
-        let failures = self.disk.failures();
+        let failures = self.failures();
         let opened = self.open();
         let Some(mut server) = self.excuse(opened, failures)? else {
             return Ok(());
@@ -232,7 +261,17 @@ impl World<'_> {
         if self.random.u8(..4) > 0 {
             self.plan_fault(1 + 3 * steps);
         }
-        let weighted = STEPS.map(|(step, weight)| vec![step; weight]).concat();
+        let mut possible = STEPS.to_vec();
+        if let Some(archived) = &mut self.archived {
+            possible.extend(archived::STEPS);
+            match self.random.u8(..8) {
+                0 => archived.stop(),
+                1 | 2 => {}
+                _ => (self.story).push(archived.plan_mishap(&mut self.random, 1 + steps)),
+            }
+        }
+        let weighted = possible.iter().map(|&(step, weight)| vec![step; weight]);
+        let weighted = Vec::from_iter(weighted.flatten());
         for _ in 0..steps {
             let step = weighted[self.random.usize(..weighted.len())];
             let stepped = self.step(step, &mut server, &mut writer);
@@ -254,7 +293,7 @@ impl World<'_> {
             }
             // The server goes on, with every chance to turn the failure into a false success.
             if failed && self.random.bool() {
-                self.disk.heal();
+                self.heal();
                 let broken = matches!(*server.log.health().borrow(), Health::Failed(_));
                 ensure!(
                     server.log.flush_now().is_err() == broken,
@@ -263,7 +302,7 @@ impl World<'_> {
                 self.producer.observe(&server.log)?;
             }
         }
-        self.disk.heal();
+        self.heal();
         self.check_changes(&mut server)
     }
 
@@ -277,6 +316,10 @@ impl World<'_> {
                     self.limit.attempt(LIMIT, Some(fork));
                     for (name, position) in server.slot_positions() {
                         self.slots.attempt(&name, Some(position.min(Some(fork))));
+                        // A restored slot counts as having been sent all that there was.
+                        if self.archived.as_ref().is_some_and(|a| a.is_restored) {
+                            self.slots.attempt(&name, Some(None));
+                        }
                     }
                 }
                 self.producer.write(writer, server, &mut self.random)?;
@@ -306,7 +349,9 @@ impl World<'_> {
             "decode a little" => drop(server.decoder(|engine| engine.step(OutputLimit::Open))?),
             "checkpoint" => server.decoder(Engine::checkpoint)?,
             "consumer" => self.change_logical_slot(server, writer)?,
-            _ => server.release_changes()?,
+            "release" => server.release_changes()?,
+            "close segments" => server.decoder(Engine::make_room)?,
+            _ => self.step_archive(step, server)?,
         }
         Ok(())
     }
