@@ -3,7 +3,8 @@
 //! The relay acknowledges WAL at its own disk, since commits may wait for that. If that disk is lost,
 //! the restored relay needs the WAL after the archive's end, and this slot has kept it. It never
 //! trails by more than `archive_upstream_keep_size`, so a store that is away cannot fill the
-//! upstream's disk.
+//! upstream's disk. Nor can a restore whose server is never started: a relay that has been refused
+//! its archive leaves the slot to its successor, but still keeps it within that bound.
 //!
 //! On each host it exists where the relay's own slot does, and is never ahead of that. So it needs no
 //! rules of its own for hosts that are behind, or on another timeline.
@@ -22,6 +23,7 @@ use crate::node::Node;
 use crate::pgclient::{
     Client, ConnectOptions, Host, LinkState, Target, Upstream, field, quote_ident, unexpected,
 };
+use crate::stats::ArchiveState;
 use crate::storage::archive::Tier;
 
 const SUFFIX: &str = "_archive";
@@ -56,12 +58,17 @@ impl Trailing {
                 .await;
             let (settings, link) = (self.node.settings.get(), self.upstream.link());
             let state = (self.node.stats.archive.lock().as_ref()).map(|progress| progress.state);
-            let is_active = state.is_some_and(|state| state.is_active());
             let cap = settings.archive_upstream_keep_size;
             let archived = self.node.archived_lsn().unwrap_or(first);
             let floor = cap.map_or(Lsn::INVALID, |cap| link.received.saturating_sub(cap));
-            let target = (is_active && cap != Some(0)).then(|| archived.max(floor));
-            let is_capped = target.is_some() && floor > archived;
+            let is_off = state.is_none_or(|state| state == ArchiveState::Off);
+            let is_refused = state == Some(ArchiveState::Refused);
+            let aim = match (is_refused, is_off || cap == Some(0)) {
+                (true, _) => Aim::Bound(floor),
+                (false, true) => Aim::Drop,
+                (false, false) => Aim::Keep(archived.max(floor)),
+            };
+            let is_capped = matches!(aim, Aim::Keep(_)) && floor > archived;
             if !std::mem::replace(&mut was_capped, is_capped) && is_capped {
                 tracing::warn!(
                     "the archive is more than archive_upstream_keep_size behind, so the upstream no \
@@ -69,16 +76,16 @@ impl Trailing {
                 );
             }
             let is_done = visited.is_some_and(|(done, at): (_, Instant)| {
-                done == (target, link.streams) && (target.is_none() || at.elapsed() < REVISIT)
+                done == (aim, link.streams) && (aim == Aim::Drop || at.elapsed() < REVISIT)
             });
             let tier = self.tier.clone();
-            if is_done || !blocking(move || tier.trails()).await {
+            if is_done || !(is_refused || blocking(move || tier.trails()).await) {
                 sleep(Duration::from_millis(500)).await;
                 continue;
             }
             let hosts = self.upstream.conninfo().hosts.iter();
             let outcomes =
-                join_all(hosts.map(|host| self.visit_in_time(host, &link.slot_name, target))).await;
+                join_all(hosts.map(|host| self.visit_in_time(host, &link.slot_name, aim))).await;
             let error = outcomes.iter().find_map(|outcome| outcome.as_ref().err());
             if let Some(error) = error.filter(|error| complaint != Some(error.code)) {
                 let name = trailing_name(&link.slot_name);
@@ -86,8 +93,8 @@ impl Trailing {
             }
             complaint = error.map(|error| error.code);
             if outcomes.iter().all(|outcome| matches!(outcome, Ok(true))) {
-                visited = Some(((target, link.streams), Instant::now()));
-                if !is_active {
+                visited = Some(((aim, link.streams), Instant::now()));
+                if is_off {
                     // If this fails, the next start looks for the slot once more.
                     let tier = self.tier.clone();
                     drop(blocking(move || tier.stop_trailing()).await);
@@ -97,18 +104,18 @@ impl Trailing {
         }
     }
 
-    async fn visit_in_time(&self, host: &Host, own: &str, target: Option<Lsn>) -> PgResult<bool> {
+    async fn visit_in_time(&self, host: &Host, own: &str, aim: Aim) -> PgResult<bool> {
         let silent = |_| {
             PgError::new(
                 SqlState::CONNECTION_FAILURE,
                 format!("{host} does not answer"),
             )
         };
-        (timeout(VISIT_TIMEOUT, self.visit(host, own, target)).await).map_err(silent)?
+        (timeout(VISIT_TIMEOUT, self.visit(host, own, aim)).await).map_err(silent)?
     }
 
-    /// Moves the slot towards `target`, or drops it if there is none. Returns whether it has got there.
-    async fn visit(&self, host: &Host, own: &str, target: Option<Lsn>) -> PgResult<bool> {
+    /// Works towards `aim` on one host, and returns whether it has been reached.
+    async fn visit(&self, host: &Host, own: &str, aim: Aim) -> PgResult<bool> {
         let name = trailing_name(own);
         let mut options = ConnectOptions::new(ConnectionKind::Physical);
         // Under the relay's own name it would count as a second synchronous standby.
@@ -121,6 +128,11 @@ impl Trailing {
         }
         let (slot, mut present) = (quote_ident(&name), read_slot(&mut client, &name).await?);
         let limit = read_slot(&mut client, own).await?;
+        let target = match aim {
+            Aim::Bound(_) if present.flatten().and(limit).is_none() => return Ok(true),
+            Aim::Keep(target) | Aim::Bound(target) => Some(target),
+            Aim::Drop => None,
+        };
         // One that has no position has been invalidated.
         if present == Some(None) || (present.is_some() && target.and(limit).is_none()) {
             client
@@ -164,6 +176,16 @@ impl Trailing {
             sleep(Duration::from_secs(1)).await;
         }
     }
+}
+
+/// What to do with the slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Aim {
+    /// Have it exist, and be at least here.
+    Keep(Lsn),
+    /// Have it be at least here, if it exists.
+    Bound(Lsn),
+    Drop,
 }
 
 /// `None` if there is no such slot, and otherwise its position, if it has one.

@@ -43,21 +43,21 @@ fn objection(record: &Record, system_id: u64, found: &Manifest) -> Option<String
         let advice = "Give each server its own prefix in archive_url, or run \"walrelay restore\" \
                       to go on from that archive";
         Some(format!("was written from another data directory. {advice}"))
-    } else if !record.writers.contains(&found.writer) {
+    } else if found.epoch >= known.epoch && !record.writers.contains(&found.writer) {
         Some(format!(
             "has been taken over by another server, in epoch {}, as \"walrelay restore\" does. \
              Stop this one, or give it another prefix in archive_url",
             found.epoch
         ))
+    } else if found.epoch < known.epoch || found.counter < known.counter {
+        let advice = "Put the newest objects back, or give another prefix in archive_url";
+        Some(format!(
+            "is older than what this server has archived. {advice}"
+        ))
     } else if found.counter > known.counter + 1 {
         let advice = "Run \"walrelay restore\", or give it another prefix in archive_url";
         Some(format!(
             "is newer than this data directory, which must be an old copy. {advice}"
-        ))
-    } else if found.counter < known.counter {
-        let advice = "Put the newest objects back, or give another prefix in archive_url";
-        Some(format!(
-            "is older than what this server has archived. {advice}"
         ))
     } else {
         None
@@ -83,10 +83,6 @@ impl Lease {
             let (manifest, version) = match found {
                 Some((manifest, version)) => {
                     if let Some(why) = objection(&record, system_id, &manifest) {
-                        // A relay that has been restored from this one goes on with its slots.
-                        if manifest.system_id == system_id {
-                            tier.stop_trailing()?;
-                        }
                         return Err(ArchiveError::Refused(format!("the archive at {url} {why}")));
                     }
                     (manifest, Some(version))
