@@ -3,6 +3,7 @@
 //! It shares no lock with the log's writer or a sender while it waits for the store, so a store that
 //! is slow or away only keeps files on the disk.
 
+mod due;
 mod restore;
 
 use std::sync::Arc;
@@ -12,18 +13,19 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::Context;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
+use walrelay_wire::Lsn;
 
+use self::due::Backlog;
 pub use self::restore::{Restored, restore};
 use crate::capture::decode;
 use crate::node::Node;
+use crate::slots::SlotId;
 use crate::stats::{ArchiveProgress, ArchiveState};
 use crate::storage::archive::{ArchiveError, ArchiveResult, Archiver, Room, Snapshot, Tier};
 use crate::storage::disk::DiskError;
 use crate::storage::wal::{self, Log};
 
 const TICK: Duration = Duration::from_millis(250);
-/// This many segments of WAL are archived without waiting for `archive_timeout`.
-const BATCH_SEGMENTS: u64 = 4;
 /// The pauses after failures double from [`TICK`] up to this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// How often what has been fetched is freed, if nobody has used it meanwhile.
@@ -87,6 +89,8 @@ impl Archiving {
             runtime: Handle::current(),
             pause: TICK,
             not_before: Instant::now(),
+            last_look: (Instant::now(), node.log.flushed().record_end),
+            slots: Vec::new(),
             node,
             tier,
             archiver,
@@ -120,6 +124,10 @@ struct Worker {
     /// The pause after the next failure, and the end of the present one.
     pause: Duration,
     not_before: Instant,
+    /// Where the log ended at the last tick.
+    last_look: (Instant, Lsn),
+    /// The slots of the archived state.
+    slots: Vec<(SlotId, u64)>,
 }
 
 impl Worker {
@@ -161,17 +169,22 @@ impl Worker {
         lacking.inspect_err(report).is_ok_and(|lacking| lacking > 0)
     }
 
-    fn is_due(&self, is_cramped: bool) -> bool {
-        let log = &self.node.log;
-        let behind = (log.flushed().record_end).since(self.node.archived_lsn().unwrap_or_default());
-        let segments = behind / log.layout().segment_size.bytes();
-        // The other half of the time is for the upload.
-        let is_old = self.progress.as_of.elapsed() >= self.node.settings.get().archive_timeout / 2;
+    fn is_due(&mut self, is_cramped: bool) -> bool {
+        let (log, settings) = (&self.node.log, self.node.settings.get());
+        let (now, end) = (Instant::now(), log.flushed().record_end);
+        let (then, end_then) = std::mem::replace(&mut self.last_look, (now, end));
+        let backlog = Backlog {
+            age: now - self.progress.as_of,
+            bytes: end.since(self.node.archived_lsn().unwrap_or_default()),
+            segment: log.layout().segment_size.bytes(),
+            bytes_a_second: end.since(end_then) as f64 / (now - then).as_secs_f64(),
+            slots_changed: self.node.slots.stored_generations() != self.slots,
+            is_cramped,
+        };
         let is_wanted = self.progress.state != ArchiveState::Archiving
-            || is_old
-            || segments >= if is_cramped { 1 } else { BATCH_SEGMENTS }
+            || backlog.is_due(&settings)
             || log.is_short_of_space();
-        is_wanted && Instant::now() >= self.not_before
+        is_wanted && now >= self.not_before
     }
 
     fn archive(&mut self, decoder_runs: bool) {
@@ -180,6 +193,7 @@ impl Worker {
         };
         let (began, before) = (Instant::now(), self.progress.state);
         let (tier, log) = (self.tier.clone(), self.node.log.clone());
+        let slots = self.node.slots.stored_generations();
         let take = move || snapshot(&tier, &log, now());
         let result = archiver.claim().and_then(|()| {
             let taken = match decoder_runs {
@@ -199,7 +213,7 @@ impl Worker {
                 if before != ArchiveState::Archiving {
                     tracing::info!("archiving to {url}");
                 }
-                (self.progress.as_of, self.pause) = (began, TICK);
+                (self.progress.as_of, self.pause, self.slots) = (began, TICK, slots);
                 ArchiveState::Archiving
             }
             Err(error @ ArchiveError::Overtaken(_)) => return tracing::debug!("{error}"),

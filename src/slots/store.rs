@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::stored::SLOTS;
-use super::{SlotState, Slots, Stage};
+use super::{SlotId, SlotState, Slots, Stage};
 use crate::blocking::blocking;
 use crate::storage::disk::{Dir, DiskResult};
 
@@ -70,6 +70,12 @@ impl Slots {
             saves.done.store(save, Ordering::SeqCst);
         }
         Ok(())
+    }
+
+    /// Which slots are stored, and in which generation. Can wait for a save.
+    pub fn stored_generations(&self) -> Vec<(SlotId, u64)> {
+        let stored = self.0.stored.lock();
+        Vec::from_iter((stored.iter().flatten()).map(|slot| (slot.id, slot.generation)))
     }
 
     fn store(&self, stored: &mut Option<Vec<SlotState>>) -> DiskResult<()> {
