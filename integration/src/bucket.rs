@@ -1,5 +1,6 @@
 //! A real object store: SeaweedFS with one bucket, on loopback.
 
+use std::path::PathBuf;
 use std::process::Command;
 
 use tempfile::TempDir;
@@ -8,6 +9,8 @@ use crate::{Process, Run, Walrelay, WalrelayBuilder, disk_dir, free_port, instal
 
 pub struct Bucket {
     pub port: u16,
+    /// Where it speaks HTTPS, with [`Bucket::certificate`].
+    pub tls_port: u16,
     _process: Process,
     dir: TempDir,
 }
@@ -28,6 +31,10 @@ impl Bucket {
             "actions": ["Admin", "Read", "Write", "List"],
         }]});
         std::fs::write(dir.path().join("keys.json"), keys.to_string()).expect("write the keys");
+        let request = "req -x509 -newkey rsa:2048 -nodes -keyout tls.key -out tls.crt -subj /CN=store \
+                       -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
+        let (mut openssl, tls_port) = (Command::new("openssl"), free_port());
+        openssl.current_dir(&dir).args(request.split(' ')).ok();
         let (mut command, path) = (Command::new(weed), dir.path().display());
         command.env_clear().current_dir(&dir).arg("server");
         // It talks to nothing but itself.
@@ -49,6 +56,9 @@ impl Bucket {
             format!("-s3.localSocket={path}/s3.sock"),
             format!("-filer.localSocket={path}/filer.sock"),
             format!("-s3.port={port}"),
+            format!("-s3.port.https={tls_port}"),
+            format!("-s3.cert.file={path}/tls.crt"),
+            format!("-s3.key.file={path}/tls.key"),
             format!("-s3.port.grpc={}", free_port()),
         ]);
         for part in ["master", "volume", "filer"] {
@@ -56,12 +66,17 @@ impl Bucket {
         }
         let bucket = Bucket {
             port,
+            tls_port,
             _process: command.start(),
             dir,
         };
         let put = |key| bucket.request("PUT", key).run().status.success();
         wait_until("the bucket", || put("") | put("/ready") && put("/ready"));
         bucket
+    }
+
+    pub fn certificate(&self) -> PathBuf {
+        self.dir.path().join("tls.crt")
     }
 
     fn request(&self, method: &str, path: &str) -> Command {

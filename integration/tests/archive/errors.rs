@@ -83,6 +83,19 @@ fn wrong_keys_and_a_missing_bucket_are_named() {
 }
 
 #[test]
+fn https_needs_a_certificate_that_is_trusted() {
+    let (archive, trusted) = (BUCKET.archive("tls"), BUCKET.certificate());
+    let endpoint = format!("https://127.0.0.1:{}", BUCKET.tls_port);
+    let secure = (primary(&archive).env("AWS_ENDPOINT_URL", &endpoint)).env("AWS_ALLOW_HTTP", "");
+    assert_reports(secure.clone(), "failing", "certificate");
+    let none = (secure.clone().env("SSL_CERT_FILE", "/dev/null")).env("SSL_CERT_DIR", "");
+    assert_says(&none.create().serve_command().fails(), "certificates");
+    let server = secure.env("SSL_CERT_FILE", trusted.to_str().unwrap());
+    server.start().wait_archived();
+    archive.command("verify").ok();
+}
+
+#[test]
 fn a_prefix_is_refused_to_another_cluster_and_to_an_old_copy() {
     let archive = BUCKET.archive("taken");
     let mut owner = primary(&archive).start();
@@ -104,6 +117,15 @@ fn a_prefix_is_refused_to_another_cluster_and_to_an_old_copy() {
     wait_state(&copy, "refused");
     write(&owner, 1..=1);
     owner.wait_archived();
+
+    owner.stop();
+    BUCKET.put("taken/manifest", &manifest);
+    owner.start();
+    wait_state(&owner, "refused");
+    assert_says(
+        &status(&owner),
+        "is older than what this server has archived",
+    );
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod backlog;
 mod errors;
+mod history;
 mod outages;
 mod restore;
 mod standby;

@@ -1,5 +1,7 @@
 //! A lost disk, and two servers on one prefix.
 
+use std::collections::BTreeMap;
+
 use crate::*;
 
 const INSERT: &str = "INSERT INTO t (v) SELECT md5(i::text) FROM generate_series(1, 2000) i";
@@ -181,4 +183,73 @@ fn a_failover_spares_a_restored_slot_only_if_its_consumer_cannot_have_been_past_
         "timeline_forked",
     );
     assert!(status(&relay).contains("restored from an archive"));
+}
+
+#[test]
+fn a_restore_brings_back_every_state_file() {
+    let (archive, server) = (BUCKET.archive("files"), cluster().start());
+    server.exec("CREATE DATABASE greek ENCODING 'WIN1253' LOCALE 'C' TEMPLATE template0");
+    let mut relay = archiving(&archive, Walrelay::relay(&server)).start();
+    relay.db("greek").exec(CREATE);
+    server.db("greek").exec("CREATE TABLE t AS SELECT 1 AS v");
+    let expected = relay.db("greek").rows(PEEK);
+    relay.stop();
+    let state_files = |relay: &Walrelay| {
+        let read = |path: std::path::PathBuf| {
+            let name = path.strip_prefix(relay.data_dir()).unwrap();
+            (name.display().to_string(), std::fs::read(&path).unwrap())
+        };
+        let mut files = BTreeMap::from_iter(files_under(&relay.data_dir()).into_iter().map(read));
+        files
+            .retain(|name, bytes| bytes.starts_with(b"walrelay ") && !name.starts_with("archive/"));
+        // A restore changes these.
+        for name in ["control", "slots", "restored"] {
+            files.remove(name);
+        }
+        files
+    };
+    let before = state_files(&relay);
+    for kind in ["roles", "settings", "upstream", "learned/", "defaults/"] {
+        assert!(before.keys().any(|name| name.starts_with(kind)), "{kind}");
+    }
+    std::fs::remove_dir_all(relay.data_dir()).unwrap();
+    restore(&archive, &relay).ok();
+    assert_eq!(state_files(&relay), before);
+    let mut verify = Walrelay::command();
+    (verify
+        .envs(archive.variables())
+        .arg("verify")
+        .arg(relay.data_dir()))
+    .ok();
+    relay.start();
+    assert_eq!(relay.db("greek").rows(PEEK), expected);
+}
+
+#[test]
+fn a_new_slot_is_archived_without_waiting_for_archive_timeout() {
+    let archive = BUCKET.archive("prompt");
+    let mut server = primary(&archive).set("archive_timeout", "1h").start();
+    wait_state(&server, "archiving");
+    let before = BUCKET.get("prompt/manifest");
+    server.exec(CREATE);
+    wait_until("the slot", || BUCKET.get("prompt/manifest") != before);
+    lose_disk(&mut server);
+    assert!(restore(&archive, &server).ok().contains("with 1 slot"));
+}
+
+#[test]
+fn a_restore_that_is_never_started_cannot_fill_the_upstreams_disk() {
+    let (archive, server) = (BUCKET.archive("unused"), cluster().start());
+    let builder = archiving(&archive, Walrelay::relay(&server));
+    let relay = builder.set("archive_upstream_keep_size", "4MB").start();
+    wait_eq(1, || server.rows(TRAILING).len());
+    relay.wait_archived();
+    restore(&archive, &primary(&archive).create()).ok();
+    write(&server, 1..=40);
+    let end = catch_up(&relay, &server);
+    wait_state(&relay, "refused");
+    wait_until("the second slot to give way", || {
+        server.lsn(TRAILING).0 >= end.0 - (4 << 20)
+    });
+    assert!(server.lsn(TRAILING) < end);
 }

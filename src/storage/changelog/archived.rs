@@ -152,7 +152,7 @@ impl ChangeLog {
     }
 
     /// The first segment before `limit` that the archive wants kept, or else `limit`.
-    pub(super) fn first_kept(&self, limit: Lsn) -> Lsn {
+    pub fn first_kept(&self, limit: Lsn) -> Lsn {
         let starts = Vec::from_iter(
             self.0
                 .state

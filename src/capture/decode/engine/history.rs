@@ -30,6 +30,7 @@ impl Engine {
             let needed = history.get(&stored.database).copied();
             let needed = needed.unwrap_or(database.needed).min(mark.segment);
             let log = database.writer.log().clone();
+            let needed = log.first_kept(needed);
             let dated = log.time_before(needed);
             database.writer.trim(needed, *mark)?;
             if let Some(dated) = dated.filter(|(start, _)| *start == log.start()) {
