@@ -9,6 +9,8 @@ RUN cargo install --locked --path . --root /out && strip /out/bin/walrelay
 FROM ${RUNTIME_IMAGE}
 RUN useradd --uid 7432 --user-group --no-create-home --home-dir /var/lib/walrelay walrelay \
     && install -d -m 700 -o walrelay -g walrelay /var/lib/walrelay
+# For an archive behind HTTPS.
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /out/bin/walrelay /usr/local/bin/walrelay
 USER 7432:7432
 WORKDIR /var/lib/walrelay

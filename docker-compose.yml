@@ -28,6 +28,7 @@ x-passwords:
   - &consumer-password ${CONSUMER_PASSWORD:-demo-consumer}
   - &postgres-password ${POSTGRES_PASSWORD:-demo-postgres}
   - &replicator-password ${REPLICATOR_PASSWORD:-demo-replicator}
+  - &store-secret ${STORE_SECRET:-demo-store}
 
 services:
   # A primary. Its commits wait for the archive.
@@ -100,6 +101,12 @@ services:
       WALRELAY_MAX_WAL_SIZE: 256MB
       PGUSER: replicator
       PGPASSWORD: *replicator-password
+      # The rest counts only if ARCHIVE_URL is set.
+      WALRELAY_ARCHIVE_URL: ${ARCHIVE_URL:-}
+      AWS_ENDPOINT_URL: http://store:8333
+      AWS_ALLOW_HTTP: "true"
+      AWS_ACCESS_KEY_ID: demo
+      AWS_SECRET_ACCESS_KEY: *store-secret
     volumes: ["relay:/var/lib/walrelay"]
     ports:
       - 127.0.0.1:${RELAY_PORT:-7433}:7432
@@ -121,6 +128,16 @@ services:
     environment: *relay-consumer
     volumes: [*demo]
     depends_on: *after-relay
+
+  # An object store for the relay: ARCHIVE_URL=s3://walrelay/relay docker compose --profile store up
+  store:
+    <<: *service
+    profiles: [store]
+    image: ${STORE_IMAGE:-chrislusf/seaweedfs:4.18}
+    init: true
+    entrypoint: [sh, /store]
+    environment: {AWS_ACCESS_KEY_ID: demo, AWS_SECRET_ACCESS_KEY: *store-secret}
+    volumes: ["./packaging/compose/store:/store:ro", "store:/data"]
 
   prometheus:
     <<: *service
@@ -163,5 +180,6 @@ volumes:
   postgres:
   relay:
   relay-archive:
+  store:
   prometheus:
   grafana:
