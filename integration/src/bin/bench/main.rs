@@ -1,5 +1,6 @@
 //! Measures walrelay beside PostgreSQL 18. docs/benchmarks.md describes the method.
 
+mod archive;
 mod backlog;
 mod chart;
 mod consumers;
@@ -46,12 +47,13 @@ pub struct Workload {
     pub run: fn(&Options, &mut Results),
 }
 
-const GROUPS: [(&str, &[Workload]); 5] = [
+const GROUPS: [(&str, &[Workload]); 6] = [
     ("primary", primary::WORKLOADS),
     ("relay", relay::WORKLOADS),
     ("schemas", schemas::WORKLOADS),
     ("large", large::WORKLOADS),
     ("filters", filters::WORKLOADS),
+    ("archive", archive::WORKLOADS),
 ];
 
 const USAGE: &str = "\

@@ -345,9 +345,9 @@ fn latency(options: &Options, results: &mut Results) {
 }
 
 /// A relay whose sender on the upstream can be paused, so that a backlog builds up.
-struct Ingester {
-    side: &'static str,
-    relay: Walrelay,
+pub struct Ingester {
+    pub side: &'static str,
+    pub relay: Walrelay,
     sender: Pid,
     idle: Idle,
 }
@@ -355,13 +355,24 @@ struct Ingester {
 impl Ingester {
     fn new(side: &'static str, upstream: &Endpoint, slots: usize, senders: usize) -> Ingester {
         let name = format!("relay_{slots}_{senders}");
-        let relay = Walrelay::relay(upstream)
-            .set("primary_slot_name", &name)
-            .set("wal_receiver_timeout", "0")
-            .start();
-        let mut idle = Idle::default();
-        idle.grow_to(&relay, senders);
-        consumers::create_slots(&relay.db("quiet"), senders..slots);
+        let mut ingester = Ingester::of(side, upstream, &name, Walrelay::relay(upstream));
+        ingester.idle.grow_to(&ingester.relay, senders);
+        consumers::create_slots(&ingester.relay.db("quiet"), senders..slots);
+        ingester
+    }
+
+    /// `name` is that of its slot upstream.
+    pub fn of(
+        side: &'static str,
+        upstream: &Endpoint,
+        name: &str,
+        relay: WalrelayBuilder,
+    ) -> Ingester {
+        let relay = relay.set("primary_slot_name", name);
+        let (relay, idle) = (
+            relay.set("wal_receiver_timeout", "0").start(),
+            Idle::default(),
+        );
         let sender = wait_for("the relay streams", || {
             let holder =
                 format!("SELECT active_pid FROM pg_replication_slots WHERE slot_name = '{name}'");
@@ -388,16 +399,27 @@ impl Ingester {
     }
 }
 
-/// The relays take in the same WAL in turn, and the first turn goes round.
 fn ingest(options: &Options, results: &mut Results) {
     let upstream = upstream();
-    upstream.exec("ALTER SYSTEM SET wal_sender_timeout = 0");
-    upstream.exec("SELECT pg_reload_conf()");
-    let mut relays = [
+    let relays = [
         Ingester::new("walrelay, no slots", &upstream, 0, 0),
         Ingester::new("walrelay, a slot and no senders", &upstream, 1, 0),
         Ingester::new("walrelay, 1,000 idle senders", &upstream, 1000, 1000),
     ];
+    take_turns(options, results, &upstream, relays, |_, _, _| ());
+}
+
+/// The relays take in the same WAL in turn, and the first turn goes round. `finish` ends each turn,
+/// and is told when that began.
+pub fn take_turns(
+    options: &Options,
+    results: &mut Results,
+    upstream: &Endpoint,
+    mut relays: [Ingester; 3],
+    mut finish: impl FnMut(&mut Results, &mut Ingester, Instant),
+) {
+    upstream.exec("ALTER SYSTEM SET wal_sender_timeout = 0");
+    upstream.exec("SELECT pg_reload_conf()");
     for _ in 0..options.runs {
         upstream.exec("TRUNCATE orders");
         let start = upstream.flush_lsn();
@@ -405,7 +427,7 @@ fn ingest(options: &Options, results: &mut Results) {
             ingester.reach(start);
             ingester.signal(Signal::STOP);
         }
-        let end = insert(&upstream, options.scaled(2500));
+        let end = insert(upstream, options.scaled(2500));
         upstream.exec("CHECKPOINT");
         for ingester in &mut relays {
             let (from, started) = (ingester.relay.flush_lsn(), Instant::now());
@@ -417,6 +439,7 @@ fn ingest(options: &Options, results: &mut Results) {
             ingester.idle.assert_connected();
             // It leaves nothing to do in the next one's turn.
             ingester.relay.exec("CHECKPOINT");
+            finish(results, ingester, started);
         }
         relays.rotate_left(1);
     }
