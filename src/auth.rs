@@ -6,16 +6,21 @@
 mod access;
 mod accounts;
 pub mod certificate;
+pub mod chain;
+pub mod hba;
 pub mod private_key;
 pub mod provider;
 mod rights;
+mod rules;
 pub mod scram;
 pub mod signature;
 pub mod standing;
+pub mod tls;
 pub mod users;
 
 pub use access::{Access, Account, Mode};
 pub use rights::{Databases, Identity, Rights, ScramKeys};
+pub use rules::Admission;
 
 /// What an Authentication message asks for.
 pub mod request {

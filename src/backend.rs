@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -51,6 +51,42 @@ impl ConnectionKind {
     }
 }
 
+/// Where a client connects from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Address {
+    Tcp(SocketAddr),
+    /// A Unix socket.
+    Local,
+}
+
+impl Address {
+    /// An IPv4 client of an IPv6 socket has its IPv4 address here.
+    pub fn ip(self) -> Option<IpAddr> {
+        match self {
+            Address::Tcp(address) => Some(address.ip().to_canonical()),
+            Address::Local => None,
+        }
+    }
+
+    /// The address without its port, as PostgreSQL's errors have it.
+    pub fn host(self) -> String {
+        (self.ip()).map_or_else(|| self.to_string(), |ip| ip.to_string())
+    }
+
+    pub fn is_on_this_machine(self) -> bool {
+        self.ip().is_none_or(|ip| ip.is_loopback())
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Address::Tcp(address) => address.fmt(f),
+            Address::Local => f.write_str("[local]"),
+        }
+    }
+}
+
 /// Who connected, and to what.
 #[derive(Clone, Debug)]
 pub struct ClientInfo {
@@ -60,7 +96,7 @@ pub struct ClientInfo {
     pub database: Option<String>,
     /// Known in a primary. A relay looks it up when a slot needs it.
     pub database_oid: Option<Oid>,
-    pub address: SocketAddr,
+    pub address: Address,
 }
 
 /// What a connection is doing, for `pg_stat_activity`.

@@ -4,6 +4,7 @@
 //! These Rust items are internal: the released interface is the command line, the settings, the
 //! protocol, SQL, metrics and the stored files.
 
+pub mod audit;
 pub mod auth;
 pub mod backend;
 pub mod blocking;

@@ -1,4 +1,4 @@
-//! A client's socket, plain or TLS, with its read and write buffers.
+//! A client's socket, which is TCP, TLS or a Unix socket, with its read and write buffers.
 //!
 //! Every future here is cancel-safe: what was read stays in the input buffer, and what was not
 //! written stays queued. Buffers grow only as bytes arrive, and shrink again after a large message.
@@ -6,19 +6,21 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes, BytesMut};
+use rustls::pki_types::CertificateDer;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 use tokio_util::io::poll_read_buf;
 use walrelay_wire::{Cause, Frame, PgError, PgResult, SqlState};
+
+use crate::backend::Address;
 
 /// The size of both buffers at rest.
 const BUFFER_BYTES: usize = 4096;
@@ -27,6 +29,11 @@ const MAX_IDLE_BUFFER_BYTES: usize = 256 * 1024;
 /// The largest message before login. Any SASL message fits.
 const LOGIN_MESSAGE_BYTES: usize = 16 * 1024;
 const MAX_SLICES_PER_WRITE: usize = 64;
+/// The first byte of a TLS handshake. No start-up packet is long enough to begin with it.
+const TLS_HANDSHAKE: u8 = 0x16;
+
+/// A socket without TLS.
+pub type Socket = Either<TcpStream, UnixStream>;
 
 /// The outcome of [`Connection::progress`].
 pub enum Progress {
@@ -36,8 +43,8 @@ pub enum Progress {
 }
 
 pub struct Connection {
-    stream: Either<TcpStream, Box<TlsStream<TcpStream>>>,
-    peer: SocketAddr,
+    stream: Either<Socket, Box<TlsStream<TcpStream>>>,
+    peer: Address,
     input: BytesMut,
     input_grew: bool,
     out_grew: bool,
@@ -57,7 +64,7 @@ pub fn lost(cause: impl std::fmt::Display) -> PgError {
 }
 
 impl Connection {
-    pub fn new(stream: TcpStream, peer: SocketAddr) -> Connection {
+    pub fn new(stream: Socket, peer: Address) -> Connection {
         Connection {
             stream: Either::Left(stream),
             peer,
@@ -71,12 +78,54 @@ impl Connection {
         }
     }
 
-    pub fn peer(&self) -> SocketAddr {
+    pub fn peer(&self) -> Address {
         self.peer
     }
 
     pub fn is_tls(&self) -> bool {
         matches!(self.stream, Either::Right(_))
+    }
+
+    fn tls(&self) -> Option<&rustls::ServerConnection> {
+        match &self.stream {
+            Either::Left(_) => None,
+            Either::Right(tls) => Some(tls.get_ref().1),
+        }
+    }
+
+    /// The client's certificate, which the handshake has verified.
+    pub fn certificate(&self) -> Option<&CertificateDer<'static>> {
+        self.tls()?.peer_certificates()?.first()
+    }
+
+    /// Whether the handshake agreed on an application protocol.
+    pub fn has_alpn(&self) -> bool {
+        self.tls().is_some_and(|tls| tls.alpn_protocol().is_some())
+    }
+
+    /// The version and the cipher of TLS, for the log.
+    pub fn encryption(&self) -> Option<String> {
+        let tls = self.tls()?;
+        let (version, cipher) = (tls.protocol_version()?, tls.negotiated_cipher_suite()?);
+        Some(format!("{version:?} {:?}", cipher.suite()))
+    }
+
+    /// The system user at the other end of a Unix socket.
+    pub fn peer_uid(&self) -> Option<u32> {
+        match &self.stream {
+            Either::Left(Either::Right(unix)) => Some(unix.peer_cred().ok()?.uid()),
+            _ => None,
+        }
+    }
+
+    /// Waits for the client's first byte, and tells whether it begins TLS without asking first. The
+    /// byte is left for the next read.
+    pub async fn begins_with_tls(&self) -> PgResult<bool> {
+        let mut first = [0];
+        if let Either::Left(Either::Left(tcp)) = &self.stream {
+            tcp.peek(&mut first).await.map_err(lost)?;
+        }
+        Ok(first == [TLS_HANDSHAKE])
     }
 
     /// Replaces the small limit on messages that applies until login.
@@ -92,11 +141,12 @@ impl Connection {
     /// Runs the TLS handshake. The caller has made sure that there is no input, which would have
     /// come unencrypted.
     pub async fn start_tls(&mut self, acceptor: &TlsAcceptor) -> io::Result<()> {
-        if let Either::Left(plain) = &self.stream {
-            // The handshake takes its stream for good, so it is given a second handle.
-            let second = TcpStream::from_std(plain.as_fd().try_clone_to_owned()?.into())?;
-            self.stream = Either::Right(Box::new(acceptor.accept(second).await?));
-        }
+        let Either::Left(Either::Left(plain)) = &self.stream else {
+            return Err(io::Error::other("only plain TCP can go on to TLS"));
+        };
+        // The handshake takes its stream for good, so it is given a second handle.
+        let second = TcpStream::from_std(plain.as_fd().try_clone_to_owned()?.into())?;
+        self.stream = Either::Right(Box::new(acceptor.accept(second).await?));
         Ok(())
     }
 
@@ -203,7 +253,8 @@ impl Connection {
     /// with TLS, or if the process has no descriptor to spare.
     pub fn plain_socket(&self) -> Option<OwnedFd> {
         match &self.stream {
-            Either::Left(plain) => plain.as_fd().try_clone_to_owned().ok(),
+            Either::Left(Either::Left(tcp)) => tcp.as_fd().try_clone_to_owned().ok(),
+            Either::Left(Either::Right(unix)) => unix.as_fd().try_clone_to_owned().ok(),
             Either::Right(_) => None,
         }
     }
@@ -228,7 +279,8 @@ impl Connection {
 
     fn poll_write(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
         let stream: Pin<&mut (dyn AsyncWrite + Unpin)> = match &mut self.stream {
-            Either::Left(plain) => Pin::new(plain),
+            Either::Left(Either::Left(tcp)) => Pin::new(tcp),
+            Either::Left(Either::Right(unix)) => Pin::new(unix),
             Either::Right(tls) => Pin::new(&mut **tls),
         };
         if self.queue.is_empty() {

@@ -130,7 +130,7 @@ impl Node {
         self.tidy().await
     }
 
-    /// Reads the settings, the users file and the certificate again. A fault is logged.
+    /// Reads the settings and the files that they name again. A fault is logged.
     pub async fn reload(&self) {
         let access = self.access.clone();
         match blocking(move || access.reload()).await {

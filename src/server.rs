@@ -14,6 +14,7 @@ mod listener;
 mod login;
 mod metrics;
 pub mod roles;
+mod socket_file;
 mod space;
 
 use std::io;
@@ -33,6 +34,7 @@ use self::archive::Archiving;
 pub use self::data_dir::lock as lock_data_dir;
 use self::listener::Connections;
 use self::roles::Roles;
+use crate::audit::audit;
 use crate::auth::{self, Access};
 use crate::backend::Backends;
 use crate::blocking::blocking;
@@ -117,6 +119,7 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
     let (metrics_listen, opened) = (metrics.local_addr()?, Arc::new(OnceLock::new()));
     tokio::spawn(http::serve(metrics, opened.clone()));
     let initial = options.settings.get();
+    let (local, _sockets) = socket_file::bind_all(&initial, clients.local_addr()?.port()).await?;
     let (url, instance) = (
         initial.archive_url.as_ref(),
         initial.archive_instance_credentials,
@@ -162,10 +165,12 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
         relay: node.upstream().is_some(),
     };
     let connections = Connections::accept(clients, node.clone(), roles);
+    connections.accept_local(local);
     let upkeep = [
         tokio::spawn(keep_up(node.clone())),
         tokio::spawn(space::keep_room(node.clone())),
     ];
+    audit!(None, "started", settings = ?initial.unlike_defaults());
     tracing::info!(
         mode = %node.log.mode(),
         lsn = %node.log.flushed().lsn,
@@ -178,7 +183,10 @@ pub async fn serve(options: ServeOptions, on_ready: impl FnOnce(Ready)) -> anyho
     loop {
         tokio::select! {
             () = stop.requested() => break,
-            _ = hangup.recv() => node.reload().await,
+            _ = hangup.recv() => {
+                audit!(None, "asked for a reload", signal = "SIGHUP");
+                node.reload().await;
+            }
             error = failure(&node.log) => {
                 return Err(error).context("stopping, since the log cannot be trusted until it has been recovered");
             }

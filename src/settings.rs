@@ -16,8 +16,10 @@ mod table;
 mod units;
 mod zones;
 
+use std::collections::BTreeMap;
+
 pub use archive_url::ArchiveUrl;
-pub use file::read_text;
+pub use file::{read_text, read_text_lossy};
 pub use kinds::{LogFormat, LogLevel, SynchronousCommit, parse_bool};
 pub use session::{Savepoint, ServerFacts, SessionSettings};
 pub use shared::{Altered, AlteredStore, SettingSources, SharedSettings};
@@ -79,6 +81,13 @@ impl Settings {
     /// Gives the setting called `name` the value written in `text`.
     pub fn set(&mut self, name: &str, text: &str) -> PgResult<()> {
         Setting::require(name)?.assign(self, text)
+    }
+
+    /// The values that are not the defaults, as `SHOW` prints them, by the settings' names.
+    pub fn unlike_defaults(&self) -> BTreeMap<&'static str, String> {
+        let values = SETTINGS.iter().map(|setting| (setting, setting.show(self)));
+        let unlike = values.filter(|(setting, value)| value != setting.default);
+        BTreeMap::from_iter(unlike.map(|(setting, value)| (setting.name, value)))
     }
 }
 

@@ -185,10 +185,9 @@ pub async fn answer(
             .err()
             .unwrap_or(crate::net::lost("it is the relay itself"));
     }
-    let id = twins.add(
-        SocketAddr::new(client.peer().ip(), twin.port).to_string(),
-        true,
-    );
+    // A twin that calls on a Unix socket is on this machine.
+    let host = client.peer().ip().unwrap_or([127, 0, 0, 1].into());
+    let id = twins.add(SocketAddr::new(host, twin.port).to_string(), true);
     begin(node, id, &twin);
     let ended = async {
         let error = backend.terminated().await;

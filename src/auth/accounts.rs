@@ -91,6 +91,8 @@ pub type PasswordSource = Box<dyn Fn() -> Option<Vec<u8>> + Send + Sync>;
 /// Otherwise a client with a retired password could act upstream with the new one.
 pub struct OwnAccount {
     pub role: String,
+    /// Whether there was a password at the start. Without one, only a rule can let the role in.
+    pub began_with_password: bool,
     source: PasswordSource,
     /// The last password that was read, since making a verifier is slow.
     last: Mutex<Option<(Vec<u8>, Arc<Accounts>)>>,
@@ -98,8 +100,12 @@ pub struct OwnAccount {
 
 impl OwnAccount {
     pub fn new(role: String, source: PasswordSource) -> OwnAccount {
-        let last = Mutex::default();
-        OwnAccount { role, source, last }
+        OwnAccount {
+            role,
+            began_with_password: source().is_some(),
+            source,
+            last: Mutex::default(),
+        }
     }
 
     /// The account with its current password. While there is none, every login fails. Does blocking

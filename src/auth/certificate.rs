@@ -6,10 +6,12 @@
 use std::net::IpAddr;
 use std::path::Path;
 
+use rustls::client::danger::HandshakeSignatureValid;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, UnixTime};
-use rustls::{CertificateError, SignatureScheme};
+use rustls::{CertificateError, DigitallySignedStruct, SignatureScheme};
 use walrelay_wire::{PgError, PgResult, SqlState};
+use x509_cert::attr::AttributeTypeAndValue;
 use x509_cert::certificate::{CertificateInner, Raw, TbsCertificateInner};
 use x509_cert::der::oid::db::rfc4519::COMMON_NAME;
 use x509_cert::der::{AnyRef, Decode, Encode};
@@ -32,6 +34,18 @@ pub fn load_chain(path: &Path) -> PgResult<Vec<CertificateDer<'static>>> {
         .ok()
         .filter(|chain| !chain.is_empty())
         .ok_or_else(|| fail("it holds no certificate in PEM format".into()))
+}
+
+/// [`Certificate::verify_handshake`] in the form that rustls asks of a verifier.
+pub fn verify_handshake(
+    der: &[u8],
+    is_tls13: bool,
+    message: &[u8],
+    signed: &DigitallySignedStruct,
+) -> Result<HandshakeSignatureValid, rustls::Error> {
+    let certificate = Certificate::parse(der).ok_or(CertificateError::BadEncoding)?;
+    certificate.verify_handshake(signed.scheme, is_tls13, message, signed.signature())?;
+    Ok(HandshakeSignatureValid::assertion())
 }
 
 pub struct Certificate<'a> {
@@ -124,8 +138,24 @@ impl<'a> Certificate<'a> {
             }
             subject_counts &= !is_hosts_kind;
         }
-        let name = self.common_names().next().flatten();
-        subject_counts && name.is_some_and(|name| name_matches(name, host))
+        subject_counts && (self.common_name()).is_some_and(|name| name_matches(name, host))
+    }
+
+    /// The first common name, unless it is not plain text.
+    pub fn common_name(&self) -> Option<&str> {
+        (self.common_names().next().flatten()).filter(|name| !name.contains('\0'))
+    }
+
+    /// The subject as `openssl x509 -nameopt RFC2253` prints it, which is what `clientname=DN` maps.
+    pub fn subject(&self) -> String {
+        let parts = self.fields().subject().iter_rdn().map(|part| {
+            let mut attributes = Vec::from_iter(part.iter().map(as_openssl_prints));
+            attributes.reverse();
+            attributes.join("+")
+        });
+        let mut parts = Vec::from_iter(parts);
+        parts.reverse();
+        parts.join(",")
     }
 
     /// The common names to which a CA's name constraints apply. As in OpenSSL, those are the ones
@@ -162,6 +192,28 @@ impl<'a> Certificate<'a> {
             Ok(())
         }
     }
+}
+
+fn as_openssl_prints(attribute: &AttributeTypeAndValue) -> String {
+    let text = attribute.to_string();
+    let (key, value) = text.split_once('=').unwrap_or_default();
+    let key = match &*attribute.oid.to_string() {
+        "1.2.840.113549.1.9.1" => "emailAddress",
+        "2.5.4.5" => "serialNumber",
+        "2.5.4.9" => "street",
+        "2.5.4.12" => "title",
+        "2.5.4.13" => "description",
+        "2.5.4.15" => "businessCategory",
+        "2.5.4.17" => "postalCode",
+        "2.5.4.42" => "GN",
+        "2.5.4.46" => "dnQualifier",
+        _ => key,
+    };
+    let value = value.bytes().map(|byte| match byte.is_ascii() {
+        true => char::from(byte).to_string(),
+        false => format!("\\{byte:02X}"),
+    });
+    format!("{key}={}", String::from_iter(value))
 }
 
 fn without_root(name: &str) -> &str {

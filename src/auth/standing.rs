@@ -89,6 +89,22 @@ impl Standing {
         };
         Some((super::accounts::wrong_password(role), cause))
     }
+
+    /// The same for a client that a rule spares the password. As in PostgreSQL, it does not matter
+    /// then that the password has changed or expired.
+    pub fn refusal_without_password(&self, role: &str) -> Option<(PgError, &'static str)> {
+        let (fault, cause) = match self.bar? {
+            Bar::Dropped => ("does not exist", "the upstream has dropped the role"),
+            // A failed login hides whether the role is gone too.
+            Bar::NoLogin | Bar::Password => (
+                "is not permitted to log in",
+                "the upstream does not let the role log in",
+            ),
+        };
+        let code = SqlState::INVALID_AUTHORIZATION_SPECIFICATION;
+        let error = PgError::fatal(code, format!("role \"{role}\" {fault}"));
+        Some((error, cause))
+    }
 }
 
 #[cfg(test)]

@@ -11,13 +11,14 @@ use tracing_subscriber::fmt::format::{Writer, debug_fn};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::reload;
 
+use crate::audit;
 use crate::settings::{LogFormat, LogLevel, SharedSettings};
 
 /// Starts logging. The result, while it is polled, makes the level follow reloads.
 pub fn start(settings: &SharedSettings) -> impl Future<Output = ()> + use<> {
     let mut reloads = settings.subscribe();
     let initial = settings.get();
-    let (filter, handle) = reload::Layer::new(level(initial.log_min_messages));
+    let (levels, handle) = reload::Layer::new(filter(initial.log_min_messages));
     // A closed standard error must not end the server.
     let lines = tracing_subscriber::fmt::layer().log_internal_errors(false);
     let lines = lines.with_writer(io::stderr).with_target(false);
@@ -30,26 +31,29 @@ pub fn start(settings: &SharedSettings) -> impl Future<Output = ()> + use<> {
         }
     };
     tracing_subscriber::registry()
-        .with(filter)
-        // The HTTP client's own events can repeat a request's headers, and so the archive's keys.
-        .with(Targets::new().with_target("walrelay", LevelFilter::TRACE))
+        .with(levels)
         .with(lines)
         .init();
     async move {
         while reloads.changed().await.is_ok() {
-            let wanted = level(reloads.borrow_and_update().log_min_messages);
+            let wanted = filter(reloads.borrow_and_update().log_min_messages);
             let _ = handle.reload(wanted);
         }
     }
 }
 
-fn level(level: LogLevel) -> LevelFilter {
-    match level {
+fn filter(level: LogLevel) -> Targets {
+    let level = match level {
         LogLevel::Debug => LevelFilter::DEBUG,
         LogLevel::Info => LevelFilter::INFO,
         LogLevel::Warning => LevelFilter::WARN,
         LogLevel::Error => LevelFilter::ERROR,
-    }
+    };
+    // Only walrelay's own: the HTTP client's events can repeat a request's headers, and so the
+    // archive's keys.
+    Targets::new()
+        .with_target("walrelay", level)
+        .with_target(audit::TARGET, LevelFilter::INFO)
 }
 
 /// Clients choose some of the text, and must not be able to forge a line with it.

@@ -10,11 +10,12 @@ use clap::{Args, Subcommand};
 use rustix::fs::OFlags;
 
 use super::password;
-use crate::auth::scram::{Salt, Verifier};
+use crate::auth::scram::{Salt, Verifier, nonce};
 use crate::auth::users::{User, UsersFile, describe};
 use crate::auth::{Databases, Rights};
 use crate::pgclient::{Conninfo, learn_verifier};
 
+const RIGHTS: [&str; 5] = ["physical", "database", "all_databases", "write", "admin"];
 const RELOAD: &str = "A running server takes this up on SIGHUP or SELECT pg_reload_conf().";
 
 #[derive(Subcommand)]
@@ -60,6 +61,12 @@ pub struct Add {
     /// Allow changing settings and databases, and ending others' connections
     #[arg(long, env = "WALRELAY_ADMIN")]
     admin: bool,
+    /// Give no right. Every user can run "status" and read the monitoring views
+    #[arg(long, env = "WALRELAY_MONITOR", conflicts_with_all = RIGHTS)]
+    monitor: bool,
+    /// Set no password, for a user whom hba_file admits by a certificate or as a peer
+    #[arg(long, env = "WALRELAY_NO_PASSWORD")]
+    no_password: bool,
     /// Check the password against this server's role of the same name and keep its salt, so that
     /// a relay can pass the user's SQL through
     #[arg(
@@ -112,8 +119,9 @@ impl Add {
             admin: self.admin,
         };
         ensure!(
-            rights != Rights::default(),
-            "give the user a right: --physical, --database, --all-databases, --write or --admin"
+            self.monitor || rights != Rights::default(),
+            "give the user a right: --physical, --database, --all-databases, --write or --admin; \
+             or pass --monitor for one who only monitors"
         );
         let (name, path) = (self.name, &self.location.users_file);
         let check_vacancy = |file: &UsersFile| {
@@ -126,12 +134,16 @@ impl Add {
         // Also before the prompt, so that nobody types a password in vain.
         check_vacancy(&load_or_new(path)?)?;
         let upstream = self.upstream.as_deref().map(Conninfo::parse).transpose()?;
-        let password = password::read(&name)?;
         let verifier = match upstream {
-            Some(conninfo) => learn_verifier(&conninfo, &name, password).await?,
-            None => Verifier::new(&password.0, Salt::random()?),
+            // A password that nobody learns keeps the file's format as it is.
+            _ if self.no_password => Verifier::new(nonce()?.as_bytes(), Salt::random()?),
+            Some(conninfo) => learn_verifier(&conninfo, &name, password::read(&name)?).await?,
+            None => Verifier::new(&password::read(&name)?.0, Salt::random()?),
         };
-        let summary = describe(&rights);
+        let summary = match self.monitor {
+            true => "has no rights, and can monitor".to_owned(),
+            false => format!("has the rights: {}", describe(&rights)),
+        };
         edit(path, |file| {
             check_vacancy(file)?;
             let user = User {
@@ -143,7 +155,7 @@ impl Add {
         })?;
         Ok(writeln!(
             io::stdout(),
-            "User \"{name}\" has the rights: {summary}.\n{RELOAD}"
+            "User \"{name}\" {summary}.\n{RELOAD}"
         )?)
     }
 }

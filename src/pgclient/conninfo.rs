@@ -31,6 +31,7 @@ const OPTIONS: &[(&str, &str)] = &[
     ("target_session_attrs", "PGTARGETSESSIONATTRS"),
     ("channel_binding", "PGCHANNELBINDING"),
     ("sslmode", "PGSSLMODE"),
+    ("sslnegotiation", "PGSSLNEGOTIATION"),
     ("sslrootcert", "PGSSLROOTCERT"),
     ("sslcert", "PGSSLCERT"),
     ("sslkey", "PGSSLKEY"),
@@ -51,7 +52,6 @@ const INERT: &[(&str, &str, Option<&[&str]>)] = &[
     ("sslcompression", "", None),
     ("sslsni", "", Some(&["1"])),
     ("sslcertmode", "PGSSLCERTMODE", Some(&["allow"])),
-    ("sslnegotiation", "", Some(&["postgres"])),
     ("gssencmode", "PGGSSENCMODE", Some(&["disable", "prefer"])),
     ("load_balance_hosts", "", Some(&["disable"])),
     (
@@ -158,6 +158,8 @@ pub struct Conninfo {
     pub(super) connect_timeout: Option<Duration>,
     pub(super) channel_binding: ChannelBinding,
     pub(super) sslmode: SslMode,
+    /// `sslnegotiation=direct`: TLS begins without a request for it.
+    pub(super) direct_tls: bool,
     /// These three are `None` where `~/.postgresql` is to be tried.
     pub(super) sslrootcert: Option<PathBuf>,
     pub(super) sslcert: Option<PathBuf>,
@@ -202,6 +204,12 @@ impl Conninfo {
             }
             mode => mode.unwrap_or(SslMode::Prefer),
         };
+        let ways = &[("postgres", false), ("direct", true)];
+        let direct_tls = options.keyword("sslnegotiation", ways)? == Some(true);
+        if direct_tls && sslmode < SslMode::Require {
+            let message = "sslnegotiation=direct needs sslmode=require or stricter";
+            return Err(invalid(message));
+        }
         let path = |key| options.get(key).map(PathBuf::from);
         Ok(Conninfo {
             hosts: options.hosts()?,
@@ -223,6 +231,7 @@ impl Conninfo {
                 .keyword("channel_binding", ChannelBinding::WORDS)?
                 .unwrap_or(ChannelBinding::Prefer),
             sslmode,
+            direct_tls,
             sslrootcert: path("sslrootcert"),
             sslcert: path("sslcert"),
             sslkey: path("sslkey"),

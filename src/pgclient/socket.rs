@@ -121,7 +121,9 @@ pub async fn open(
     };
     let mut socket = TcpStream::connect(address).await.map_err(unreachable)?;
     tune(&socket, conninfo.keepalives).map_err(unreachable)?;
-    if encryption == Encryption::Off || !agrees_to_tls(&mut socket, conninfo.sslmode).await? {
+    if encryption == Encryption::Off
+        || !(conninfo.direct_tls || agrees_to_tls(&mut socket, conninfo.sslmode).await?)
+    {
         return Ok((Wire::new(Box::new(socket)), None));
     }
     let name = match ServerName::try_from(host.name.clone()) {
@@ -129,10 +131,15 @@ pub async fn open(
         Err(_) if conninfo.sslmode < SslMode::VerifyFull => address.ip().into(),
         Err(error) => return Err(unreachable(error).into()),
     };
-    let (conninfo, certified) = (conninfo.clone(), encryption == Encryption::WithCertificate);
-    let connector = blocking(move || tls::connector(&conninfo, certified)).await?;
+    let (options, certified) = (conninfo.clone(), encryption == Encryption::WithCertificate);
+    let connector = blocking(move || tls::connector(&options, certified)).await?;
     let socket = connector.connect(name, socket).await;
     let socket = socket.map_err(|error| failed_handshake(&error, host))?;
+    if conninfo.direct_tls && socket.get_ref().1.alpn_protocol().is_none() {
+        let message = "direct SSL connection was established without ALPN protocol negotiation \
+                       extension";
+        return Err(unreachable(message).into());
+    }
     let chain = socket.get_ref().1.peer_certificates();
     let hash = chain.and_then(|chain| Certificate::parse(chain.first()?)?.end_point_hash());
     Ok((Wire::new(Box::new(socket)), hash))

@@ -1,7 +1,5 @@
 //! TLS towards a server, which checks as much as `sslmode` asks for.
 
-mod chain;
-
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -16,7 +14,8 @@ use tokio_rustls::TlsConnector;
 use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::conninfo::{Conninfo, SslMode};
-use crate::auth::certificate::{Certificate, load_chain};
+use crate::auth::certificate::{Certificate, load_chain, verify_handshake};
+use crate::auth::chain::{self, Holder};
 use crate::auth::private_key::load_key;
 use crate::auth::provider::{ALPN, provider};
 use crate::auth::signature::handshake_schemes;
@@ -120,7 +119,7 @@ impl ServerCertVerifier for CertificateVerifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         if let Some(roots) = &self.roots {
-            chain::verify(roots, der, intermediates, now)?;
+            chain::verify(Holder::Server, roots, der, intermediates, now)?;
         }
         if self.check_name && !parse(der)?.names(&host.to_str()) {
             return Err(Error::InvalidCertificate(CertificateError::NotValidForName));
@@ -134,8 +133,7 @@ impl ServerCertVerifier for CertificateVerifier {
         der: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        parse(der)?.verify_handshake(signed.scheme, false, message, signed.signature())?;
-        Ok(HandshakeSignatureValid::assertion())
+        verify_handshake(der, false, message, signed)
     }
 
     fn verify_tls13_signature(
@@ -144,8 +142,7 @@ impl ServerCertVerifier for CertificateVerifier {
         der: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        parse(der)?.verify_handshake(signed.scheme, true, message, signed.signature())?;
-        Ok(HandshakeSignatureValid::assertion())
+        verify_handshake(der, true, message, signed)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

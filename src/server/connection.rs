@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::time::timeout;
 use tokio_util::task::task_tracker::TaskTrackerToken;
@@ -13,6 +13,7 @@ use walrelay_wire::{Cause, Frame, PgError, PgResult, SqlState};
 
 use super::listener::Connections;
 use super::login::{Login, log_in};
+use crate::audit::audit;
 use crate::backend::{Backend, ConnectionKind};
 use crate::net::Connection;
 use crate::node::{Node, Phase};
@@ -101,8 +102,14 @@ async fn serve(
         manifest: Manifest::default(),
         exported: None,
     };
+    let began = Instant::now();
     let result = served.run(tokens).await;
     drop(served);
+    if node.settings.get().log_disconnections {
+        let seconds = began.elapsed().as_millis() as f64 / 1000.0;
+        let reason = result.as_ref().err().map(|error| &error.message);
+        audit!(Some(&backend), "disconnection", seconds, reason);
+    }
     match &result {
         // An administrator's termination is no fault, whether it happened here or upstream.
         Err(error) if !error.is(Cause::ClientGone) && error.code != SqlState::ADMIN_SHUTDOWN => {

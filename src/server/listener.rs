@@ -7,18 +7,19 @@ use std::time::Duration;
 
 use anyhow::Context;
 use rustix::net::sockopt;
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener};
 use tokio::time::{Instant, sleep, timeout_at};
+use tokio_util::either::Either;
 use tokio_util::task::TaskTracker;
 
 use super::connection;
 use super::roles::Roles;
-use crate::backend::ConnectionKind;
-use crate::net::Connection;
+use crate::backend::{Address, ConnectionKind};
+use crate::net::{Connection, Socket};
 use crate::node::Node;
 
 /// Thousands of consumers come back at once after a restart.
-const BACKLOG: u32 = 4096;
+pub(super) const BACKLOG: u32 = 4096;
 /// How many connections past the limits are accepted, so that they can be sent an error.
 const SPARE_CONNECTIONS: usize = 256;
 /// The pause after `accept` fails, as it does when descriptors run out.
@@ -46,6 +47,18 @@ fn configure(stream: &TcpStream) -> io::Result<()> {
     sockopt::set_tcp_keepidle(stream, Duration::from_secs(60))?;
     sockopt::set_tcp_keepintvl(stream, Duration::from_secs(10))?;
     Ok(sockopt::set_tcp_keepcnt(stream, 6)?)
+}
+
+type Listener = Either<TcpListener, UnixListener>;
+
+async fn next_client(listener: &Listener) -> io::Result<(Socket, Address)> {
+    Ok(match listener {
+        Either::Left(tcp) => {
+            let (stream, peer) = tcp.accept().await?;
+            (Either::Left(stream), Address::Tcp(peer))
+        }
+        Either::Right(unix) => (Either::Right(unix.accept().await?.0), Address::Local),
+    })
 }
 
 #[derive(Clone)]
@@ -77,14 +90,20 @@ impl Connections {
         connections.all.close();
         connections.logged_in.close();
         connections.writers.close();
-        tokio::spawn(connections.clone().run(listener));
+        tokio::spawn(connections.clone().run(Either::Left(listener)));
         connections
     }
 
-    async fn run(self, listener: TcpListener) {
+    pub fn accept_local(&self, listeners: Vec<UnixListener>) {
+        for listener in listeners {
+            tokio::spawn(self.clone().run(Either::Right(listener)));
+        }
+    }
+
+    async fn run(self, listener: Listener) {
         let mut failing = false;
         loop {
-            match listener.accept().await {
+            match next_client(&listener).await {
                 Ok((stream, peer)) => {
                     failing = false;
                     self.admit(stream, peer);
@@ -99,11 +118,13 @@ impl Connections {
         }
     }
 
-    fn admit(&self, stream: TcpStream, peer: SocketAddr) {
+    fn admit(&self, stream: Socket, peer: Address) {
         let (settings, stats) = (self.node.settings.get(), &self.node.stats.connections);
         stats.accepted.increment();
         let limit = settings.max_connections + settings.max_wal_senders + SPARE_CONNECTIONS;
-        if self.all.len() >= limit || configure(&stream).is_err() {
+        if self.all.len() >= limit
+            || matches!(&stream, Either::Left(tcp) if configure(tcp).is_err())
+        {
             return stats.refused.increment();
         }
         let client = Connection::new(stream, peer);

@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use bytes::BufMut;
+use tokio_rustls::TlsAcceptor;
 use walrelay_wire::{
     MAX_NAME_BYTES, PgError, PgResult, ProtocolVersion, Severity, SqlState, Startup, reply,
 };
 
 use super::roles::Roles;
-use crate::auth::Identity;
-use crate::backend::{ClientInfo, ConnectionKind, Limits, Pid, Registered};
+use crate::audit::audit;
+use crate::auth::{Identity, tls};
+use crate::backend::{Address, ClientInfo, ConnectionKind, Limits, Pid, Registered};
 use crate::capture::catalog::ADMIN_DATABASE;
 use crate::net::{self, Connection};
 use crate::node::outage::UpstreamFailure;
@@ -49,6 +51,9 @@ async fn read_startup(
     node: &Node,
     client: &mut Connection,
 ) -> PgResult<Option<(ProtocolVersion, Parameters)>> {
+    if client.begins_with_tls().await? {
+        accept_direct_tls(node, client).await?;
+    }
     let (mut asked_ssl, mut asked_gss) = (false, false);
     loop {
         let (asked, acceptor) = match Startup::parse(&client.read_startup().await?)? {
@@ -59,6 +64,9 @@ async fn read_startup(
             Startup::Cancel { pid, key } => {
                 node.backends.cancel_with_key(Pid(pid), &key);
                 return Ok(None);
+            }
+            Startup::SslRequest if client.is_tls() || client.peer() == Address::Local => {
+                (&mut asked_ssl, None)
             }
             Startup::SslRequest => (&mut asked_ssl, node.access.tls()),
             Startup::GssEncRequest => (&mut asked_gss, None),
@@ -75,12 +83,35 @@ async fn read_startup(
             .put_u8(if acceptor.is_some() { b'S' } else { b'N' });
         client.flush().await?;
         if let Some(acceptor) = acceptor {
-            client.start_tls(&acceptor).await.map_err(|error| {
-                tracing::warn!(peer = %client.peer(), "could not accept SSL connection: {error}");
-                net::lost(error)
-            })?;
+            start_tls(client, &acceptor).await?;
         }
     }
+}
+
+/// `sslnegotiation=direct`. The client must name PostgreSQL's protocol, so that nobody can divert a
+/// connection here that was meant for another service with the same certificate.
+async fn accept_direct_tls(node: &Node, client: &mut Connection) -> PgResult<()> {
+    let Some(acceptor) = node.access.tls() else {
+        return Err(failed_tls(client, "ssl_cert_file is not set"));
+    };
+    start_tls(client, &acceptor).await?;
+    if !client.has_alpn() {
+        let cause = "received direct SSL connection request without ALPN protocol negotiation \
+                     extension";
+        return Err(failed_tls(client, cause));
+    }
+    Ok(())
+}
+
+async fn start_tls(client: &mut Connection, acceptor: &TlsAcceptor) -> PgResult<()> {
+    let started = client.start_tls(acceptor).await;
+    started.map_err(|error| failed_tls(client, &tls::describe(&error)))
+}
+
+/// The client could not read an error, so only the log has the cause.
+fn failed_tls(client: &Connection, cause: &str) -> PgError {
+    tracing::warn!(peer = %client.peer(), "could not accept SSL connection: {cause}");
+    net::lost(cause)
 }
 
 async fn admit(
@@ -106,7 +137,7 @@ async fn admit(
         node.slots.twins().check_login(&who)?;
     }
 
-    let identity = node.access.authenticate(client, &who.user).await?;
+    let (identity, admission) = node.access.authenticate(client, &who).await?;
     match (&who.database, &node.source) {
         (None, _) => identity.require_physical("start a physical WAL sender")?,
         (Some(database), source) => {
@@ -151,6 +182,17 @@ async fn admit(
         .application_name()
         .clone_into(&mut backend.application_name.lock());
     client.set_max_message_bytes(shared.max_message_size as usize);
+    if shared.log_connections {
+        audit!(
+            Some(&backend),
+            "connection authorized",
+            replication = backend.client.kind.is_replication(),
+            method = admission.method.name(),
+            rule = admission.rule.map(|place| place.to_string()),
+            known_as = admission.known_as,
+            tls = client.encryption()
+        );
+    }
     Ok(Login {
         backend,
         identity,

@@ -1,6 +1,6 @@
 //! Makes a relay refuse the roles that its upstream no longer admits.
 //!
-//! Each login with a password waits for an inquiry upstream that began after it arrived. Logins of
+//! Each login to an account waits for an inquiry upstream that began after it arrived. Logins of
 //! one role share inquiries, so many logins cost the upstream one connection at a time. If the
 //! upstream does not answer, its previous answer decides. Answers are stored, and so outlast a
 //! restart during an outage.
@@ -30,9 +30,16 @@ const LOGIN_PATIENCE: Duration = Duration::from_secs(3);
 /// Ends an inquiry that hangs, which would block all later ones about its role.
 const INQUIRY_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A lock that is held during an inquiry about one role. It holds when the last inquiry for a login
-/// began, and whether it was answered.
-type Turn = Arc<tokio::sync::Mutex<Option<(Instant, bool)>>>;
+/// A lock that is held during an inquiry about one role. It holds the last one for a login.
+type Turn = Arc<tokio::sync::Mutex<Option<LastInquiry>>>;
+
+#[derive(Clone, Copy)]
+struct LastInquiry {
+    began: Instant,
+    /// With a client's keys an inquiry can find out more.
+    had_keys: bool,
+    answered: bool,
+}
 
 pub(super) struct Roles {
     node: Arc<Node>,
@@ -61,18 +68,16 @@ impl Roles {
         Ok(Some(roles))
     }
 
-    /// Refuses a client whose role the upstream bars. A client that gave no password is not
-    /// checked.
+    /// Refuses a client whose role the upstream bars. A server without accounts checks nobody.
     pub async fn admit(
         self: &Arc<Self>,
         identity: &Identity,
         database: Option<&str>,
     ) -> PgResult<()> {
-        let account = self.node.access.account(&identity.role);
-        let (Some(account), Some(keys)) = (account, identity.proof.clone()) else {
+        let Some(account) = self.node.access.account(&identity.role) else {
             return Ok(());
         };
-        let database = database.map(str::to_owned);
+        let (keys, database) = (identity.proof.clone(), database.map(str::to_owned));
         let inquiry = self
             .clone()
             .inquire_for_login(account.clone(), keys, database);
@@ -84,7 +89,12 @@ impl Roles {
             counts.unchecked_logins.increment();
         }
         let now = jiff::Timestamp::now().as_second();
-        match self.standing(&account).refusal(&account.name, now) {
+        let standing = self.standing(&account);
+        let refusal = match identity.proof {
+            Some(_) => standing.refusal(&account.name, now),
+            None => standing.refusal_without_password(&account.name),
+        };
+        match refusal {
             None => Ok(()),
             Some((error, cause)) => {
                 counts.barred_logins.increment();
@@ -98,19 +108,25 @@ impl Roles {
     async fn inquire_for_login(
         self: Arc<Self>,
         account: Account,
-        keys: ScramKeys,
+        keys: Option<ScramKeys>,
         database: Option<String>,
     ) -> bool {
         let arrived = Instant::now();
         let mut last = self.turn(&account).lock_owned().await;
-        if let Some((began, answered)) = *last
-            && began > arrived
+        let had_keys = keys.is_some();
+        if let Some(last) = *last
+            && last.began > arrived
+            && (last.had_keys || !had_keys)
         {
-            return answered;
+            return last.answered;
         }
         let began = Instant::now();
-        let answered = self.inquire(&account, Some(keys), database).await;
-        *last = Some((began, answered));
+        let answered = self.inquire(&account, keys, database).await;
+        *last = Some(LastInquiry {
+            began,
+            had_keys,
+            answered,
+        });
         answered
     }
 

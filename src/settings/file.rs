@@ -1,7 +1,7 @@
 //! The settings file: TOML, with one `name = value` for each setting.
 
 use std::collections::BTreeSet;
-use std::io;
+use std::io::{self, Read};
 use std::path::Path;
 
 use toml::de::{DeTable, DeValue};
@@ -11,26 +11,39 @@ use super::{Setting, Settings};
 
 /// Reads a file that a person edits, whichever of the encodings on Windows it was saved in.
 pub fn read_text(path: &Path) -> io::Result<String> {
-    decode(&std::fs::read(path)?).map_err(|line| {
+    let bytes = std::fs::read(path)?;
+    let (text, first_fault) = decode(&bytes);
+    first_fault.map_or(Ok(text), |line| {
         let message = format!("line {line} is not valid UTF-8");
-        io::Error::new(io::ErrorKind::InvalidData, message)
+        Err(io::Error::new(io::ErrorKind::InvalidData, message))
     })
 }
 
-/// The text with plain line ends and no byte order mark, or the number of the line at fault.
-fn decode(bytes: &[u8]) -> Result<String, usize> {
+/// Like [`read_text`], with U+FFFD for what is not UTF-8, and for a file of at most `max_bytes`.
+pub fn read_text_lossy(path: &Path, max_bytes: usize) -> io::Result<String> {
+    let (file, mut bytes) = (std::fs::File::open(path)?, Vec::new());
+    if file.take(max_bytes as u64 + 1).read_to_end(&mut bytes)? > max_bytes {
+        let message = format!("it is longer than {max_bytes} bytes");
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
+    }
+    Ok(decode(&bytes).0)
+}
+
+/// The text with plain line ends and no byte order mark, and the first line that is not UTF-8.
+fn decode(bytes: &[u8]) -> (String, Option<usize>) {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         let units = bytes.as_chunks().0.iter().map(|pair| unit(*pair));
         String::from_utf16_lossy(&units.collect::<Vec<_>>())
     };
-    let text = match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => str::from_utf8(rest)
-            .map_err(|error| line_at(rest, error.valid_up_to()))?
-            .to_owned(),
+    let (text, first_fault) = match bytes {
+        [0xFF, 0xFE, rest @ ..] => (utf16(rest, u16::from_le_bytes), None),
+        [0xFE, 0xFF, rest @ ..] => (utf16(rest, u16::from_be_bytes), None),
+        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => (
+            String::from_utf8_lossy(rest).into_owned(),
+            (str::from_utf8(rest).err()).map(|error| line_at(rest, error.valid_up_to())),
+        ),
     };
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+    (text.replace("\r\n", "\n").replace('\r', "\n"), first_fault)
 }
 
 fn line_at(text: &[u8], offset: usize) -> usize {
@@ -93,6 +106,7 @@ fn scalar(value: &DeValue<'_>) -> PgResult<String> {
         DeValue::String(text) => text.to_string(),
         DeValue::Boolean(value) => value.to_string(),
         DeValue::Float(number) => number.as_str().to_owned(),
+        DeValue::Integer(number) if number.radix() == 8 => format!("0{}", number.as_str()),
         DeValue::Integer(number) => i64::from_str_radix(number.as_str(), number.radix())
             .map_or_else(|_| number.to_string(), |number| number.to_string()),
         DeValue::Table(_) => return Err(fault("the settings file has no sections")),

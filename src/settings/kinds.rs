@@ -203,6 +203,60 @@ impl Kind for FilePath {
     }
 }
 
+/// Absolute paths, with commas between them.
+pub struct Directories;
+
+impl Kind for Directories {
+    type Value = Vec<PathBuf>;
+
+    fn parse(&self, text: &str) -> Result<Vec<PathBuf>, Invalid> {
+        let names = text.split(',').map(|name| name.trim().trim_matches('"'));
+        let paths = Vec::from_iter(names.filter(|name| !name.is_empty()).map(PathBuf::from));
+        // libpq takes any other name for a host's.
+        match paths.iter().all(|path| path.is_absolute()) {
+            true => Ok(paths),
+            false => Err(Invalid::detail("Each directory must begin with a slash.")),
+        }
+    }
+
+    fn show(&self, value: &Vec<PathBuf>) -> String {
+        Vec::from_iter(value.iter().map(|path| path.to_string_lossy())).join(", ")
+    }
+}
+
+/// A file's permissions, in octal.
+pub struct FileMode;
+
+impl Kind for FileMode {
+    type Value = u32;
+
+    fn parse(&self, text: &str) -> Result<u32, Invalid> {
+        // PostgreSQL reads 770 as decimal, which nobody means.
+        let digits = text.trim().strip_prefix('0');
+        let mode = digits.and_then(|_| u32::from_str_radix(text.trim(), 8).ok());
+        let hint = "Write it in octal with a leading zero, such as \"0770\".";
+        (mode.filter(|mode| *mode <= 0o777)).ok_or_else(|| Invalid::Hint(hint.into()))
+    }
+
+    fn show(&self, value: &u32) -> String {
+        format!("{value:04o}")
+    }
+}
+
+pub struct Word;
+
+impl Kind for Word {
+    type Value = String;
+
+    fn parse(&self, text: &str) -> Result<String, Invalid> {
+        Ok(text.trim().to_owned())
+    }
+
+    fn show(&self, value: &String) -> String {
+        value.clone()
+    }
+}
+
 pub struct SlotName;
 
 impl Kind for SlotName {

@@ -147,7 +147,13 @@ impl SharedSettings {
                 tracing::warn!(name, value, "this setting changes only at the next start");
                 (setting.copy)(&mut new, &old);
             } else {
-                tracing::info!(name, value, "setting changed");
+                crate::audit::audit!(
+                    None,
+                    "setting changed",
+                    name,
+                    value,
+                    was = setting.show(&old)
+                );
             }
         }
         self.0.current.send_replace(Arc::new(new));

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::archive_url::{ArchiveUrl, Bucket};
 use super::kinds::{
-    Boolean, Choice, Count, FilePath, Kind, LogFormat, LogLevel, OptionalSlotName, Or,
-    SegmentBytes, Size, SlotNames, Standbys, SynchronousCommit, Time,
+    Boolean, Choice, Count, Directories, FileMode, FilePath, Kind, LogFormat, LogLevel,
+    OptionalSlotName, Or, SegmentBytes, Size, SlotNames, Standbys, SynchronousCommit, Time, Word,
 };
 use super::units::{BLOCKS, KB, MAX, MB, MICROSECONDS, MS, SECONDS};
 use super::{Scope, Setting, StandbyNames};
@@ -59,12 +59,24 @@ settings! {
 
     /// The file of users and their rights.
     users_file: Option<PathBuf> = "", Reload, Or("", FilePath);
+    /// The file of rules on who may connect from where, in the syntax of pg_hba.conf.
+    hba_file: Option<PathBuf> = "", Reload, Or("", FilePath);
+    /// The maps that those rules name, in the syntax of pg_ident.conf.
+    ident_file: Option<PathBuf> = "", Reload, Or("", FilePath);
     /// The server's certificate chain, in PEM.
     ssl_cert_file: Option<PathBuf> = "", Reload, Or("", FilePath);
     /// The certificate's private key, in PEM.
     ssl_key_file: Option<PathBuf> = "", Reload, Or("", FilePath);
-    /// Refuse clients that do not use TLS.
+    /// The authorities that issue clients' certificates, in PEM.
+    ssl_ca_file: Option<PathBuf> = "", Reload, Or("", FilePath);
+    /// Refuse TCP clients that do not use TLS.
     ssl_required: bool = "off", Reload, Boolean;
+    /// The directories in which the server also listens on a Unix socket.
+    unix_socket_directories: Vec<PathBuf> = "", Start, Directories;
+    /// The group that owns those sockets. Empty leaves it the server's.
+    unix_socket_group: Option<String> = "", Start, Or("", Word);
+    /// The permissions of those sockets.
+    unix_socket_permissions: u32 = "0777", Start, FileMode;
 
     /// What a commit waits for before it is answered.
     synchronous_commit: SynchronousCommit = "on", Session, Choice(SynchronousCommit::NAMES);
@@ -139,4 +151,8 @@ settings! {
     log_min_messages: LogLevel = "info", Reload, Choice(LogLevel::NAMES);
     /// Whether log lines are text or JSON.
     log_format: LogFormat = "text", Start, Choice(LogFormat::NAMES);
+    /// Add each login to the audit trail.
+    log_connections: bool = "off", Reload, Boolean;
+    /// Add the end of each session to the audit trail.
+    log_disconnections: bool = "off", Reload, Boolean;
 }

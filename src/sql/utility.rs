@@ -10,6 +10,7 @@ pub use self::control::control;
 use self::control::set_modes;
 use super::ast::Utility;
 use super::context::Context;
+use crate::audit::audit;
 use crate::blocking::blocking;
 
 /// `alone` is false for one of several statements in a simple query.
@@ -127,9 +128,15 @@ async fn alter_system(
     context.identity.require_admin("perform ALTER SYSTEM")?;
     let settings = context.node.settings.clone();
     let value = joined(context, name.as_deref().unwrap_or_default(), values)?;
-    let warning = blocking(move || match name {
-        Some(name) => settings.alter_system(&name, value.as_deref()),
-        None => settings.alter_system_reset_all().map(|()| None),
+    let backend = context.backend.clone();
+    let warning = blocking(move || {
+        let warning = match &name {
+            Some(name) => settings.alter_system(name, value.as_deref())?,
+            None => settings.alter_system_reset_all().map(|()| None)?,
+        };
+        // Only after the checks, since a value that they refuse may be a misplaced secret.
+        audit!(Some(&backend), "altered a setting", name, value);
+        PgResult::Ok(warning)
     });
     if let Some(warning) = warning.await? {
         context.notify(warning);

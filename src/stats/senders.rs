@@ -346,7 +346,7 @@ mod tests {
             user: "ann".into(),
             database: None,
             database_oid: None,
-            address: ([127, 0, 0, 1], 1).into(),
+            address: crate::backend::Address::Local,
         };
         let limits = Limits {
             max_connections: 1,

@@ -2,8 +2,12 @@
 
 mod algorithms;
 mod certificates;
+mod client_certificates;
+mod local;
 mod logins;
+mod pair;
 mod roles;
+mod rules;
 mod tls;
 mod upstream;
 mod user_command;

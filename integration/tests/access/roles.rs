@@ -10,7 +10,7 @@ use crate::upstream::{conninfo, relay_of};
 use crate::{Users, as_user, user_command};
 
 /// `relay_reaches` is what `pg_hba.conf` admits the relay's role to.
-fn upstream(relay_reaches: &str) -> Postgres {
+pub fn upstream(relay_reaches: &str) -> Postgres {
     let hba = format!(
         "host all,replication postgres 127.0.0.1/32 trust
          host {relay_reaches} relay 127.0.0.1/32 scram-sha-256

@@ -5,7 +5,7 @@ use walrelay_integration::*;
 use crate::certificates::{content, path};
 use crate::{Users, as_user, refusal};
 
-fn serving(certificate: &str, key: &str) -> WalrelayBuilder {
+pub fn serving(certificate: &str, key: &str) -> WalrelayBuilder {
     Walrelay::primary()
         .set("ssl_cert_file", &path(certificate))
         .set("ssl_key_file", &path(key))

@@ -30,7 +30,7 @@ pub(super) struct Detour {
 /// As much as a login shows of a consumer.
 #[derive(PartialEq)]
 struct Client {
-    address: IpAddr,
+    address: Option<IpAddr>,
     kind: ConnectionKind,
     user: String,
     database: Option<String>,

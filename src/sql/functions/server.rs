@@ -7,6 +7,7 @@ use walrelay_values::Encoding;
 use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::Batches;
+use crate::audit::audit;
 use crate::backend::{Backend, Pid};
 use crate::sql::context::Context;
 use crate::sql::types::Type;
@@ -38,7 +39,7 @@ functions! {
     #[takes_nulls] "set_config"(name: Text, value: Text, is_local: Bool) -> Text = Immediate(set_config);
     "pg_reload_conf"() -> Bool = Waits(|c, _| Box::pin(reload(c)));
 
-    "pg_cancel_backend"(pid: Int4) -> Bool = Immediate(|c, a| signal(c, &a[0], Backend::cancel).map(Value::from));
+    "pg_cancel_backend"(pid: Int4) -> Bool = Immediate(|c, a| signal(c, &a[0], "cancel", Backend::cancel).map(Value::from));
     "pg_terminate_backend"(pid: Int4, timeout: Int8 = "0") -> Bool = Waits(|c, a| Box::pin(terminate(c, a)));
 
     #[takes_nulls] "pg_stat_reset_shared"(target: Text = "NULL") -> Void = Immediate(reset_shared);
@@ -100,6 +101,7 @@ fn set_config(context: &mut Context, args: &[Value]) -> PgResult<Value> {
 
 async fn reload(context: &mut Context) -> PgResult<Value> {
     context.identity.require_admin("reload the settings")?;
+    audit!(Some(&context.backend), "asked for a reload");
     context.node.reload().await;
     Ok(true.into())
 }
@@ -108,7 +110,12 @@ fn pid(value: &Value) -> Pid {
     Pid(value.int() as i32)
 }
 
-fn signal(context: &mut Context, target: &Value, send: fn(&Backend)) -> PgResult<bool> {
+fn signal(
+    context: &mut Context,
+    target: &Value,
+    signal: &str,
+    send: fn(&Backend),
+) -> PgResult<bool> {
     let Some(backend) = context.node.backends.get(pid(target)) else {
         context.warn(
             SqlState::WARNING,
@@ -121,6 +128,13 @@ fn signal(context: &mut Context, target: &Value, send: fn(&Backend)) -> PgResult
             .identity
             .require_admin("signal another user's connection")?;
     }
+    audit!(
+        Some(&context.backend),
+        "signalled a connection",
+        signal,
+        target_pid = backend.pid.0,
+        target_user = backend.client.user
+    );
     send(&backend);
     context.backend.check_interrupts().map(|()| true)
 }
@@ -136,7 +150,7 @@ async fn terminate(context: &mut Context, args: &[Value]) -> PgResult<Value> {
         pid(&args[0]),
         u64::try_from(args[1].int()).map_err(negative)?,
     );
-    let sent = signal(context, &args[0], Backend::terminate)?;
+    let sent = signal(context, &args[0], "terminate", Backend::terminate)?;
     let patience = Duration::from_millis(millis);
     let gone = || context.node.backends.get(target).is_none();
     if millis == 0 || context.backend.poll_until(patience, gone).await? {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use walrelay_wire::{Oid, PgError, PgResult, Severity, SqlState};
 
+use crate::audit::audit;
 use crate::blocking::blocking;
 use crate::capture::catalog::{ADMIN_DATABASE, Databases};
 use crate::node::WalSource;
@@ -31,8 +32,10 @@ fn in_use(message: String, count: usize, one: &str, many: &str) -> PgError {
 }
 
 pub async fn create(context: &Context, name: &str) -> PgResult<()> {
-    let (databases, name) = (databases(context, "create database")?, name.to_owned());
-    blocking(move || databases.create(&name)).await?;
+    let databases = databases(context, "create database")?;
+    let created = name.to_owned();
+    blocking(move || databases.create(&created)).await?;
+    audit!(Some(&context.backend), "created a database", name);
     Ok(())
 }
 
@@ -65,8 +68,9 @@ pub async fn remove(
     if name != ADMIN_DATABASE {
         vacate(context, name, oid, force).await?;
     }
-    let name = name.to_owned();
-    blocking(move || databases.remove(&name)).await?;
+    let dropped = name.to_owned();
+    blocking(move || databases.remove(&dropped)).await?;
+    audit!(Some(&context.backend), "dropped a database", name);
     // A client that connected meanwhile would commit messages that no slot can ever get.
     users_of(context, oid, true);
     Ok(())

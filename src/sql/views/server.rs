@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use walrelay_wire::{FullXid, Oid};
 
 use super::View;
-use crate::backend::Backend;
+use crate::backend::{Address, Backend};
 use crate::capture::catalog::ADMIN_DATABASE;
 use crate::node::WalSource;
 use crate::sql::context::Context;
@@ -15,12 +15,12 @@ use crate::sql::value::{Row, Value, row};
 /// PostgreSQL's number for UTF-8.
 const UTF8: i64 = 6;
 
-pub(super) fn client_address(backend: &Backend) -> (String, i64) {
-    let address = backend.client.address;
-    (
-        address.ip().to_canonical().to_string(),
-        address.port().into(),
-    )
+/// As in PostgreSQL, a client of a Unix socket has no address and the port -1.
+pub(super) fn client_address(backend: &Backend) -> (Option<String>, i64) {
+    match backend.client.address {
+        address @ Address::Tcp(socket) => (Some(address.host()), socket.port().into()),
+        Address::Local => (None, -1),
+    }
 }
 
 pub static ACTIVITY: View = View {

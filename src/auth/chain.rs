@@ -1,4 +1,4 @@
-//! Whether a server's certificate leads to a trusted root.
+//! Whether a server's or a client's certificate leads to a trusted root.
 //!
 //! rustls judges first. It refuses much that libpq takes: version 1, a server's certificate that
 //! is also a CA's, and every algorithm that ring lacks. Those chains are walked here. The walk
@@ -7,13 +7,15 @@
 //! rustls applies a CA's name constraints to alternative names only, but a server may be named by
 //! its common name. So a CA whose constraints forbid that name is withheld from rustls.
 
+use std::sync::Arc;
+
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::pki_types::{CertificateDer, UnixTime};
-use rustls::server::ParsedCertificate;
+use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use rustls::{CertificateError, RootCertStore};
 use x509_cert::der::Decode;
 use x509_cert::der::oid::AssociatedOid;
-use x509_cert::der::oid::db::rfc5280::ID_KP_SERVER_AUTH;
+use x509_cert::der::oid::db::rfc5280::{ID_KP_CLIENT_AUTH, ID_KP_SERVER_AUTH};
 use x509_cert::ext::pkix::constraints::name::GeneralSubtrees;
 use x509_cert::ext::pkix::name::GeneralName;
 use x509_cert::ext::pkix::{
@@ -21,16 +23,23 @@ use x509_cert::ext::pkix::{
     SubjectAltName,
 };
 
-use crate::auth::certificate::Certificate;
-use crate::auth::provider::provider;
-use crate::auth::signature::{fault, unsupported};
+use super::certificate::Certificate;
+use super::provider::provider;
+use super::signature::{fault, unsupported};
 
-/// Bounds the signatures that a server can make us check.
+/// Bounds the signatures that the other side can make us check.
 const MAX_INTERMEDIATES: usize = 8;
 
 type Verdict = Result<(), CertificateError>;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Holder {
+    Server,
+    Client,
+}
+
 pub fn verify(
+    holder: Holder,
     roots: &[CertificateDer<'_>],
     leaf: &CertificateDer<'_>,
     intermediates: &[CertificateDer<'_>],
@@ -38,24 +47,51 @@ pub fn verify(
 ) -> Verdict {
     let (der, is_root) = (leaf, roots.contains(leaf));
     let leaf = Certificate::parse(der).ok_or(CertificateError::BadEncoding)?;
+    // A client's own certificate may be among the roots. That must not let it issue others.
+    let is_authority = |root: &&CertificateDer<'_>| {
+        holder == Holder::Server || Certificate::parse(root).is_some_and(|it| is_ca(&it, now))
+    };
+    let roots = Vec::from_iter(roots.iter().filter(is_authority).cloned());
     let hosts = leaf.hosts_in_subject();
     let usable = |ca: &&CertificateDer<'_>| hosts.is_empty() || may_certify(ca, &hosts);
     let mut store = RootCertStore::empty();
     store.add_parsable_certificates(roots.iter().filter(usable).cloned());
     let issuers: Vec<_> = intermediates.iter().filter(usable).cloned().collect();
-    let algorithms = provider().signature_verification_algorithms.all;
-    let usual = ParsedCertificate::try_from(der).and_then(|leaf| {
-        verify_server_cert_signed_by_trust_anchor(&leaf, &store, &issuers, now, algorithms)
-    });
-    if usual.is_ok() {
+    if rustls_accepts(holder, store, der, &issuers, now) {
         return Ok(());
     }
     leaf.check_validity(now)?;
     if is_root {
         return Ok(());
     }
-    let intermediates = &intermediates[..intermediates.len().min(MAX_INTERMEDIATES)];
-    walk(leaf, parse_all(intermediates), parse_all(roots), now)
+    let intermediates = parse_all(&intermediates[..intermediates.len().min(MAX_INTERMEDIATES)]);
+    walk(holder, leaf, intermediates, parse_all(&roots), now)
+}
+
+/// Version 1 has no way to say that it is a CA's, and OpenSSL takes such a root for one.
+fn is_ca(root: &Certificate<'_>, now: UnixTime) -> bool {
+    let fields = root.fields();
+    let is_old_root = fields.extensions().is_none() && fields.issuer() == fields.subject();
+    root.check_validity(now).is_ok() && (is_old_root || check_may_issue(root).is_ok())
+}
+
+fn rustls_accepts(
+    holder: Holder,
+    roots: RootCertStore,
+    leaf: &CertificateDer<'_>,
+    issuers: &[CertificateDer<'_>],
+    now: UnixTime,
+) -> bool {
+    let algorithms = provider().signature_verification_algorithms.all;
+    match holder {
+        Holder::Server => ParsedCertificate::try_from(leaf).is_ok_and(|leaf| {
+            verify_server_cert_signed_by_trust_anchor(&leaf, &roots, issuers, now, algorithms)
+                .is_ok()
+        }),
+        Holder::Client => WebPkiClientVerifier::builder_with_provider(Arc::new(roots), provider())
+            .build()
+            .is_ok_and(|verifier| verifier.verify_client_cert(leaf, issuers, now).is_ok()),
+    }
 }
 
 /// Whether the name constraints of `ca` allow all of `hosts`. Unreadable ones allow nothing.
@@ -97,6 +133,7 @@ fn parse_all<'a>(list: &'a [CertificateDer<'_>]) -> Vec<Certificate<'a>> {
 }
 
 fn walk<'a>(
+    holder: Holder,
     mut current: Certificate<'a>,
     mut intermediates: Vec<Certificate<'a>>,
     roots: Vec<Certificate<'a>>,
@@ -104,7 +141,7 @@ fn walk<'a>(
 ) -> Verdict {
     let mut below = 0;
     loop {
-        check_extensions(&current)?;
+        check_extensions(holder, &current)?;
         // What to report if no issuer will do: the last fault of one that had the right name.
         let mut worst = CertificateError::UnknownIssuer;
         let mut passes = |verdict: Verdict| match verdict {
@@ -144,7 +181,7 @@ fn extension<T: for<'a> Decode<'a> + AssociatedOid>(
 }
 
 /// Checks the extensions of a certificate below the root.
-fn check_extensions(certificate: &Certificate<'_>) -> Verdict {
+fn check_extensions(holder: Holder, certificate: &Certificate<'_>) -> Verdict {
     check_unconstrained(certificate)?;
     let understood = [
         BasicConstraints::OID,
@@ -158,8 +195,12 @@ fn check_extensions(certificate: &Certificate<'_>) -> Verdict {
     if let Some(other) = all.find(|one| one.critical && !understood.contains(&one.extn_id)) {
         return Err(unsupported("critical extension", other.extn_id));
     }
+    let purpose = match holder {
+        Holder::Server => ID_KP_SERVER_AUTH,
+        Holder::Client => ID_KP_CLIENT_AUTH,
+    };
     match extension::<ExtendedKeyUsage>(certificate)? {
-        Some(uses) if !uses.0.contains(&ID_KP_SERVER_AUTH) => Err(CertificateError::InvalidPurpose),
+        Some(uses) if !uses.0.contains(&purpose) => Err(CertificateError::InvalidPurpose),
         _ => Ok(()),
     }
 }
@@ -181,7 +222,7 @@ fn check_may_issue(issuer: &Certificate<'_>) -> Verdict {
     ((is_ca && may_sign).then_some(())).ok_or(CertificateError::InvalidPurpose)
 }
 
-/// `below` intermediates lie between `issuer` and the server's certificate.
+/// `below` intermediates lie between `issuer` and the holder's certificate.
 fn check_path_length(issuer: &Certificate<'_>, below: u8) -> Verdict {
     match extension::<BasicConstraints>(issuer)?.and_then(|basic| basic.path_len_constraint) {
         Some(most) if below > most => Err(CertificateError::InvalidPurpose),

@@ -1,0 +1,149 @@
+//! Clients' certificates and direct TLS, beside a PostgreSQL server with the same files.
+
+use std::fs;
+use std::process::Command;
+
+use walrelay_integration::*;
+
+use crate::certificates::{content, path};
+use crate::pair::Pair;
+use crate::upstream::relay_of;
+
+/// All clients have the key `client.key`. `NAME.crt` has each one's chain.
+const CERTIFICATES: &str = r#"
+set -e
+issue() { # NAME ISSUER KEY SUBJECT DAYS EXTENSIONS
+  openssl req -new -utf8 -key "$3.key" -subj "$4" -out request
+  openssl x509 -req -in request -CA "$2.crt" -CAkey "$2.key" -CAcreateserial -days "$5" \
+    ${6:+-extfile <(echo "$6")} -out "$1.crt"
+}
+for name in middle plain self; do
+  openssl genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256 -out $name.key
+done
+openssl req -x509 -key self.key -subj /CN=self -addext basicConstraints=CA:FALSE -out self.crt
+issue middle ca middle /CN=middle 9 basicConstraints=critical,CA:TRUE
+issue plain ca plain /CN=plain 9 basicConstraints=CA:FALSE
+issue old ca client /CN=ann 9
+issue modern ca client /CN=ann 9 extendedKeyUsage=clientAuth
+issue chained middle client /CN=ann 9 extendedKeyUsage=clientAuth
+issue bob ca client /CN=bob 9
+issue nameless ca client /O=ann 9
+issue long ca client '/C=DE/O=Müller, Söhne/OU=cdc/CN=ann@corp/emailAddress=a@corp.test' 9
+issue expired ca client /CN=ann -1
+issue for_servers ca client /CN=ann 9 extendedKeyUsage=serverAuth
+issue foreign stranger client /CN=ann 9
+issue by_no_authority plain client /CN=ann 9
+issue by_listed_client self client /CN=ann 9
+cat middle.crt >>chained.crt
+cat plain.crt >>by_no_authority.crt
+chmod 600 ./*.key
+"#;
+
+#[test]
+fn certificates_admit_whom_postgresql_admits() {
+    let dir = scratch_dir();
+    for name in [
+        "ca.crt",
+        "ca.key",
+        "stranger.crt",
+        "stranger.key",
+        "client.key",
+    ] {
+        fs::write(dir.path().join(name), content(name)).unwrap();
+    }
+    let mut make = Command::new("bash");
+    make.args(["-c", CERTIFICATES]).current_dir(&dir).ok();
+    let authorities = [
+        content("ca.crt"),
+        fs::read(dir.path().join("self.crt")).unwrap(),
+    ];
+    let mut pair = Pair::start(&["ann"], &authorities.concat());
+    let dir = dir.path().display();
+    let attempt = |name: &str, more: &str| {
+        format!(
+            "host=127.0.0.1 sslmode=require user=ann dbname=postgres sslcert={dir}/{name}.crt \
+             sslkey={dir}/client.key {more}"
+        )
+    };
+
+    let refused = "certificate authentication failed for user \"ann\"";
+    let expected = [
+        ("old", "in"),
+        ("modern", "in"),
+        ("chained", "in"),
+        ("bob", refused),
+        ("nameless", refused),
+        ("long", refused),
+        ("absent", "connection requires a valid client certificate"),
+        ("expired", "no handshake"),
+        ("for_servers", "no handshake"),
+        ("foreign", "no handshake"),
+        ("by_no_authority", "no handshake"),
+        ("by_listed_client", "no handshake"),
+    ];
+    pair.reload("hostssl all all all cert");
+    let attempts = expected.map(|(name, _)| attempt(name, "ssl_max_protocol_version=TLSv1.2"));
+    assert_eq!(pair.agree(&attempts), expected.map(|(_, outcome)| outcome));
+    assert!(pair.ours.log().contains("no authority in ssl_ca_file"));
+
+    // In TLS 1.3 a refused client may see the connection close before it reads the alert.
+    let valid = expected[..7].iter().map(|(name, _)| name);
+    let ways = ["password=pw-ann", "password=wrong sslnegotiation=direct"];
+    let attempts = Vec::from_iter(valid.flat_map(|name| ways.map(|more| attempt(name, more))));
+    pair.write(
+        "ident",
+        r#"corp /^(.*)@corp$ \1
+           corp bob /^a
+           dn "emailAddress=a@corp.test,CN=ann@corp,OU=cdc,O=M\C3\BCller\, S\C3\B6hne,C=DE" ann"#,
+    );
+    for (method, admitted) in [
+        ("cert", 6),
+        ("cert map=corp", 4),
+        ("cert clientname=DN map=dn", 2),
+        ("trust clientcert=verify-ca", 12),
+        ("trust clientcert=verify-full", 6),
+        ("scram-sha-256 clientcert=verify-ca", 6),
+        ("scram-sha-256 clientcert=verify-full", 3),
+        ("scram-sha-256", 7),
+    ] {
+        pair.reload(format!("hostssl all all all {method}"));
+        let outcomes = pair.agree(&attempts);
+        let count = outcomes.iter().filter(|&outcome| outcome == "in").count();
+        assert_eq!(count, admitted, "{method}: {outcomes:#?}");
+    }
+}
+
+#[test]
+fn direct_tls_works_in_both_directions_and_needs_the_protocols_name() {
+    let upstream = (Pg::V18.cluster().set("ssl", "on"))
+        .file("server.crt", content("modern.crt"))
+        .file("server.key", content("modern.key"))
+        .start();
+    let direct = |to: &Endpoint| format!("{} sslmode=require sslnegotiation=direct", to.conninfo());
+    let mut relay = (relay_of(&direct(&upstream)).args(&["--auth", "trust"]))
+        .set("ssl_cert_file", &path("modern.crt"))
+        .set("ssl_key_file", &path("modern.key"))
+        .start();
+    let mut psql = relay.psql(Pg::V18, "SELECT bool_and(ssl) FROM pg_stat_ssl");
+    assert_eq!(psql.arg(direct(&relay)).ok(), "t\n");
+    let status = |to: &str| {
+        let mut command = Walrelay::command();
+        command.args(["status", "--server", to]).run()
+    };
+    status(&direct(&relay)).ok();
+    let weak = status(&format!("{} sslnegotiation=direct", relay.conninfo()));
+    assert!(weak.stderr.contains("needs sslmode=require"), "{weak:?}");
+
+    let address = format!("127.0.0.1:{}", relay.port);
+    Command::new("openssl")
+        .args(["s_client", "-ign_eof", "-connect", &address])
+        .run();
+    relay.process().wait_for_output("without ALPN");
+
+    let mut plain = Walrelay::primary().start();
+    plain.psql(Pg::V18, "").arg(direct(&plain)).fails();
+    plain.process().wait_for_output("ssl_cert_file is not set");
+    let unpaired = Walrelay::primary();
+    let unpaired = unpaired.set("ssl_ca_file", &path("ca.crt")).create();
+    assert!(unpaired.serve_command().fails().contains("SSL needs both"));
+}
