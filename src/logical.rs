@@ -289,6 +289,7 @@ impl Logical {
         let position = to.min(self.0.decoder.position()).max(confirmed);
         acquired.record_sent(timeline, position)?;
         acquired.confirm(timeline, position);
+        acquired.note_move(confirmed, position);
         acquired.set_stopped(None);
         Ok(position)
     }

@@ -76,6 +76,8 @@ struct Slot {
     /// Whether there is an [`AcquiredSlot`] for it. There is never more than one.
     acquired: bool,
     inactive_since: Option<Timestamp>,
+    /// The connection that the audit trail last named as its consumer.
+    last_consumer: Option<Pid>,
     /// A physical slot's hold on the WAL.
     pin: Option<Pin>,
     /// A logical slot's hold on its change log, as last reported.
@@ -174,6 +176,7 @@ impl Slots {
             owner,
             acquired: owner.is_some(),
             inactive_since: owner.is_none().then(now),
+            last_consumer: None,
             pin: None,
             retention: Retention::default(),
             stopped: None,
@@ -202,11 +205,7 @@ impl Slots {
         slots.insert(name, slot.clone());
         self.0.changed.send_replace(());
         self.0.twins.nudge();
-        Ok(AcquiredSlot::new(
-            self.clone(),
-            slot.clone(),
-            &slot.lock().state,
-        ))
+        Ok(AcquiredSlot::new(self.clone(), slot.clone(), &slot.lock()))
     }
 
     /// Creates a physical slot, which with `reserve` holds the WAL from now on.
@@ -248,11 +247,7 @@ impl Slots {
         }
         self.0.twins.nudge();
         (slot.owner, slot.acquired, slot.inactive_since) = (Some(owner), true, None);
-        Ok(Ok(AcquiredSlot::new(
-            self.clone(),
-            shared.clone(),
-            &slot.state,
-        )))
+        Ok(Ok(AcquiredSlot::new(self.clone(), shared.clone(), &slot)))
     }
 
     /// Drops a slot durably. With `wait` it waits for an active one, and may be cancelled meanwhile.
@@ -273,7 +268,8 @@ impl Slots {
     pub fn drop_temporary(&self, owner: Pid) {
         let mut slots = self.0.slots.lock();
         let owned = |slot: &Slot| slot.stage == Stage::Temporary && slot.owner == Some(owner);
-        for (name, _) in slots.extract_if(.., |_, slot| owned(&slot.lock())) {
+        for (name, slot) in slots.extract_if(.., |_, slot| owned(&slot.lock())) {
+            acquired::note_drop(self.0.backends.get(owner).as_deref(), &slot.lock().state);
             self.forget(&name);
         }
     }

@@ -87,6 +87,9 @@ impl Logical {
             });
         }
         self.0.decoder.catch_up(before).await?;
+        if request.consume {
+            consumer.slot.note_consumer();
+        }
         Ok(Changes {
             consumer,
             text,

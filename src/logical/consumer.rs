@@ -9,6 +9,7 @@ use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState, TimelineId};
 
 use super::skipping::Terms;
 use super::{Logical, settings};
+use crate::audit::audit;
 use crate::backend::Backend;
 use crate::capture::decode::{Captured, Decoder, View};
 use crate::output::{
@@ -42,7 +43,7 @@ pub enum Delivered {
 }
 
 pub struct Consumer {
-    slot: AcquiredSlot,
+    pub(super) slot: AcquiredSlot,
     database: Oid,
     pub(super) stream: Stream,
     /// What `stream` was made for.
@@ -124,9 +125,18 @@ impl Logical {
                 let slot = state.logical_mut();
                 slot.map(|slot| (slot.two_phase, slot.two_phase_at) = (true, Some(two_phase_at)))
             });
+            audit!(
+                Some(backend),
+                "altered a slot",
+                slot = reading.slot,
+                two_phase = true
+            );
             acquired.save().await?;
             // Or a twin would send a prepared transaction a second time, at its commit.
             self.0.slots.twins().exchange().await;
+        }
+        if reading.framing == Framing::Stream {
+            acquired.note_consumer();
         }
         acquired.begin_streaming().await?;
         acquired.set_stopped(None);

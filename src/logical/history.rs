@@ -112,10 +112,10 @@ impl Logical {
             acquired.update(|state| {
                 (state.kind, state.generation) = (before.kind, state.generation + 1)
             });
+            acquired.note_move(position, confirmed);
             return Err(error.into());
         }
         acquired.set_stopped(None);
-        tracing::info!(slot = name, from = %confirmed, to = %position, "rewound a slot");
         Ok(position)
     }
 
@@ -167,6 +167,7 @@ impl Logical {
                 publications: publications.into(),
             });
             slot.update(|state| state.go_back(position, rewound));
+            (logical.confirmed).inspect(|&from| slot.note_move(from, position));
             Ok(slot)
         };
         let slots = self.0.slots.clone();

@@ -8,6 +8,8 @@ use walrelay_values::{Encoding, Name, OutputSettings, unescape};
 use walrelay_wire::{Lsn, Oid, PgError, PgResult, SqlState};
 
 use super::Logical;
+use crate::audit::audit;
+use crate::backend::Backend;
 use crate::blocking::blocking;
 use crate::capture::decode::Captured;
 use crate::lexer::{Lexer, Token};
@@ -149,7 +151,7 @@ impl Logical {
 
     /// Has a slot leave out the changes to a table and its partitions. The name means what it does at
     /// the slot's next change to such a table, since that is the name in the error of a stop.
-    pub async fn skip_table(&self, name: &str, text: &str) -> PgResult<()> {
+    pub async fn skip_table(&self, name: &str, text: &str, by: &Backend) -> PgResult<()> {
         let (info, slot) = self.alterable(name).await?;
         let (captured, wanted) = self.slot_table(&slot, text).await?;
         // A slot that has stopped again has met another table of that name.
@@ -179,13 +181,13 @@ impl Logical {
                 name: table,
             },
         );
-        self.set_skipped(&info.state, skipped).await?;
+        self.set_skipped(&info.state, skipped, by).await?;
         tracing::warn!(slot = name, table = text, %oid, %from, "a slot now skips a table's changes");
         Ok(())
     }
 
     /// Undoes [`Logical::skip_table`], for the name that was given then or that the table has now.
-    pub async fn unskip_table(&self, name: &str, text: &str) -> PgResult<()> {
+    pub async fn unskip_table(&self, name: &str, text: &str, by: &Backend) -> PgResult<()> {
         let (info, slot) = self.alterable(name).await?;
         let (schema, table) = split_name(text)?;
         let mut skipped = slot.skipped.clone();
@@ -199,7 +201,7 @@ impl Logical {
                 format!("replication slot \"{name}\" does not skip table \"{schema}.{table}\"");
             return Err(PgError::new(SqlState::UNDEFINED_OBJECT, message));
         }
-        self.set_skipped(&info.state, skipped).await?;
+        self.set_skipped(&info.state, skipped, by).await?;
         tracing::warn!(
             slot = name,
             table = text,
@@ -210,9 +212,18 @@ impl Logical {
 
     /// Stores a new list for the slot that was `seen`. A consumer that is reading it finds out by
     /// the generation.
-    async fn set_skipped(&self, seen: &SlotState, skipped: Vec<SkippedTable>) -> PgResult<()> {
+    async fn set_skipped(
+        &self,
+        seen: &SlotState,
+        skipped: Vec<SkippedTable>,
+        by: &Backend,
+    ) -> PgResult<()> {
         let slots = &self.0.slots;
-        let replace = |generation, skipped| {
+        let replace = |generation, skipped: Vec<SkippedTable>| {
+            let names = skipped
+                .iter()
+                .map(|it| format!("{}.{}", it.schema, it.name));
+            let names = Vec::from_iter(names);
             let replaced = slots.update(&seen.name, |state| {
                 if (state.id, state.generation) != (seen.id, generation) {
                     return None;
@@ -223,7 +234,9 @@ impl Logical {
                     skipped,
                 ))
             });
-            replaced.flatten()
+            let before = replaced.flatten()?;
+            audit!(Some(by), "altered a slot", slot = seen.name, skipped_tables = ?names);
+            Some(before)
         };
         let Some(before) = replace(seen.generation, skipped) else {
             let message = format!(

@@ -6,6 +6,7 @@ use walrelay_wire::reply::{self, Column};
 use walrelay_wire::{Lsn, PgError, PgResult, PgVersion, SqlState, TimelineId};
 
 use super::Sender;
+use crate::audit::audit;
 use crate::blocking::blocking;
 use crate::logical::{NewSlot, require_database};
 use crate::slots::SlotState;
@@ -184,6 +185,13 @@ impl Sender<'_> {
             state.generation += 1;
             Ok(())
         })?;
+        audit!(
+            held.holder(),
+            "altered a slot",
+            slot = name,
+            failover,
+            two_phase
+        );
         Ok(held.save().await?)
     }
 

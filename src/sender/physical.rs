@@ -92,6 +92,7 @@ impl Sender<'_> {
             return Err(internal(message).with_detail(detail));
         }
         if fork.is_none_or(|fork| start < fork.at) {
+            slot.iter().for_each(AcquiredSlot::note_consumer);
             self.begin_copy(SenderKind::Physical, slot_name);
             let mut feed = PhysicalFeed::new(log, slot, timeline, start)?;
             if self.stream(&mut feed).await? == Ending::Close {

@@ -1,11 +1,14 @@
 //! A slot in use by one connection.
 
+use std::cmp::Ordering;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use walrelay_wire::{Lsn, PgResult, PgVersion};
 
 use super::{Slot, SlotState, Slots, Stage, now, refusal};
+use crate::audit::audit;
+use crate::backend::Backend;
 use crate::blocking::blocking;
 use crate::storage::disk::DiskResult;
 
@@ -15,14 +18,50 @@ pub struct AcquiredSlot {
     pub(super) slot: Arc<Mutex<Slot>>,
     /// The slot's when it was acquired.
     generation: u64,
+    /// Who answers for its changes in the audit trail.
+    holder: Option<Arc<Backend>>,
 }
 
 impl AcquiredSlot {
-    pub(super) fn new(slots: Slots, slot: Arc<Mutex<Slot>>, state: &SlotState) -> AcquiredSlot {
+    /// `locked` is what `slot` holds.
+    pub(super) fn new(slots: Slots, slot: Arc<Mutex<Slot>>, locked: &Slot) -> AcquiredSlot {
         AcquiredSlot {
+            generation: locked.state.generation,
+            holder: locked.owner.and_then(|pid| slots.0.backends.get(pid)),
             slots,
             slot,
-            generation: state.generation,
+        }
+    }
+
+    /// The connection that has acquired it, unless the server itself has.
+    pub fn holder(&self) -> Option<&Backend> {
+        self.holder.as_deref()
+    }
+
+    /// Tells the audit trail whose acknowledgements move the slot from now on. A connection that
+    /// polls is named once, and not at each call.
+    pub fn note_consumer(&self) {
+        let mut locked = self.slot.lock();
+        let owner = locked.owner;
+        if std::mem::replace(&mut locked.last_consumer, owner) != owner {
+            let (slot, from) = (locked.state.name.clone(), locked.state.position());
+            drop(locked);
+            audit!(
+                self.holder(),
+                "began to consume a slot",
+                slot,
+                from = from.map(display)
+            );
+        }
+    }
+
+    /// Tells the audit trail that the holder has moved the slot, unless it stayed where it was.
+    pub fn note_move(&self, from: Lsn, to: Lsn) {
+        let slot = self.slot.lock().state.name.clone();
+        match to.cmp(&from) {
+            Ordering::Greater => audit!(self.holder(), "advanced a slot", slot, %from, %to),
+            Ordering::Less => audit!(self.holder(), "rewound a slot", slot, %from, %to),
+            Ordering::Equal => {}
         }
     }
 
@@ -52,7 +91,8 @@ impl AcquiredSlot {
     /// Finishes a creation, durably unless the slot is temporary.
     pub async fn persist(&self) -> DiskResult<()> {
         let (slots, slot) = (self.slots.clone(), self.slot.clone());
-        blocking(move || persist(&slots, &slot)).await?;
+        let holder = self.holder.clone();
+        blocking(move || persist(&slots, &slot, holder.as_deref())).await?;
         if !self.slot.lock().state.temporary {
             self.slots.twins().exchange().await;
         }
@@ -61,7 +101,7 @@ impl AcquiredSlot {
 
     /// [`AcquiredSlot::persist`] on the caller's thread. Does blocking I/O.
     pub fn persist_now(&self) -> DiskResult<()> {
-        persist(&self.slots, &self.slot)
+        persist(&self.slots, &self.slot, self.holder())
     }
 
     pub async fn remove(self) -> DiskResult<()> {
@@ -76,9 +116,10 @@ impl AcquiredSlot {
     /// Drops the slot. What it retains is kept until the file no longer lists it. Does blocking I/O.
     pub fn remove_now(self) -> DiskResult<()> {
         restage(&self.slots, &self.slot, Stage::Transient)?;
-        let SlotState { id, temporary, .. } = self.state();
-        if !temporary {
-            self.slots.bury(id);
+        let state = self.state();
+        note_drop(self.holder(), &state);
+        if !state.temporary {
+            self.slots.bury(state.id);
         }
         Ok(())
     }
@@ -110,7 +151,7 @@ impl AcquiredSlot {
     /// `pg_replication_slot_advance` for a physical slot: returns where it now is.
     pub fn advance_physical(&self, target: Lsn) -> PgResult<Lsn> {
         let target = target.min(self.slots.0.log.flushed().lsn);
-        self.update(|state| {
+        let from = self.update(|state| {
             let name = state.name.clone();
             match state.physical_mut().and_then(|slot| slot.restart.as_mut()) {
                 None => Err(
@@ -121,26 +162,44 @@ impl AcquiredSlot {
                 Some(restart) if target < *restart => Err(refusal(format!(
                     "cannot advance replication slot to {target}, minimum is {restart}"
                 ))),
-                Some(restart) => {
-                    *restart = target;
-                    Ok(target)
-                }
+                Some(restart) => Ok(std::mem::replace(restart, target)),
             }
-        })
+        })?;
+        self.note_move(from, target);
+        Ok(target)
     }
 }
 
-fn persist(slots: &Slots, slot: &Mutex<Slot>) -> DiskResult<()> {
-    let temporary = slot.lock().state.temporary;
-    restage(
-        slots,
+fn persist(slots: &Slots, slot: &Arc<Mutex<Slot>>, holder: Option<&Backend>) -> DiskResult<()> {
+    let state = slot.lock().state.clone();
+    let stage = match state.temporary {
+        true => Stage::Temporary,
+        false => Stage::Persistent,
+    };
+    restage(slots, slot, stage)?;
+    // A cancellation can have removed it just before.
+    if (slots.find(&state.name)).is_some_and(|listed| Arc::ptr_eq(&listed, slot)) {
+        audit!(
+            holder,
+            "created a slot",
+            slot = state.name,
+            temporary = state.temporary,
+            plugin = state.logical().map(|slot| slot.plugin.as_str()),
+            at = state.position().map(display)
+        );
+    }
+    Ok(())
+}
+
+pub(super) fn note_drop(by: Option<&Backend>, state: &SlotState) {
+    let (slot, temporary) = (&state.name, state.temporary);
+    audit!(
+        by,
+        "dropped a slot",
         slot,
-        if temporary {
-            Stage::Temporary
-        } else {
-            Stage::Persistent
-        },
-    )
+        temporary,
+        at = state.position().map(display)
+    );
 }
 
 /// Moves a slot to `stage`, and back if that cannot be saved.

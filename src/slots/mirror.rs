@@ -14,6 +14,7 @@ use walrelay_wire::{PgError, SqlState, TimelineId, Timestamp};
 use super::merge::{self, Standing, Step, Tombstones};
 use super::stored::DROPPED;
 use super::{AcquiredSlot, InvalidationReason, Slot, SlotId, SlotState, Slots, Stage, Twins, now};
+use crate::audit::audit;
 use crate::backend::Pid;
 use crate::blocking::blocking;
 use crate::storage::disk::{Dir, DiskResult};
@@ -210,10 +211,10 @@ impl Slots {
                 is_left = true;
                 continue;
             }
-            tracing::info!(slot = slot.state.name, "a twin has dropped the slot");
+            audit!(None, "a twin has dropped the slot", slot = slot.state.name);
             (slot.owner, slot.acquired, slot.stage) = (Some(NOBODY), true, Stage::Transient);
             self.0.dirty.store(true, Ordering::Release);
-            leaving.push(AcquiredSlot::new(self.clone(), shared.clone(), &slot.state));
+            leaving.push(AcquiredSlot::new(self.clone(), shared.clone(), &slot));
         }
         // What they retain is kept until the file no longer lists them.
         let saved = match leaving.is_empty() {
@@ -291,7 +292,7 @@ impl Slots {
             (Step::Become(state), None)
                 if all.len() < self.0.settings.get().max_replication_slots =>
             {
-                tracing::info!(slot = state.name, "mirroring a twin's slot");
+                audit!(None, "mirroring a twin's slot", slot = state.name);
                 all.insert(
                     twin.name.clone(),
                     self.new_slot(*state, Stage::Persistent, None),
@@ -331,6 +332,13 @@ impl Slots {
         if is_altered || state.position() > slot.state.position() {
             slot.inactive_since = slot.inactive_since.map(|_| now());
             slot.stopped = None;
+        }
+        if is_altered {
+            audit!(
+                None,
+                "a twin has rewound or altered the slot",
+                slot = state.name
+            );
         }
         let changes_validity = state.invalidated.is_some() != slot.state.invalidated.is_some();
         if let Some(invalidation) = &state.invalidated {

@@ -1,6 +1,7 @@
 //! Logins, rights and TLS, towards walrelay's clients and towards its upstream.
 
 mod algorithms;
+mod audit;
 mod certificates;
 mod client_certificates;
 mod local;

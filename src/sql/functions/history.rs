@@ -130,12 +130,12 @@ async fn skip(context: &mut Context, args: &[Value], skips: bool) -> PgResult<Va
     match skips {
         true => {
             backend
-                .interruptible(node.logical.skip_table(name, table))
+                .interruptible(node.logical.skip_table(name, table, backend))
                 .await?
         }
         false => {
             backend
-                .interruptible(node.logical.unskip_table(name, table))
+                .interruptible(node.logical.unskip_table(name, table, backend))
                 .await?
         }
     }
