@@ -1,5 +1,6 @@
 //! One running walrelay: the handles that connections share, and the steps that involve several.
 
+mod free_space;
 pub mod outage;
 mod status;
 

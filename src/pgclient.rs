@@ -21,5 +21,5 @@ pub use connect::{ConnectOptions, learn_verifier};
 pub use conninfo::{Conninfo, Host, Password, Target};
 pub use kept::Kept;
 pub use roles::inquire;
-pub use slots::UpstreamSlot;
+pub use slots::{UpstreamSlot, trailing_name};
 pub use upstream::{Link, LinkState, Upstream};

@@ -133,6 +133,30 @@ tests:
             exp_annotations:
               summary: "Less than a tenth of the disk of a is free."
 
+  # a fills, b is steady, and c would last but for its min_free_space.
+  - interval: 1m
+    input_series:
+      - {series: 'walrelay_disk_available_bytes{instance="a"}', values: 520-2x60}
+      - {series: 'walrelay_disk_available_bytes{instance="b"}', values: 200x60}
+      - {series: 'walrelay_disk_available_bytes{instance="c"}', values: 610-1x60}
+      - {series: 'walrelay_disk_min_free_bytes{instance="a"}', values: 0x60}
+      - {series: 'walrelay_disk_min_free_bytes{instance="b"}', values: 0x60}
+      - {series: 'walrelay_disk_min_free_bytes{instance="c"}', values: 0x10 300x50}
+      - {series: 'walrelay_disk_size_bytes{instance="a"}', values: 1000x60}
+      - {series: 'walrelay_disk_size_bytes{instance="b"}', values: 1000x60}
+      - {series: 'walrelay_disk_size_bytes{instance="c"}', values: 1000x60}
+    alert_rule_test:
+      - {alertname: WalrelayDiskFillingUp, eval_time: 25m}
+      - alertname: WalrelayDiskFillingUp
+        eval_time: 27m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: "At this rate a runs out of disk within 6 hours. `walrelay status` shows which slot holds most."
+          - exp_labels: {instance: c, severity: warning}
+            exp_annotations:
+              summary: "At this rate c runs out of disk within 6 hours. `walrelay status` shows which slot holds most."
+
   - interval: 1m
     input_series:
       - {series: 'walrelay_disk_full{instance="a"}', values: 0x9 1x30}

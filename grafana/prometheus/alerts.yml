@@ -90,6 +90,17 @@ groups:
         annotations:
           summary: "Less than a tenth of the disk of {{ $labels.instance }} is free."
 
+      # A new server fills max_wal_size and its history at full speed and then stops, so a trend
+      # counts only once half of the disk is taken.
+      - alert: WalrelayDiskFillingUp
+        expr: >
+          predict_linear(walrelay_disk_available_bytes[1h], 6 * 3600) < walrelay_disk_min_free_bytes
+          and walrelay_disk_available_bytes - walrelay_disk_min_free_bytes < walrelay_disk_size_bytes / 2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "At this rate {{ $labels.instance }} runs out of disk within 6 hours. `walrelay status` shows which slot holds most."
+
       - alert: WalrelayDiskFull
         expr: walrelay_disk_full == 1
         labels: {severity: critical}

@@ -40,6 +40,8 @@ pub struct Status {
     pub changelogs: Vec<ChangeLogStatus>,
     pub disk_size_bytes: Option<u64>,
     pub disk_available_bytes: Option<u64>,
+    #[serde(default)]
+    pub min_free_bytes: u64,
     /// Why the log or the decoder waits for room on the disk, if one does.
     pub disk_wait: Option<DiskWait>,
     pub archive: Option<ArchiveStatus>,
@@ -80,6 +82,9 @@ pub struct UpstreamStatus {
     /// WAL that the upstream is known to have, and the relay has not received or acknowledged.
     pub lag_bytes: u64,
     pub unacknowledged_bytes: u64,
+    /// All the WAL that the upstream holds for the relay, as far as is known.
+    #[serde(default)]
+    pub retained_bytes: u64,
     pub silent_seconds: Option<f64>,
     /// WAL that is not decoded yet because of `synchronized_standby_slots`, if that is set.
     pub held_back_bytes: Option<u64>,

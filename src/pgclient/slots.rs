@@ -1,18 +1,19 @@
-//! Finds the logical slots on a relay's upstream, for the warning in `status` and the metrics.
+//! Finds out what holds WAL on a relay's upstream, for `status` and the metrics: the relay's own
+//! slots, and logical ones.
 //!
-//! Such a slot is usually left over from before the relay, or was made there by mistake. It holds
-//! the upstream's WAL, and the relay's own views do not show it. The upstream is asked only when
-//! somebody looks, so a relay that nobody monitors opens no connection for this.
+//! A logical slot there is usually left over from before the relay, or was made by mistake, and the
+//! relay's own views do not show it. The upstream is asked only when somebody looks, so a relay that
+//! nobody monitors opens no connection for this.
 
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
-use walrelay_wire::PgResult;
+use walrelay_wire::{MAX_NAME_BYTES, PgResult};
 
-use super::client::field;
-use super::upstream::Upstream;
+use super::client::{field, quote_literal};
+use super::upstream::{LinkState, Upstream};
 use crate::backend::ConnectionKind;
 
 /// How long an answer is used.
@@ -24,15 +25,29 @@ const RETRY_AFTER: Duration = Duration::from_secs(120);
 const PATIENCE: Duration = Duration::from_secs(1);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 
+const TRAILING_SUFFIX: &str = "_archive";
+
+/// The slot with which a relay whose own slot is `own` keeps the WAL that it has yet to archive.
+pub fn trailing_name(own: &str) -> String {
+    let length = MAX_NAME_BYTES - TRAILING_SUFFIX.len();
+    format!("{own:.length$}{TRAILING_SUFFIX}")
+}
+
 /// Temporary slots end with their sessions, and the relay makes some itself, for snapshots. Only a
 /// walrelay has pids above 2^22, and its logical slots hold no WAL.
-const QUERY: &str = "\
-    SELECT slot_name, database, active,
-           greatest(0, CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
-                            ELSE pg_current_wal_lsn() END - restart_lsn)
-    FROM pg_replication_slots WHERE slot_type = 'logical' AND NOT temporary
-        AND NOT EXISTS (SELECT 1 FROM pg_replication_slots WHERE active_pid > 4194304)
-    ORDER BY 1";
+fn query(own: &str) -> String {
+    format!(
+        "SELECT slot_name, database, active,
+                greatest(0, CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
+                                 ELSE pg_current_wal_lsn() END - restart_lsn), slot_type
+         FROM pg_replication_slots
+         WHERE slot_name = {} OR slot_name = {} OR slot_type = 'logical' AND NOT temporary
+             AND NOT EXISTS (SELECT 1 FROM pg_replication_slots WHERE active_pid > 4194304)
+         ORDER BY 1",
+        quote_literal(own),
+        quote_literal(&trailing_name(own)),
+    )
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct UpstreamSlot {
@@ -47,8 +62,15 @@ pub struct UpstreamSlot {
 pub(super) struct KnownSlots(Mutex<Known>);
 
 #[derive(Default)]
+struct Answer {
+    logical: Vec<UpstreamSlot>,
+    /// The WAL that the relay's own slots hold.
+    own_bytes: u64,
+}
+
+#[derive(Default)]
 struct Known {
-    slots: Option<Vec<UpstreamSlot>>,
+    answer: Option<Answer>,
     /// When to ask again, unless the relay has begun another stream since then.
     next: Option<(Instant, u64)>,
 }
@@ -56,18 +78,25 @@ struct Known {
 impl Upstream {
     /// The last answer. `None` if there has been none, or the upstream has refused since.
     pub fn logical_slots(&self) -> Option<Vec<UpstreamSlot>> {
-        self.known_slots().0.lock().slots.clone()
+        Some(self.known_slots().0.lock().answer.as_ref()?.logical.clone())
     }
 
-    /// Asks for the logical slots, unless that was done just now or the upstream is away. Any
+    /// The WAL that the upstream held for the relay by that answer, or else 0.
+    pub fn retained_bytes(&self) -> u64 {
+        (self.known_slots().0.lock().answer.as_ref()).map_or(0, |answer| answer.own_bytes)
+    }
+
+    /// Asks about the slots, unless that was done just now or the upstream is away. Any
     /// database shows all of them. `admitted` is one that is known to admit the relay.
-    pub async fn refresh_logical_slots(&self, admitted: Option<String>) {
+    pub async fn refresh_slots(&self, admitted: Option<String>) {
         let link = self.link();
         let after = move |pause| Some((Instant::now() + pause, link.streams));
         {
             let next = &mut self.known_slots().0.lock().next;
             let early = |(at, streams)| Instant::now() < at && streams == link.streams;
-            if !link.state.is_connected() || next.is_some_and(early) {
+            // A relay with a full disk has left an upstream that still answers, and now holds WAL.
+            let answers = matches!(link.state, LinkState::Streaming | LinkState::DiskFull);
+            if !answers || next.is_some_and(early) {
                 return;
             }
             *next = after(QUERY_TIMEOUT);
@@ -75,37 +104,45 @@ impl Upstream {
         let database = admitted.or_else(|| self.conninfo().dbname.clone());
         let upstream = self.clone();
         let refresh = tokio::spawn(async move {
-            let asked = ask(&upstream, database.as_deref().unwrap_or("postgres"));
+            let database = database.as_deref().unwrap_or("postgres");
+            let asked = ask(&upstream, database, &link.slot_name);
             let Ok(answer) = timeout(QUERY_TIMEOUT, asked).await else {
                 return;
             };
             if let Err(error) = &answer {
-                tracing::debug!("could not list the upstream's logical slots: {error}");
+                tracing::debug!("could not list the upstream's slots: {error}");
             }
             *upstream.known_slots().0.lock() = Known {
                 next: after(if answer.is_ok() { MAX_AGE } else { RETRY_AFTER }),
-                slots: answer.ok(),
+                answer: answer.ok(),
             };
         });
         let _ = timeout(PATIENCE, refresh).await;
     }
 }
 
-async fn ask(upstream: &Upstream, database: &str) -> PgResult<Vec<UpstreamSlot>> {
-    let rows = match upstream.ask_if_kept(database, QUERY).await {
+async fn ask(upstream: &Upstream, database: &str, own: &str) -> PgResult<Answer> {
+    let query = query(own);
+    let rows = match upstream.ask_if_kept(database, &query).await {
         Some(rows) => rows,
         None => {
             let mut client = upstream.connect(database, ConnectionKind::Sql).await?;
-            client.query(QUERY).await?
+            client.query(&query).await?
         }
     };
-    let slot = |row| {
-        Ok(UpstreamSlot {
+    let mut answer = Answer::default();
+    for row in &rows {
+        let retained_bytes = field(row, 3)?;
+        if field::<String>(row, 4)? == "physical" {
+            answer.own_bytes = answer.own_bytes.max(retained_bytes);
+            continue;
+        }
+        answer.logical.push(UpstreamSlot {
             name: field(row, 0)?,
             database: field(row, 1).unwrap_or_default(),
             active: field::<char>(row, 2)? == 't',
-            retained_bytes: field(row, 3)?,
-        })
-    };
-    rows.iter().map(slot).collect()
+            retained_bytes,
+        });
+    }
+    Ok(answer)
 }

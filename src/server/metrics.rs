@@ -65,6 +65,8 @@ fn server(page: &mut Page, node: &Node, status: &Status) {
         .optional(status.disk_size_bytes);
     page.metric("walrelay_disk_available_bytes", "The free space on it.")
         .optional(status.disk_available_bytes);
+    page.metric("walrelay_disk_min_free_bytes", "The setting min_free_space.")
+        .value(status.min_free_bytes);
     page.metric("walrelay_disk_full", "1 while the log cannot grow for lack of space.")
         .value(node.stats.wal.disk_full.get());
     let mut causes = page.metric("walrelay_disk_wait", "1 for the reason that the log or the decoder waits for room.");
@@ -151,6 +153,8 @@ fn upstream(page: &mut Page, stats: &Stats, status: &Status) {
         .optional(link.map(|link| link.lag_bytes));
     page.metric("walrelay_upstream_unacknowledged_bytes", "WAL that the upstream must keep, because the relay has not acknowledged it.")
         .optional(link.map(|link| link.unacknowledged_bytes));
+    page.metric("walrelay_upstream_retained_bytes", "All the WAL that the upstream holds for the relay and its archive, as far as is known.")
+        .optional(link.map(|link| link.retained_bytes));
     page.metric("walrelay_upstream_silent_seconds", "Time since the upstream's last message.")
         .optional(link.and_then(|link| link.silent_seconds));
     page.metric("walrelay_output_held_back_bytes", "WAL whose logical output waits for synchronized_standby_slots.")

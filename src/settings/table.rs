@@ -99,6 +99,8 @@ settings! {
     max_slot_wal_keep_size: Option<u64> = "-1", Reload, Or("-1", Size(MB, -1, MAX));
     /// How much change log a logical slot may hold before it is invalidated. -1 is no limit.
     max_slot_changelog_size: Option<u64> = "-1", Reload, Or("-1", Size(MB, -1, MAX));
+    /// The least free space on the disk, below which the slot that holds most is invalidated. 0 is off.
+    min_free_space: u64 = "0", Reload, Size(MB, 0, MAX);
     /// How long changes that no slot needs are kept, so that slots can go back. 0 keeps none.
     changelog_keep_time: Duration = "1d", Reload, Time(SECONDS, 0, MAX);
     /// The most change log that is kept for that, in all databases together.

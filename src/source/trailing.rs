@@ -15,18 +15,18 @@ use std::time::{Duration, Instant, SystemTime};
 use futures::future::join_all;
 use tokio::time::{sleep, timeout};
 use walrelay_wire::replication::StatusUpdate;
-use walrelay_wire::{Lsn, MAX_NAME_BYTES, PgError, PgResult, SqlState, TimelineId, reply};
+use walrelay_wire::{Lsn, PgError, PgResult, SqlState, TimelineId, reply};
 
 use crate::backend::ConnectionKind;
 use crate::blocking::blocking;
 use crate::node::Node;
 use crate::pgclient::{
-    Client, ConnectOptions, Host, LinkState, Target, Upstream, field, quote_ident, unexpected,
+    Client, ConnectOptions, Host, LinkState, Target, Upstream, field, quote_ident, trailing_name,
+    unexpected,
 };
 use crate::stats::ArchiveState;
 use crate::storage::archive::Tier;
 
-const SUFFIX: &str = "_archive";
 /// A slot that need not move is looked at this often, in case it has been dropped.
 const REVISIT: Duration = Duration::from_secs(60);
 const VISIT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -35,10 +35,6 @@ pub struct Trailing {
     pub node: Arc<Node>,
     pub upstream: Upstream,
     pub tier: Tier,
-}
-
-fn trailing_name(own: &str) -> String {
-    format!("{own:.*}{SUFFIX}", MAX_NAME_BYTES - SUFFIX.len())
 }
 
 impl Trailing {

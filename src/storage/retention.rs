@@ -15,6 +15,7 @@
 //! A cap never takes data from a valid slot. The slot is invalidated first, and its data goes in a
 //! later plan, once the invalidation has been saved.
 
+pub mod free_space;
 pub mod history;
 
 use foldhash::HashMap;
@@ -155,8 +156,10 @@ pub fn plan(at: &LogPositions<'_>, settings: &Settings, budget: Option<&Budget>)
     let horizon = wal_cap.map_or(Lsn::INVALID, segment_behind);
 
     let mut newest = for_everyone;
-    if let Some(budget) = budget.filter(|budget| budget.shortfall() > 0) {
-        let lacking = budget.shortfall().next_multiple_of(budget.segment);
+    if let Some(budget) = budget
+        && let lacking @ 1.. = free_space::lacking(budget, settings)
+    {
+        let lacking = lacking.next_multiple_of(budget.segment);
         let fits = at.flushed.since(at.oldest).saturating_sub(lacking);
         let slot_pins = at.pins.iter().any(|(holder, _)| *holder == Holder::Slot);
         newest = newest.min(fits.max(kept_on_full_disk(settings, budget, slot_pins)));

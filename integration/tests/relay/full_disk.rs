@@ -42,6 +42,12 @@ fn a_relay_with_a_full_disk_serves_on_and_resumes_when_there_is_room() {
     assert_eq!(relay.metrics().sum("walrelay_ready"), 0.0);
     let end = relay.flush_lsn();
     assert!(slot_position(&server) <= end && end < server.flush_lsn());
+    // The relay has left the upstream, so only asking tells it what piles up there.
+    server.exec("SELECT pg_logical_emit_message(true, 'p', repeat('x', 900000))");
+    let held = (server.flush_lsn().0 - slot_position(&server).0) as f64;
+    wait_until("the relay to know what the upstream holds", || {
+        relay.metrics().sum("walrelay_upstream_retained_bytes") >= held
+    });
     let mut consumer = relay.physical();
     consumer.start_stream(&format!("START_REPLICATION PHYSICAL {start}"));
     assert!(consumer.read_wal(start, end).len() as u64 >= end.0 - start.0);

@@ -1,6 +1,7 @@
 //! A relay between real PostgreSQL servers and their physical consumers.
 
 mod following;
+mod free_space;
 mod full_disk;
 mod live;
 mod own_slot;

@@ -30,7 +30,7 @@ impl Node {
         Some(fork.map_or(end, |fork| end.min(fork.at)))
     }
 
-    pub(super) fn archive_status(&self) -> Option<ArchiveStatus> {
+    pub(in crate::node) fn archive_status(&self) -> Option<ArchiveStatus> {
         let progress = self.stats.archive.lock().clone()?;
         let archived = self.archived_lsn();
         let from = archived.unwrap_or_else(|| self.log.oldest());

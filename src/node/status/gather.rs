@@ -75,7 +75,7 @@ impl Node {
             let own = (self.slots.list().into_iter())
                 .filter(|slot| !self.logical.is_orphan(&slot.state))
                 .find_map(|slot| Some(slot.state.logical()?.database_name.clone()));
-            upstream.refresh_logical_slots(own).await;
+            upstream.refresh_slots(own).await;
         }
     }
 
@@ -116,6 +116,7 @@ impl Node {
             changelogs,
             disk_size_bytes: space.map(|space| space.total),
             disk_available_bytes: space.map(|space| space.available),
+            min_free_bytes: self.settings.get().min_free_space,
             disk_wait: self.disk_wait(),
             archive: self.archive_status(),
             synchronous: names.map(|names| SynchronousStatus {
@@ -176,12 +177,14 @@ fn link_status(upstream: &Upstream, limit: OutputLimit) -> UpstreamStatus {
     let now = Timestamp::from(SystemTime::now());
     let silence = |last: Timestamp| now.0.saturating_sub(last.0).max(0) as f64 / 1e6;
     let end = link.upstream_end.max(link.received);
+    let unacknowledged_bytes = end.since(link.acknowledged.valid().unwrap_or(link.start));
     UpstreamStatus {
         state: link.state.as_str().into(),
         error: link.error.as_ref().map(ToString::to_string),
         host: link.host.as_ref().map(ToString::to_string),
         lag_bytes: link.lag_bytes(),
-        unacknowledged_bytes: end.since(link.acknowledged.valid().unwrap_or(link.start)),
+        unacknowledged_bytes,
+        retained_bytes: upstream.retained_bytes().max(unacknowledged_bytes),
         silent_seconds: link.last_received.map(silence),
         logical_slots: upstream.logical_slots(),
         held_back_bytes: match limit {

@@ -24,7 +24,7 @@ impl Room {
     /// Room is made well before the log runs short, so that it need not wait for the archive.
     pub fn of(budget: &Budget, settings: &Settings) -> Room {
         let cached = settings.max_wal_size.max(settings.wal_keep_size);
-        let spare = (budget.space.total / 4).min(settings.max_wal_size);
+        let spare = (budget.space.total / 4).min(settings.max_wal_size) + settings.min_free_space;
         Room {
             cached,
             lacking: (spare.saturating_sub(budget.space.available)).max(budget.shortfall()),

@@ -36,7 +36,7 @@ pub struct Budget {
 impl Space {
     /// The free bytes. A file system that reports no size counts as having room until a write
     /// fails.
-    fn free(self) -> u64 {
+    pub fn free(self) -> u64 {
         if self.total == 0 {
             u64::MAX
         } else {

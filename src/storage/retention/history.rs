@@ -23,9 +23,10 @@ pub struct Span {
 }
 
 /// How much history must go for lack of room on the disk.
-pub fn lacking(budget: &Budget) -> u64 {
+pub fn lacking(budget: &Budget, settings: &Settings) -> u64 {
     let segment = budget.segment + SPARE_BYTES.min(budget.space.total / 10);
-    Budget { segment, ..*budget }.shortfall()
+    let wanted = segment + settings.min_free_space;
+    (Budget { segment, ..*budget }.shortfall()).max(wanted.saturating_sub(budget.space.free()))
 }
 
 /// From where on each database's history is kept. `logs` has the segments that no slot needs, oldest
@@ -123,9 +124,12 @@ mod tests {
                 reserve: u64::MAX,
                 undecoded: Some(0),
             };
-            assert_eq!(lacking(&budget(total / 2)), 0);
+            let mut settings = Settings::default();
+            assert_eq!(lacking(&budget(total / 2), &settings), 0);
             let tight = budget(8 << 20);
-            assert!(tight.shortfall() == 0 && lacking(&tight) > 0);
+            assert!(tight.shortfall() == 0 && lacking(&tight, &settings) > 0);
+            settings.min_free_space = total / 2;
+            assert!(lacking(&budget(total / 2), &settings) > 0);
         }
     }
 }

@@ -80,13 +80,13 @@ impl Log {
         retention::kept_on_full_disk(&self.0.settings.get(), budget, slot_pins)
     }
 
-    /// If another segment does not fit, removes WAL that only `max_wal_size` keeps. Does blocking
-    /// I/O.
+    /// If another segment does not fit, or less than `min_free_space` is free, removes WAL that
+    /// only `max_wal_size` keeps. Does blocking I/O.
     pub fn make_room(&self) -> DiskResult<()> {
         let budget = self.budget()?;
         let short = budget.shortfall() > 0;
         self.0.pressure.short.store(short, Ordering::Relaxed);
-        if !short {
+        if retention::free_space::lacking(&budget, &self.0.settings.get()) == 0 {
             return Ok(());
         }
         // Recovery reads from the durable mark on, so that WAL stays until the mark has moved.

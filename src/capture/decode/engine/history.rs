@@ -51,13 +51,9 @@ impl Engine {
             return HashMap::default();
         }
         // A disk that cannot be measured is left to refuse by itself.
-        let lacking = (self.log.budget()).map_or(0, |budget| history::lacking(&budget));
-        history::plan(
-            &logs,
-            SystemTime::now().into(),
-            &self.settings.get(),
-            lacking,
-        )
+        let settings = self.settings.get();
+        let lacking = (self.log.budget()).map_or(0, |budget| history::lacking(&budget, &settings));
+        history::plan(&logs, SystemTime::now().into(), &settings, lacking)
     }
 
     /// `None` if the database is not decoded.

@@ -1,0 +1,73 @@
+//! `min_free_space`, on a file system of its own.
+
+use walrelay_integration::*;
+
+const LOST: &str = "SELECT coalesce(string_agg(slot_name, ',' ORDER BY slot_name), '') \
+                    FROM pg_replication_slots WHERE wal_status = 'lost'";
+const MB: u64 = 1 << 20;
+
+/// A disk of 48 MB, of which 20 MB are to stay free.
+fn start() -> Cramped {
+    let builder = Walrelay::primary().set("wal_segment_size", "1MB");
+    let server = Cramped::start(builder.set("min_free_space", "20MB"), 48);
+    server.exec("SELECT pg_create_logical_replication_slot('busy', 'test_decoding')");
+    server
+}
+
+/// Writes, while the slot `busy` keeps up.
+fn write(server: &Endpoint, megabytes: u64) {
+    let (mut client, content) = (server.connect(), noise(MB as usize / 2));
+    for _ in 0..2 * megabytes {
+        client.exec(&format!(
+            "SELECT pg_logical_emit_message(true, 'p', {content})"
+        ));
+        let read = "SELECT count(*) FROM pg_logical_slot_get_changes('busy', NULL, NULL)";
+        assert_eq!(client.value(read), "3");
+    }
+}
+
+fn has_room(server: &Walrelay) {
+    wait_until("20 MB to be free", || {
+        server.metrics().sum("walrelay_disk_available_bytes") >= (20 * MB) as f64
+    });
+}
+
+#[test]
+fn abandoned_slots_go_and_the_others_go_on() {
+    for (kind, plugin) in [("logical", "'test_decoding'"), ("physical", "true")] {
+        let server = start();
+        for name in ["left", "right"] {
+            server.exec(&format!(
+                "SELECT pg_create_{kind}_replication_slot('{name}', {plugin})"
+            ));
+        }
+        // More than the disk holds, so this ends only if the slots go.
+        write(&server, 50);
+        server.wait_value(LOST, "left,right");
+        has_room(&server);
+        assert!(server.process.stderr().contains("min_free_space"));
+    }
+}
+
+#[test]
+fn history_and_spare_wal_go_before_any_slot() {
+    let server = start();
+    server.exec("SELECT pg_create_logical_replication_slot('slow', 'test_decoding')");
+    write(&server, 4);
+    server.exec("SELECT pg_replication_slot_advance('slow', pg_current_wal_lsn())");
+    write(&server, 4);
+    // The slot holds enough to make up for this, and so does what nobody needs.
+    server.fill(17 * MB);
+    has_room(&server);
+    assert_eq!(server.value(LOST), "");
+}
+
+#[test]
+fn no_slot_goes_for_another_programs_files() {
+    let mut server = start();
+    server.exec("SELECT pg_create_physical_replication_slot('slow', true)");
+    write(&server, 3);
+    server.fill(8 * MB);
+    (server.process).wait_for_output("no slot holds enough");
+    assert_eq!(server.value(LOST), "");
+}
