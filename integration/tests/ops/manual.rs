@@ -88,32 +88,43 @@ fn the_readme_example_runs_and_is_what_the_server_suggests() {
 }
 
 #[test]
-fn the_readme_relay_commands_give_a_standby_that_follows_the_relay() {
-    let hba = "host all postgres 127.0.0.1/32 trust\nhost all,replication relay 127.0.0.1/32 scram-sha-256\n";
-    let database = Pg::V15.cluster().file("pg_hba.conf", hba).start();
-    let (dir, port) = (scratch_dir(), free_port());
+fn the_readme_leads_from_a_running_database_to_changes_and_a_standby() {
+    let own_line = "host all postgres 127.0.0.1/32 trust\n";
+    let cluster = Pg::V15.cluster().set("wal_level", "replica");
+    let mut database = cluster.file("pg_hba.conf", own_line).start();
+    let (dir, port, database_port) = (scratch_dir(), free_port(), database.port);
     let shell = |line: &str| {
         let line = (line.replace("-h db", "-h 127.0.0.1"))
             .replace("host=db", "host=127.0.0.1")
             .replace("-p 7432", &format!("-p {port}"));
         let mut shell = typed(&line, dir.path());
         shell
-            .env("PGPORT", database.port.to_string())
+            .env("PGPORT", database_port.to_string())
             .env("PGUSER", "postgres")
             .env("WALRELAY_LISTEN", format!("127.0.0.1:{port}"))
             .env("WALRELAY_METRICS_LISTEN", "127.0.0.1:0");
         shell
     };
-    let blocks = shell_blocks("README.md");
-    let example = blocks
-        .iter()
-        .find(|block| block.concat().contains("CREATE ROLE relay"));
-    let [role, serve, backup] = &example.expect("the example")[..] else {
-        panic!("the example has changed: {example:?}");
+    let lines = shell_blocks("README.md").concat();
+    let [_install, level, role, serve, consume, write, backup, ..] = &lines[..] else {
+        panic!("the example has changed: {lines:?}");
     };
+    let readme = read("README.md");
+    let shown = |start| readme.lines().find(|line| line.starts_with(start)).unwrap();
+    shell(level).ok();
     shell(role).ok();
+    database.write_file("pg_hba.conf", own_line.to_owned() + shown("host "));
+    database.restart();
     let mut relay = shell(serve).start();
     relay.wait_for_output("curl");
+    let mut changes = shell(consume).start();
+    let console = Endpoint::new(port).login("relay", Some("secret"));
+    console.wait_value("SELECT state FROM pg_stat_replication", "streaming");
+    shell(write).ok();
+    changes.wait_for_output(shown("table "));
+    drop(changes);
+    console.wait_value("SELECT active FROM pg_replication_slots", "f");
+    console.exec("SELECT pg_drop_replication_slot('demo')");
     shell(backup).ok();
 
     let mut standby = Pg::V15.cluster().create(|data| {
