@@ -11,12 +11,18 @@ use crate::{Endpoint, Metrics, Output, Process, Run, Signal, disk_dir, free_port
 
 #[derive(Clone, Default)]
 pub struct WalrelayBuilder {
+    program: Option<PathBuf>,
     args: Vec<String>,
     settings: Vec<(String, String)>,
     env: Vec<(String, String)>,
 }
 
 impl WalrelayBuilder {
+    /// Serves with another binary, such as an earlier release's. `None` is the usual one.
+    pub fn program(self, program: Option<PathBuf>) -> Self {
+        WalrelayBuilder { program, ..self }
+    }
+
     /// More arguments for `walrelay serve`.
     pub fn args(mut self, args: &[&str]) -> Self {
         self.args.extend(args.iter().map(|arg| arg.to_string()));
@@ -106,7 +112,9 @@ impl Walrelay {
 
     /// The command that [`Walrelay::start`] runs. For a start that must fail, add `.fails()`.
     pub fn serve_command(&self) -> Command {
-        let mut command = Walrelay::command();
+        let program = self.options.program.as_ref();
+        let mut command = program.map_or_else(Walrelay::command, Command::new);
+        isolate(&mut command);
         command
             .args(["serve", "--data-dir"])
             .arg(self.data_dir())
