@@ -79,7 +79,7 @@ impl Cramped {
         wait_eq(Some(1.0), || {
             self.metrics().get("walrelay_disk_wait", &labels)
         });
-        let arguments = ["status", "--server", &self.conninfo()];
+        let arguments = ["status", "--wide", "--server", &self.conninfo()];
         let status = Walrelay::command().args(arguments).ok();
         assert!(status.contains(reason), "{status}");
         self.process.wait_for_output(reason);

@@ -7,7 +7,7 @@ use anyhow::Context;
 use clap::Args;
 
 use super::connect::{Server, fetch_status};
-use super::report;
+use super::report::{self, Width};
 use crate::node::Status;
 use crate::pgclient::Client;
 
@@ -23,6 +23,10 @@ pub struct ShowStatus {
     /// Show it again every second, until interrupted
     #[arg(short, long, env = "WALRELAY_WATCH")]
     watch: bool,
+
+    /// Show every column, and neither wrap nor cut at 80 characters
+    #[arg(long, env = "WALRELAY_WIDE")]
+    wide: bool,
 
     /// Print JSON; with --watch, one line each time
     #[arg(long, env = "WALRELAY_JSON")]
@@ -62,14 +66,19 @@ impl ShowStatus {
     }
 
     fn print(&self, status: &Status) -> anyhow::Result<()> {
+        let width = if self.wide {
+            Width::Wide
+        } else {
+            Width::Narrow
+        };
         let text = match (self.json, self.watch) {
             (true, true) => serde_json::to_string(status)? + "\n",
             (true, false) => serde_json::to_string_pretty(status)? + "\n",
             (false, true) if io::stdout().is_terminal() => {
-                format!("{CLEAR_SCREEN}{}", report::status(status))
+                format!("{CLEAR_SCREEN}{}", report::status(status, width))
             }
-            (false, true) => report::status(status) + "\n",
-            (false, false) => report::status(status),
+            (false, true) => report::status(status, width) + "\n",
+            (false, false) => report::status(status, width),
         };
         Ok(io::stdout().write_all(text.as_bytes())?)
     }

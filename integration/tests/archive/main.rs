@@ -116,7 +116,7 @@ fn wait_away(server: &Walrelay, megabytes: f64) {
 }
 
 fn status(server: &Endpoint) -> String {
-    (Walrelay::command().args(["status", "--server", &server.conninfo()])).ok()
+    (Walrelay::command().args(["status", "--wide", "--server", &server.conninfo()])).ok()
 }
 
 fn restore(archive: &Archive, server: &Walrelay) -> std::process::Command {

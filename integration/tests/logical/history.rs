@@ -211,7 +211,7 @@ fn what_is_out_of_reach_is_refused_with_the_range() {
         status(&server)["changelogs"][0]["history_lsn"],
         first.to_string()
     );
-    let text = walrelay(&server, &["status"]).ok();
+    let text = walrelay(&server, &["status", "--wide"]).ok();
     assert!(
         text.contains(&format!("postgres from {first} (20")),
         "{text}"

@@ -52,7 +52,7 @@ fn status_shows_senders_and_slots_with_their_lag() {
     assert_eq!(json["flushed_lsn"], end.to_string());
     assert_eq!(json["slots"][0]["retained_bytes"], end.0 - start.0);
 
-    let text = squeezed(&walrelay(&server, "status").ok());
+    let text = squeezed(&walrelay(&server, "status --wide").ok());
     for expected in [
         "primary, PostgreSQL 15".to_owned(),
         "absent: QUORUM MISSING".to_owned(),
@@ -64,6 +64,31 @@ fn status_shows_senders_and_slots_with_their_lag() {
     ] {
         assert!(text.contains(&expected), "{expected:?} is not in\n{text}");
     }
+}
+
+#[test]
+fn status_fits_80_columns_and_leads_with_what_is_wrong() {
+    let server = Walrelay::primary()
+        .set("idle_replication_slot_timeout", "1s")
+        .start();
+    let long = "n".repeat(62);
+    for number in 0..7 {
+        walrelay(&server, &format!("slots create {long}{number}")).ok();
+    }
+    let _sender = standby(&server, &long);
+    let lost = "SELECT count(*) FROM pg_replication_slots WHERE wal_status = 'lost'";
+    server.wait_value(lost, "7");
+
+    let text = walrelay(&server, "status").ok();
+    assert!(
+        text.lines().all(|line| line.chars().count() <= 80),
+        "{text}"
+    );
+    let (problems, _) = text.split_once("\n\n").unwrap();
+    assert!(problems.starts_with(&format!("SLOT LOST    {long}0")));
+    assert!(problems.contains("and 2 more") && problems.contains("To do: walrelay slots drop"));
+    let listed = walrelay(&server, "slots list").ok();
+    assert!(listed.contains(&format!("{long}6 is invalidated")));
 }
 
 #[test]
@@ -202,9 +227,9 @@ fn a_failing_decoder_says_why_until_it_has_caught_up() {
     fs::write(&spill, "in the way").unwrap();
     server.exec("SELECT pg_logical_emit_message(true, 'large', repeat('x', 100000))");
     wait_metric(&server, "walrelay_decoder_failing", &[], |v| v == 1.0);
-    let text = walrelay(&server, "status").ok();
+    let text = walrelay(&server, "status --wide").ok();
     assert!(
-        text.contains("NOT DECODING") && text.contains("logical/spill"),
+        text.starts_with("NOT DECODING") && text.contains("logical/spill"),
         "{text}"
     );
 
@@ -240,7 +265,9 @@ fn a_relay_shows_its_link_and_a_database_is_left_alone() {
         "Upstream streaming, 127.0.0.1:{}, slot walrelay",
         proxy.port
     );
-    assert!(squeezed(&walrelay(&relay, "status").ok()).contains(&expected));
+    let text = squeezed(&walrelay(&relay, "status").ok());
+    assert!(text.starts_with("Nothing is wrong.\n"), "{text}");
+    assert!(text.contains(&expected) && text.contains("B of WAL for this relay"));
 
     proxy.cut();
     wait_metric(
@@ -252,6 +279,7 @@ fn a_relay_shows_its_link_and_a_database_is_left_alone() {
     wait_until("it said why", || {
         status(&relay)["upstream"]["error"].is_string()
     });
+    assert!(walrelay(&relay, "status").ok().starts_with("NO UPSTREAM"));
     assert_eq!(relay.http("/readyz").0, 200);
 
     let said = walrelay(&postgres, "slots drop walrelay")

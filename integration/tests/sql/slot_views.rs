@@ -7,7 +7,7 @@ const CREATE: &str = "SELECT pg_create_logical_replication_slot('s', 'test_decod
 fn status(relay: &Walrelay) -> String {
     let server = relay.db("walrelay").conninfo();
     Walrelay::command()
-        .args(["status", "--server", &server])
+        .args(["status", "--wide", "--server", &server])
         .ok()
 }
 

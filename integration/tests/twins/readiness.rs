@@ -38,7 +38,7 @@ fn a_relay_that_is_added_later_never_skips_and_becomes_a_full_twin() {
         Some(0.0)
     );
     let shown = Walrelay::command()
-        .args(["status", "--server", &one.conninfo()])
+        .args(["status", "--wide", "--server", &one.conninfo()])
         .ok();
     assert!(shown.contains("lacks the data at its position"), "{shown}");
 

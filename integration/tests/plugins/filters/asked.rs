@@ -257,7 +257,9 @@ fn a_slot_waits_for_the_upstream_and_says_why() {
     });
     let reason = "a row filter needs the upstream: ";
     let mut status = Walrelay::command();
-    status.arg("status").env("PGPORT", reader.port.to_string());
+    status
+        .args(["status", "--wide"])
+        .env("PGPORT", reader.port.to_string());
     let status = status.env("PGUSER", ROLE).ok();
     assert!(
         status.contains(&format!("asks is waiting: {reason}")),
