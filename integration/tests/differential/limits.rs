@@ -5,7 +5,7 @@ use super::*;
 /// A base type whose output function the relay does not know.
 const OPAQUE: &str = "CREATE TYPE opaque;
     CREATE FUNCTION opaque_in(cstring) RETURNS opaque STRICT LANGUAGE internal AS 'cash_in';
-    CREATE FUNCTION opaque_out(opaque) RETURNS cstring STRICT LANGUAGE internal AS 'cash_out';
+    CREATE FUNCTION opaque_out(opaque) RETURNS cstring STRICT LANGUAGE internal AS 'void_out';
     CREATE TYPE opaque (INPUT = opaque_in, OUTPUT = opaque_out, LIKE = money)";
 
 #[test]

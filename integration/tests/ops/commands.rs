@@ -182,7 +182,7 @@ fn a_stopped_slot_says_why_until_it_is_advanced() {
     postgres.exec(
         "CREATE TYPE opaque;
          CREATE FUNCTION opaque_in(cstring) RETURNS opaque STRICT LANGUAGE internal AS 'cash_in';
-         CREATE FUNCTION opaque_out(opaque) RETURNS cstring STRICT LANGUAGE internal AS 'cash_out';
+         CREATE FUNCTION opaque_out(opaque) RETURNS cstring STRICT LANGUAGE internal AS 'void_out';
          CREATE TYPE opaque (INPUT = opaque_in, OUTPUT = opaque_out, LIKE = money);
          CREATE TABLE odd (secret opaque)",
     );
