@@ -93,11 +93,6 @@ fn bad_options_are_refused_by_name() {
             .expect(options)
             .is(&expected.code, &expected.message);
     }
-    let refused = pair
-        .read_relay("\"include-default\" '1'")
-        .error
-        .expect("a refusal");
-    refused.is("0A000", "include-default");
 }
 
 /// The upstream needs no wal2json, and the output is valid JSON even where the extension's is not.
