@@ -10,6 +10,7 @@ const OBJECTS: &str = r#"
     CREATE TABLE other.shadowed (); CREATE SEQUENCE shadowed;
     CREATE FUNCTION other.now() RETURNS timestamptz RETURN pg_catalog.now();
     CREATE FUNCTION other.twice(a int, "b c" int DEFAULT 1) RETURNS int RETURN 2 * a;
+    CREATE FUNCTION other.odd(":a" int, "[b" int, "<>" int) RETURNS int RETURN 1;
     CREATE OPERATOR other.+ (LEFTARG = int, RIGHTARG = int, FUNCTION = other.twice);
     CREATE TYPE other.mood AS ENUM ('ok', 'it''s'); CREATE DOMAIN other.short AS varchar(5);
     CREATE TYPE other.pair AS (a int, gone int, b text); CREATE COLLATION other.bytes FROM "C""#;
@@ -48,6 +49,31 @@ const DEFAULTS: &[&str] = &[
     "text DEFAULT overlay('abc' PLACING 'x' FROM 1) || normalize('a', NFKC) || ('a' IS NFD NORMALIZED) || ('a' LIKE 'b')",
     "bool DEFAULT ((now(), now()) OVERLAPS (now(), interval '1 day'))", "text DEFAULT COLLATION FOR ('a'::text)",
     "int DEFAULT 1 + CASE WHEN random() > 0.5 THEN CASE 1 WHEN 2 THEN 3 END ELSE 4.0 END",
+    "int[] DEFAULT (ARRAY[[1], [2]])[:1][1:] || (ARRAY[1])[:] || (ARRAY[[1]])[1][:1]", "jsonb DEFAULT ('{}'::jsonb)['a'][0]",
+    "bool DEFAULT ((1, 'a') < (2.0, 'b') AND (1, 2) = (1, 2))", "int DEFAULT (ROW(1, 2)).f2",
+    "text DEFAULT (NULL::text::other.pair).b", r#"int DEFAULT other.odd(":a" => 1, "[b" => 2, "<>" => 3)"#,
+    "xml DEFAULT xmlelement(NAME a)", "xml DEFAULT xmlconcat('<a/>', xmlpi(NAME p), xmlpi(NAME p, 'x'::varchar))",
+    r#"xml DEFAULT xmlelement(NAME "A (é", xmlattributes(1 AS ":b", 'x' AS "_x"), 2, xmlforest(3 AS xml, 4 AS "select"))"#,
+    "xml DEFAULT xmlconcat(xmlparse(CONTENT 'a'), xmlparse(DOCUMENT '<a/>' PRESERVE WHITESPACE))",
+    "xml DEFAULT xmlroot(xmlroot(xmlroot('<a/>', VERSION NO VALUE), VERSION '1.0', STANDALONE YES), VERSION '1.0', STANDALONE NO VALUE)",
+    "text DEFAULT xmlserialize(CONTENT 'a' AS varchar(9)) || ('<a/>' IS DOCUMENT) || ('a' IS NOT DOCUMENT)",
+];
+
+/// Each with the first version that has its syntax.
+#[rustfmt::skip]
+const NEWER_DEFAULTS: &[(u32, &str)] = &[
+    (16, "jsonb DEFAULT json_object()"), (16, "json DEFAULT json_array()"), (16, "jsonb DEFAULT json_array(RETURNING jsonb)"),
+    (16, "text DEFAULT json_object('a': 1, 'b': '{}' FORMAT JSON ABSENT ON NULL WITH UNIQUE KEYS RETURNING varchar(99))"),
+    (16, "bytea DEFAULT json_array(1, '{}'::jsonb, '1'::bytea FORMAT JSON ENCODING UTF8 NULL ON NULL RETURNING bytea FORMAT JSON)"),
+    (16, "bool DEFAULT ('1' IS JSON AND '1'::varchar IS NOT JSON ARRAY OR '1'::bytea IS JSON OBJECT WITH UNIQUE OR '1'::jsonb IS JSON SCALAR)"),
+    (16, "text DEFAULT xmlserialize(DOCUMENT '<a/>' AS text INDENT)"),
+    (17, "text DEFAULT (now() AT LOCAL) || SYSTEM_USER"),
+    (17, "text DEFAULT json('{}')::text || json('{}' WITH UNIQUE KEYS) || json_scalar(1) || json_serialize('1' RETURNING varchar)"),
+    (17, r#"bool DEFAULT (json_exists('{}', '$.a') OR json_exists('{}', '$x' PASSING 1 AS x, 'b' AS "Y z" TRUE ON ERROR))"#),
+    (17, "int DEFAULT json_value('1'::text, '$'::text RETURNING int DEFAULT 2 ON EMPTY ERROR ON ERROR) + length(json_value('1', '$'))"),
+    (17, "jsonb DEFAULT json_query('1', '$') || json_query('1' FORMAT JSON, '$' WITH CONDITIONAL WRAPPER EMPTY OBJECT ON ERROR)"),
+    (17, "text DEFAULT json_query('1', '$' RETURNING text OMIT QUOTES EMPTY ARRAY ON EMPTY) || json_query('1', '$' WITH WRAPPER)"),
+    (17, "text DEFAULT (json_query('{}', '$' RETURNING other.pair)).b"),
 ];
 
 const READERS: [&[(&str, &str)]; 3] = [
@@ -87,9 +113,11 @@ fn defaults_print_as_pg_get_expr_prints_them() {
             .value("SELECT string_agg(md5(n::text), '') FROM generate_series(1, 200) n");
         let mut defaults = Vec::from_iter(DEFAULTS.iter().map(|&default| default.to_owned()));
         defaults.push(format!("text DEFAULT '{long}'"));
-        if pg.major >= 17 {
-            defaults.push("text DEFAULT (now() AT LOCAL) || SYSTEM_USER".into());
-        }
+        let (open, close) = ("CASE WHEN true THEN ".repeat(52), " END".repeat(52));
+        defaults.push(format!("int DEFAULT {open}1{close}"));
+        let newer = NEWER_DEFAULTS.iter();
+        let newer = newer.filter(|(since, _)| *since <= pg.major);
+        defaults.extend(newer.map(|&(_, default)| default.to_owned()));
         let columns = defaults
             .iter()
             .enumerate()
@@ -157,8 +185,9 @@ fn each_row_has_the_defaults_of_its_time() {
             .shows(&["(1 + 1)", "'renamed'::regclass"]);
     }
 
-    rig.upstream
-        .exec("CREATE TABLE x (v xml DEFAULT xmlelement(name a)); INSERT INTO x VALUES (NULL)");
+    rig.upstream.exec(
+        "CREATE TABLE x (v int8 DEFAULT (pg_stat_file('f')).size); INSERT INTO x VALUES (NULL)",
+    );
     pair.compare("");
     let error = pair.read_relay(wanted).error.expect("a stop");
     assert!(

@@ -1,9 +1,12 @@
 //! Turns the stored tree of a default into [`Piece`]s. A default has no columns or subqueries.
 
+mod json;
+mod xml;
+
 use std::sync::Arc;
 
 use super::{ColumnDefault, Piece, Qualified, syntax, unsupported};
-use crate::filter::tree::{Node, Tree};
+use crate::filter::tree::{self, Node, Tree};
 use crate::{Encoding, Kind, Name, OutputSettings, Put, Type, quote_identifier};
 use walrelay_wal::heap::Datum;
 use walrelay_wire::{Oid, PgError, PgResult, PgVersion};
@@ -32,7 +35,7 @@ const NUMERIC: u32 = 1700;
 /// Keeps the recursion well inside a thread's stack.
 const MAX_DEPTH: usize = 100;
 const INDENT: usize = 4;
-/// From here on PostgreSQL indents by other rules.
+/// From here on PostgreSQL starts again at the margin, in steps a quarter as wide.
 const MAX_INDENT: usize = 40;
 
 /// Whether the casts that the parser added are printed. It depends on what the operand is of.
@@ -80,6 +83,12 @@ fn odd(node: Node<'_>) -> PgError {
         "it has a form of {} that walrelay does not know",
         node.kind()
     ))
+}
+
+/// The word for the value of a field that is an enum.
+fn word(node: Node<'_>, field: &str, words: &[&'static str]) -> PgResult<&'static str> {
+    let word = words.get(node.get::<usize>(field)?);
+    word.copied().ok_or_else(|| odd(node))
 }
 
 /// A constant's stored value, or `None` for NULL.
@@ -134,6 +143,10 @@ impl Writer<'_> {
 
     fn label(&mut self, ty: u32, typmod: i32) -> PgResult<()> {
         self.text.put("::");
+        self.type_name(ty, typmod)
+    }
+
+    fn type_name(&mut self, ty: u32, typmod: i32) -> PgResult<()> {
         let ty = self.names.ty(Oid(ty), None);
         self.push(ty.map(|ty| Piece::Type(ty, typmod)))
     }
@@ -153,10 +166,7 @@ impl Writer<'_> {
     fn by_kind(&mut self, node: Node<'_>, casts: Casts) -> PgResult<()> {
         use Casts::{Hidden, Shown};
         let (arg, args) = (|| node.child("arg"), || node.children("args"));
-        let word = |words: &[&'static str], field| {
-            let word = words.get(node.get::<usize>(field)?);
-            word.copied().ok_or_else(|| odd(node))
-        };
+        let word = |words: &[&'static str], field| word(node, field, words);
         match node.kind().strip_suffix("EXPR").unwrap_or(node.kind()) {
             "CONST" => self.constant(node, true),
             "FUNC" => self.function(node, casts),
@@ -202,15 +212,7 @@ impl Writer<'_> {
                 Ok(())
             }
             "NAMEDARG" => {
-                let written = node.words("name")?.concat();
-                let mut bytes = written.into_iter();
-                let next = || {
-                    bytes
-                        .next()
-                        .and_then(|b| if b == b'\\' { bytes.next() } else { Some(b) })
-                };
-                let name = Vec::from_iter(std::iter::from_fn(next));
-                quote_identifier(&name, self.version, &mut self.text);
+                quote_identifier(&node.string("name")?, self.version, &mut self.text);
                 self.wrap(" => ", arg()?, casts, "")
             }
             "ARRAY" => match &*node.children("elements")? {
@@ -223,7 +225,13 @@ impl Writer<'_> {
             "SUBSCRIPTINGREF" => self.subscripts(node, casts),
             "FIELDSELECT" => self.field(node),
             "ROW" => self.row(node),
+            "ROWCOMPARE" => self.row_comparison(node),
             "CASE" => self.case(node),
+            "XML" => self.xml(node),
+            "JSON" => self.json_query(node, casts),
+            "JSONVALUE" => self.json_value(node),
+            "JSONCONSTRUCTOR" => self.json_constructor(node),
+            "JSONISPREDICATE" => self.json_test(node),
             _ => Err(odd(node)),
         }
     }
@@ -359,40 +367,35 @@ impl Writer<'_> {
     }
 
     fn subscripts(&mut self, node: Node<'_>, casts: Casts) -> PgResult<()> {
-        let [lower, upper] = ["reflowerindexpr", "refupperindexpr"];
-        let (lows, highs) = (node.children(lower)?, node.children(upper)?);
-        // An omitted bound is a word among the nodes, and so is the list of lower bounds without a
-        // slice. Only the type of the result tells `[1]` from `[:1]`.
-        let is_slice = node.oid("refrestype")? == node.oid("refcontainertype")?
-            && node.oid("refelemtype")? != node.oid("refcontainertype")?;
-        if !node.words(upper)?.is_empty() || (is_slice && !node.words(lower)?.is_empty()) {
-            return Err(odd(node));
-        }
         let whole = node.child("refexpr")?;
         match whole.kind() {
             "FIELDSELECT" => self.node(whole, casts)?,
             _ => self.wrap("(", whole, casts, ")")?,
         }
-        for (index, high) in highs.into_iter().enumerate() {
-            let bounds = Vec::from_iter(lows.get(index).copied().into_iter().chain([high]));
-            self.list(["[", ":", "]"], bounds, Casts::Hidden)?;
+        // Without a slice there are no lower bounds at all.
+        let mut lows = node.places("reflowerindexpr")?;
+        for high in node.places("refupperindexpr")? {
+            self.text.put("[");
+            if let Some(low) = lows.next() {
+                self.list(["", "", ":"], low.as_slice(), Casts::Hidden)?;
+            }
+            self.list(["", "", "]"], high.as_slice(), Casts::Hidden)?;
         }
         Ok(())
     }
 
     fn field(&mut self, node: Node<'_>) -> PgResult<()> {
         let row = node.child("arg")?;
-        let ty = match row.kind() {
-            "SUBSCRIPTINGREF" => self.node(row, Casts::Shown).and(row.oid("refrestype")),
-            "FIELDSELECT" => self.node(row, Casts::Shown).and(row.oid("resulttype")),
-            _ => self
-                .wrap("(", row, Casts::Shown, ")")
-                .and(row.result_type()),
+        match row.kind() {
+            "SUBSCRIPTINGREF" | "FIELDSELECT" => self.node(row, Casts::Shown)?,
+            _ => self.wrap("(", row, Casts::Shown, ")")?,
+        }
+        let number = node.get("fieldnum")?;
+        let name = match self.names.field(row.result_type()?, number) {
+            Some(name) => name,
+            None if row.kind() == "ROWEXPR" => format!("f{number}").as_bytes().into(),
+            None => return Err(odd(node)),
         };
-        let name = self
-            .names
-            .field(ty?, node.get("fieldnum")?)
-            .ok_or_else(|| odd(node))?;
         self.text.push(b'.');
         quote_identifier(&name, self.version, &mut self.text);
         Ok(())
@@ -422,13 +425,19 @@ impl Writer<'_> {
         }
     }
 
+    fn row_comparison(&mut self, node: Node<'_>) -> PgResult<()> {
+        // The list's first word says that it holds OIDs.
+        let first = node.words("opnos")?.get(1).ok_or_else(|| odd(node))?;
+        self.list(["(ROW(", ", ", ") "], node.children("largs")?, Casts::Shown)?;
+        let operator = self.names.operator(Oid(tree::parse(first)?));
+        self.push(operator.map(Piece::Operator))?;
+        self.list([" ROW(", ", ", "))"], node.children("rargs")?, Casts::Shown)
+    }
+
     fn case(&mut self, node: Node<'_>) -> PgResult<()> {
         let subject = node.children("arg")?.pop();
         self.new_line("CASE");
         self.indent += INDENT;
-        if self.indent >= MAX_INDENT {
-            return Err(odd(node));
-        }
         subject.map_or(Ok(()), |subject| self.wrap(" ", subject, Casts::Shown, ""))?;
         for branch in node.children("args")? {
             let mut condition = branch.child("expr")?;
@@ -455,6 +464,10 @@ impl Writer<'_> {
 
     fn new_line(&mut self, keyword: &str) {
         while self.text.pop_if(|byte| *byte == b' ').is_some() {}
-        self.text.put(format!("\n{:1$}{keyword}", "", self.indent));
+        let width = match self.indent.checked_sub(MAX_INDENT) {
+            Some(excess) => excess / 4 % MAX_INDENT,
+            None => self.indent,
+        };
+        self.text.put(format!("\n{:width$}{keyword}", ""));
     }
 }

@@ -18,11 +18,20 @@ struct Entry<'a> {
     varies: bool,
 }
 
-/// A field's words and nodes, without the brackets of lists and datums.
+/// A field's words and nodes, without the parentheses of a list.
+#[derive(Default)]
 struct Field<'a> {
     name: &'a [u8],
+    is_list: bool,
     words: Vec<&'a [u8]>,
-    nodes: Vec<usize>,
+    /// `None` for a list's null pointer.
+    nodes: Vec<Option<usize>>,
+}
+
+impl Field<'_> {
+    fn lacks_value(&self) -> bool {
+        !self.is_list && self.words.is_empty() && self.nodes.is_empty()
+    }
 }
 
 /// `{KIND :field value ...}`
@@ -34,7 +43,7 @@ pub(crate) struct Node<'a> {
 
 /// Takes the next token off `rest`. A backslash makes the byte after it an ordinary one.
 fn token<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
-    *rest = &rest[rest.iter().position(|byte| !b" ()[]".contains(byte))?..];
+    *rest = &rest[rest.iter().position(|byte| !b" )".contains(byte))?..];
     let mut end = 0;
     while let Some(byte) = rest.get(end).filter(|byte| !b" (){}".contains(byte)) {
         end += 1 + usize::from(*byte == b'\\');
@@ -54,7 +63,7 @@ impl<'a> Tree<'a> {
                 b"{" => {
                     let index = entries.len();
                     if let Some(&parent) = open.last() {
-                        entries[parent].fields.last_mut()?.nodes.push(index);
+                        entries[parent].fields.last_mut()?.nodes.push(Some(index));
                     }
                     open.push(index);
                     let kind = str::from_utf8(token(&mut text)?).ok()?;
@@ -71,12 +80,21 @@ impl<'a> Tree<'a> {
                         None => return Some(Tree(entries)),
                     }
                 }
-                [b':', name @ ..] => entries[*open.last()?].fields.push(Field {
-                    name,
-                    words: Vec::new(),
-                    nodes: Vec::new(),
-                }),
-                word => entries[*open.last()?].fields.last_mut()?.words.push(word),
+                word => {
+                    let fields = &mut entries[*open.last()?].fields;
+                    match (word, fields.last_mut()) {
+                        (b"(", Some(field)) => field.is_list = true,
+                        (b"<>", Some(field)) if field.is_list => field.nodes.push(None),
+                        // A user's name can start with a colon too.
+                        (_, Some(field)) if field.lacks_value() || !word.starts_with(b":") => {
+                            field.words.push(word)
+                        }
+                        _ => fields.push(Field {
+                            name: word.strip_prefix(b":")?,
+                            ..Field::default()
+                        }),
+                    }
+                }
             }
         }
     }
@@ -123,8 +141,25 @@ impl<'a> Node<'a> {
     }
 
     pub fn children(self, name: &str) -> PgResult<Vec<Node<'a>>> {
+        Ok(self.places(name)?.flatten().collect())
+    }
+
+    /// A list in which a node can be left out.
+    pub fn places(self, name: &str) -> PgResult<impl Iterator<Item = Option<Node<'a>>> + use<'a>> {
         let indexes = self.field(name)?.nodes.iter();
-        Ok(indexes.map(|&index| self.tree.node(index)).collect())
+        Ok(indexes.map(move |index| index.map(|index| self.tree.node(index))))
+    }
+
+    /// A field that is a name.
+    pub fn string(self, name: &str) -> PgResult<Vec<u8>> {
+        Ok(unescaped(self.words(name)?.first().ok_or_else(malformed)?))
+    }
+
+    /// A list of names, each of which is written in quotes.
+    pub fn strings(self, name: &str) -> PgResult<Vec<Vec<u8>>> {
+        let words = self.words(name)?.iter();
+        let quoted = words.filter_map(|word| word.strip_prefix(b"\"")?.strip_suffix(b"\""));
+        Ok(quoted.map(unescaped).collect())
     }
 
     pub fn child(self, name: &str) -> PgResult<Node<'a>> {
@@ -142,10 +177,13 @@ impl<'a> Node<'a> {
         number.checked_sub(1).ok_or_else(malformed)
     }
 
-    /// A field that is a length and then bytes, which have a sign where C's `char` does.
+    /// A field that is a length and then bytes in brackets, which have a sign where C's `char` does.
     pub fn datum(self, name: &str) -> PgResult<Vec<u8>> {
-        let bytes = self.words(name)?.iter().skip(1);
-        bytes.map(|word| Ok(parse::<i16>(word)? as u8)).collect()
+        let [_, b"[", bytes @ .., b"]"] = self.words(name)? else {
+            return Err(malformed());
+        };
+        let byte = |word: &&[u8]| Ok(parse::<i16>(word)? as u8);
+        bytes.iter().map(byte).collect()
     }
 
     /// The type of the expression's value.
@@ -158,7 +196,9 @@ impl<'a> Node<'a> {
             "VAR" => "vartype",
             "OPEXPR" | "DISTINCTEXPR" | "NULLIFEXPR" => "opresulttype",
             "FUNCEXPR" => "funcresulttype",
-            "RELABELTYPE" => "resulttype",
+            "RELABELTYPE" | "COERCEVIAIO" | "CONVERTROWTYPEEXPR" | "FIELDSELECT" => "resulttype",
+            "SUBSCRIPTINGREF" => "refrestype",
+            "JSONEXPR" => return self.child("returning")?.oid("typid"),
             "CASEEXPR" => "casetype",
             "CASETESTEXPR" => "typeId",
             "COALESCEEXPR" => "coalescetype",
@@ -177,7 +217,16 @@ impl<'a> Node<'a> {
     }
 }
 
-pub(super) fn parse<T: FromStr>(word: &[u8]) -> PgResult<T> {
+fn unescaped(word: &[u8]) -> Vec<u8> {
+    let mut bytes = word.iter().copied();
+    let next = || match bytes.next()? {
+        b'\\' => bytes.next(),
+        byte => Some(byte),
+    };
+    std::iter::from_fn(next).collect()
+}
+
+pub(crate) fn parse<T: FromStr>(word: &[u8]) -> PgResult<T> {
     let parsed = str::from_utf8(word).ok().and_then(|word| word.parse().ok());
     parsed.ok_or_else(malformed)
 }
