@@ -29,7 +29,7 @@ use walrelay_wire::replication::PluginOption;
 use walrelay_wire::{PgError, PgResult, PgVersion, SqlState};
 
 pub use announce::Announced;
-pub use asking::{Asker, Database, Delay};
+pub use asking::{Asker, Database, Delay, Session as FilterSession};
 pub use chunk::Chunk;
 pub use out::{Framing, Part};
 pub use render::Limits;

@@ -22,12 +22,12 @@ use walrelay_values::filter::{Answer, Key};
 use walrelay_wire::{Cause, Oid, PgError, PgResult, SqlState};
 
 pub(super) use inquiry::{Batch, Inquiry, Known};
+pub use session::Session;
 
 use crate::capture::decode::Decoder;
 use crate::pgclient::{Kept, Upstream};
 use crate::stats::Stats;
 use memory::Memory;
-use session::Session;
 
 /// How many questions are asked at once, since each takes one of the upstream's connections.
 const MAX_SESSIONS: usize = 8;

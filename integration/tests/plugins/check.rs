@@ -75,6 +75,29 @@ fn a_fit_database_passes_and_is_left_as_it_was() {
 }
 
 #[test]
+fn a_filter_that_the_upstream_would_not_evaluate_fails() {
+    let upstream = Pg::V16.start();
+    upstream.exec(
+        "CREATE ROLE relay LOGIN REPLICATION; CREATE TABLE t (v text, tags text[]);
+         CREATE PUBLICATION constant FOR TABLE t WHERE (true);
+         CREATE PUBLICATION hashed FOR TABLE t WHERE (md5(v) = ANY (tags));
+         CREATE PUBLICATION broken FOR TABLE t WHERE (length(v) > 1 / 0);
+         REVOKE EXECUTE ON FUNCTION md5(text) FROM PUBLIC",
+    );
+    let relay = upstream.login("relay", None);
+    finds(
+        &relay,
+        &[
+            r#""hashed" on table "public.t" cannot be evaluated: permission denied for function md5"#,
+            r#""broken" on table "public.t" cannot be evaluated: division by zero"#,
+            "2 to fix",
+        ],
+    );
+    upstream.exec("GRANT EXECUTE ON FUNCTION md5(text) TO relay; DROP PUBLICATION broken");
+    check(&relay).ok();
+}
+
+#[test]
 fn every_fault_is_reported_at_once_with_its_remedy() {
     let upstream = (Pg::V15.cluster())
         .set("wal_level", "replica")
@@ -149,14 +172,16 @@ fn without_a_name_every_database_that_the_role_may_enter_is_checked() {
     assert!(passed, "{report}");
     for part in [
         r#"Databases "template1", "western" can be relayed"#,
-        r#"not checked: permission denied for database "closed""#,
+        "not checked: ",
+        r#"permission denied for database "closed""#,
         "ok: WIN1252, which can be read as UTF8",
     ] {
         assert!(report.contains(part), "{report}");
     }
 
     let western = upstream.db("western");
-    western.exec(r#"CREATE TABLE U&"\20AC" (v gtsvector, x xml DEFAULT xmlelement(name a))"#);
+    western
+        .exec(r#"CREATE TABLE U&"\20AC" (v gtsvector, x int8 DEFAULT (pg_stat_file('f')).size)"#);
     let (passed, report) = run();
     assert!(
         !passed && report.contains("FAILED: column \"v\" of table \"public.€\""),

@@ -70,18 +70,21 @@ impl Filter {
         settings: &OutputSettings,
     ) -> Option<PgResult<Filter>> {
         let filter = Filter::parse(terms.filter.as_ref()?, &table.columns, settings);
-        Some(filter.map_err(|cause| {
-            let message = format!(
-                "the row filter of publication \"{}\" on table \"{}.{}\" cannot be evaluated: {}",
-                terms.publication, table.namespace, table.name, cause.message
-            );
-            let mut error = PgError::new(cause.code, message).with_hint(format!(
-                "Rewrite the filter with ALTER PUBLICATION, which helps later changes only. \
-                 {PAST_A_STOP}"
-            ));
-            error.detail.clone_from(&cause.detail);
-            error
-        }))
+        Some(filter.map_err(|cause| Filter::refusal(terms, table, &cause)))
+    }
+
+    /// The error for a filter that fails whatever the row.
+    pub fn refusal(terms: &Coverage, table: &Relation, cause: &PgError) -> PgError {
+        let message = format!(
+            "the row filter of publication \"{}\" on table \"{}.{}\" cannot be evaluated: {}",
+            terms.publication, table.namespace, table.name, cause.message
+        );
+        let mut error = PgError::new(cause.code, message).with_hint(format!(
+            "Rewrite the filter with ALTER PUBLICATION, which helps later changes only. \
+             {PAST_A_STOP}"
+        ));
+        error.detail.clone_from(&cause.detail);
+        error
     }
 
     /// Of `settings`, only the version and the database's encoding count.
@@ -97,6 +100,11 @@ impl Filter {
             condition: OnceLock::new(),
             unanswered: Mutex::default(),
         })
+    }
+
+    /// The question for all of it, which any row may come to need.
+    pub fn question(&self) -> &Question {
+        &self.whole
     }
 
     /// Whether it looks at the column of this index.

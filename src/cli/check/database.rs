@@ -1,12 +1,15 @@
 //! The checks of one database. They run the code that its slots and their readers would.
 
+use foldhash::HashSet;
+use walrelay_values::filter::Filter;
 use walrelay_values::relation::Relation;
 use walrelay_values::{Encoding, OutputSettings};
-use walrelay_wire::{PgError, PgResult, Severity};
+use walrelay_wire::{Oid, PgError, PgResult, Severity, SqlState};
 
 use super::{Findings, Report, refused, unmet};
 use crate::backend::ConnectionKind;
 use crate::capture::catalog::{self, ADMIN_DATABASE, Defaults, Learned, Reader};
+use crate::output::FilterSession;
 use crate::pgclient::{Client, Upstream, field};
 
 pub(super) async fn check(
@@ -39,7 +42,10 @@ pub(super) async fn check(
     };
     report.part("encoding", encoding(learned, reader).await);
     report.part("readers", readers(upstream, learned, reader).await);
-    report.part("tables", tables(&mut client, learned, reader).await);
+    report.part(
+        "tables",
+        tables(upstream, &mut client, learned, reader).await,
+    );
 }
 
 async fn describe<'a>(client: &mut Client, database: &'a str) -> PgResult<Reader<'a>> {
@@ -111,7 +117,12 @@ async fn readers(upstream: &Upstream, learned: &Learned, reader: Reader<'_>) -> 
     ))
 }
 
-async fn tables(client: &mut Client, learned: &Learned, reader: Reader<'_>) -> Findings {
+async fn tables(
+    upstream: &Upstream,
+    client: &mut Client,
+    learned: &Learned,
+    reader: Reader<'_>,
+) -> Findings {
     let settings = learned.settings(reader, &[]).await?;
     let tables = catalog::read_tables(client).await?;
     let obstacles = tables
@@ -120,12 +131,55 @@ async fn tables(client: &mut Client, learned: &Learned, reader: Reader<'_>) -> F
     let defaults = tables
         .iter()
         .flat_map(|table| unprintable_defaults(table, &settings));
+    let sql = "SELECT oid FROM pg_database WHERE datname = current_database()";
+    let oid = Oid(field(&client.query_one(sql).await?, 0)?);
+    let open = async || FilterSession::open(upstream, reader.database, oid).await;
     let faults = obstacles
+        .chain(refused_filters(open, &tables, &settings).await?)
         .chain(defaults)
         .map(|fault| settings.readable(fault));
     let (count, plural) = (tables.len(), if tables.len() == 1 { "" } else { "s" });
     let found = format!("every column and row filter of {count} table{plural} can be decoded");
     Ok((found, faults.collect()))
+}
+
+/// The row filters that the upstream would evaluate for no row. Equal ones are tried once.
+async fn refused_filters(
+    open: impl AsyncFn() -> PgResult<FilterSession>,
+    tables: &[Relation],
+    settings: &OutputSettings,
+) -> PgResult<Vec<PgError>> {
+    let (mut kept, mut passed, mut faults) = (None, HashSet::default(), Vec::new());
+    for table in tables {
+        for terms in &table.publications {
+            let table = table.ancestor(terms.level);
+            // One that cannot even be put as a question is among the obstacles.
+            let Some(Ok(filter)) = Filter::of(terms, table, settings) else {
+                continue;
+            };
+            if passed.contains(&filter.question().key()) {
+                continue;
+            }
+            let mut session = match kept.take() {
+                Some(session) => session,
+                None => open().await?,
+            };
+            match session.rehearse(filter.question()).await? {
+                Some(cause) => faults.push(with_remedy(Filter::refusal(terms, table, &cause))),
+                None => drop(passed.insert(filter.question().key())),
+            }
+            kept = (!session.is_worn()).then_some(session);
+        }
+    }
+    Ok(faults)
+}
+
+fn with_remedy(error: PgError) -> PgError {
+    let remedy = match error.code {
+        SqlState::INSUFFICIENT_PRIVILEGE => "Grant the relay's role EXECUTE on that function.",
+        _ => "Rewrite the filter with ALTER PUBLICATION.",
+    };
+    error.with_hint(remedy)
 }
 
 /// Only warnings, since it takes an option of one plugin to be sent a default.

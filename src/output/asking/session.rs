@@ -61,7 +61,7 @@ impl Session {
     }
 
     /// The answers for one or more of the batch's first rows. They end at an error.
-    pub async fn ask(&mut self, batch: &Batch) -> PgResult<Vec<PgResult<Answer>>> {
+    pub(super) async fn ask(&mut self, batch: &Batch) -> PgResult<Vec<PgResult<Answer>>> {
         let question = &batch.question;
         let name = match self.prepare(question).await {
             Err(error) if !is_passing(&error) => return Ok(vec![Err(unprepared(error))]),
@@ -81,6 +81,15 @@ impl Session {
                 None if reply.answers.len() == rows.len() => return Ok(reply.answers),
                 None => return Err(away("it answered for another number of rows")),
             }
+        }
+    }
+
+    /// Runs a question for no rows. Gives the error that would meet every row, such as a missing
+    /// privilege.
+    pub async fn rehearse(&mut self, question: &Question) -> PgResult<Option<PgError>> {
+        match self.prepare(question).await {
+            Err(error) if !is_passing(&error) => Ok(Some(error)),
+            name => Ok(self.execute(&name?, question, &[]).await?.error),
         }
     }
 
