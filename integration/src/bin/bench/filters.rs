@@ -1,5 +1,7 @@
 //! What a row filter costs the database: on a slot of its own, and behind a relay.
 
+use walrelay_integration::{Usage, catch_up};
+
 use crate::backlog::{delivered_of, mark_end, relay_of, upstream};
 use crate::relay::{ORDERS, insert};
 use crate::results::Results;
@@ -41,16 +43,18 @@ fn filtered(options: &Options, results: &mut Results, filter: &str) {
         mark_end(&upstream);
         upstream.exec("CHECKPOINT");
 
-        let start = upstream.usage().cpu_seconds;
+        let pid = upstream.pid();
+        let cpu = || Usage::fine_cpu_seconds(pid);
+        let start = cpu();
         let expected = delivered_of(&upstream, 0, "filtered");
-        let decoded = upstream.usage().cpu_seconds;
+        let decoded = cpu();
         relay.start();
-        walrelay_integration::catch_up(&relay, &upstream);
-        let sent = upstream.usage().cpu_seconds;
+        catch_up(&relay, &upstream);
+        let sent = cpu();
         assert_eq!(delivered_of(&relay, 0, "filtered"), expected);
         assert!(expected.0 > 0, "the filter passes no row");
         results.record(POSTGRES, DATABASE_CPU, decoded - start);
-        results.record(WALRELAY, DATABASE_CPU, upstream.usage().cpu_seconds - sent);
+        results.record(WALRELAY, DATABASE_CPU, cpu() - sent);
         results.record(WALRELAY, "the same for sending the WAL", sent - decoded);
         let asked = relay.metric("walrelay_upstream_filter_rows_total");
         results.record(
