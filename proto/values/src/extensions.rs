@@ -44,7 +44,7 @@ pub struct Extension {
 }
 
 impl Extension {
-    const fn new(
+    pub(crate) const fn new(
         word: &'static str,
         library: &'static str,
         output: &'static str,

@@ -134,6 +134,16 @@ fn put_operand(lexeme: &[u8], weights: u8, prefix: bool, out: &mut Vec<u8>) {
 }
 
 pub(crate) fn query_text(stored: &[u8], out: &mut Vec<u8>) -> Written {
+    put_query(stored, false, out)
+}
+
+/// Text that reads back as the same tree. The usual one turns `a & (b & c)` into `a & b & c`, which
+/// is not equal to it.
+pub(crate) fn exact_query_text(stored: &[u8], out: &mut Vec<u8>) -> Written {
+    put_query(stored, true, out)
+}
+
+fn put_query(stored: &[u8], is_exact: bool, out: &mut Vec<u8>) -> Written {
     let (entries, area) = entries(stored)?;
     let mut unvisited = entries.len();
     let mut steps = Vec::from_iter((unvisited > 0).then_some(Step::Item { at: 0, binding: 0 }));
@@ -176,7 +186,7 @@ pub(crate) fn query_text(stored: &[u8], out: &mut Vec<u8>) -> Written {
                     steps.push(Step::Text(" )"));
                 }
                 // A phrase is not associative, so another on its right needs parentheses.
-                let right = binding + u8::from(operator == PHRASE);
+                let right = binding + u8::from(is_exact || operator == PHRASE);
                 steps.extend([
                     Step::Item {
                         at: at + 1,

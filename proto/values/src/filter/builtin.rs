@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::tree::Node;
 use super::{malformed, unsupported};
-use crate::{Base, Field, Kind, Naming, Type};
+use crate::{Base, Extension, Field, Kind, Naming, Type, search};
 use walrelay_wal::heap::{Align, Datum};
 use walrelay_wire::{Oid, PgResult, Reader};
 
@@ -19,6 +19,11 @@ const RANGES: [[u32; 3]; 6] = [
     [3912, 4535, 1082],
     [3926, 4536, 20],
 ];
+
+/// Takes the place of `tsquery`, whose binary form is refused for an empty query.
+static EXACT_QUERY: Extension = Extension::new("ExactQuery", "", "", |stored, _, out| {
+    search::exact_query_text(stored, out)
+});
 
 /// The type with this OID, unless it is an array, a row or `aclitem`.
 pub(super) fn scalar(oid: Oid) -> Option<Type> {
@@ -95,6 +100,7 @@ pub(super) fn portable(ty: &Type) -> Type {
         Kind::Named(objects) if objects.naming != Naming::Grant => Kind::Base(Base::Uint4),
         // Printing it would drop its declaration.
         Kind::Base(Base::Xml) => Kind::Base(Base::Text),
+        Kind::Base(Base::TsQuery) => Kind::Base(Base::Extension(&EXACT_QUERY)),
         Kind::Array(element) => Kind::Array(inner(element)),
         Kind::Composite(fields) => {
             let field = |field: &Field| Field {
@@ -118,7 +124,7 @@ pub(super) fn is_sent_in_binary(ty: &Type) -> bool {
     const XML: Oid = Oid(142);
     match ty.kind {
         // An empty one is refused in binary.
-        Kind::Base(Base::Int2Vector | Base::OidVector) => false,
+        Kind::Base(Base::Int2Vector | Base::OidVector | Base::Extension(_)) => false,
         Kind::Base(_) | Kind::Range(_) | Kind::Multirange(_) => ty.oid != XML,
         _ => false,
     }
