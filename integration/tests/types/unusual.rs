@@ -98,8 +98,13 @@ fn a_type_without_a_send_function_is_text_alone_and_an_error_inside_another() {
             rig.upstream
                 .exec(&format!("INSERT INTO t ({column}) VALUES ({value})"));
             let (native, relay) = pair.read(BINARY, &[]);
-            assert_eq!(relay.error.as_ref().unwrap().code, "42883");
-            assert_eq!(native.error, relay.error);
+            let expected = native.error.expect(column);
+            assert_eq!(expected.code, "42883");
+            let error = relay.error.expect(column);
+            assert_eq!(
+                (error.code, error.message),
+                (expected.code, expected.message)
+            );
         }
         rig.upstream.exec(
             "CREATE FUNCTION label_send(label) RETURNS bytea LANGUAGE internal IMMUTABLE STRICT AS 'textsend';
