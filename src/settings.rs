@@ -9,6 +9,7 @@ mod client;
 mod file;
 mod invalid;
 mod kinds;
+mod restore_command;
 mod session;
 mod shared;
 mod standby_names;
@@ -21,6 +22,7 @@ use std::collections::BTreeMap;
 pub use archive_url::ArchiveUrl;
 pub use file::{read_text, read_text_lossy};
 pub use kinds::{LogFormat, LogLevel, SynchronousCommit, parse_bool};
+pub use restore_command::RestoreCommand;
 pub use session::{Savepoint, ServerFacts, SessionSettings};
 pub use shared::{Altered, AlteredStore, SettingSources, SharedSettings};
 pub use standby_names::{Method, StandbyNames};
@@ -70,6 +72,16 @@ impl Setting {
     /// The value in `settings`, as `SHOW` prints it.
     pub fn show(&self, settings: &Settings) -> String {
         (self.show)(settings)
+    }
+
+    /// Refuses `ALTER SYSTEM` a setting that would let a client run programs as the relay's user.
+    fn check_alterable(&self) -> PgResult<()> {
+        if self.name != "restore_command" {
+            return Ok(());
+        }
+        let message = format!("parameter \"{}\" cannot be changed", self.name);
+        let error = PgError::new(SqlState::CANT_CHANGE_RUNTIME_PARAM, message);
+        Err(error.with_hint("Set it in the settings file, the environment or with -c."))
     }
 
     fn assign(&self, settings: &mut Settings, text: &str) -> PgResult<()> {

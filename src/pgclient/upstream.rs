@@ -38,6 +38,8 @@ pub enum LinkState {
     #[default]
     Connecting,
     Streaming,
+    /// Fetching from an archive what the upstream has removed.
+    Restoring,
     /// Not connected until there is room for more WAL.
     DiskFull,
     /// The upstream answers but cannot be followed until an operator acts. Still trying.
@@ -45,9 +47,10 @@ pub enum LinkState {
 }
 
 impl LinkState {
-    pub const ALL: [LinkState; 4] = [
+    pub const ALL: [LinkState; 5] = [
         LinkState::Connecting,
         LinkState::Streaming,
+        LinkState::Restoring,
         LinkState::DiskFull,
         LinkState::Refused,
     ];
@@ -56,6 +59,7 @@ impl LinkState {
         match self {
             LinkState::Connecting => "connecting",
             LinkState::Streaming => "streaming",
+            LinkState::Restoring => "restoring",
             LinkState::DiskFull => "disk_full",
             LinkState::Refused => "refused",
         }
@@ -72,6 +76,8 @@ pub struct Link {
     pub state: LinkState,
     /// Why it is not streaming.
     pub error: Option<PgError>,
+    /// The upstream has removed WAL that the relay lacks, and has streamed nothing since.
+    pub has_gap: bool,
     /// The host whose WAL was last found to continue the relay's, and its timeline then.
     pub host: Option<Host>,
     pub host_timeline: TimelineId,

@@ -46,6 +46,10 @@ impl SettingSources {
         if let Some(path) = &self.file {
             file::apply(path, &mut settings)?;
         }
+        // The stored values may have come from elsewhere, with a restored data directory.
+        for name in altered.keys() {
+            Setting::require(name)?.check_alterable()?;
+        }
         for (name, value) in altered.into_iter().chain(self.command_line.clone()) {
             settings.set(&name, &value)?;
         }
@@ -166,6 +170,7 @@ impl SharedSettings {
         let setting = Setting::require(name)?;
         let name = setting.name;
         if let Some(value) = value {
+            setting.check_alterable()?;
             setting.assign(&mut Settings::default(), value)?;
         }
         let sources = self.0.sources.lock();

@@ -8,8 +8,9 @@ use super::kinds::{
     Boolean, Choice, Count, Directories, FileMode, FilePath, Kind, LogFormat, LogLevel,
     OptionalSlotName, Or, SegmentBytes, Size, SlotNames, Standbys, SynchronousCommit, Time, Word,
 };
+use super::restore_command::ShellCommand;
 use super::units::{BLOCKS, KB, MAX, MB, MICROSECONDS, MS, SECONDS};
-use super::{Scope, Setting, StandbyNames};
+use super::{RestoreCommand, Scope, Setting, StandbyNames};
 
 macro_rules! settings {
     ($($(#[doc = $doc:literal])+ $name:ident: $type:ty = $default:literal, $scope:ident, $kind:expr;)*) => {
@@ -131,6 +132,8 @@ settings! {
     wal_receiver_status_interval: Option<Duration> = "10s", Reload, Or("0", Time(SECONDS, 0, MAX / 1000));
     /// The longest pause between a relay's attempts to reach its upstream.
     wal_retrieve_retry_interval: Duration = "5s", Reload, Time(MS, 1, MAX);
+    /// A shell command that fetches WAL which the upstream has removed. ALTER SYSTEM cannot set it.
+    restore_command: Option<RestoreCommand> = "", Reload, Or("", ShellCommand);
     /// How long a command that needs the upstream waits while that is away. 0 fails at once.
     upstream_wait_timeout: Duration = "1min", Reload, Time(MS, 0, MAX);
     /// Refuse logins to the upstream's databases while the upstream is away.

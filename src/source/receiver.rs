@@ -1,8 +1,9 @@
 //! Follows the upstream: one physical stream, stored byte for byte.
 //!
 //! Each round picks a host, checks that its WAL continues the relay's, changes timeline if that is
-//! due, and streams until something ends it. Stored WAL is served throughout. Nothing is
-//! acknowledged before it is durable here and the relay's own synchronous standbys have it.
+//! due, and streams until something ends it. A round after a [`gap`] tries the archive first. Stored
+//! WAL is served throughout. Nothing is acknowledged before it is durable here and the relay's own
+//! synchronous standbys have it.
 //!
 //! The receiver has a thread and a runtime of its own, so it may block to flush WAL. [`plan`],
 //! [`timers`] and [`laziness`] make the decisions, without I/O.
@@ -11,6 +12,8 @@ mod attempt;
 mod bootstrap;
 mod candidate;
 mod continuity;
+mod fetch;
+mod gap;
 mod holdback;
 mod hosts;
 mod laziness;
@@ -29,7 +32,7 @@ use futures::FutureExt;
 pub use own_slot::FIRST_SLOT;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
-use walrelay_wire::{Cause, Lsn, PgResult, SqlState, TimelineId};
+use walrelay_wire::{Cause, Lsn, PgError, PgResult, SqlState, TimelineId};
 
 use self::attempt::{Complaints, in_time, while_writable};
 use self::candidate::Candidate;
@@ -70,6 +73,8 @@ impl Following {
             ingest: Ingest::new(node.log.clone()),
             acknowledged: Positions::default(),
             complaints: Complaints::default(),
+            archive_error: None,
+            pending: None,
             stop: stop.clone(),
             node,
             upstream,
@@ -114,6 +119,10 @@ struct Receiver {
     /// What the upstream has been told, or soon will be. Only a fork lowers it.
     acknowledged: Positions,
     complaints: Complaints,
+    /// Why `restore_command` got no further, if this round has tried it.
+    archive_error: Option<PgError>,
+    /// The timeline and start of a stream that is open, but not yet announced.
+    pending: Option<(TimelineId, Lsn)>,
     stop: CancellationToken,
 }
 
@@ -161,7 +170,7 @@ impl Receiver {
             Some((_, Some(switch))) => Ok(self.switch(switch).await?),
             Some((candidate, None)) => {
                 let host = candidate.client.host().clone();
-                let following = while_writable(&node.log, self.follow(candidate));
+                let following = while_writable(&node.log, self.restore_or_follow(candidate));
                 let outcome = stop.run_until_cancelled(following).await;
                 outcome.unwrap_or(Ok(())).map_err(|o| o.at(&host))
             }
@@ -180,7 +189,8 @@ impl Receiver {
             if let Some(span) = plan.overlap {
                 compare(&self.node.log, &mut candidate, span).await?;
             }
-            let slot = &self.node.settings.get().primary_slot_name;
+            let settings = self.node.settings.get();
+            let slot = &settings.primary_slot_name;
             let parameters = candidate.parameters().await?;
             bootstrap::remember(&self.node.dir, &self.upstream, slot, parameters).await?;
             if candidate.ensure_slot(slot).await? {
@@ -193,10 +203,20 @@ impl Receiver {
             let Some((timeline, fork)) = plan.switch else {
                 return Ok(None);
             };
+            let history = match bootstrap::required_history(&mut candidate, timeline).await {
+                Err(Obstacle::Refusal(mut lack)) if settings.restore_command.is_some() => {
+                    let newest = &candidate.remote.history;
+                    (gap::history_file(&self.node, timeline, newest).await).map_err(|error| {
+                        lack.message = format!("{}; {}", lack.message, error.message);
+                        Obstacle::Refusal(lack)
+                    })?
+                }
+                history => history?,
+            };
             Ok(Some(Switch {
                 timeline,
                 fork,
-                history: bootstrap::required_history(&mut candidate, timeline).await?,
+                history,
             }))
         };
         let switch = checks
@@ -251,6 +271,36 @@ impl Receiver {
         outcome
     }
 
+    async fn restore_or_follow(&mut self, mut candidate: Candidate) -> Result<(), Obstacle> {
+        self.archive_error = None;
+        if self.upstream.link().has_gap && self.node.settings.get().restore_command.is_some() {
+            let before = self.ingest.end();
+            self.archive_error = self.fill_gap(&mut candidate).await?;
+            if self.ingest.end() > before {
+                return Ok(());
+            }
+        }
+        self.follow(candidate).await
+    }
+
+    /// Says that the stream which was opened last works.
+    fn announce_stream(&mut self) {
+        let Some((timeline, start)) = self.pending.take() else {
+            return;
+        };
+        self.node.stats.upstream.connects.increment();
+        self.upstream.update(|link| {
+            (link.state, link.error, link.has_gap) = (LinkState::Streaming, None, false);
+            link.streams += 1;
+            (link.start, link.start_timeline) = (start, timeline);
+            link.last_received = Some(SystemTime::now().into());
+        });
+        if let Some(host) = self.upstream.link().host {
+            tracing::info!("streaming from {host} at {start} on timeline {timeline}");
+        }
+        self.complaints = Complaints::default();
+    }
+
     async fn follow(&mut self, mut candidate: Candidate) -> Result<(), Obstacle> {
         let (node, upstream) = (self.node.clone(), self.upstream.clone());
         let (timeline, start) = self.position();
@@ -261,16 +311,12 @@ impl Receiver {
         }
         let Candidate { mut client, remote } = candidate;
         let host = client.host().clone();
-        node.stats.upstream.connects.increment();
-        upstream.update(|link| {
-            (link.state, link.error) = (LinkState::Streaming, None);
-            link.streams += 1;
-            (link.start, link.start_timeline) = (start, timeline);
-            link.upstream_end = remote.end;
-            link.last_received = Some(SystemTime::now().into());
-        });
-        tracing::info!("streaming from {host} at {start} on timeline {timeline}");
-        self.complaints = Complaints::default();
+        upstream.update(|link| link.upstream_end = remote.end);
+        self.pending = Some((timeline, start));
+        // A server opens the stream before it looks for the WAL, so only a message ends a gap.
+        if !upstream.link().has_gap || remote.end <= start {
+            self.announce_stream();
+        }
         let stop = self.stop.clone();
         tokio::select! {
             biased;

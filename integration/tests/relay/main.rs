@@ -6,6 +6,7 @@ mod full_disk;
 mod live;
 mod own_slot;
 mod refusals;
+mod restore;
 mod serving;
 mod synchronous;
 mod timelines;

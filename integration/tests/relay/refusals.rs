@@ -84,6 +84,7 @@ fn a_gap_is_refused_until_the_segments_are_back() {
         relay.start();
         relay.process().wait_for_output("there is a gap in the WAL");
         assert!(relay.log().contains("Copy the missing segments"));
+        assert_eq!(relay.http("/readyz").0, 503);
 
         // The server remembers what it has removed until it restarts.
         let mut server = server;
@@ -93,6 +94,7 @@ fn a_gap_is_refused_until_the_segments_are_back() {
         copy("-an", archive.path(), &wal);
         server.start();
         assert_same_wal(&relay, &server, start);
+        assert_eq!(relay.http("/readyz").0, 200);
     }
 }
 

@@ -24,9 +24,10 @@ use crate::syncrep::{Quorum, SyncState};
 impl Node {
     /// Why the server should not be given new work. A relay without its upstream still serves.
     pub fn unreadiness(&self) -> Option<String> {
+        let has_gap = self.upstream().is_some_and(|up| up.link().has_gap);
         match &*self.log.health().borrow() {
             _ if *self.phase.borrow() != Phase::Running => Some("shutting down".into()),
-            Health::Good => None,
+            Health::Good => has_gap.then(|| "there is a gap in the WAL".into()),
             Health::Full(error) => Some(format!("the disk is full: {error}")),
             Health::Failed(error) => Some(format!("the log has failed: {error}")),
         }

@@ -141,7 +141,7 @@ pub(super) async fn required_history(
         let message = format!("the upstream lacks the history file of timeline {timeline}");
         Obstacle::refusal(
             message,
-            "Copy it to its pg_wal from an archive or another server.",
+            "Copy it to its pg_wal from an archive or another server, or set restore_command.",
         )
     })
 }

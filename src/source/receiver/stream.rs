@@ -13,11 +13,11 @@ use tokio::time::MissedTickBehavior;
 use walrelay_wire::replication::{HotStandbyFeedback, Keepalive, StatusUpdate, Streamed};
 use walrelay_wire::{Cause, Frame, Lsn, PgError, SqlState, Timestamp};
 
-use super::Receiver;
 use super::laziness::Laziness;
 use super::plan::{Obstacle, START_OVER};
 use super::timers::{Due, Intervals, Timers, acknowledgement};
 use super::waiters::{Names, may_wait};
+use super::{Receiver, gap};
 use crate::inline;
 use crate::node::Node;
 use crate::pgclient::{Client, parse_error, unexpected};
@@ -257,11 +257,22 @@ impl Receiver {
             },
             b'c' => batch.timeline_ended = true,
             b'C' => return Err(lost("the upstream has shut down")),
-            b'E' => return Err(gap_or(parse_error(&frame.body))),
+            b'E' => return Err(self.gap_or(parse_error(&frame.body))),
             b'N' | b'S' => {}
             _ => return Err(unexpected(&frame).into()),
         }
+        if frame.tag == b'd' && self.pending.is_some() {
+            self.announce_stream();
+        }
         Ok(())
+    }
+
+    fn gap_or(&self, error: PgError) -> Obstacle {
+        if error.code != SqlState::UNDEFINED_FILE {
+            return error.into();
+        }
+        self.upstream.update(|link| link.has_gap = true);
+        gap::obstacle(&self.node, &error, self.archive_error.as_ref())
     }
 }
 
@@ -271,15 +282,4 @@ fn bad_wal(error: PgError) -> Obstacle {
     }
     let message = format!("its WAL does not continue the relay's: {}", error.message);
     Obstacle::refusal(message, START_OVER)
-}
-
-fn gap_or(error: PgError) -> Obstacle {
-    if error.code != SqlState::UNDEFINED_FILE {
-        return error.into();
-    }
-    Obstacle::refusal(
-        format!("there is a gap in the WAL: {}", error.message),
-        "Copy the missing segments from an archive to the upstream's pg_wal and restart it, or \
-         start the relay with an empty data directory. Check max_slot_wal_keep_size upstream.",
-    )
 }
