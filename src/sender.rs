@@ -8,6 +8,7 @@ mod commands;
 mod liveness;
 mod logical;
 mod physical;
+mod restraint;
 mod sendfile;
 mod snapshot;
 mod stream;

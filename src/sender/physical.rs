@@ -10,6 +10,7 @@ use walrelay_wire::replication::{HotStandbyFeedback, XLOG_DATA_HEADER_LEN, xlog_
 use walrelay_wire::reply::{self, Column};
 use walrelay_wire::{Lsn, PgError, PgResult, SqlState, TimelineId};
 
+use super::restraint::Restraint;
 use super::sendfile::{self, MESSAGE_BYTES};
 use super::stream::{Ending, Feed, Filled};
 use super::{Next, Sender};
@@ -40,6 +41,9 @@ struct PhysicalFeed {
     limit: Lsn,
     /// Set once the timeline has been left.
     fork: Option<Fork>,
+    restraint: Restraint,
+    /// Whether `restraint` set the limit, and not the log.
+    is_held: bool,
 }
 
 fn internal(message: String) -> PgError {
@@ -94,7 +98,8 @@ impl Sender<'_> {
         if fork.is_none_or(|fork| start < fork.at) {
             slot.iter().for_each(AcquiredSlot::note_consumer);
             self.begin_copy(SenderKind::Physical, slot_name);
-            let mut feed = PhysicalFeed::new(log, slot, timeline, start)?;
+            let restraint = Restraint::new(self.node, slot_name);
+            let mut feed = PhysicalFeed::new(log, slot, restraint, timeline, start)?;
             if self.stream(&mut feed).await? == Ending::Close {
                 return Ok(Next::Close);
             }
@@ -116,6 +121,7 @@ impl PhysicalFeed {
     fn new(
         log: Log,
         slot: Option<AcquiredSlot>,
+        restraint: Restraint,
         timeline: TimelineId,
         start: Lsn,
     ) -> PgResult<PhysicalFeed> {
@@ -135,6 +141,8 @@ impl PhysicalFeed {
             cursor: start,
             limit: start,
             fork: None,
+            restraint,
+            is_held: false,
         };
         feed.look()?;
         Ok(feed)
@@ -142,6 +150,8 @@ impl PhysicalFeed {
 
     /// Updates `limit` and `fork` from the log.
     fn look(&mut self) -> PgResult<()> {
+        // Read first, so that a position on a newer timeline is never applied to this one's WAL.
+        let allowed = self.restraint.limit();
         let flushed = *self.flushed.borrow_and_update();
         self.limit = flushed.lsn;
         if flushed.timeline != self.timeline || flushed.generation != self.reader.generation() {
@@ -151,6 +161,8 @@ impl PhysicalFeed {
             self.fork = fork_of(&self.log, self.timeline)?;
             self.limit = self.fork.map_or(self.log.flushed().lsn, |fork| fork.at);
         }
+        self.is_held = allowed.max(self.cursor) < self.limit;
+        self.limit = self.limit.min(allowed);
         Ok(())
     }
 
@@ -229,14 +241,18 @@ impl Feed for PhysicalFeed {
         self.pin.advance(self.cursor);
         Ok(match self.fork {
             _ if self.cursor < self.limit => Filled::More,
-            Some(_) => Filled::Ended,
-            None => Filled::CaughtUp,
+            Some(_) if !self.is_held => Filled::Ended,
+            _ => Filled::CaughtUp,
         })
     }
 
     async fn changed(&mut self, _eager: bool) {
         // `self.log` holds the sending side, so the wait cannot fail.
-        let _ = self.flushed.changed().await;
+        tokio::select! {
+            biased;
+            _ = self.flushed.changed() => {}
+            () = self.restraint.changed(), if self.is_held => {}
+        }
     }
 
     fn position(&self) -> Lsn {

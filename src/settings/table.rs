@@ -6,11 +6,12 @@ use std::time::Duration;
 use super::archive_url::{ArchiveUrl, Bucket};
 use super::kinds::{
     Boolean, Choice, Count, Directories, FileMode, FilePath, Kind, LogFormat, LogLevel,
-    OptionalSlotName, Or, SegmentBytes, Size, SlotNames, Standbys, SynchronousCommit, Time, Word,
+    OptionalSlotName, Or, SegmentBytes, Size, Standbys, SynchronousCommit, Time, Word,
 };
 use super::restore_command::ShellCommand;
+use super::standby_slots::SlotQuorum;
 use super::units::{BLOCKS, KB, MAX, MB, MICROSECONDS, MS, SECONDS};
-use super::{RestoreCommand, Scope, Setting, StandbyNames};
+use super::{RestoreCommand, Scope, Setting, StandbyNames, StandbySlots};
 
 macro_rules! settings {
     ($($(#[doc = $doc:literal])+ $name:ident: $type:ty = $default:literal, $scope:ident, $kind:expr;)*) => {
@@ -119,8 +120,10 @@ settings! {
     max_logical_output_memory: u64 = "512MB", Reload, Size(MB, 4, MAX);
     /// The consumers that must acknowledge a commit, and how many of them.
     synchronous_standby_names: Option<StandbyNames> = "", Reload, Or("", Standbys);
-    /// Physical slots that must have the WAL before logical consumers get its changes.
-    synchronized_standby_slots: Vec<String> = "", Reload, SlotNames;
+    /// Physical slots that must have the WAL before logical consumers get its changes: a list, or ANY n (list).
+    synchronized_standby_slots: StandbySlots = "", Reload, SlotQuorum;
+    /// Make other physical consumers wait for those slots too.
+    hold_back_physical_consumers: bool = "off", Reload, Boolean;
 
     /// The physical slot that a relay holds on its upstream. Empty lets it pick a free name, and keep that.
     primary_slot_name: String = "", Start, OptionalSlotName;

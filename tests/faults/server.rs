@@ -50,7 +50,7 @@ impl Server {
         let (stats, backends) = (Stats::default(), Backends::default());
         let slots = Slots::open(dir, log.clone(), settings(), stats, backends)?;
         let holding = Settings {
-            synchronized_standby_slots: Vec::from_iter(is_held.then(|| "standby".into())),
+            synchronized_standby_slots: is_held.then(|| "standby".into()).into_iter().collect(),
             ..Settings::default()
         };
         let mut server = Server {

@@ -5,6 +5,7 @@ mod creation;
 mod forks;
 mod holdback;
 mod images;
+mod quorum;
 mod scenario;
 mod streaming;
 

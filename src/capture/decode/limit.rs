@@ -19,7 +19,7 @@ pub enum OutputLimit {
 
 impl OutputLimit {
     /// The position at which the decoder stops reading.
-    pub(super) fn end(self) -> Lsn {
+    pub fn end(self) -> Lsn {
         match self {
             OutputLimit::Open => Lsn::MAX,
             OutputLimit::Closed => Lsn::INVALID,

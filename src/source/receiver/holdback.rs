@@ -2,19 +2,23 @@
 //! and has the [`Gate`] raise the output limit to that.
 //!
 //! A name is one of the relay's physical slots if there is such a slot, and otherwise one of the
-//! upstream's. While the position of any of them is unknown, the limit stays where it is.
+//! upstream's. A slot whose position is unknown counts as having no WAL. Under `ANY`, the slot of
+//! the primary itself does not count at all.
 
+use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::time::{sleep, timeout};
-use walrelay_wire::{Lsn, PgResult};
+use walrelay_wire::{Lsn, PgError, PgResult};
 
+use super::candidate::{read_slot, show};
 use crate::backend::ConnectionKind;
 use crate::blocking::blocking;
 use crate::failover::{Gate, OutputLimit};
-use crate::node::Node;
-use crate::pgclient::{Client, Link, Upstream, field, quote_ident};
+use crate::node::{Node, Phase};
+use crate::pgclient::{Client, Link, LinkState, Upstream};
+use crate::settings::StandbySlots;
 use crate::slots::refusal;
 
 /// Between looks at the slots, while they move and while they do not.
@@ -22,17 +26,42 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// After this the connection that asks is replaced.
 const QUESTION_TIMEOUT: Duration = Duration::from_secs(15);
+/// Slots that hold output where it is for this long are named in the log.
+const STALL: Duration = Duration::from_secs(10);
 
 pub struct Holdback {
     pub node: Arc<Node>,
     pub upstream: Upstream,
 }
 
-/// A connection to the followed host, with the number of the stream during which it was opened.
-type Asker = Option<(u64, Client)>;
+/// A connection to the followed host.
+struct Asker {
+    /// The number of the stream during which it was opened.
+    stream: u64,
+    client: Client,
+    /// What the slot of that host itself may be called, if it is a primary.
+    own: Vec<String>,
+}
+
+/// What the followed host said.
+struct Answer {
+    own: Vec<String>,
+    /// Of each slot that was asked for, if it exists.
+    positions: Vec<Option<Lsn>>,
+}
 
 fn covers(limit: OutputLimit, end: Lsn) -> bool {
     matches!(limit, OutputLimit::UpTo(limit) if limit >= end)
+}
+
+/// The slot names that a host's name stands for, by the rule that Patroni has for its members.
+fn named_after(host: &str) -> Vec<String> {
+    if host.parse::<IpAddr>().is_ok() {
+        return Vec::new();
+    }
+    let short = host.split('.').next().unwrap_or_default();
+    let slot = |name: &str| name.to_ascii_lowercase().replace(['-', '.'], "_");
+    vec![slot(host), slot(short)]
 }
 
 impl Holdback {
@@ -41,23 +70,26 @@ impl Holdback {
             (self.node.settings.subscribe(), self.node.log.subscribe());
         let mut limit = self.node.gate.subscribe();
         let (mut asker, mut pause, mut complaint) = (None, SHORTEST_PAUSE, None);
+        let mut moved = Instant::now();
         loop {
-            let names = settings
+            let slots = settings
                 .borrow_and_update()
                 .synchronized_standby_slots
                 .clone();
             let end = flushed.borrow_and_update().record_end;
             let before = *limit.borrow();
-            let outcome = self.update(&names, end, &mut asker).await;
+            let is_stalled = moved.elapsed() > STALL;
+            let outcome = self.update(&slots, end, is_stalled, &mut asker).await;
+            let after = *limit.borrow_and_update();
             if let Err(error) = &outcome
                 && complaint.as_ref() != Some(error)
             {
                 tracing::warn!("synchronized_standby_slots holds logical output back: {error}");
             }
-            let after = *limit.borrow_and_update();
-            let is_settled = outcome.is_ok() && (names.is_empty() || covers(after, end));
+            let is_settled = outcome.is_ok() && (slots.is_empty() || covers(after, end));
             complaint = outcome.err();
-            pause = match is_settled || after != before {
+            let got_on = is_settled || after != before;
+            pause = match got_on {
                 true => SHORTEST_PAUSE,
                 false => LONGEST_PAUSE.min(pause * 2),
             };
@@ -67,14 +99,25 @@ impl Holdback {
                     _ = settings.changed() => {}
                     // A fork can lower the limit, or close the gate.
                     _ = limit.changed() => {}
-                    _ = flushed.changed(), if !names.is_empty() => {}
+                    _ = flushed.changed(), if !slots.is_empty() => {}
                 }
+            }
+            if got_on {
+                moved = Instant::now();
             }
         }
     }
 
-    async fn update(&self, names: &[String], end: Lsn, asker: &mut Asker) -> PgResult<()> {
-        if names.is_empty() {
+    /// Raises the limit as far towards `end` as the slots allow. Fails if too few have a position,
+    /// or if they have long allowed nothing.
+    async fn update(
+        &self,
+        slots: &StandbySlots,
+        end: Lsn,
+        is_stalled: bool,
+        asker: &mut Option<Asker>,
+    ) -> PgResult<()> {
+        if slots.is_empty() {
             *asker = None;
             return self.on_gate(Gate::open).await;
         }
@@ -87,9 +130,17 @@ impl Holdback {
             return Ok(());
         }
         let timeline = self.node.log.flushed().timeline;
-        let mut reached = end;
-        for name in names {
-            reached = reached.min(self.position(name, asker).await?);
+        let positions = self.positions(slots, asker).await;
+        let known = |(_, position): &(_, PgResult<Lsn>)| position.clone().unwrap_or(Lsn::INVALID);
+        let reached = end.min(slots.reached(positions.iter().map(known).collect()));
+        let unknown = positions.iter().find_map(|(_, found)| found.as_ref().err());
+        if let Some(error) = unknown.filter(|_| reached == Lsn::INVALID) {
+            return Err(error.clone());
+        }
+        if is_stalled && covers(self.node.gate.limit(), reached) {
+            let behind = positions.iter().filter(|slot| known(slot) <= reached);
+            let names = behind.map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
+            return Err(refusal(format!("these slots do not advance: {names}")));
         }
         (self.on_gate(move |gate| gate.raise(timeline, reached))).await
     }
@@ -102,46 +153,103 @@ impl Holdback {
         blocking(move || work(&gate)).await
     }
 
-    async fn position(&self, name: &str, asker: &mut Asker) -> PgResult<Lsn> {
-        let position = match self.node.slots.get(name) {
-            Some(slot) if slot.state.physical().is_some() => slot.state.position(),
-            _ => (timeout(QUESTION_TIMEOUT, self.ask_upstream(name, asker)).await)
-                .unwrap_or_else(|_| Err(refusal("the upstream does not answer")))?,
+    /// Each slot that counts, with its position or why that is not known.
+    async fn positions<'s>(
+        &self,
+        slots: &'s StandbySlots,
+        asker: &mut Option<Asker>,
+    ) -> Vec<(&'s str, PgResult<Lsn>)> {
+        let position = |name: &str, found: Option<Lsn>| {
+            let found = found.ok_or_else(|| missing(name))?.valid();
+            found.ok_or_else(|| refusal(format!("slot \"{name}\" has no position")))
         };
-        position.ok_or_else(|| refusal(format!("slot \"{name}\" has no position")))
+        let (mut positions, mut theirs) = (Vec::new(), Vec::new());
+        for name in slots.names.iter().map(String::as_str) {
+            match self.node.slots.get(name) {
+                Some(slot) if slot.state.physical().is_some() => {
+                    let found = slot.state.position().unwrap_or(Lsn::INVALID);
+                    positions.push((name, position(name, Some(found))));
+                }
+                _ => theirs.push(name),
+            }
+        }
+        if theirs.is_empty() && slots.any.is_none() {
+            return positions;
+        }
+        let answer = (timeout(QUESTION_TIMEOUT, self.ask_upstream(&theirs, asker)).await)
+            .unwrap_or_else(|_| Err(refusal("the upstream does not answer")));
+        for (index, name) in theirs.into_iter().enumerate() {
+            let found = answer.as_ref().map_err(PgError::clone);
+            positions.push((name, found.and_then(|a| position(name, a.positions[index]))));
+        }
+        if let (Some(_), Ok(Answer { own, .. })) = (slots.any, answer) {
+            positions.retain(|(name, _)| own.iter().all(|own| own != name));
+        }
+        positions
     }
 
-    async fn ask_upstream(&self, name: &str, asker: &mut Asker) -> PgResult<Option<Lsn>> {
-        // Only the host that is being followed counts positions as the relay does.
-        let stream = || {
-            let link = self.upstream.link();
-            let away = || refusal("the relay is not following its upstream");
-            (link.state.is_connected().then_some(link.streams)).ok_or_else(away)
-        };
-        let (during, mut link) = (stream()?, self.upstream.subscribe());
+    async fn ask_upstream(&self, names: &[&str], asker: &mut Option<Asker>) -> PgResult<Answer> {
+        // Only the host that is being followed counts positions as the relay does. A shutdown stops
+        // the stream first, and a connection that outlasts it still leads to that server.
+        let is_followed =
+            |link: &Link| matches!(link.state, LinkState::Streaming | LinkState::Restoring);
+        let is_closing = || *self.node.phase.borrow() != Phase::Running;
+        let (now, mut link) = (self.upstream.link(), self.upstream.subscribe());
+        let open = asker.take().filter(|asker| asker.stream == now.streams);
+        if !(is_followed(&now) || is_closing() && open.is_some()) {
+            return Err(refusal("the relay is not following its upstream"));
+        }
         let question = async {
-            let mut client = match asker.take() {
-                Some((opened, client)) if opened == during => client,
-                _ => self.upstream.connect("", ConnectionKind::Physical).await?,
+            let mut open = match open {
+                Some(open) => open,
+                None => self.connect(now.streams).await?,
             };
-            let command = format!("READ_REPLICATION_SLOT {}", quote_ident(name));
-            let row = client.query_one(&command).await?;
-            *asker = Some((during, client));
-            PgResult::Ok(row)
+            let mut positions = Vec::new();
+            for name in names {
+                positions.push(read_slot(&mut open.client, name).await?);
+            }
+            let own = asker.insert(open).own.clone();
+            Ok(Answer { own, positions })
         };
-        let is_over = |link: &Link| !link.state.is_connected() || link.streams != during;
-        let row = tokio::select! {
+        let is_over =
+            |link: &Link| link.streams != now.streams || !(is_followed(link) || is_closing());
+        tokio::select! {
             biased;
             _ = async { link.wait_for(is_over).await.is_ok() } => {
-                return Err(refusal("the link to the upstream broke"));
+                Err(refusal("the link to the upstream broke"))
             }
-            row = question => row?,
-        };
-        if row.first().is_none_or(Option::is_none) {
-            let message =
-                format!("neither the relay nor its upstream has a physical slot \"{name}\"");
-            return Err(refusal(message).with_hint("Create it, or take it out of the setting."));
+            answer = question => answer,
         }
-        Ok(field(&row, 1).ok())
+    }
+
+    async fn connect(&self, stream: u64) -> PgResult<Asker> {
+        let mut client = self.upstream.connect("", ConnectionKind::Physical).await?;
+        let mut own = Vec::new();
+        if !client.is_standby() {
+            own = named_after(&client.host().name);
+            // A promoted standby still has the setting, unless a cluster manager removed it.
+            own.extend(show(&mut client, "primary_slot_name").await?);
+        }
+        Ok(Asker {
+            stream,
+            client,
+            own,
+        })
+    }
+}
+
+fn missing(name: &str) -> PgError {
+    let message = format!("neither the relay nor its upstream has a physical slot \"{name}\"");
+    refusal(message).with_hint("Create it, or take it out of the setting.")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_stands_for_the_slot_of_its_name() {
+        assert_eq!(named_after("DB-1.example"), ["db_1_example", "db_1"]);
+        assert!(named_after("127.0.0.1").is_empty() && named_after("::1").is_empty());
     }
 }

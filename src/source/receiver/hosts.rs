@@ -3,6 +3,7 @@
 //! Physical slots do not fail over, so each of them gets the relay's slot ahead of need. That slot
 //! moves along with the relay, or it would hold the host's WAL for ever.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
@@ -13,21 +14,33 @@ use walrelay_wire::replication::{HotStandbyFeedback, StatusUpdate};
 use super::attempt::in_time;
 use super::candidate::Candidate;
 use super::continuity::{compare, local};
+use super::own_slot::WHO_DROPS_SLOTS;
 use super::plan::{self, Obstacle, Plan, Remote};
 use crate::node::Node;
 use crate::pgclient::{Host, Upstream};
 use crate::storage::wal::Log;
+
+/// What has become of the relay's slot on one host.
+#[derive(Clone, Copy, PartialEq)]
+enum SlotThere {
+    Unknown,
+    Kept,
+    /// Somebody else dropped it, and the log has said so.
+    Vanishing,
+}
 
 /// Tends the other hosts. Returns one that was promoted past the host being followed.
 pub async fn tend(node: &Node, upstream: &Upstream, followed: &Host, theirs: &Remote) -> Host {
     let hosts = upstream.conninfo().hosts.iter();
     let others: Vec<&Host> = hosts.filter(|&host| host != followed).collect();
     let mut complaints = BTreeMap::new();
+    let slots = vec![Cell::new(SlotThere::Unknown); others.len()];
     while !others.is_empty() {
         let settings = node.settings.get();
         let visits = others
             .iter()
-            .map(|host| visit(node, upstream, host, theirs));
+            .zip(&slots)
+            .map(|(host, there)| visit(node, upstream, host, theirs, there));
         let outcomes = join_all(visits.map(|visit| in_time(&settings, visit))).await;
         for (index, outcome) in outcomes.into_iter().enumerate() {
             match outcome {
@@ -52,7 +65,10 @@ async fn visit(
     upstream: &Upstream,
     host: &Host,
     followed: &Remote,
+    there: &Cell<SlotThere>,
 ) -> Result<bool, Obstacle> {
+    // It stays unknown if this visit fails, or drops the slot itself.
+    let before = there.replace(SlotThere::Unknown);
     // Taken first, or a busy primary could seem to be behind the relay.
     let ours = local(&node.log);
     let mut candidate = Candidate::connect(upstream, host).await?;
@@ -86,7 +102,17 @@ async fn visit(
             .await?;
         return Err(Obstacle::Refusal(refusal));
     }
-    candidate.ensure_slot(slot).await?;
+    let was_missing = candidate.ensure_slot(slot).await?;
+    there.set(match before {
+        SlotThere::Kept if was_missing => {
+            tracing::warn!(
+                "the relay's slot \"{slot}\" has vanished from {host}. {WHO_DROPS_SLOTS}"
+            );
+            SlotThere::Vanishing
+        }
+        SlotThere::Vanishing => before,
+        _ => SlotThere::Kept,
+    });
     if timeline > current {
         return Ok(shared.is_ok() && candidate.suits(upstream.target()).is_ok());
     }
