@@ -15,6 +15,7 @@ use serde::Deserialize;
 use walrelay_wire::{Lsn, PgError, SqlState};
 
 use super::connect::{Server, fetch_status};
+use super::printable;
 use super::report::size;
 use crate::backend::ConnectionKind;
 use crate::node::{Position, SlotCondition, SlotStatus, Status};
@@ -86,6 +87,16 @@ async fn read_original(upstream: &mut Client, name: &str) -> Result<Original> {
     Ok(original)
 }
 
+/// What the upstream says of the slot if it is a relay itself.
+async fn read_relayed(upstream: &mut Client, name: &str) -> Result<Option<SlotStatus>> {
+    let json: String = match upstream.query_one("SELECT walrelay_status()").await {
+        Err(error) if error.code == SqlState::UNDEFINED_FUNCTION => return Ok(None),
+        row => field(&row?, 0)?,
+    };
+    let status: Status = serde_json::from_str(&json).context("the status of --upstream")?;
+    Ok(status.slots.into_iter().find(|slot| slot.name == name))
+}
+
 /// Positions mean the same on both sides only on one timeline of one cluster.
 async fn check_followed(upstream: &mut Client, relay: &Status) -> Result<()> {
     let identity = upstream.query_one("IDENTIFY_SYSTEM").await?;
@@ -133,9 +144,21 @@ impl Adopt {
             relay: connect(&server.conninfo()?, Some(database)).await?,
             progress: ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear),
         };
+        let relayed = read_relayed(&mut adoption.upstream, name).await?;
         match successor_in(&status, name) {
+            // Dropping the original would drop this one too.
+            Ok(ours)
+                if ours.id.is_some() && relayed.as_ref().is_some_and(|slot| slot.id == ours.id) =>
+            {
+                bail!(
+                    "the relay has this very slot already, since --upstream is itself or its twin: there is nothing to adopt"
+                )
+            }
             Ok(successor) => check_resumable(successor, &original)?,
             Err(_) => adoption.create_successor(&original, plugin).await?,
+        }
+        for table in relayed.iter().flat_map(|slot| &slot.skipped_tables) {
+            adoption.skip(table).await?;
         }
         let handed_over = adoption.keep_in_step(&original).await?;
         if !self.drop_original {
@@ -232,6 +255,22 @@ impl Adoption<'_> {
         Ok(self.relay.query(&drop).await.map(|_| ())?)
     }
 
+    /// Has the successor skip a table that the original does. One that has since been dropped or
+    /// renamed is left to the operator.
+    async fn skip(&mut self, table: &str) -> Result<()> {
+        let (name, literal) = (quote_literal(self.name), quote_literal(table));
+        let sql = format!("SELECT walrelay_skip_table({name}, {literal})");
+        let table = printable(table);
+        match self.relay.query(&sql).await {
+            Err(error) if error.code == SqlState::UNDEFINED_TABLE => self.say(format!(
+                "The original skips {table}, but no table has that name now. If it was renamed, \
+                 skip it on the relay before the consumer moves."
+            )),
+            skipped => _ = skipped.with_context(|| format!("could not skip {table}"))?,
+        }
+        Ok(())
+    }
+
     /// Waits for the transactions that were prepared before the successor's start, which it would
     /// send a second time at their commit. Returns a position by which they have all ended.
     async fn outlast_prepared(&mut self, original: &Original) -> Result<Lsn> {
@@ -273,6 +312,11 @@ impl Adoption<'_> {
             let theirs = read_original(&mut self.upstream, self.name)
                 .await?
                 .confirmed();
+            ensure!(
+                theirs >= ours,
+                "the original has gone back to {theirs}, so the relay's slot would pass over \
+                 changes: drop it, and run this again"
+            );
             let reached = match theirs > ours {
                 true => self.advance(theirs, &status).await?.unwrap_or(ours),
                 false => ours,
@@ -345,6 +389,7 @@ impl Adoption<'_> {
 
 fn is_streamed(status: &Status, name: &str) -> bool {
     (status.senders.iter()).any(|sender| sender.slot.as_deref() == Some(name))
+        || successor_in(status, name).is_ok_and(|slot| slot.active_on().is_some())
 }
 
 fn is_overtaken(error: &PgError) -> bool {

@@ -246,6 +246,20 @@ impl Logical {
         not_ready(&state.name, self.explain_lack(state), twin)
     }
 
+    /// Why a logical consumer that comes from a twin could get wrong changes here, or miss some.
+    fn hazard(&self, state: &SlotState) -> Option<String> {
+        let slots = &self.0.slots;
+        state.logical().and(state.position())?;
+        if let Some(timeline) = slots.later_timeline_of(state) {
+            return Some(format!(
+                "A twin has served it on timeline {timeline}, which this relay has yet to follow."
+            ));
+        }
+        slots.earlier_namesake_of(state).map(|twin| {
+            format!("The twin at {twin} has another slot of this name, further back. Drop one.")
+        })
+    }
+
     /// Comes before a consumer acquires a slot to read it from `from` on. If the consumer would do
     /// better on a twin, it is sent on to that. It may fail here or when it acquires the slot.
     pub async fn admit(&self, name: &str, from: Lsn, backend: &Backend) -> PgResult<()> {
@@ -258,18 +272,13 @@ impl Logical {
         if slot.as_ref().is_some_and(|slot| slot.twin_user.is_some()) {
             return Ok(());
         }
+        if let Some(why) = slot.as_ref().and_then(|slot| self.hazard(&slot.state)) {
+            twins.send_on(&backend.client, name);
+            return Err(not_ready(name, why, twins.server_of(name)));
+        }
         let is_cut_off = twins.are_expected() && !twins.any_reachable();
         let (twin_may_do_better, outcome) = match slot.map(|slot| slot.state) {
             None => (is_cut_off || twins.server_of(name).is_some(), Ok(())),
-            Some(state)
-                if twins.server_of(name).is_some() && slots.has_earlier_namesake(&state) =>
-            {
-                let why = "A twin has another slot of this name, which is further back. Drop one.";
-                (
-                    true,
-                    Err(not_ready(name, why.to_owned(), twins.server_of(name))),
-                )
-            }
             Some(state) if state.lacks_data && state.logical().is_some() => {
                 self.hold_changes().await?;
                 let outcome = self.check_ready(&state, from);

@@ -122,6 +122,14 @@ pub fn version(state: &SlotState) -> impl Ord + use<> {
     (state.generation, options)
 }
 
+/// Whether one change of the skipped tables, and so no rewind, lies between two states of a slot.
+pub fn is_skip(before: &SlotState, after: &SlotState) -> bool {
+    before.generation.checked_add(1) == Some(after.generation)
+        && (before.logical().zip(after.logical())).is_some_and(|(before, after)| {
+            before.skipped != after.skipped && before.two_phase_at == after.two_phase_at
+        })
+}
+
 /// The later of two states of one slot.
 ///
 /// A fork's invalidation is a fact about the consumer, and always stays. Any other says that one

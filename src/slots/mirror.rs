@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use walrelay_wal::History;
-use walrelay_wire::{PgError, SqlState, TimelineId, Timestamp};
+use walrelay_wire::{PgError, Severity, SqlState, TimelineId, Timestamp};
 
 use super::merge::{self, Standing, Step, Tombstones};
 use super::stored::DROPPED;
@@ -76,6 +76,19 @@ pub fn not_ready(name: &str, why: String, twin: Option<String>) -> PgError {
 }
 
 impl Slots {
+    /// The warning for a slot whose last rewind or alteration no twin is known to have.
+    pub fn unmirrored(&self, name: &str) -> Option<PgError> {
+        let state = self.get(name)?.state;
+        let is_missing = self.twins().are_expected() && !self.twins().has_alteration(&state);
+        let message = format!("no twin has this change to replication slot \"{name}\" yet");
+        let detail = "A consumer that moves to a twin before then finds the slot as it was.";
+        (is_missing && !state.temporary).then(|| {
+            PgError::new(SqlState::WARNING, message)
+                .with_severity(Severity::Warning)
+                .with_detail(detail)
+        })
+    }
+
     pub fn twins(&self) -> &Twins {
         &self.0.twins
     }
@@ -319,8 +332,10 @@ impl Slots {
             });
             return Outcome::Changed;
         }
-        // The consumer would go on from its old position and with its old options.
-        if is_altered && state.logical().is_some() && self.evict(slot) {
+        // The consumer would go on from its old position and with its old options. A new list of
+        // skipped tables it follows by itself.
+        let is_followed = merge::is_skip(&slot.state, &state);
+        if is_altered && !is_followed && state.logical().is_some() && self.evict(slot) {
             return Outcome::Postponed;
         }
         if let (true, Some(mirror), Some(twin)) =
@@ -353,24 +368,37 @@ impl Slots {
 
     /// Records that the relay has lost the change log of a slot, as it was `seen`.
     pub fn mark_lacking(&self, seen: &SlotState) {
-        if !seen.lacks_data {
-            self.update(&seen.name, |state| {
-                state.lacks_data |= state.is_same_slot(seen)
-            });
+        let Some(slot) = self.find(&seen.name).filter(|_| !seen.lacks_data) else {
+            return;
+        };
+        let mut slot = slot.lock();
+        if slot.state.is_same_slot(seen) {
+            self.change(&mut slot, |state| state.lacks_data = true);
+            // Its reader would go on in the next change log, which begins later.
+            self.evict(&slot);
             self.twins().nudge();
         }
     }
 
-    /// Whether a twin gives the name of `own` to another slot of its database, which is further
-    /// back. A consumer that had been reading that one would miss changes here.
-    pub fn has_earlier_namesake(&self, own: &SlotState) -> bool {
+    /// A twin that gives the name of `own` to another slot of its database, which is further back.
+    /// A consumer that had been reading that one would miss changes here.
+    pub fn earlier_namesake_of(&self, own: &SlotState) -> Option<String> {
+        let (twin, id) = self.twins().namesake_of(own)?;
         let database = |state: &SlotState| state.logical().map(|slot| slot.database);
         let mirroring = self.0.mirroring.lock();
-        (mirroring.postponed.values()).any(|(_, twin)| {
-            (twin.name == own.name && twin.id != own.id)
-                && (database(own).is_some() && database(twin) == database(own))
-                && twin.position().is_some_and(|at| Some(at) < own.position())
-        })
+        let heard = (id, TimelineId(0))..=(id, TimelineId(u32::MAX));
+        let (_, (_, other)) = mirroring.postponed.range(heard).next_back()?;
+        let is_earlier = other.position().is_some_and(|at| Some(at) < own.position());
+        (is_earlier && database(other) == database(own)).then_some(twin)
+    }
+
+    /// A later timeline on which a twin has served `own`, while this relay has yet to follow.
+    pub fn later_timeline_of(&self, own: &SlotState) -> Option<TimelineId> {
+        let next = TimelineId(self.0.log.history().timeline().0.saturating_add(1));
+        let later = (own.id, next)..=(own.id, TimelineId(u32::MAX));
+        let mirroring = self.0.mirroring.lock();
+        let (&(_, timeline), _) = mirroring.postponed.range(later).next()?;
+        Some(timeline)
     }
 
     /// Records that the relay has all that a logical slot needs, unless the slot has gone back

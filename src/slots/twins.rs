@@ -203,6 +203,20 @@ impl Twins {
         self.find(|link| link.serves(name).then(|| link.name.clone()))
     }
 
+    /// A reachable twin that could serve another slot under the name of `slot`, and that other.
+    pub fn namesake_of(&self, slot: &SlotState) -> Option<(String, SlotId)> {
+        self.find(|link| {
+            let other = link.report.slots.get(&slot.name)?;
+            (other.id != slot.id && other.is_ready).then(|| (link.name.clone(), other.id))
+        })
+    }
+
+    /// Whether a reachable twin has all rewinds and alterations of `slot`.
+    pub fn has_alteration(&self, slot: &SlotState) -> bool {
+        (self.find(|link| (link.mirror_of(slot)?.generation >= slot.generation).then_some(())))
+            .is_some()
+    }
+
     /// Whether a reachable twin has been following `slot`, and holds it to be valid.
     pub fn vouch_for(&self, slot: &SlotState) -> bool {
         let is_valid = |link: &Link| link.mirror_of(slot).is_some_and(|mirror| mirror.is_ready);

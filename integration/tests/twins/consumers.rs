@@ -110,6 +110,8 @@ fn a_slot_is_adopted_from_a_relay_that_is_no_twin() {
     let db = database(Pg::V17);
     let (old, twins) = (relay_of(&[&db]).start(), Twins::of(&db));
     create_slot(&old, "s");
+    db.exec(r#"CREATE TABLE "Odd one" (id int)"#);
+    old.exec(r#"SELECT walrelay_skip_table('s', '"Odd one"')"#);
     let mut adopt = Walrelay::command();
     adopt.args([
         "slots",
@@ -136,9 +138,27 @@ fn a_slot_is_adopted_from_a_relay_that_is_no_twin() {
             .is_none()
             .then_some(conn)
     });
+    db.exec(r#"INSERT INTO "Odd one" VALUES (-1)"#);
     let end = insert(&db, 0);
-    assert_eq!(inserts(&mut reader, end).last(), Some(&0));
+    let rows = inserts(&mut reader, end);
+    assert!(rows.ends_with(&[0]) && !rows.contains(&-1), "{rows:?}");
     reader.acknowledge(end);
     adopt.wait().ok();
     assert!(old.rows("SELECT * FROM pg_replication_slots").is_empty());
+
+    let mut again = Walrelay::command();
+    again.args([
+        "slots",
+        "adopt",
+        "s",
+        "--drop-original",
+        "--upstream",
+        &twins.two.conninfo(),
+    ]);
+    assert!(
+        again
+            .args(["--server", &twins.one.conninfo()])
+            .fails()
+            .contains("nothing to adopt")
+    );
 }

@@ -133,6 +133,11 @@ fn a_twin_that_has_not_seen_the_failover_neither_gives_nor_takes_a_wrong_positio
     assert!(two.lsn(&column("p", "restart_lsn")) < lost);
     assert_eq!(one.lsn(&column("fresh", "confirmed_flush_lsn")), before);
 
+    // A consumer that comes from the new timeline would get the old one's changes.
+    let refusal = one.logical().error(&start("fresh", end));
+    refusal.is("57P03", "is not ready");
+    assert!(refusal.detail.contains("timeline 2"), "{refusal:?}");
+
     // What it has heard, it applies once it has followed, although its twin has gone by then.
     await_idle(one, "unconfirmed");
     scene.twins.cut();
@@ -154,10 +159,7 @@ fn a_twin_that_began_to_decode_after_the_fork_does_not_invalidate_the_slot() {
     scene.to_second.restore();
     insert(&scene.old, -1);
     wipe(&mut scene.twins.two);
-    wait_until("the new relay decodes", || {
-        let why = slot(&scene.twins.two, "s")["mirrored"]["not_ready"].to_string();
-        why.contains("has its changes from")
-    });
+    await_decoding(&scene.twins.two, "s");
     scene.old.crash();
     let end = scene.promote();
 

@@ -1,5 +1,7 @@
 //! Two relays that mirror each other's slots, and consumers that list both.
 
+mod alterations;
+mod archives;
 mod consumers;
 mod forks;
 mod links;
@@ -105,6 +107,15 @@ fn await_cover(relay: &Endpoint, name: &str) {
 #[track_caller]
 fn await_position(relay: &Endpoint, name: &str, position: Lsn) {
     wait_eq(position.to_string(), || slot(relay, name)["lsn"].take());
+}
+
+/// Waits until a relay that lacks the slot's data has begun to decode its database.
+#[track_caller]
+fn await_decoding(relay: &Endpoint, name: &str) {
+    wait_until("the new relay decodes", || {
+        let why = slot(relay, name)["mirrored"]["not_ready"].to_string();
+        why.contains("has its changes from")
+    });
 }
 
 fn column(name: &str, column: &str) -> String {

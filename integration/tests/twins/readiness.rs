@@ -24,10 +24,7 @@ fn a_relay_that_is_added_later_never_skips_and_becomes_a_full_twin() {
     let mut two = relay_of(&[&db]).create();
     name_peer(&mut two, &one);
     two.start();
-    wait_until("the new relay decodes", || {
-        let why = slot(&two, "s")["mirrored"]["not_ready"].to_string();
-        why.contains("has its changes from")
-    });
+    await_decoding(&two, "s");
     // What it lacks it still knows after a crash.
     two.kill();
     two.start();
@@ -93,10 +90,7 @@ fn a_relay_that_has_lost_its_disk_drops_nothing_and_serves_a_consumer_that_is_fu
     create_slot(&twins.one, "s");
     insert(&db, 1);
     wipe(&mut twins.one);
-    wait_until("the new relay decodes", || {
-        let why = slot(&twins.one, "s")["mirrored"]["not_ready"].to_string();
-        why.contains("has its changes from")
-    });
+    await_decoding(&twins.one, "s");
 
     // This consumer keeps its own position, and has confirmed nothing.
     let reached = insert(&db, 2);
@@ -138,4 +132,19 @@ fn a_twin_that_is_behind_the_consumer_waits_for_the_wal() {
     assert_eq!(inserts(&mut logical, end), [3]);
     assert!(physical.reply().ok().shape.ends_with('W'));
     physical.read_wal(reached, end);
+}
+
+#[test]
+fn a_new_twin_becomes_ready_although_nothing_is_written() {
+    let db = database(Pg::V15);
+    let mut twins = Twins::of(&db);
+    create_slot(&twins.one, "s");
+    let _consumer = RecvLogical::new(Pg::V15, &twins.one, "s").start(&["-s1", "-F1"]);
+    db.exec("SELECT pg_switch_wal()");
+    wipe(&mut twins.two);
+    await_cover(&twins.two, "s");
+    wait_eq(Value::Null, || {
+        slot(&twins.two, "s")["mirrored"]["not_ready"].take()
+    });
+    await_cover(&twins.one, "s");
 }

@@ -102,7 +102,15 @@ async fn rewind(context: &mut Context, args: &[Value]) -> PgResult<Value> {
     require_admin(context, "rewind a slot")?;
     let (name, to) = (args[0].text()?, when(context, &args[1])?);
     let rewind = context.node.logical.rewind(name, to, context.backend.pid);
-    Ok(row![name, context.backend.interruptible(rewind).await?].into())
+    let position = context.backend.interruptible(rewind).await?;
+    warn_unless_mirrored(context, name);
+    Ok(row![name, position].into())
+}
+
+fn warn_unless_mirrored(context: &mut Context, name: &str) {
+    if let Some(warning) = context.node.slots.unmirrored(name) {
+        context.notify(warning);
+    }
 }
 
 async fn create(context: &mut Context, args: &[Value]) -> PgResult<Value> {
@@ -139,6 +147,7 @@ async fn skip(context: &mut Context, args: &[Value], skips: bool) -> PgResult<Va
                 .await?
         }
     }
+    warn_unless_mirrored(context, name);
     Ok(Value::VOID)
 }
 

@@ -14,6 +14,7 @@ mod relay;
 mod results;
 mod schemas;
 mod server;
+mod twins;
 
 use std::path::PathBuf;
 
@@ -47,13 +48,14 @@ pub struct Workload {
     pub run: fn(&Options, &mut Results),
 }
 
-const GROUPS: [(&str, &[Workload]); 6] = [
+const GROUPS: [(&str, &[Workload]); 7] = [
     ("primary", primary::WORKLOADS),
     ("relay", relay::WORKLOADS),
     ("schemas", schemas::WORKLOADS),
     ("large", large::WORKLOADS),
     ("filters", filters::WORKLOADS),
     ("archive", archive::WORKLOADS),
+    ("twins", twins::WORKLOADS),
 ];
 
 const USAGE: &str = "\
