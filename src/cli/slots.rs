@@ -194,6 +194,7 @@ async fn act_on(server: &Server, name: &str, sql: &str) -> anyhow::Result<(Row, 
         }
         _ => error,
     };
+    client.on_notice(print_warning);
     let row = client.query_one(sql).await.map_err(suggest)?;
     Ok((row, slots))
 }

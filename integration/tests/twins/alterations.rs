@@ -27,8 +27,14 @@ fn a_rewind_holds_on_the_twin_and_beats_its_later_position() {
     await_position(&twins.one, "s", end);
     twins.cut();
     let mut stale = stream(&twins.two, "s");
-    let reply = twins.one.connect().query(&rewind(first)).ok();
-    reply.notices[0].is("01000", "no twin has this change");
+    let mut command = Walrelay::command();
+    command.args(["slots", "rewind", "s", "--to", &first.to_string()]);
+    let said = command.args(["--server", &twins.one.conninfo()]).run();
+    assert!(
+        said.stderr.contains("no twin has this change"),
+        "{}",
+        said.stderr
+    );
     twins.join();
     wait_until("the stream ends", || {
         matches!(stale.event(), Event::Error(_))
