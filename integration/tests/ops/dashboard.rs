@@ -81,8 +81,10 @@ fn every_query_finds_data_on_a_loaded_primary_and_relay() {
     let twin = Walrelay::relay(&postgres)
         .args(&["--peer", &relay.conninfo()])
         .start();
-    twin.exec("SELECT pg_create_physical_replication_slot('mirrored')");
-    let prometheus = Prometheus::scrape(&[&primary, &relay]);
+    postgres.exec("CREATE TABLE skipped ()");
+    twin.exec("SELECT pg_create_logical_replication_slot('mirrored', 'pgoutput')");
+    twin.exec("SELECT walrelay_skip_table('mirrored', 'skipped')");
+    let prometheus = Prometheus::scrape(&[&primary, &relay, &twin]);
     primary.exec("SELECT pg_create_physical_replication_slot('archive', true)");
     let _archive = ReceiveWal::start(
         Pg::V18,
