@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use tokio::sync::Mutex;
-use walrelay_values::OutputSettings;
+use walrelay_values::{OutputSettings, Zone};
 use walrelay_wire::reply::TransactionStatus;
 use walrelay_wire::{Lsn, PgError, PgResult, PgVersion, Severity, SqlState, Timestamp};
 
@@ -18,7 +18,7 @@ use crate::node::Node;
 use crate::node::outage::Wait;
 use crate::passthrough::LocalSession;
 use crate::pgclient::Upstream;
-use crate::settings::{SessionSettings, SynchronousCommit};
+use crate::settings::{SessionSettings, SynchronousCommit, find_zone};
 use crate::storage::wal::Primary;
 use crate::syncrep;
 
@@ -198,6 +198,10 @@ impl Context {
     pub fn set(&mut self, name: &str, value: Option<&str>, local: bool) -> PgResult<()> {
         self.style = None;
         match value {
+            Some(value) if name.eq_ignore_ascii_case("TimeZone") => {
+                let shown = Zone::canonical(value, find_zone);
+                (self.settings).set(name, shown.as_deref().unwrap_or(value), local)?
+            }
             Some(value) => self.settings.set(name, value, local)?,
             None => self.settings.reset(name, local)?,
         }

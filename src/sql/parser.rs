@@ -335,6 +335,9 @@ impl<'a> Parser<'a> {
         ];
         let (name, values) = match forms.into_iter().find(|(words, _)| self.eat(words)) {
             Some((_, name)) if self.eat("default") || self.eat("local") => (name.to_owned(), None),
+            Some((_, name @ "TimeZone")) if self.eat("interval") => {
+                (name.to_owned(), Some(vec![self.zone_interval()?]))
+            }
             Some((_, name)) => (name.to_owned(), Some(vec![self.setting_value()?])),
             None => (self.setting()?, self.assigned_values()?),
         };
@@ -343,6 +346,19 @@ impl<'a> Parser<'a> {
             values,
             local,
         })
+    }
+
+    /// What follows `SET TIME ZONE INTERVAL`, as a value of the setting.
+    fn zone_interval(&mut self) -> PgResult<String> {
+        let text = self.next_if(Token::is_string);
+        let text = text.ok_or_else(|| self.unexpected())?.string()?;
+        let is_number = text.parse::<f64>().is_ok();
+        let unit = match ["hour to minute", "hour"].map(|words| self.eat(words)) {
+            [true, _] if is_number => " minutes",
+            [_, true] if is_number => " hours",
+            _ => "",
+        };
+        Ok(format!("INTERVAL '{text}{unit}'"))
     }
 
     fn setting_or_all(&mut self) -> PgResult<Option<String>> {

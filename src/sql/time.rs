@@ -3,8 +3,8 @@
 //! An interval in SQL never has months, and its days always have 24 hours.
 
 use jiff::fmt::temporal::{Pieces, PiecesOffset};
-use jiff::tz::TimeZone;
-use walrelay_values::Interval;
+use jiff::tz::Offset;
+use walrelay_values::{Interval, Zone};
 use walrelay_wire::{PgError, PgResult, SqlState, Timestamp};
 
 use crate::settings::find_zone;
@@ -133,20 +133,70 @@ pub fn checked_timestamp(micros: i64) -> PgResult<Timestamp> {
     }
 }
 
-/// Reads ISO 8601. A time without an offset is in `zone`.
+/// The commoner of PostgreSQL's default abbreviations, by their minutes east of Greenwich. Some are
+/// also the names of zones, which unlike them have a summer time.
+const ABBREVIATIONS: &[(i32, &[&str])] = &[
+    (-600, &["HST"]),
+    (-540, &["AKST"]),
+    (-480, &["PST", "AKDT"]),
+    (-420, &["MST", "PDT"]),
+    (-360, &["CST", "MDT"]),
+    (-300, &["EST", "CDT"]),
+    (-240, &["AST", "EDT"]),
+    (-180, &["ADT"]),
+    (0, &["Z", "UTC", "GMT", "WET"]),
+    (60, &["CET", "MET", "BST", "WAT"]),
+    (120, &["EET", "CEST", "MEST", "SAST"]),
+    (180, &["EEST", "EAT"]),
+    (480, &["HKT", "AWST"]),
+    (540, &["JST", "KST"]),
+    (570, &["ACST"]),
+    (600, &["AEST"]),
+    (630, &["ACDT"]),
+    (660, &["AEDT"]),
+    (720, &["NZST"]),
+    (780, &["NZDT"]),
+];
+
+/// The seconds east that `word` stands for behind the time `local`: an abbreviation of the session's
+/// zone, a common one, or a zone's name.
+fn offset_of(word: &str, local: i64, session: Option<Zone>) -> Option<i32> {
+    let is_listed = |names: &[&str]| names.iter().any(|name| name.eq_ignore_ascii_case(word));
+    let common = ABBREVIATIONS.iter().find(|(_, names)| is_listed(names));
+    (session.and_then(|zone| zone.offset_of(word, local)))
+        .or(common.map(|(minutes, _)| minutes * 60))
+        .or_else(|| Some(Zone::parse(word, find_zone)?.offset_at_local(local)))
+}
+
+/// Reads ISO 8601, which a zone may follow as a word. A time that names none is in `zone`, a value
+/// of the TimeZone setting.
 pub fn parse_timestamp(text: &str, zone: &str) -> PgResult<Timestamp> {
     let read = || {
-        let pieces = Pieces::parse(text.trim()).ok()?;
-        let zone = match pieces.offset() {
-            Some(PiecesOffset::Numeric(numeric)) => TimeZone::fixed(numeric.offset()),
-            Some(_) => TimeZone::UTC,
-            None => find_zone(zone)?,
+        let (stamp, word) = match text.trim().rsplit_once(' ') {
+            Some((stamp, word)) if word.starts_with(char::is_alphabetic) => {
+                (stamp.to_owned(), Some(word))
+            }
+            Some((stamp, offset)) if offset.starts_with(['+', '-']) => {
+                (format!("{stamp}{offset}"), None)
+            }
+            _ => (text.trim().to_owned(), None),
         };
-        zone.to_timestamp(pieces.date().to_datetime(pieces.time().unwrap_or_default()))
+        // PostgreSQL has no zones in brackets, and here one would be ignored.
+        let pieces = Pieces::parse(&stamp)
             .ok()
+            .filter(|_| !stamp.contains('['))?;
+        let clock = pieces.date().to_datetime(pieces.time().unwrap_or_default());
+        let local = Offset::UTC.to_timestamp(clock).ok()?;
+        let session = || Zone::parse(zone, find_zone);
+        let east = match (pieces.offset(), word) {
+            (Some(_), Some(_)) => return None,
+            (Some(PiecesOffset::Numeric(numeric)), None) => numeric.offset().seconds(),
+            (Some(_), None) => 0,
+            (None, Some(word)) => offset_of(word, local.as_second(), session())?,
+            (None, None) => session()?.offset_at_local(local.as_second()),
+        };
+        Some(local.as_microsecond() - i64::from(east) * SECOND)
     };
-    let time = read().ok_or_else(|| invalid("timestamp with time zone", text))?;
-    Ok(Timestamp(
-        time.as_microsecond() - Timestamp(0).unix_micros(),
-    ))
+    let micros = read().ok_or_else(|| invalid("timestamp with time zone", text))?;
+    Ok(Timestamp(micros - Timestamp(0).unix_micros()))
 }

@@ -61,7 +61,7 @@ pub use put::{Put, quote_tail};
 pub use scalar::bytea;
 pub use settings::OutputSettings;
 pub use types::{Base, Field, Kind, Modifier, SendFunction, Type};
-pub use zone::FindZone;
+pub use zone::{FindZone, Zone};
 
 pub(crate) use array::Array;
 
