@@ -26,6 +26,7 @@ mod types;
 mod utility;
 mod value;
 mod views;
+mod when;
 
 pub use session::Session;
 use walrelay_wire::{Cause, PgError, SqlState};

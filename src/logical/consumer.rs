@@ -238,7 +238,7 @@ impl Consumer {
             self.report_delay();
             return match next {
                 // Asked only now, so that the old terms apply to nothing that committed after them.
-                Ok(Next::Chunk(_)) if self.follow_terms(was_between)? => continue,
+                Ok(Next::Chunk(_) | Next::Waiting) if self.follow_terms(was_between)? => continue,
                 Ok(Next::Chunk(chunk)) => self.pass_on(&chunk, send),
                 Ok(Next::AtLimit) => Ok(Delivered::AtLimit),
                 Ok(Next::Waiting) => Ok(Delivered::Waiting),

@@ -3,19 +3,23 @@
 //! A slot is only a position, so this needs neither WAL nor catalogs. A rewind leaves `sent_upto`
 //! alone: the consumer has seen what it has seen, and a failover that loses it invalidates the slot.
 
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use walrelay_values::{self as values, Encoding, OutputSettings};
-use walrelay_wire::{Lsn, Oid, PgError, PgResult, PgVersion, SqlState, Timestamp};
+use walrelay_wire::{Lsn, Oid, PgError, PgResult, PgVersion, Severity, SqlState, Timestamp};
 
 use super::{Created, Logical, NewSlot};
 use crate::backend::Pid;
 use crate::blocking::blocking;
 use crate::capture::decode::{Captured, Present, Reach};
-use crate::slots::{AcquiredSlot, Rewound, refusal};
+use crate::slots::{AcquiredSlot, LogicalSlot, Rewound, refusal};
 
 /// How far a time may lie ahead, as the upstream's clock may. More is a mistake, as of time zone.
 const CLOCK_SKEW: Duration = Duration::from_secs(60);
+
+/// How long going back waits for transactions that are older than a publication, and how often it looks.
+const OLDER_PATIENCE: Duration = Duration::from_secs(3);
+const OLDER_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A point in a database's history.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +44,10 @@ pub fn in_utc(time: Timestamp) -> String {
 pub(super) fn no_history(database: &str) -> PgError {
     refusal(format!("database \"{database}\" has no history"))
         .with_detail("Its changes are kept only while it has a logical slot here.")
+}
+
+fn reads_publications(slot: &LogicalSlot) -> bool {
+    slot.plugin == "pgoutput"
 }
 
 fn out_of_reach(what: String, reach: Reach) -> PgError {
@@ -84,6 +92,12 @@ impl Logical {
         decoder
             .catch_up(self.catch_up_with_upstream(name).await)
             .await?;
+        self.decoded_history(database, name)
+    }
+
+    /// A database's history, as far as it has been decoded.
+    pub(super) fn decoded_history(&self, database: Oid, name: &str) -> PgResult<(Captured, Reach)> {
+        let decoder = &self.0.decoder;
         // In this order: whatever lies before this position is then in the log.
         let decoded = decoder.position();
         let found = decoder.database(database);
@@ -93,8 +107,13 @@ impl Logical {
     }
 
     /// Moves an idle slot back, durably, and returns where it now is. A slot that has yet to be sent
-    /// what committed at a time stays where it is.
-    pub async fn rewind(&self, name: &str, to: When, owner: Pid) -> PgResult<Lsn> {
+    /// what committed at a time stays where it is. There may also be a warning for the client.
+    pub async fn rewind(
+        &self,
+        name: &str,
+        to: When,
+        owner: Pid,
+    ) -> PgResult<(Lsn, Option<PgError>)> {
         self.await_switch().await;
         self.0.slots.consult(name).await;
         let acquired = self.0.slots.acquire(name, owner)?;
@@ -107,6 +126,7 @@ impl Logical {
         let (captured, mut reach) = self.history(slot.database, &slot.database_name).await?;
         reach.until = reach.until.min(confirmed).max(reach.from);
         let position = locate(to, &captured, reach).await?.min(confirmed);
+        let warning = self.await_older(slot).await?;
         let acquired = self.go_back(acquired, position).await?;
         if let Err(error) = acquired.save().await {
             acquired.update(|state| {
@@ -116,7 +136,7 @@ impl Logical {
             return Err(error.into());
         }
         acquired.set_stopped(None);
-        Ok(position)
+        Ok((position, warning))
     }
 
     /// Creates a slot that is sent all that has committed since `at`.
@@ -131,16 +151,49 @@ impl Logical {
         let mut pending = self.reserve(new, owner).await?;
         let (captured, reach) = self.history(database, &name).await?;
         let position = locate(at, &captured, reach).await?;
+        let slot = pending.slot.state().logical().cloned().unwrap_or_default();
+        let warning = self.await_older(&slot).await?;
         pending.slot = self.go_back(pending.slot, position).await?;
         let timeline = pending.timeline;
-        pending.finish_at(timeline, position).await
+        let mut created = pending.finish_at(timeline, position).await?;
+        created.warnings.extend(warning);
+        Ok(created)
+    }
+
+    /// Publications are backdated only for what has committed by the time that a slot goes back. So
+    /// this waits for the open transactions that would need that. One that lasts earns a warning and
+    /// no refusal, since the slot's consumer may not read that publication at all.
+    async fn await_older(&self, slot: &LogicalSlot) -> PgResult<Option<PgError>> {
+        let began = Instant::now();
+        while reads_publications(slot)
+            && let Some((xid, name)) = self.0.decoder.older_than_publication(slot.database).await?
+        {
+            if began.elapsed() >= OLDER_PATIENCE {
+                let message = format!(
+                    "open transaction {xid} has changes that are older than publication \"{name}\""
+                );
+                let warning = PgError::new(SqlState::WARNING, message)
+                    .with_severity(Severity::Warning)
+                    .with_hint(
+                        "To read them through it, rewind the slot to \"now\" after the transaction \
+                         has ended, and before the consumer starts.",
+                    );
+                let readable = self.readable(slot.database, &slot.database_name, vec![warning]);
+                return Ok(readable.await.pop());
+            }
+            tokio::time::sleep(OLDER_INTERVAL).await;
+        }
+        Ok(None)
     }
 
     /// Has the changes from `position` on kept for a slot, and moves it there unless it is being
     /// created. Fails if they are not all there, or would cost the slot its life at once.
     async fn go_back(&self, slot: AcquiredSlot, position: Lsn) -> PgResult<AcquiredSlot> {
         let logical = slot.state().logical().cloned().unwrap_or_default();
-        let cap = self.0.settings.get().max_slot_changelog_size;
+        let (database, cap) = (
+            logical.database,
+            self.0.settings.get().max_slot_changelog_size,
+        );
         let step = move |present: Option<Present>| {
             let missing = || no_history(&logical.database_name);
             let Present {
@@ -161,7 +214,7 @@ impl Logical {
             }
             slot.check_valid()?;
             let has_use =
-                logical.plugin == "pgoutput" && position < decoded && !publications.is_empty();
+                reads_publications(&logical) && position < decoded && !publications.is_empty();
             let rewound = has_use.then(|| Rewound {
                 at: decoded,
                 publications: publications.into(),
@@ -174,7 +227,7 @@ impl Logical {
         (self
             .0
             .decoder
-            .go_back(logical.database, step, move || slots.changes_needed()))
+            .go_back(database, step, move || slots.changes_needed()))
         .await?
     }
 }

@@ -9,7 +9,7 @@ use walrelay_values::OutputSettings;
 use walrelay_wire::replication::{PluginOption, check_options};
 use walrelay_wire::{Lsn, Oid, PgError, PgResult, Severity, SqlState, TimelineId, Timestamp, Xid};
 
-use super::history::{When, locate, no_history};
+use super::history::{When, in_utc, locate, no_history};
 use super::{Logical, require_database};
 use crate::backend::Backend;
 use crate::output::{
@@ -18,14 +18,61 @@ use crate::output::{
 use crate::settings::SessionSettings;
 use crate::slots::refusal;
 
-/// Starts the last row of a listing that can be taken up again. Its timeline follows.
+/// Starts the last row of a listing that can be taken up again. A [`Token`] follows.
 pub const RESUME: &str = "resume ";
+
+/// What a listing that is taken up again has to know of the one before it.
+#[derive(Clone, Copy)]
+struct Token {
+    timeline: TimelineId,
+    /// Where it is to end. A time of day would mean another moment if it were read again.
+    until: Option<Timestamp>,
+}
+
+impl Token {
+    fn parse(text: &str) -> PgResult<Token> {
+        let read = || {
+            let (timeline, until) = match text.split_once('@') {
+                Some((timeline, until)) => (timeline, Some(Timestamp(until.parse().ok()?))),
+                None => (text, None),
+            };
+            let timeline = TimelineId(timeline.parse().ok()?);
+            Some(Token { timeline, until })
+        };
+        read().ok_or_else(|| {
+            let message = format!("invalid value for option \"resume\": \"{text}\"");
+            PgError::new(SqlState::INVALID_PARAMETER_VALUE, message)
+        })
+    }
+
+    fn row(self) -> String {
+        let until = self.until.map(|until| format!("@{}", until.0));
+        format!("{RESUME}{}{}", self.timeline, until.unwrap_or_default())
+    }
+}
+
+/// Refuses a range that could only be listed as if nothing had happened.
+fn check_order(since: When, until: Option<When>) -> PgResult<()> {
+    let (since, until) = match (since, until) {
+        (When::Time(since), Some(When::Time(until))) if until < since => {
+            (in_utc(since), in_utc(until))
+        }
+        (When::Position(since), Some(When::Position(until))) if until < since => {
+            (since.to_string(), until.to_string())
+        }
+        _ => return Ok(()),
+    };
+    let message = format!("the end, {until}, lies before the start, {since}");
+    Err(PgError::new(SqlState::INVALID_PARAMETER_VALUE, message))
+}
 
 pub struct Listing {
     stream: Option<Stream>,
     /// The row to end with, which says where a later listing goes on.
     last: Option<(Lsn, Xid, Bytes)>,
     settings: OutputSettings,
+    /// No later listing can start past this yet.
+    decoded: Lsn,
     /// To report once the rows before it have been returned.
     error: Option<PgError>,
     /// For the caller to take.
@@ -35,7 +82,7 @@ pub struct Listing {
 impl Logical {
     /// The changes from `since` to `until`, or else to the present. Beside the plugin's, the options
     /// are `table`, any number of times, and `resume`, which asks for a [`RESUME`] row. Its value is
-    /// empty, or the timeline in the row that `since` came from.
+    /// empty, or the token in the row that `since` came from.
     pub async fn list(
         &self,
         (since, until): (When, Option<When>),
@@ -51,18 +98,29 @@ impl Logical {
             taken.map(|(_, value)| value.unwrap_or_default()).collect()
         };
         let (tables, resume) = (take("table"), take("resume").pop());
-        let earlier = resume.as_ref().and_then(|text| text.parse().ok());
-        if let (Some(earlier), When::Position(position)) = (earlier, since) {
-            self.check_survived(TimelineId(earlier), position)?;
+        let earlier = resume.as_deref().filter(|text| !text.is_empty());
+        let earlier = earlier.map(Token::parse).transpose()?;
+        match (earlier, since) {
+            (Some(earlier), When::Position(position)) => {
+                self.check_survived(earlier.timeline, position)?
+            }
+            _ => check_order(since, until)?,
         }
+        let until = (earlier.and_then(|earlier| earlier.until).map(When::Time)).or(until);
         let database = self
             .decoded_database(name)
             .ok_or_else(|| no_history(name))?;
-        let (captured, reach) = self.history(database, name).await?;
+        // Read first, so that all that committed before it is in the history.
+        let now = SystemTime::now().into();
+        let (captured, reach) = match (earlier, until) {
+            // One that follows without end misses nothing by lagging, so it spares the upstream.
+            (Some(_), None) => self.decoded_history(database, name)?,
+            _ => self.history(database, name).await?,
+        };
         let from = locate(since, &captured, reach).await?;
         let end = match until {
             Some(When::Position(position)) if position > reach.until => None,
-            Some(When::Time(time)) if time >= SystemTime::now().into() => None,
+            Some(When::Time(time)) if time >= now => None,
             Some(When::Time(time)) => Some(When::Time(Timestamp(time.0 + 1))),
             until => until,
         };
@@ -99,7 +157,11 @@ impl Logical {
             before,
             ..Limits::from(from, from)
         };
-        let last = format!("{RESUME}{timeline}");
+        let until = match until {
+            Some(When::Time(time)) => Some(time),
+            _ => None,
+        };
+        let last = Token { timeline, until }.row();
         Ok(Listing {
             stream: Some(Stream::new(
                 &self.0.renderings,
@@ -113,6 +175,7 @@ impl Logical {
             )?),
             last: (resume.is_some() && end.is_none()).then(|| (before, Xid::INVALID, last.into())),
             settings,
+            decoded: reach.until,
             error: None,
             warnings,
         })
@@ -161,11 +224,12 @@ impl Listing {
                         }
                     });
                     self.error = chunk.error.clone().map(|error| {
-                        let after = stream.reached();
-                        let hint = format!(
-                            "List other tables, or start at {after}, after this transaction."
-                        );
-                        self.settings.readable(error).with_hint(hint)
+                        let (mut error, after) = (self.settings.readable(error), stream.reached());
+                        // Its own hint is for a slot.
+                        error.hint = (after <= self.decoded).then(|| {
+                            format!("To go on, start at {after}, after this transaction.")
+                        });
+                        error
                     });
                     return Ok(Some(rows));
                 }

@@ -5,7 +5,7 @@
 
 use std::io::Write;
 
-use walrelay_values::relation::Relation;
+use walrelay_values::relation::{Generated, Relation};
 use walrelay_values::{
     self as values, OutputSettings, Put, json_string, quote_identifier, quote_tail,
 };
@@ -68,7 +68,7 @@ impl Listing {
         let lsn = transaction.map_or(out.at.lsn, |transaction| transaction.at.start);
         let known = transaction.map(|transaction| {
             let mut time = Vec::new();
-            values::timestamptz(transaction.at.time.0, &self.times, &mut time);
+            values::timestamptz(transaction.at.local_time().0, &self.times, &mut time);
             (
                 String::from_utf8_lossy(&time).into_owned(),
                 transaction.xid.0,
@@ -129,6 +129,8 @@ impl Listing {
                 .ty
                 .as_ref()
                 .filter(|_| is_whole || column.identity_key)
+                // Its place in the tuple is null, whatever a query shows.
+                .filter(|_| column.generated != Generated::Virtual)
             else {
                 continue;
             };

@@ -221,3 +221,42 @@ fn a_fork_amid_the_records_of_a_database_without_slots_loses_nothing() {
         ["id[integer]:3"]
     );
 }
+
+#[test]
+fn history_is_that_of_the_timeline_that_survives() {
+    let mut pair = Pair::start(Pg::V18);
+    let relay = pair.relay("postgres");
+    for name in ["keeper", "saw_too_much"] {
+        create_slot(&relay, name);
+    }
+    pair.old.exec("INSERT INTO t VALUES (1)");
+    pair.isolate_standby();
+    let between = pair.old.value("SELECT now()");
+    pair.old.exec("INSERT INTO t VALUES (-1)");
+    relay.exec("SELECT count(*) FROM pg_logical_slot_get_changes('saw_too_much', NULL, NULL)");
+    relay.exec("SELECT walrelay_rewind_slot('saw_too_much', 'oldest')");
+    relay.exec("SELECT walrelay_create_slot_at('saw_nothing', 'test_decoding', 'oldest')");
+    let arguments = [
+        "changes",
+        "--follow",
+        "--from",
+        "oldest",
+        "--server",
+        &relay.conninfo(),
+    ];
+    let mut follower = Walrelay::command().args(arguments).start();
+    follower.wait_for_output("id=-1");
+
+    pair.fail_over(&relay);
+    assert_eq!(relay.rows(LOST_SLOTS), ["saw_too_much"]);
+    let stderr = follower.wait().stderr;
+    assert!(stderr.contains("a failover has undone"), "{stderr}");
+    pair.new.exec("INSERT INTO t VALUES (2)");
+    let read = |slot| inserts(&mut stream(&relay, slot), pair.new.flush_lsn());
+    assert_eq!(read("saw_nothing"), ["id[integer]:1", "id[integer]:2"]);
+    relay.exec("SELECT pg_replication_slot_advance('keeper', 'FFFF/0')");
+    relay.exec(&format!(
+        "SELECT walrelay_rewind_slot('keeper', '{between}')"
+    ));
+    assert_eq!(read("keeper"), ["id[integer]:2"]);
+}

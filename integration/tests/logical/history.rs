@@ -23,7 +23,8 @@ fn now(server: &Endpoint) -> String {
 
 #[test]
 fn a_replay_equals_a_native_slot_across_ddl_and_a_crash() {
-    let cluster = Pg::V18.cluster().set("max_prepared_transactions", "2");
+    // Only this version has wal2json here.
+    let cluster = Pg::V15.cluster().set("max_prepared_transactions", "2");
     let mut rig = Rig::with(cluster, |relay| relay);
     rig.upstream.exec(
         "CREATE TYPE mood AS ENUM ('a'); CREATE TABLE t (id int PRIMARY KEY, m mood);
@@ -69,6 +70,37 @@ fn a_replay_equals_a_native_slot_across_ddl_and_a_crash() {
     for (pair, _, options) in &pairs {
         pair.compare(options).shows(&["gone", "late"]);
     }
+}
+
+#[test]
+fn large_transactions_are_sent_again_whole_whether_committed_or_open() {
+    let rig = Rig::with(Pg::V18.cluster(), |relay| {
+        relay.set("logical_decoding_work_mem", "64kB")
+    });
+    rig.upstream
+        .exec("CREATE TABLE t (id int); CREATE PUBLICATION p FOR TABLE t");
+    create(&rig.relay, "s", "pgoutput");
+    let much = "INSERT INTO t SELECT generate_series(1, 3000)";
+    let mut open = rig.upstream.connect();
+    open.exec(&format!("BEGIN; {much}"));
+    rig.upstream.exec(&format!(
+        "BEGIN; {much}; SAVEPOINT s; {much}; ROLLBACK TO s; COMMIT"
+    ));
+    confirm_all(&rig.relay, "s");
+    rig.relay.exec(&rewind("s", "oldest"));
+    let options = "(proto_version '2', publication_names 'p', streaming 'on')";
+    let mut conn = start(&rig.relay, "s", options);
+    let mut messages = conn.read_logical(rig.upstream.flush_lsn());
+    open.exec(&format!(
+        "{much}; SELECT pg_logical_emit_message(false, '', '', true)"
+    ));
+    while !messages.iter().any(|message| message[0] == b'S') {
+        messages.push(conn.next_data().1);
+    }
+    open.exec("COMMIT");
+    messages.extend(conn.read_logical(rig.upstream.flush_lsn()));
+    let count = |kind| messages.iter().filter(|message| message[0] == kind).count();
+    assert_eq!([b'I', b'C', b'c'].map(count), [9000, 1, 1]);
 }
 
 #[test]
@@ -122,6 +154,204 @@ fn a_new_publication_reads_old_changes() {
     let messages = conn.read_logical(rig.upstream.flush_lsn());
     let shape: Vec<_> = messages.iter().map(|message| message[0]).collect();
     assert_eq!(shape, b"BRIC");
+}
+
+/// The kinds of the messages that a slot has through a publication, or its error.
+fn peek(rig: &Rig, slot: &str, publication: &str) -> Result<String, ServerError> {
+    let reply = rig.reader("postgres").connect().query(&format!(
+        "SELECT string_agg(chr(get_byte(data, 0)), '') FROM pg_logical_slot_peek_binary_changes(
+         '{slot}', NULL, NULL, 'proto_version', '1', 'publication_names', '{publication}')"
+    ));
+    match reply.error {
+        Some(error) => Err(error),
+        None => Ok(reply.rows[0][0].clone().unwrap_or_default()),
+    }
+}
+
+#[test]
+fn a_younger_publication_stops_at_changes_that_it_would_get_wrong() {
+    let rig = Rig::start(Pg::V18);
+    rig.upstream.exec(
+        "CREATE TABLE retyped (v timestamp); CREATE TABLE grown (id int); CREATE TABLE keyless (id int);
+         CREATE TABLE keyed (id int PRIMARY KEY, v int NOT NULL UNIQUE)",
+    );
+    create(&rig.relay, "s", "pgoutput");
+    rig.upstream.exec(
+        "INSERT INTO retyped VALUES ('2020-01-01'); INSERT INTO grown VALUES (1);
+         INSERT INTO keyless VALUES (1); DELETE FROM keyless; INSERT INTO keyed VALUES (1, 1); DELETE FROM keyed",
+    );
+    rig.upstream.exec(
+        "ALTER TABLE retyped ALTER v TYPE bigint USING 1; ALTER TABLE grown ADD v int DEFAULT 1;
+         ALTER TABLE keyless ADD PRIMARY KEY (id); ALTER TABLE keyed REPLICA IDENTITY USING INDEX keyed_v_key",
+    );
+    let cases = [
+        ("retyped WHERE (v = 1)", Err("another type")),
+        ("grown WHERE (v = 1)", Err("lacked")),
+        ("keyless", Err("no replica identity")),
+        ("keyed WHERE (v = 1)", Err("row filter")),
+        ("keyed (v)", Err("column list")),
+        ("keyed", Ok("BRIDC")),
+        (
+            "keyed (v) WHERE (v = 1) WITH (publish = 'insert')",
+            Ok("BRIC"),
+        ),
+    ];
+    for (n, (terms, _)) in cases.iter().enumerate() {
+        (rig.upstream).exec(&format!("CREATE PUBLICATION p{n} FOR TABLE {terms}"));
+    }
+    rig.relay.exec(&rewind("s", "now"));
+    for (n, (terms, expected)) in cases.into_iter().enumerate() {
+        match (peek(&rig, "s", &format!("p{n}")), expected) {
+            (Ok(shape), Ok(expected)) => assert_eq!(shape, expected, "{terms}"),
+            (Err(error), Err(fault)) => {
+                error.is("55000", "does not fit an older change");
+                assert!(
+                    error.detail.contains(fault) && error.hint.contains("--skip-table"),
+                    "{error:?}"
+                );
+            }
+            (other, _) => panic!("{terms}: {other:?}"),
+        }
+    }
+    // The remedy that the error names.
+    rig.upstream.exec("ALTER PUBLICATION p3 SET TABLE keyed");
+    rig.relay.exec(&rewind("s", "now"));
+    assert_eq!(peek(&rig, "s", "p3").unwrap(), "BRIDC");
+}
+
+#[test]
+fn going_back_waits_for_a_transaction_that_is_older_than_a_publication() {
+    let rig = Rig::start(Pg::V18);
+    rig.upstream.exec("CREATE TABLE t (id int)");
+    create(&rig.relay, "s", "pgoutput");
+    let mut open = rig.upstream.connect();
+    open.exec("BEGIN; INSERT INTO t VALUES (1)");
+    rig.upstream.exec("CREATE PUBLICATION p FOR TABLE t");
+    let output = walrelay(&rig.relay, &["slots", "rewind", "s", "--to", "now"])
+        .start()
+        .wait();
+    assert!(
+        output.stderr.contains("older than publication \"p\""),
+        "{}",
+        output.stderr
+    );
+
+    let mut creator = rig.relay.connect();
+    creator.send_query("SELECT walrelay_create_slot_at('new', 'pgoutput', 'oldest')");
+    rig.relay.wait_value(&column("active", "new"), "t");
+    open.exec("COMMIT");
+    creator.reply().ok();
+    assert_eq!(peek(&rig, "new", "p").unwrap(), "BRIC");
+}
+
+#[test]
+fn a_replayed_transaction_counts_from_when_it_committed_here() {
+    let mut rig = Rig::start(Pg::V18);
+    rig.upstream
+        .exec("CREATE TABLE t (id int); SELECT pg_replication_origin_create('far')");
+    let pair = rig.pair("test_decoding");
+    let mut replayer = rig.upstream.connect();
+    replayer.exec("SELECT pg_replication_origin_session_setup('far')");
+    let began = now(&rig.upstream);
+    // The first has no time of its own.
+    replayer.exec("INSERT INTO t VALUES (1)");
+    replayer.exec(
+        "SELECT pg_replication_origin_xact_setup('0/1', '2020-01-01'); INSERT INTO t VALUES (2)",
+    );
+    confirm_all(&rig.relay, &pair.slot);
+    rig.relay.db("walrelay").exec("CHECKPOINT");
+    rig.relay.kill();
+    rig.relay.start();
+
+    rig.relay
+        .error(&rewind(&pair.slot, "2021-01-01"))
+        .is("22023", "out of reach");
+    rig.relay.exec(&rewind(&pair.slot, &began));
+    pair.compare(r#""include-timestamp" '1'"#)
+        .shows(&[":1", ":2", "2020-01-01"]);
+    let count = format!(
+        "SELECT count(*) FROM walrelay_read_history('{began}', NULL, 'json', 'on')
+         WHERE (data::json->>'time')::timestamptz BETWEEN '{began}' AND now()"
+    );
+    assert_eq!(rig.reader("postgres").value(&count), "2");
+}
+
+#[test]
+fn a_rewind_that_races_with_trimming_is_whole_or_refused() {
+    let small = Walrelay::primary().set("wal_segment_size", "1MB");
+    let server = small.set("changelog_keep_size", "1MB").start();
+    create(&server, "s", "test_decoding");
+    let content = noise(200_000);
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            let mut conn = server.connect();
+            for n in 0..40 {
+                conn.exec(&format!(
+                    "SELECT pg_logical_emit_message(true, '{n}', {content})"
+                ));
+                conn.exec("CHECKPOINT");
+            }
+        });
+        let mut conn = server.connect();
+        let mut oldest = None;
+        while !writer.is_finished() || oldest <= Some(0) {
+            confirm_all(&server, "s");
+            if let Some(error) = conn.query(&rewind("s", "oldest")).error {
+                error.is("22023", "out of reach");
+                continue;
+            }
+            conn.exec("CHECKPOINT");
+            let lines =
+                server.rows("SELECT data FROM pg_logical_slot_peek_changes('s', NULL, NULL)");
+            let number = |line: &String| {
+                line.split_once("prefix: ")?
+                    .1
+                    .split_once(',')?
+                    .0
+                    .parse()
+                    .ok()
+            };
+            let numbers: Vec<u32> = lines.iter().filter_map(number).collect();
+            assert!(
+                numbers.windows(2).all(|pair| pair[0] + 1 == pair[1]),
+                "{numbers:?}"
+            );
+            oldest = numbers.first().copied();
+            if writer.is_finished() {
+                confirm_all(&server, "s");
+                wait_until("the oldest changes have gone", || {
+                    conn.exec("CHECKPOINT");
+                    server.metrics().sum("walrelay_history_bytes") < 2e6
+                });
+            }
+        }
+    });
+}
+
+#[test]
+fn history_yields_to_a_short_disk_and_a_rewound_slot_does_not() {
+    let small = Walrelay::primary().set("wal_segment_size", "1MB");
+    let server = Cramped::start(small.set("max_wal_size", "2MB"), 40);
+    let first = create(&server, "s", "test_decoding");
+    let times: Vec<_> = (0..8)
+        .map(|_| (now(&server), server.exec(&emit(&noise(800_000)))).0)
+        .collect();
+    confirm_all(&server, "s");
+    server.exec(&rewind("s", &times[6]));
+    server.exec("CHECKPOINT");
+    assert_eq!(
+        status(&server)["changelogs"][0]["history_lsn"],
+        first.to_string()
+    );
+    server.fill(0);
+    wait_until("the oldest history has gone", || {
+        status(&server)["changelogs"][0]["history_lsn"] != first.to_string()
+    });
+    server
+        .error(&rewind("s", first))
+        .is("22023", "out of reach");
+    assert_eq!(pending(&server, "s").len(), 2);
+    server.exec(&emit("'room'"));
 }
 
 #[test]

@@ -28,7 +28,7 @@ fn it_says_what_happened_to_a_table_and_when() {
     );
     let (relay, upstream) = (&rig.relay, &rig.upstream);
     upstream.exec(
-        r#"CREATE TABLE t (id int PRIMARY KEY, "a b" text, big text); ALTER TABLE t ALTER big SET STORAGE EXTERNAL;
+        r#"CREATE TABLE t (id int PRIMARY KEY, "a b" text, big text, virt int GENERATED ALWAYS AS (id)); ALTER TABLE t ALTER big SET STORAGE EXTERNAL;
            CREATE TABLE root (v text) PARTITION BY LIST (v); CREATE TABLE leaf PARTITION OF root DEFAULT"#,
     );
     let refused = changes(relay, &[]).start().wait();
@@ -91,7 +91,21 @@ fn it_says_what_happened_to_a_table_and_when() {
     );
     // The upstream runs this statement, with the relay's rows.
     let mixed = "SELECT string_agg(data::json->>'action', ' ') FROM walrelay_read_history(NULL, NULL, 'json', 'on', 'table', 'root')";
-    assert_eq!(relay.value(mixed), "insert delete");
+    assert_eq!(rig.reader("postgres").value(mixed), "insert delete");
+}
+
+#[test]
+fn a_dropped_database_is_listed_up_to_its_end() {
+    let rig = Rig::start(Pg::V18);
+    rig.upstream.exec("CREATE DATABASE shop");
+    create(&rig.relay.db("shop"), "keeper", "pgoutput");
+    (rig.upstream.db("shop")).exec("CREATE TABLE t (id int); INSERT INTO t VALUES (1)");
+    rig.upstream.exec("DROP DATABASE shop WITH (FORCE)");
+    let end = rig.upstream.flush_lsn();
+    wait_until("the relay has the drop", || rig.relay.flush_lsn() >= end);
+    let output = changes(&rig.relay, &["--database", "shop"]).start().wait();
+    assert_eq!(tails(&output.stdout), ["INSERT public.t id=1"]);
+    assert_eq!(output.stderr, "walrelay: database \"shop\" was dropped\n");
 }
 
 #[test]
@@ -107,6 +121,24 @@ fn it_follows_and_ends_quietly_in_a_pipe() {
     }
     assert_eq!(follower.stdout().lines().count(), 3);
     drop(follower);
+
+    // The end is a time of day that has yet to come.
+    let (from, end) = (
+        server.value("SELECT now()"),
+        server.value("SELECT now() + '2s'"),
+    );
+    let clock = &end[11..19];
+    server.exec(&emit("'fourth'"));
+    let printed = changes(&server, &["--follow", "--from", &from, "--to", clock]).ok();
+    assert_eq!(tails(&printed), ["MESSAGE prefix='p' content='fourth'"]);
+    assert_eq!(
+        server.value(&format!("SELECT now() > '{}'", &end[..19])),
+        "t"
+    );
+    let backwards = format!("SELECT walrelay_read_history('{end}', '{from}')");
+    server
+        .error(&backwards)
+        .is("22023", "lies before the start");
 
     let mut conn = server.connect();
     (0..30).for_each(|_| conn.exec(&emit("repeat('x', 100000)")));

@@ -19,7 +19,8 @@ fn lines(conn: &mut Conn, rig: &Rig) -> Vec<String> {
 
 #[test]
 fn the_rest_is_what_postgresql_sends_without_the_table() {
-    let cluster = Pg::V18.cluster().set("max_prepared_transactions", "2");
+    // Only this version has wal2json here.
+    let cluster = Pg::V15.cluster().set("max_prepared_transactions", "2");
     let mut rig = Rig::with(cluster, |relay| relay);
     rig.upstream.exec(
         r#"CREATE TABLE kept (id int PRIMARY KEY); CREATE SCHEMA "a b"; CREATE TABLE "a b"."O'dd" (id int);
@@ -146,6 +147,34 @@ fn a_stop_names_its_remedy_which_loses_only_that_table() {
             "table public.\"Bad\": INSERT: id[integer]:2"
         ]
     );
+}
+
+#[test]
+fn a_slot_that_waits_for_the_upstream_goes_on_without_the_table() {
+    let mut rig = Rig::with(Pg::V18.cluster(), |relay| {
+        relay.set("wal_sender_timeout", "4s")
+    });
+    rig.upstream.exec(
+        "CREATE TABLE asks (v text); CREATE TABLE plain (v text);
+         CREATE PUBLICATION p FOR TABLE asks WHERE (v ~ 'a'), plain",
+    );
+    create(&rig.relay, "s", "pgoutput");
+    rig.upstream
+        .exec("INSERT INTO asks VALUES ('a'); INSERT INTO plain VALUES ('b')");
+    let end = catch_up(&rig.relay, &rig.upstream);
+    rig.upstream.stop();
+    let mut conn = start(
+        &rig.relay,
+        "s",
+        "(proto_version '1', publication_names 'p')",
+    );
+    wait_eq(1.0, || {
+        conn.acknowledge(Lsn(0));
+        rig.relay.metrics().sum("walrelay_slot_waiting")
+    });
+    alter(&rig, "s", "--skip-table", "asks");
+    let shape = Vec::from_iter(conn.read_logical(end).iter().map(|message| message[0]));
+    assert_eq!(shape, b"BRIC");
 }
 
 #[test]

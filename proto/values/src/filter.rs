@@ -69,7 +69,13 @@ impl Filter {
         table: &Relation,
         settings: &OutputSettings,
     ) -> Option<PgResult<Filter>> {
-        let filter = Filter::parse(terms.filter.as_ref()?, &table.columns, settings);
+        let prqual = terms.filter.as_ref()?;
+        if terms.backdated && !fits(prqual, &table.columns) {
+            let fault =
+                "Its row filter reads a column that the table lacked, or had with another type.";
+            return Some(Err(terms.misfit(table, fault)));
+        }
+        let filter = Filter::parse(prqual, &table.columns, settings);
         Some(filter.map_err(|cause| Filter::refusal(terms, table, &cause)))
     }
 
@@ -151,6 +157,20 @@ impl Filter {
         }
         Ok(self.condition.get())
     }
+}
+
+/// Whether each column that a filter reads is there, with the type that the filter was made for.
+/// A malformed filter is left for the parser to report.
+fn fits(prqual: &[u8], columns: &[Column]) -> bool {
+    let is_there = |var: Node<'_>| {
+        let ty = (var.column().ok()).and_then(|index| columns.get(index)?.ty.as_ref());
+        ty.is_some_and(|ty| var.result_type() == Ok(ty.oid))
+    };
+    Tree::parse(prqual).map_or(true, |tree| {
+        tree.nodes()
+            .filter(|node| node.kind() == "VAR")
+            .all(is_there)
+    })
 }
 
 fn unsupported(what: impl Display) -> PgError {

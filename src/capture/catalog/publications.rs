@@ -95,5 +95,6 @@ fn coverage(view: View<'_>, publication: &Publication, lineage: &[&Class]) -> Op
             .filter(|_| !is_wholesale(lineage[level]))
             .and_then(|terms| terms.prqual.clone()),
         generated: publication.pubgencols == b's',
+        backdated: false,
     })
 }

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use foldhash::HashMap;
 use walrelay_values::Name;
-use walrelay_wire::{Lsn, Oid, PgResult, Timestamp};
+use walrelay_wire::{Lsn, Oid, PgResult, Timestamp, Xid};
 
 use super::{Captured, Decoder, Engine, Present};
 
@@ -56,6 +56,11 @@ impl Decoder {
     /// Removes the history that is too old, or for which the disk has no room.
     pub async fn trim(&self) -> PgResult<()> {
         self.run(Engine::trim).await
+    }
+
+    /// See [`Engine::older_than_publication`].
+    pub async fn older_than_publication(&self, database: Oid) -> PgResult<Option<(Xid, Name)>> {
+        (self.run(move |engine| engine.older_than_publication(database))).await
     }
 
     /// See [`Engine::find_table`].

@@ -297,9 +297,12 @@ impl Reassembly {
             Some(origin) => origin,
             None => (Lsn::INVALID, xact.time),
         };
-        let at = self.stamp(database, record, contents, time, origin_lsn);
+        let mut at = self.stamp(database, record, contents, time, origin_lsn);
         if xact.kind == XactKind::Prepare {
             return self.prepare(database, xid, xact.gid, at);
+        }
+        if let Some(origin) = &mut at.origin {
+            origin.replayed = Some(xact.time);
         }
         let finished = self.transactions.finish(xid, xact.subxacts());
         if !xact.invalidations.is_empty() {
@@ -424,6 +427,11 @@ fn origin(database: &Database, id: u16, lsn: Lsn) -> Option<Origin> {
     (id != 0).then(|| {
         let name = (database.catalog.as_ref()).and_then(|catalog| catalog.origin_name(id));
         let name = name.map(|name| name.to_vec()).unwrap_or_default();
-        Origin { id, lsn, name }
+        Origin {
+            id,
+            lsn,
+            name,
+            replayed: None,
+        }
     })
 }

@@ -156,6 +156,11 @@ impl Transactions {
         self.open.get_mut(&top)
     }
 
+    pub fn of_database(&self, database: Oid) -> impl Iterator<Item = (Xid, &Transaction)> {
+        let all = self.open.iter().map(|(xid, open)| (*xid, open));
+        all.filter(move |(_, open)| open.database == Some(database))
+    }
+
     /// Where the oldest one began.
     pub fn oldest(&self) -> Option<Lsn> {
         self.open.values().map(|open| open.first).min()

@@ -34,6 +34,8 @@ pub struct Table {
     /// For each of the target's columns, its place in `relation`. `None` for a table's own rows.
     sources: Option<Vec<Option<usize>>>,
     pub filters: Filters,
+    /// Why its updates and its deletes cannot be sent. See [`check_identity`].
+    misfits: [PgResult<()>; 2],
     pub announcement: Arc<Announcement>,
     pub doubtful: Vec<usize>,
 }
@@ -66,6 +68,9 @@ impl Table {
         for (&index, column) in published.columns.iter().zip(sent()) {
             types[index] = column.ty.clone().map(|ty| (ty, format(column)));
         }
+        let filters = Filters::new(&published, &plugin.settings);
+        let misfits = [Action::Update, Action::Delete]
+            .map(|action| check_identity(&relation, &published, &filters, action));
         let is_own = target.oid == relation.oid;
         let mut descriptions = vec![describe(plugin, target, sent().collect())?];
         if !is_own {
@@ -86,7 +91,8 @@ impl Table {
             sent: types,
             sent_count: published.columns.len() as u16,
             sources: (!is_own).then(|| target.columns.iter().map(source).collect()),
-            filters: Filters::new(&published, &plugin.settings),
+            filters,
+            misfits,
             announcement: Arc::new(Announcement {
                 table: relation.oid,
                 descriptions,
@@ -111,6 +117,11 @@ impl Table {
             return Ok(());
         }
         self.filters.of(action)?;
+        match action {
+            Action::Update => self.misfits[0].clone()?,
+            Action::Delete => self.misfits[1].clone()?,
+            _ => {}
+        }
         check_use(&self.relation, used, |index| !self.can_do_without(index))
     }
 
@@ -201,6 +212,37 @@ impl Table {
         }
         Ok(())
     }
+}
+
+/// PostgreSQL refuses an update or a delete that would log too little of the old row for a
+/// publication. One that is backdated was not there to be asked, and would lose such a change.
+fn check_identity(
+    relation: &Relation,
+    published: &Published<'_>,
+    filters: &Filters,
+    action: Action,
+) -> PgResult<()> {
+    let mut terms = published.deciding.iter();
+    let terms = terms.find(|terms| terms.backdated && publishes(terms.actions, action));
+    let Some(terms) = terms.filter(|_| relation.identity != ReplicaIdentity::Full) else {
+        return Ok(());
+    };
+    let keys = relation.columns.iter().filter(|column| column.identity_key);
+    let keys = HashSet::from_iter(keys.map(|column| &column.name));
+    let columns = &published.target.columns;
+    let is_key = |place: &usize| keys.contains(&columns[*place].name);
+    let filters = filters.of(action)?;
+    let mut read = (0..columns.len()).filter(|&at| filters.iter().any(|filter| filter.reads(at)));
+    let fault = if action == Action::Delete && keys.is_empty() {
+        "The table had no replica identity, so its deletes do not say which row went."
+    } else if !read.all(|place| is_key(&place)) {
+        "Its row filter reads a column that was not part of the table's replica identity."
+    } else if published.columns.iter().copied().filter(is_key).count() < keys.len() {
+        "Its column list lacks a column that was part of the table's replica identity."
+    } else {
+        return Ok(());
+    };
+    Err(terms.misfit(relation, fault))
 }
 
 /// PostgreSQL also describes the partition itself, though no change refers to it. It applies the

@@ -162,6 +162,13 @@ impl Body {
         self.uses.iter().map(|first| first.used)
     }
 
+    /// The list of the publications that existed at its first change to a table.
+    pub fn first_publications(&self) -> Option<&Definition> {
+        let mut uses = self.uses.iter();
+        let first = uses.find(|first| first.used.action == Action::Publications)?;
+        Some(&first.definition)
+    }
+
     pub(super) fn definitions(&self) -> impl Iterator<Item = &Definition> {
         self.uses.iter().map(|first| &*first.definition)
     }

@@ -53,6 +53,7 @@ const SHORT: u8 = 0x80;
 const SPILLED: u8 = 1;
 const INVALIDATES: u8 = 2;
 const ONLY_TABLES: u8 = 4;
+const REPLAYED: u8 = 8;
 
 /// The server that a transaction was replayed from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -62,6 +63,8 @@ pub struct Origin {
     pub lsn: Lsn,
     /// Empty if the origin has none.
     pub name: Vec<u8>,
+    /// When it committed here. A prepare lacks this, and so does version 1.
+    pub replayed: Option<Timestamp>,
 }
 
 /// The WAL record that made an entry.
@@ -69,6 +72,7 @@ pub struct Origin {
 pub struct Stamp {
     pub start: Lsn,
     pub end: Lsn,
+    /// What plugins are told. A replayed transaction has its original's, or zero.
     pub time: Timestamp,
     pub origin: Option<Origin>,
 }
@@ -159,6 +163,15 @@ impl Extent {
 }
 
 impl Stamp {
+    /// The time by the clock of the server that wrote the record, which history goes by.
+    pub fn local_time(&self) -> Timestamp {
+        self.replayed().unwrap_or(self.time)
+    }
+
+    fn replayed(&self) -> Option<Timestamp> {
+        self.origin.as_ref()?.replayed
+    }
+
     fn put(&self, out: &mut Vec<u8>) {
         out.put_u64_le(self.start.0);
         out.put_u64_le(self.end.0);
@@ -181,6 +194,7 @@ impl Stamp {
                     id,
                     lsn: fields.lsn()?,
                     name: counted(fields)?.to_vec(),
+                    replayed: None,
                 }),
             },
         })
@@ -236,7 +250,7 @@ impl Entry {
     /// When it committed, if it is a commit.
     pub fn commit_time(&self) -> Option<Timestamp> {
         matches!(self.kind, EntryKind::Commit | EntryKind::CommitPrepared(_))
-            .then_some(self.at.time)
+            .then(|| self.at.local_time())
     }
 
     pub(super) fn put(&self, out: &mut Vec<u8>, extent: Extent, uses: impl Iterator<Item = Use>) {
@@ -246,8 +260,10 @@ impl Entry {
             out.put_u64_le(self.first.0);
             self.at.put(out);
             out.put_u64_le(extent.len);
-            let flags =
-                (u8::from(extent.spilled) * SPILLED) | (u8::from(extent.only_tables) * ONLY_TABLES);
+            let replayed = self.at.replayed();
+            let flags = (u8::from(extent.spilled) * SPILLED)
+                | (u8::from(extent.only_tables) * ONLY_TABLES)
+                | (u8::from(replayed.is_some()) * REPLAYED);
             if self.invalidated.is_empty() {
                 out.push(flags);
             } else {
@@ -255,6 +271,9 @@ impl Entry {
                 self.invalidated.put(&mut invalidated);
                 out.push(flags | INVALIDATES);
                 put_counted(out, &invalidated);
+            }
+            if let Some(time) = replayed {
+                out.put_i64_le(time.0);
             }
             for Use {
                 table,
@@ -288,6 +307,10 @@ impl Entry {
         };
         if flags & INVALIDATES != 0 {
             entry.invalidated = Invalidated::parse(counted(&mut fields)?);
+        }
+        if flags & REPLAYED != 0 {
+            let origin = entry.at.origin.as_mut().ok_or(Malformed::Unexpected)?;
+            origin.replayed = Some(Timestamp(fields.i64()?));
         }
         if len > i64::MAX as u64 / 2 {
             return Err(Malformed::Unexpected);

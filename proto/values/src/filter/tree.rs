@@ -103,6 +103,10 @@ impl<'a> Tree<'a> {
         self.node(0)
     }
 
+    pub fn nodes(&self) -> impl Iterator<Item = Node<'_>> {
+        (0..self.0.len()).map(|index| self.node(index))
+    }
+
     fn node(&self, index: usize) -> Node<'_> {
         Node {
             tree: self,

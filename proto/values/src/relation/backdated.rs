@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Actions, Coverage, Relation, RelationKind};
 use crate::Name;
-use walrelay_wire::Oid;
+use walrelay_wire::{Oid, PgError, SqlState};
 
 /// What the catalogs said of one publication at some moment.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -55,7 +55,23 @@ impl Publication {
             columns,
             filter,
             generated: self.generated,
+            backdated: true,
         })
+    }
+}
+
+impl Coverage {
+    /// The error for a change that backdated terms cannot be applied to.
+    pub fn misfit(&self, table: &Relation, fault: &str) -> PgError {
+        let message = format!(
+            "publication \"{}\" does not fit an older change to table \"{}.{}\"",
+            self.publication, table.namespace, table.name
+        );
+        PgError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+            .with_detail(fault)
+            .with_hint(
+                "Alter the publication and rewind the slot to \"now\", or start at a later position.",
+            )
     }
 }
 

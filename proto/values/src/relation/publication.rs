@@ -28,6 +28,9 @@ pub struct Coverage {
     pub filter: Option<Name>,
     /// Whether stored generated columns are published without a column list.
     pub generated: bool,
+    /// The publication is younger than the table's definition, so PostgreSQL has not checked that
+    /// they fit. Never stored.
+    pub backdated: bool,
 }
 
 /// What a reader of some publications gets of a table.

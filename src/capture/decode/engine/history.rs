@@ -2,14 +2,15 @@
 
 use std::time::SystemTime;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use walrelay_values::Name;
 use walrelay_values::relation::Publication;
-use walrelay_wire::{Lsn, Oid, PgResult};
+use walrelay_wire::{Lsn, Oid, PgResult, Xid};
 
 use super::Engine;
 use crate::capture::catalog::Catalog;
 use crate::capture::decode::Captured;
+use crate::storage::changelog::Definition;
 use crate::storage::retention::history;
 
 /// A database as the decoder has it between two steps.
@@ -72,6 +73,20 @@ impl Engine {
                     .flat_map(Catalog::publications)
                     .collect(),
             }))
+    }
+
+    /// An open transaction that changed a table before a publication was created, and that one's name.
+    pub fn older_than_publication(&mut self, database: Oid) -> PgResult<Option<(Xid, Name)>> {
+        let present = self.present(database)?;
+        let all = present.map_or(Vec::new(), |present| present.publications);
+        let mut seen = HashSet::default();
+        let mut open = self.reassembly.transactions.of_database(database);
+        Ok(open.find_map(|(xid, open)| {
+            let list = (open.body.first_publications()).filter(|list| seen.insert(list.id))?;
+            let existed = HashSet::from_iter(Definition::parse(&list.content)?.publications?);
+            let younger = all.iter().find(|one| !existed.contains(&one.name))?;
+            Some((xid, younger.name.clone()))
+        }))
     }
 
     /// The table that has this name at the decoder's position.

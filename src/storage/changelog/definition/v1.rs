@@ -200,6 +200,7 @@ impl From<CoverageV1> for Coverage {
             columns: stored.columns,
             filter: stored.filter,
             generated: stored.generated,
+            backdated: false,
         }
     }
 }

@@ -443,6 +443,7 @@ impl<'a> In<'a> {
                 truncate,
             },
             generated,
+            backdated: false,
         })
     }
 }
