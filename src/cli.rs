@@ -70,7 +70,9 @@ pub fn main() -> ExitCode {
     let matches = with_lenient_variables(Cli::command()).get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let result = match cli.command {
-        Command::Serve(serve) => return serve.run(),
+        Command::Serve(serve) => {
+            return serve.run(matches.subcommand().map_or(&matches, |it| it.1));
+        }
         Command::Check(check) => connect::block_on(check.run()),
         Command::Status(status) => connect::block_on(status.run()),
         Command::Slots(slots) => connect::block_on(slots.run()),

@@ -21,7 +21,7 @@ mod zones;
 use std::collections::BTreeMap;
 
 pub use archive_url::ArchiveUrl;
-pub use file::{read_text, read_text_lossy};
+pub use file::{FLAGS, Flag, apply_text, read_flags, read_text, read_text_lossy};
 pub use kinds::{LogFormat, LogLevel, SynchronousCommit, parse_bool};
 pub use restore_command::RestoreCommand;
 pub use session::{Savepoint, ServerFacts, SessionSettings};
@@ -64,7 +64,16 @@ impl Setting {
 
     /// Like [`Setting::find`], with an error that suggests the nearest name.
     pub fn require(name: &str) -> PgResult<&'static Setting> {
-        Setting::find(name).ok_or_else(|| unrecognized(name, SETTINGS.iter().map(|s| s.name)))
+        Setting::find(name).ok_or_else(|| {
+            let error = unrecognized(name, SETTINGS.iter().map(|s| s.name));
+            match FLAGS.iter().find(|flag| flag.eq_ignore_ascii_case(name)) {
+                Some(flag) => error.with_hint(format!(
+                    "It is a flag: pass --{} to \"walrelay serve\", or put it in the settings file.",
+                    flag.replace('_', "-")
+                )),
+                None => error,
+            }
+        })
     }
 
     pub fn description(&self) -> &'static str {

@@ -1,22 +1,27 @@
 //! `walrelay serve`: gathers the settings, starts logging and the runtime, and runs the server.
 
+mod flags;
+
 use std::io::{self, Write};
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::Context;
-use clap::{Args, ValueEnum};
+use clap::{ArgMatches, Args, ValueEnum};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use walrelay_wire::PgVersion;
 
 use super::{banner, logging};
 use crate::pgclient::Conninfo;
 use crate::server::{self, ServeOptions};
-use crate::settings::{LogFormat, SETTINGS, Setting, SettingSources, Settings, SharedSettings};
+use crate::settings::{
+    Flag, LogFormat, SETTINGS, Setting, SettingSources, Settings, SharedSettings,
+};
 use crate::storage::disk::Dir;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Serve {
     /// Where the log and the slots are kept; created if missing
     #[arg(short = 'D', long, env = "WALRELAY_DATA_DIR", value_name = "DIR", default_value = super::DATA_DIR)]
@@ -41,11 +46,11 @@ pub struct Serve {
 
     /// Mirror slots with this relay of the same upstream; repeat it for more twins
     #[arg(
+        id = "peer",
         long = "peer",
         env = "WALRELAY_PEER",
         value_name = "CONNINFO",
         value_delimiter = '\n',
-        requires = "upstream",
         hide_env_values = true
     )]
     peers: Vec<String>,
@@ -63,13 +68,17 @@ pub struct Serve {
     #[arg(long, env = "WALRELAY_AUTH", value_name = "METHOD", ignore_case = true)]
     auth: Option<Auth>,
 
-    /// A TOML file of settings, read again on SIGHUP
+    /// A TOML file of settings and of these flags, read again on SIGHUP
     #[arg(long, env = "WALRELAY_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
 
     /// A setting; each also has a variable, such as WALRELAY_WAL_KEEP_SIZE
     #[arg(short = 'c', value_name = "NAME=VALUE", value_parser = assignment)]
     settings: Vec<(String, String)>,
+
+    /// The flags in the settings file, as of the start.
+    #[arg(skip)]
+    from_file: Vec<Flag>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -101,8 +110,8 @@ fn variable(setting: &Setting) -> String {
 }
 
 impl Serve {
-    pub fn run(self) -> ExitCode {
-        let settings = match self.load_settings() {
+    pub fn run(mut self, given: &ArgMatches) -> ExitCode {
+        let settings = match self.take_flags(given).and_then(|()| self.load_settings()) {
             Ok(settings) => settings,
             Err(error) => return super::failure(&error),
         };
@@ -127,10 +136,12 @@ impl Serve {
                 set.with_context(|| variable(setting))?;
             }
         }
+        let started = self.clone();
         Ok(SharedSettings::load(SettingSources {
             base,
             file: self.config.clone(),
-            store: Some(std::sync::Arc::new(Dir::os(&self.data_dir))),
+            review_flags: Some(Arc::new(move |flags| started.review_flags(flags))),
+            store: Some(Arc::new(Dir::os(&self.data_dir))),
             command_line: self.settings.clone(),
         })?)
     }

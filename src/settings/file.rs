@@ -1,4 +1,7 @@
 //! The settings file: TOML, with one `name = value` for each setting.
+//!
+//! It can also hold the flags of `serve`. Those are no settings: no client can see or alter them,
+//! since they have the upstream's password and say where the data is.
 
 use std::collections::BTreeSet;
 use std::io::{self, Read};
@@ -7,7 +10,39 @@ use std::path::Path;
 use toml::de::{DeTable, DeValue};
 use walrelay_wire::{PgError, PgResult, SqlState};
 
-use super::{Setting, Settings};
+use super::{SETTINGS, Setting, Settings, unrecognized};
+
+/// The flags of `serve`, as the file names them.
+pub const FLAGS: [&str; 7] = [
+    "data_dir",
+    "listen",
+    "metrics_listen",
+    "upstream",
+    "peer",
+    "pg_version",
+    "auth",
+];
+
+/// One of [`FLAGS`], as the file gives it.
+#[derive(Clone)]
+pub struct Flag {
+    pub name: &'static str,
+    /// None of them is blank, and only `peer` can have several.
+    pub values: Vec<String>,
+    /// The file and the line.
+    place: String,
+}
+
+impl Flag {
+    pub fn is_like(&self, other: &Flag) -> bool {
+        (self.name, &self.values) == (other.name, &other.values)
+    }
+
+    pub fn fault(&self, cause: &str) -> PgError {
+        let Flag { place, name, .. } = self;
+        fault(format!("{place}: invalid value for \"{name}\": {cause}"))
+    }
+}
 
 /// Reads a file that a person edits, whichever of the encodings on Windows it was saved in.
 pub fn read_text(path: &Path) -> io::Result<String> {
@@ -50,55 +85,101 @@ fn line_at(text: &[u8], offset: usize) -> usize {
     1 + text.iter().take(offset).filter(|b| **b == b'\n').count()
 }
 
-/// Applies the file at `path`. Relative paths in it start at its directory.
-pub(super) fn apply(path: &Path, settings: &mut Settings) -> PgResult<()> {
+/// Checks the file at `path`, and returns its flags. Does blocking I/O.
+pub fn read_flags(path: &Path) -> PgResult<Vec<Flag>> {
+    apply(path, &mut Settings::default())
+}
+
+/// Applies the settings in the file at `path`, and returns its flags. Relative paths in it start at
+/// its directory.
+pub(super) fn apply(path: &Path, settings: &mut Settings) -> PgResult<Vec<Flag>> {
     let text = read_text(path).map_err(|error| {
         fault(format!(
             "could not read settings file \"{}\": {error}",
             path.display()
         ))
     })?;
-    let directory = path.parent().unwrap_or(Path::new(""));
-    apply_text(&text, directory, settings).map_err(|(offset, mut error)| {
-        let line = line_at(text.as_bytes(), offset);
-        error.message = format!("{}, line {line}: {}", path.display(), error.message);
-        error
-    })
+    apply_text(&text, path, settings)
 }
 
 fn fault(message: impl Into<String>) -> PgError {
     PgError::new(SqlState::CONFIG_FILE_ERROR, message)
 }
 
-/// An error comes with its offset in `text`.
-fn apply_text(
-    text: &str,
-    directory: &Path,
-    settings: &mut Settings,
-) -> Result<(), (usize, PgError)> {
+/// [`apply`] for the `text` of the file at `path`.
+pub fn apply_text(text: &str, path: &Path, settings: &mut Settings) -> PgResult<Vec<Flag>> {
+    let place = |offset| {
+        let line = line_at(text.as_bytes(), offset);
+        format!("{}, line {line}", path.display())
+    };
+    let locate = |offset, mut error: PgError| {
+        error.message = format!("{}: {}", place(offset), error.message);
+        error
+    };
     let table = DeTable::parse(text).map_err(|error| {
         let hint = "The file is TOML: write name = \"value\", with quotes around words and units.";
         let offset = error.span().map_or(0, |span| span.start);
-        (offset, fault(error.message()).with_hint(hint))
+        locate(offset, fault(error.message()).with_hint(hint))
     })?;
     let mut entries: Vec<_> = table.get_ref().iter().collect();
     entries.sort_by_key(|(name, _)| name.span().start);
-    let mut seen = BTreeSet::new();
-    for (name, value) in entries {
+    let directory = path.parent().unwrap_or(Path::new(""));
+    let (mut seen, mut flags) = (BTreeSet::new(), Vec::new());
+    for (key, value) in entries {
+        let offset = key.span().start;
         let mut assign = || {
-            let mut text = scalar(value.get_ref())?;
-            let setting = Setting::require(name.get_ref().trim())?;
-            if !seen.insert(setting.name) {
-                return Err(fault(format!("\"{}\" is set twice", setting.name)));
+            let name = key.get_ref().trim().to_ascii_lowercase().replace('-', "_");
+            let mut values = match value.get_ref() {
+                DeValue::Array(list) if name == "peer" => {
+                    (list.iter().map(|item| scalar(item.get_ref()))).collect::<PgResult<_>>()?
+                }
+                single => vec![scalar(single)?],
+            };
+            values.retain(|text| !text.trim().is_empty());
+            let name = known(&name).ok_or_else(|| unknown(key.get_ref().trim()))?;
+            if !seen.insert(name) {
+                return Err(fault(format!("\"{name}\" is set twice")));
             }
-            if setting.name.ends_with("_file") && !text.trim().is_empty() {
-                text = directory.join(text).display().to_string();
+            if name.ends_with("_file") || name == "data_dir" {
+                for text in &mut values {
+                    *text = directory.join(&*text).display().to_string();
+                }
             }
-            setting.assign(settings, &text)
+            match Setting::find(name) {
+                Some(setting) => setting.assign(settings, &values.concat()),
+                None => {
+                    let place = place(offset);
+                    flags.push(Flag {
+                        name,
+                        values,
+                        place,
+                    });
+                    Ok(())
+                }
+            }
         };
-        assign().map_err(|error| (name.span().start, error))?;
+        assign().map_err(|error| locate(offset, error))?;
     }
-    Ok(())
+    Ok(flags)
+}
+
+fn names() -> impl Iterator<Item = &'static str> {
+    SETTINGS.iter().map(|setting| setting.name).chain(FLAGS)
+}
+
+fn known(name: &str) -> Option<&'static str> {
+    names().find(|known| *known == name)
+}
+
+fn unknown(name: &str) -> PgError {
+    let error = unrecognized(name, names());
+    // What someone who knows postgresql.conf will try.
+    match &*name.to_ascii_lowercase() {
+        "listen_addresses" | "port" => error.with_hint("Write listen = \"HOST:PORT\"."),
+        "primary_conninfo" => error.with_hint("Did you mean \"upstream\"?"),
+        "data_directory" => error.with_hint("Did you mean \"data_dir\"?"),
+        _ => error,
+    }
 }
 
 fn scalar(value: &DeValue<'_>) -> PgResult<String> {
@@ -155,6 +236,9 @@ mod tests {
             (b"MAX_CONNECTIONS = 2", "set twice"),
             (b"[server]", "no sections"),
             (b"users_file = ['a']", "must be a string"),
+            (b"upstream = ['a', 'b']", "must be a string"),
+            (b"upstraem = 'host=db'", "Did you mean \"upstream\"?"),
+            (b"port = 7432", "listen = "),
             (b"# caf\xE9", "not valid UTF-8"),
         ] {
             let error = load(&[b"max_connections = 1\r\n", second_line].concat()).unwrap_err();
@@ -166,7 +250,9 @@ mod tests {
     #[test]
     fn relative_paths_start_at_the_file() {
         let mut settings = Settings::default();
-        apply_text("users_file = 'users'", Path::new("/etc/w"), &mut settings).unwrap();
+        let text = "users_file = 'users'\nData-Dir = 'data'";
+        let flags = apply_text(text, Path::new("/etc/w/conf"), &mut settings).unwrap();
+        assert_eq!(flags[0].values, ["/etc/w/data"]);
         assert_eq!(settings.users_file, Some("/etc/w/users".into()));
     }
 }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use walrelay_wire::{PgError, PgResult, Severity, SqlState};
 
-use super::{SETTINGS, Scope, Setting, Settings, file};
+use super::{Flag, SETTINGS, Scope, Setting, Settings, file};
 
 /// What `ALTER SYSTEM` has set: values by the settings' names.
 pub type Altered = BTreeMap<String, String>;
@@ -25,12 +25,16 @@ pub trait AlteredStore: Send + Sync {
     fn write(&self, altered: &Altered) -> PgResult<()>;
 }
 
+/// Judges the flags in the settings file, each time that it is read.
+pub type FlagReview = Arc<dyn Fn(&[Flag]) -> PgResult<()> + Send + Sync>;
+
 /// Where values come from. As in PostgreSQL, each source overrides those before it.
 #[derive(Clone, Default)]
 pub struct SettingSources {
     /// The defaults, with the environment applied.
     pub base: Settings,
     pub file: Option<PathBuf>,
+    pub review_flags: Option<FlagReview>,
     pub store: Option<Arc<dyn AlteredStore>>,
     pub command_line: Vec<(String, String)>,
 }
@@ -44,7 +48,8 @@ impl SettingSources {
     fn read(&self, altered: BTreeMap<String, String>) -> PgResult<Settings> {
         let mut settings = self.base.clone();
         if let Some(path) = &self.file {
-            file::apply(path, &mut settings)?;
+            let flags = file::apply(path, &mut settings)?;
+            (self.review_flags.iter()).try_for_each(|review| review(&flags))?;
         }
         // The stored values may have come from elsewhere, with a restored data directory.
         for name in altered.keys() {

@@ -1,4 +1,4 @@
-//! What is read on the way to a login: connection strings, rules, SCRAM messages and certificates.
+//! What is read on the way to a login: settings, connection strings, rules, SCRAM messages and certificates.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -9,6 +9,7 @@ use walrelay::auth::hba::{Files, Hba, IdentMaps};
 use walrelay::auth::scram::{Binding, Client, Salt, Server, Verifier};
 use walrelay::backend::{Address, ClientInfo, ConnectionKind};
 use walrelay::pgclient::Conninfo;
+use walrelay::settings::{Settings, apply_text};
 
 static VERIFIER: LazyLock<Verifier> =
     LazyLock::new(|| Verifier::new(b"secret", Salt::random().unwrap()));
@@ -56,6 +57,9 @@ pub fn run(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let _ = Conninfo::parse(&text).map(|conninfo| conninfo.to_string());
     read_rules(&text);
+    if let Err(error) = apply_text(&text, Path::new("conf"), &mut Settings::default()) {
+        assert!(error.message.starts_with("conf, line "), "{error}");
+    }
     let _ = text.parse::<Verifier>();
     if let Some(certificate) = Certificate::parse(input) {
         let _ = (certificate.end_point_hash(), certificate.names("localhost"));

@@ -65,6 +65,88 @@ fn each_source_overrides_the_one_before() {
 }
 
 #[test]
+fn the_file_holds_every_flag_and_shows_no_client_the_password() {
+    let (upstream, dir) = (Pg::V15.cluster().start(), disk_dir());
+    let (file, [port, metrics_port, other]) =
+        (dir.path().join("conf"), [(); 3].map(|()| free_port()));
+    let text = format!(
+        "data_dir = 'data'
+         listen = '127.0.0.1:{port}'
+         Metrics-Listen = '127.0.0.1:{metrics_port}'
+         upstream = '{} password=hush'
+         peer = ['host=127.0.0.1 port={}']
+         auth = 'trust'\n",
+        upstream.conninfo(),
+        free_port()
+    );
+    let serve = |text: &str| {
+        fs::write(&file, text).unwrap();
+        let mut command = Walrelay::command();
+        command.env("WALRELAY_LISTEN", format!("127.0.0.1:{other}"));
+        command.env("WALRELAY_DATA_DIR", dir.path().join("unused"));
+        command.args(["serve", "--config"]).arg(&file);
+        command
+    };
+    for (from, to, expected) in [
+        (
+            "'data'",
+            "''",
+            "line 1: invalid value for \"data_dir\": it cannot be empty",
+        ),
+        (
+            "listen = '127.0.0.1:",
+            "listen = '",
+            "line 2: invalid value for \"listen\"",
+        ),
+        (
+            "=hush",
+            "=hush sslmode=x",
+            "line 4: invalid value for \"upstream\"",
+        ),
+        ("['host=", "['hots=", "line 5: invalid value for \"peer\""),
+        ("'trust'", "'md5'", "line 6: invalid value for \"auth\""),
+        ("auth = 'trust'", "pg_version = 14", "use 15, 16, 17 or 18"),
+        (
+            "auth = 'trust'",
+            "pg_version = 16",
+            "cannot be used with an upstream",
+        ),
+        ("upstream =", "#", "--peer needs --upstream"),
+    ] {
+        let said = serve(&text.replace(from, to)).fails();
+        assert!(said.contains(expected) && !said.contains("hush"), "{said}");
+    }
+    assert_eq!(files_under(dir.path()), std::slice::from_ref(&file));
+
+    let mut relay = serve(&text).start();
+    relay.wait_for_output(&format!("metrics on 127.0.0.1:{metrics_port}"));
+    let console = Endpoint::new(port).db("walrelay");
+    console.wait_value("SELECT status FROM pg_stat_wal_receiver", "streaming");
+    assert!(dir.path().join("data").is_dir() && !dir.path().join("unused").exists());
+    assert!(!console.rows("SHOW ALL").concat().contains("hush"));
+    (console.error("ALTER SYSTEM SET upstream = 'host=db'")).is("42704", "upstream");
+
+    let reload = |text: String| {
+        fs::write(&file, text + "wal_keep_size = '1GB'").unwrap();
+        console.exec("SELECT pg_reload_conf()");
+        console.value("SHOW wal_keep_size")
+    };
+    assert_eq!(reload(text.replace("'trust'", "'md5'")), "0");
+    assert_eq!(reload(text.replace("hush", "hushed")), "1GB");
+    let log = relay.stop(Signal::TERM).stderr;
+    assert!(
+        log.contains("only at the next start name=\"upstream\""),
+        "{log}"
+    );
+    assert!(!log.contains("hush"), "{log}");
+
+    let mut relay = serve(&text)
+        .arg(format!("--listen=127.0.0.1:{other}"))
+        .start();
+    relay.wait_for_output(&format!("listening on 127.0.0.1:{other}"));
+}
+
+#[test]
 fn mistakes_at_start_name_the_cause_and_create_nothing() {
     let builder = Walrelay::primary;
     for (builder, expected) in [
