@@ -83,7 +83,7 @@ async fn read_startup(
             .put_u8(if acceptor.is_some() { b'S' } else { b'N' });
         client.flush().await?;
         if let Some(acceptor) = acceptor {
-            start_tls(client, &acceptor).await?;
+            start_tls(node, client, &acceptor).await?;
         }
     }
 }
@@ -92,24 +92,25 @@ async fn read_startup(
 /// connection here that was meant for another service with the same certificate.
 async fn accept_direct_tls(node: &Node, client: &mut Connection) -> PgResult<()> {
     let Some(acceptor) = node.access.tls() else {
-        return Err(failed_tls(client, "ssl_cert_file is not set"));
+        return Err(failed_tls(node, client, "ssl_cert_file is not set"));
     };
-    start_tls(client, &acceptor).await?;
+    start_tls(node, client, &acceptor).await?;
     if !client.has_alpn() {
         let cause = "received direct SSL connection request without ALPN protocol negotiation \
                      extension";
-        return Err(failed_tls(client, cause));
+        return Err(failed_tls(node, client, cause));
     }
     Ok(())
 }
 
-async fn start_tls(client: &mut Connection, acceptor: &TlsAcceptor) -> PgResult<()> {
+async fn start_tls(node: &Node, client: &mut Connection, acceptor: &TlsAcceptor) -> PgResult<()> {
     let started = client.start_tls(acceptor).await;
-    started.map_err(|error| failed_tls(client, &tls::describe(&error)))
+    started.map_err(|error| failed_tls(node, client, &tls::describe(&error)))
 }
 
 /// The client could not read an error, so only the log has the cause.
-fn failed_tls(client: &Connection, cause: &str) -> PgError {
+fn failed_tls(node: &Node, client: &Connection, cause: &str) -> PgError {
+    node.stats.connections.refused.increment();
     tracing::warn!(peer = %client.peer(), "could not accept SSL connection: {cause}");
     net::lost(cause)
 }

@@ -143,6 +143,10 @@ fn direct_tls_works_in_both_directions_and_needs_the_protocols_name() {
     let mut plain = Walrelay::primary().start();
     plain.psql(Pg::V18, "").arg(direct(&plain)).fails();
     plain.process().wait_for_output("ssl_cert_file is not set");
+    assert_eq!(
+        plain.metrics().sum("walrelay_connections_refused_total"),
+        1.0
+    );
     let unpaired = Walrelay::primary();
     let unpaired = unpaired.set("ssl_ca_file", &path("ca.crt")).create();
     assert!(unpaired.serve_command().fails().contains("SSL needs both"));
