@@ -160,6 +160,29 @@ fn every_way_to_change_a_relays_slot_leaves_one_line() {
 }
 
 #[test]
+fn what_a_twin_does_to_a_slot_leaves_a_line_here_too() {
+    let upstream = Pg::V15.cluster().start();
+    let one = Walrelay::relay(&upstream).start();
+    let two = audited(Walrelay::relay(&upstream)).args(&["--peer", &one.conninfo()]);
+    let two = two.start();
+    let (mut trail, mut walsender) = (Trail::of(&two), one.logical());
+    for (command, message) in [
+        (
+            "CREATE_REPLICATION_SLOT s LOGICAL pgoutput",
+            "mirroring a twin's slot",
+        ),
+        (
+            "ALTER_REPLICATION_SLOT s (FAILOVER true)",
+            "a twin has rewound or altered the slot",
+        ),
+        ("DROP_REPLICATION_SLOT s", "a twin has dropped the slot"),
+    ] {
+        walsender.exec(command);
+        trail.next(message, json!({"slot": "s", "user": null}));
+    }
+}
+
+#[test]
 fn settings_signals_and_sessions_leave_their_lines() {
     let users = Users::with(&[&["ann", "--all-databases", "--admin"]]);
     let server = audited(users.guard(Walrelay::primary())).start();
