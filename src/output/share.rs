@@ -96,6 +96,8 @@ impl State {
 pub struct Renderings {
     state: Arc<Mutex<State>>,
     pub(super) disk_turns: Arc<Semaphore>,
+    /// As many again for files that only the archive has, so a slow store holds up nobody else.
+    pub(super) archive_turns: Arc<Semaphore>,
     pub(super) budget: Budget,
     pub(super) stats: Stats,
     /// Only a relay has one.
@@ -108,6 +110,7 @@ impl Renderings {
             budget: Budget::new(settings, stats.clone()),
             state: Arc::default(),
             disk_turns: Arc::new(Semaphore::new(MAX_DISK_RENDERINGS)),
+            archive_turns: Arc::new(Semaphore::new(MAX_DISK_RENDERINGS)),
             stats,
             asker,
         }

@@ -379,7 +379,11 @@ impl Stream {
         };
         match in_memory {
             Err(ReadError::NeedsDisk) => {
-                let turn = self.renderings.disk_turns.clone().acquire_owned().await;
+                let turns = match self.log.is_away(self.cursor.place.segment) {
+                    true => &self.renderings.archive_turns,
+                    false => &self.renderings.disk_turns,
+                };
+                let turn = turns.clone().acquire_owned().await;
                 self.job = Some(tokio::task::spawn_blocking(move || {
                     let _turn = turn;
                     let chunk = job.run(&mut reader, Io::Disk);

@@ -53,6 +53,34 @@ fn streaming_goes_on_without_the_store_and_the_upstream_keeps_a_bounded_amount()
 }
 
 #[test]
+fn consumers_that_wait_for_the_store_hold_up_none_that_reads_the_disk() {
+    const LAGGING: usize = 40;
+    let (archive, network) = behind_proxy("crowd");
+    let mut server = primary(&archive).set("shutdown_timeout", "1s").start();
+    let create = |name: &str| CREATE.replace("'s'", &format!("'{name}'"));
+    (0..LAGGING).for_each(|n| server.exec(&create(&format!("s{n}"))));
+    write(&server, 1..=30);
+    wait_away(&server, 6.0);
+    server.exec(&create("near"));
+    write(&server, 1..=2);
+    // Nothing is then in memory.
+    server.restart();
+    server.wait_archived();
+
+    network.freeze();
+    let start = |n| {
+        let mut stream = server.logical();
+        stream.start_stream(&format!("START_REPLICATION SLOT s{n} LOGICAL 0/0"));
+        stream
+    };
+    let _waiting = Vec::from_iter((0..LAGGING).map(start));
+    wait_until("a request to hang", || network.is_holding());
+    assert_eq!(server.rows(&PEEK.replace("'s'", "'near'")).len(), 2 * 3);
+    let senders = server.value("SELECT count(*) FROM pg_replication_slots WHERE active");
+    assert_eq!(senders, LAGGING.to_string(), "it waited until they failed");
+}
+
+#[test]
 fn a_full_disk_waits_for_the_store_and_says_so() {
     let (archive, network) = behind_proxy("full");
     let server = cluster().start();

@@ -115,6 +115,11 @@ impl Segment {
 }
 
 impl ChangeLog {
+    /// Whether the segment at `start` is only in the archive.
+    pub fn is_away(&self, start: Lsn) -> bool {
+        self.0.dir.away(&FileName::Segment(start).text()).is_some()
+    }
+
     /// Locks the state, in which the segment at `start` then has its index.
     pub(super) fn indexed(&self, start: Lsn, io: Io) -> ReadResult<MutexGuard<'_, State>> {
         let state = self.0.state.lock();
@@ -144,7 +149,7 @@ impl ChangeLog {
         let mut starts =
             Vec::from_iter(full.filter_map(|(start, s)| is_indexed(s).then_some(*start)));
         drop(state);
-        starts.retain(|start| self.0.dir.away(&FileName::Segment(*start).text()).is_some());
+        starts.retain(|start| self.is_away(*start));
         let mut state = self.0.state.lock();
         for start in starts {
             (state.segments.entry(start)).and_modify(|segment| *segment = segment.to_outline());
