@@ -32,7 +32,7 @@ fn no_fault_of_disk_or_store_loses_what_was_archived() {
 
 /// Brings each trouble at each operation, until `run` says that there are no more.
 fn at_every_step(mut run: impl FnMut(Trouble, u32) -> anyhow::Result<bool>) {
-    let disk = [Trouble::Disk(Fault::Death)];
+    let disk = [Fault::Death, Fault::Io].map(Trouble::Disk);
     for trouble in disk.into_iter().chain(Mishap::ALL.map(Trouble::Store)) {
         let is_met = |count: &u32| run(trouble, *count).unwrap_or_else(|error| panic!("{error:#}"));
         let steps = (0..).take_while(is_met).count();
@@ -50,6 +50,12 @@ fn archiving_survives_a_crash_and_each_mishap_at_every_step() {
 fn a_restore_survives_a_crash_and_each_mishap_at_every_step() {
     let mut lost = scripted(0);
     at_every_step(|trouble, count| lost.restore_with(trouble, count));
+}
+
+#[test]
+fn a_file_that_changes_during_an_upload_is_archived_again() {
+    let has_more = |count: &usize| scripted(0).work_while_archiving(*count).unwrap();
+    assert!((0..).take_while(has_more).count() > 10);
 }
 
 #[test]

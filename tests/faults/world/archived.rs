@@ -420,7 +420,9 @@ impl World {
             let (mut server, mut writer) = world.prepare()?;
             world.archived().start(&server.log, count.into());
             world.plan(trouble, count);
-            for step in ["archive", "evict", "archive"] {
+            // A second attempt follows a store's failure, but would make up for the disk's.
+            let again = matches!(trouble, Trouble::Store(_)).then_some("archive");
+            for step in ["archive", "evict"].into_iter().chain(again) {
                 let stepped = world.step(step, &mut server, &mut writer);
                 world.excuse(stepped, 0)?;
             }
@@ -430,6 +432,23 @@ impl World {
             world.disk.lose_power();
             world.archive_all()?;
             world.check_at_last().map(|()| was_met)
+        })
+    }
+
+    /// Takes the first `count` steps of a round before a snapshot, and the rest between it and its
+    /// upload. The same process then archives again, and that state is restored. Returns whether
+    /// there was a rest.
+    pub fn work_while_archiving(self, count: usize) -> Result<bool> {
+        self.judged(|world| {
+            let (mut server, mut writer) = world.prepare()?;
+            let (before, meanwhile) = ROUND.split_at(count);
+            let after = &["archive", "evict", "archive"];
+            let steps = [before, &["snapshot"], meanwhile, after].concat();
+            world.steps(&steps, &mut server, &mut writer)?;
+            world.check_changes(&mut server)?;
+            *world = world.elsewhere();
+            world.restore()?;
+            world.check_at_last().map(|()| !meanwhile.is_empty())
         })
     }
 
