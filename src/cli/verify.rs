@@ -91,7 +91,11 @@ impl Verify {
             Some(path) => self.check_directory(path)?,
             None => {}
         }
-        ensure!(is_whole, "the archive at {} has faults", store.url());
+        ensure!(
+            is_whole,
+            "the archive at {} could not be verified",
+            store.url()
+        );
         Ok(())
     }
 

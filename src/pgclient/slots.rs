@@ -28,9 +28,13 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 const TRAILING_SUFFIX: &str = "_archive";
 
 /// The slot with which a relay whose own slot is `own` keeps the WAL that it has yet to archive.
+/// A name that must be cut gets a checksum, so that two relays do not share a slot.
 pub fn trailing_name(own: &str) -> String {
-    let length = MAX_NAME_BYTES - TRAILING_SUFFIX.len();
-    format!("{own:.length$}{TRAILING_SUFFIX}")
+    let mut suffix = TRAILING_SUFFIX.to_owned();
+    if own.len() + suffix.len() > MAX_NAME_BYTES {
+        suffix = format!("_{:08x}{suffix}", crc32c::crc32c(own.as_bytes()));
+    }
+    format!("{own:.*}{suffix}", MAX_NAME_BYTES - suffix.len())
 }
 
 /// Temporary slots end with their sessions, and the relay makes some itself, for snapshots. Only a
@@ -145,4 +149,16 @@ async fn ask(upstream: &Upstream, database: &str, own: &str) -> PgResult<Answer>
         });
     }
     Ok(answer)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_names_that_differ_at_the_end_give_different_trailing_slots() {
+        assert_eq!(trailing_name("walrelay"), "walrelay_archive");
+        let [a, b] = ["a", "b"].map(|end| trailing_name(&("x".repeat(62) + end)));
+        assert!(a != b && a.len() == MAX_NAME_BYTES && a.ends_with(TRAILING_SUFFIX));
+    }
 }
