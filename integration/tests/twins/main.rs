@@ -7,6 +7,7 @@ mod forks;
 mod links;
 mod mirroring;
 mod readiness;
+mod wandering;
 
 use std::fs;
 
