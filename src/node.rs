@@ -134,7 +134,9 @@ impl Node {
     /// Reads the settings and the files that they name again. A fault is logged.
     pub async fn reload(&self) {
         let access = self.access.clone();
-        match blocking(move || access.reload()).await {
+        let reloaded = blocking(move || access.reload()).await;
+        self.stats.reload_failed.set(reloaded.is_err().into());
+        match reloaded {
             Ok(()) => tracing::info!("reloaded the settings"),
             Err(error) => tracing::error!("could not reload, so the old values stay: {error}"),
         }

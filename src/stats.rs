@@ -42,6 +42,8 @@ pub struct Counts {
     pub upstream: UpstreamStats,
     pub syncrep: SyncRepStats,
     pub connections: ConnectionStats,
+    /// 1 if the last reload left the old settings in force.
+    pub reload_failed: Gauge,
     /// `None` without an archive.
     pub archive: Mutex<Option<ArchiveProgress>>,
     /// When `pg_stat_wal` and `pg_stat_io` began counting.

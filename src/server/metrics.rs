@@ -60,6 +60,8 @@ fn server(page: &mut Page, node: &Node, status: &Status) {
         .value(connections.accepted.get());
     page.metric("walrelay_connections_refused_total", "Connections that failed to log in, or met a limit.")
         .value(connections.refused.get());
+    page.metric("walrelay_reload_failed", "1 if the last reload met a fault, and left the old settings and rules in force.")
+        .value(node.stats.reload_failed.get());
 
     page.metric("walrelay_disk_size_bytes", "The size of the data directory's file system.")
         .optional(status.disk_size_bytes);

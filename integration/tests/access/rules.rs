@@ -214,6 +214,9 @@ fn a_faulty_file_names_its_line_and_the_old_rules_stay() {
     }
     assert_eq!(pair.agree(&attempts), before);
     assert_eq!(before[1], "in");
+    assert_eq!(pair.ours.metrics().sum("walrelay_reload_failed"), 1.0);
+    pair.reload(TRUSTING);
+    assert_eq!(pair.ours.metrics().sum("walrelay_reload_failed"), 0.0);
 }
 
 fn with_rules(server: WalrelayBuilder, users: &Users, rules: &str) -> WalrelayBuilder {
