@@ -64,6 +64,14 @@ fn named_after(host: &str) -> Vec<String> {
     vec![slot(host), slot(short)]
 }
 
+/// The one `listed` slot that has any of the primary's `own` names. Of two, one is a standby's, as
+/// when the primary's configuration was copied from that. Both must count then.
+fn slot_of_primary<'s>(listed: &'s [String], own: &[String]) -> Option<&'s str> {
+    let mut found = listed.iter().filter(|name| own.contains(name));
+    let first = found.next()?;
+    found.next().is_none().then_some(first.as_str())
+}
+
 impl Holdback {
     pub async fn run(self) {
         let (mut settings, mut flushed) =
@@ -183,7 +191,8 @@ impl Holdback {
             positions.push((name, found.and_then(|a| position(name, a.positions[index]))));
         }
         if let (Some(_), Ok(Answer { own, .. })) = (slots.any, answer) {
-            positions.retain(|(name, _)| own.iter().all(|own| own != name));
+            let own = slot_of_primary(&slots.names, &own);
+            positions.retain(|(name, _)| Some(*name) != own);
         }
         positions
     }
@@ -251,5 +260,18 @@ mod tests {
     fn a_host_stands_for_the_slot_of_its_name() {
         assert_eq!(named_after("DB-1.example"), ["db_1_example", "db_1"]);
         assert!(named_after("127.0.0.1").is_empty() && named_after("::1").is_empty());
+    }
+
+    #[test]
+    fn a_primary_has_one_slot_at_most() {
+        let listed = ["db1", "db2"].map(String::from);
+        let of = |host, primary_slot_name: &str| {
+            let own = [named_after(host), vec![primary_slot_name.to_owned()]].concat();
+            slot_of_primary(&listed, &own)
+        };
+        assert_eq!(of("db1", "db1"), Some("db1"));
+        assert_eq!(of("db1.example", ""), Some("db1"));
+        assert_eq!(of("10.0.0.2", "db2"), Some("db2"));
+        assert_eq!(of("db1", "db2"), None);
     }
 }
