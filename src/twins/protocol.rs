@@ -143,9 +143,13 @@ impl Update {
                 let is_sorted = slot.skipped.is_sorted_by_key(|table| table.oid);
                 slot.confirmed.is_some() && is_sorted && is_name(&slot.database_name)
             });
-            if !is_whole || !slot.id.is_set() {
+            // No alteration could outrank the highest generation.
+            if !is_whole || !slot.id.is_set() || i64::try_from(slot.generation).is_err() {
                 return Err(violation(format!("slot \"{}\" is malformed", slot.name)));
             }
+        }
+        if update.wanted.len().max(update.decoded.len()) > MAX_SLOTS {
+            return Err(violation(format!("more than {MAX_SLOTS} databases")));
         }
         match update.wanted.iter().all(|(_, name)| is_name(name)) {
             true => Ok(update),
@@ -198,5 +202,19 @@ mod tests {
             let error = Update::parse(first.replace(good, bad).as_bytes()).unwrap_err();
             assert_eq!(error.code, SqlState::PROTOCOL_VIOLATION);
         }
+    }
+
+    #[test]
+    fn numbers_that_no_relay_reaches_are_refused() {
+        let json = include_str!("../../tests/parsers/inputs/twins/update");
+        let refusal = |change: fn(&mut Update)| {
+            let mut update = Update::parse(json.lines().next().unwrap().as_bytes()).unwrap();
+            change(&mut update);
+            Update::parse(&serde_json::to_vec(&update).unwrap()).unwrap_err()
+        };
+        let highest = refusal(|update| update.slots[0].slot.generation = u64::MAX);
+        assert!(highest.message.contains("is malformed"));
+        let many = refusal(|update| update.wanted = vec![(Oid(1), String::new()); MAX_SLOTS + 1]);
+        assert!(many.message.contains("databases"));
     }
 }
