@@ -19,7 +19,7 @@ mod twins;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 pub use acquired::AcquiredSlot;
 pub use merge::Tombstones;
@@ -76,6 +76,8 @@ struct Slot {
     /// Whether there is an [`AcquiredSlot`] for it. There is never more than one.
     acquired: bool,
     inactive_since: Option<Timestamp>,
+    /// When a connection of this relay last let go of it.
+    released: Option<Instant>,
     /// The connection that the audit trail last named as its consumer.
     last_consumer: Option<Pid>,
     /// A physical slot's hold on the WAL.
@@ -176,6 +178,7 @@ impl Slots {
             owner,
             acquired: owner.is_some(),
             inactive_since: owner.is_none().then(now),
+            released: None,
             last_consumer: None,
             pin: None,
             retention: Retention::default(),
@@ -190,9 +193,16 @@ impl Slots {
         state::check_name(&state.name)?;
         let mut slots = self.0.slots.lock();
         let name = state.name.clone();
-        if slots.contains_key(&name) {
+        let duplicate = || {
             let message = format!("replication slot \"{name}\" already exists");
-            return Err(PgError::new(SqlState::DUPLICATE_OBJECT, message));
+            PgError::new(SqlState::DUPLICATE_OBJECT, message)
+        };
+        if slots.contains_key(&name) {
+            return Err(duplicate());
+        }
+        if let Some(twin) = self.0.twins.holder_of(&name, &self.tombstones()) {
+            let detail = format!("The twin at {twin} has it, and this relay has no mirror yet.");
+            return Err(duplicate().with_detail(detail));
         }
         if slots.len() >= self.0.settings.get().max_replication_slots {
             return Err(PgError::new(

@@ -340,6 +340,13 @@ impl Pending {
             )));
         }
         slot.record_sent(timeline, position).map_err(|_| forked())?;
+        let is_alone = logical.0.slots.twins().are_out_of_reach();
+        slot.update(|state| {
+            let alone_at = (is_alone && !state.temporary).then_some(position);
+            state
+                .logical_mut()
+                .map(|slot| slot.made_alone_at = alone_at)
+        });
         logical.finish(slot, position, warnings).await
     }
 }

@@ -4,7 +4,7 @@
 //! until the slot has moved to where the relay's change log begins. Such a mirror is refused, and
 //! never skips.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -74,12 +74,12 @@ impl Logical {
         let (slots, twins) = (&self.0.slots, self.0.slots.twins());
         let (mut changed, mut links) = (slots.subscribe(), twins.subscribe_links());
         let (mut tasks, mut capturing) = (JoinSet::new(), BTreeMap::<Oid, AbortHandle>::new());
-        let mut wanted = Vec::new();
+        let mut wanted = BTreeSet::new();
         loop {
             if slots.is_mirrored() {
                 // A twin may have given a creation up, and nothing else would tell the decoder.
-                let before = std::mem::replace(&mut wanted, twins.wanted());
-                if before.iter().any(|database| !wanted.contains(database)) {
+                let before = std::mem::replace(&mut wanted, BTreeSet::from_iter(twins.wanted()));
+                if !before.is_subset(&wanted) {
                     slots.announce();
                 }
                 slots.merge_postponed().await;
@@ -247,9 +247,18 @@ impl Logical {
     }
 
     /// Why a logical consumer that comes from a twin could get wrong changes here, or miss some.
-    fn hazard(&self, state: &SlotState) -> Option<String> {
+    fn hazard(&self, state: &SlotState, from: Lsn) -> Option<String> {
         let slots = &self.0.slots;
-        state.logical().and(state.position())?;
+        let (slot, position) = state.logical().zip(state.position())?;
+        // Some consumers create their slot if they find none, and then ask for their old position.
+        if slot.made_alone_at == Some(position) && from.valid().is_some_and(|from| from < position)
+        {
+            return Some(format!(
+                "It was created at {position} while no twin could be reached. A twin may have an \
+                 older slot of this name, with the changes from {from} on. To go on without them, \
+                 move the slot with pg_replication_slot_advance."
+            ));
+        }
         if let Some(timeline) = slots.later_timeline_of(state) {
             return Some(format!(
                 "A twin has served it on timeline {timeline}, which this relay has yet to follow."
@@ -272,11 +281,14 @@ impl Logical {
         if slot.as_ref().is_some_and(|slot| slot.twin_user.is_some()) {
             return Ok(());
         }
-        if let Some(why) = slot.as_ref().and_then(|slot| self.hazard(&slot.state)) {
+        if let Some(why) = slot
+            .as_ref()
+            .and_then(|slot| self.hazard(&slot.state, from))
+        {
             twins.send_on(&backend.client, name);
             return Err(not_ready(name, why, twins.server_of(name)));
         }
-        let is_cut_off = twins.are_expected() && !twins.any_reachable();
+        let is_cut_off = twins.are_out_of_reach();
         let (twin_may_do_better, outcome) = match slot.map(|slot| slot.state) {
             None => (is_cut_off || twins.server_of(name).is_some(), Ok(())),
             Some(state) if state.lacks_data && state.logical().is_some() => {

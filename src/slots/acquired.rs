@@ -2,6 +2,7 @@
 
 use std::cmp::Ordering;
 use std::sync::Arc;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use walrelay_wire::{Lsn, PgResult, PgVersion};
@@ -242,7 +243,7 @@ impl Drop for AcquiredSlot {
             }
             Stage::Transient | Stage::Temporary => {}
             Stage::Persistent => {
-                slot.owner = None;
+                (slot.owner, slot.released) = (None, Some(Instant::now()));
                 self.slots.twins().nudge();
                 self.slots.0.freed.notify_waiters();
             }

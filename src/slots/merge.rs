@@ -164,7 +164,7 @@ pub fn join(own: &SlotState, twin: &SlotState) -> SlotState {
         (joined.logical_mut(), own.logical(), twin.logical())
     {
         slot.sent_upto = own.sent_upto.max(twin.sent_upto);
-        slot.streaming = own.streaming;
+        (slot.streaming, slot.made_alone_at) = (own.streaming, None);
         slot.database_name.clone_from(&own.database_name);
     }
     joined
@@ -194,7 +194,7 @@ pub fn step(own: Option<&SlotState>, twin: &SlotState, dropped: &Tombstones) -> 
             let mut mirror = twin.clone();
             mirror.lacks_data = mirror.position().is_some();
             if let Some(slot) = mirror.logical_mut() {
-                slot.streaming = false;
+                (slot.streaming, slot.made_alone_at) = (false, None);
             }
             Step::Become(Box::new(mirror))
         }

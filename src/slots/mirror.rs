@@ -3,6 +3,9 @@
 //! A mirror is an ordinary slot, except that it may [lack data](SlotState::lacks_data). A state that
 //! cannot be applied yet is kept and tried again, also after its twin has gone.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
@@ -325,8 +328,11 @@ impl Slots {
             (state.invalidated.as_ref())
                 .is_some_and(|why| why.reason == InvalidationReason::IdleTimeout)
         };
-        if slot.owner.is_some() && is_idle(&state) && !is_idle(&slot.state) {
-            // The twin could not see the consumer that is here.
+        let timeout = self.0.settings.get().idle_replication_slot_timeout;
+        let is_in_use = slot.owner.is_some()
+            || (slot.released.zip(timeout)).is_some_and(|(at, timeout)| at.elapsed() < timeout);
+        if is_in_use && is_idle(&state) && !is_idle(&slot.state) {
+            // The twin could not see the consumer that is here, or that comes only to poll.
             self.change(slot, |own| {
                 own.generation = state.generation.saturating_add(1)
             });

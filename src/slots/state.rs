@@ -72,6 +72,9 @@ pub struct LogicalSlot {
     pub skipped: Vec<SkippedTable>,
     /// Set by a rewind or a creation in the past, until the slot has caught up with that moment.
     pub rewound: Option<Rewound>,
+    /// Where it began, if no twin could be asked for a slot of its name and none has mirrored it
+    /// since.
+    pub made_alone_at: Option<Lsn>,
 }
 
 /// A table that an operator has told a slot to leave out, together with its partitions.

@@ -17,7 +17,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use walrelay_wire::{Lsn, Oid};
 
-use super::{SlotId, SlotState};
+use super::{SlotId, SlotState, Tombstones};
 use crate::backend::Pid;
 use crate::stats::Counter;
 
@@ -114,7 +114,8 @@ pub struct Twins {
     /// Where this relay listens.
     pub port: OnceLock<u16>,
     pub sent_bytes: Counter,
-    started: Instant,
+    /// When the first link was added. Opening the data directory can take long before that.
+    started: OnceLock<Instant>,
     links: watch::Sender<BTreeMap<LinkId, Link>>,
     next_link: Mutex<u64>,
     /// Raised by each command that waits for the twins' answers.
@@ -131,7 +132,7 @@ impl Default for Twins {
             instance: SlotId::random().0,
             port: OnceLock::new(),
             sent_bytes: Counter::default(),
-            started: Instant::now(),
+            started: OnceLock::new(),
             links: watch::Sender::default(),
             next_link: Mutex::default(),
             round: watch::Sender::default(),
@@ -149,6 +150,7 @@ impl Twins {
     }
 
     pub fn add(&self, name: String, is_caller: bool) -> LinkId {
+        self.started.get_or_init(Instant::now);
         let id = {
             let mut next = self.next_link.lock();
             *next += 1;
@@ -186,8 +188,17 @@ impl Twins {
         reachable.find_map(look)
     }
 
-    pub fn any_reachable(&self) -> bool {
-        self.find(|_| Some(())).is_some()
+    /// Whether the relay should have twins, and reaches none.
+    pub fn are_out_of_reach(&self) -> bool {
+        self.are_expected() && self.find(|_| Some(())).is_none()
+    }
+
+    /// A reachable twin with a slot of this name that has not been `dropped`.
+    pub fn holder_of(&self, name: &str, dropped: &Tombstones) -> Option<String> {
+        self.find(|link| {
+            let mirror = link.report.slots.get(name)?;
+            (!dropped.contains(mirror.id)).then(|| link.name.clone())
+        })
     }
 
     pub fn user_of(&self, slot: &SlotState) -> Option<TwinUser> {
@@ -302,6 +313,23 @@ impl Twins {
         let mut links = self.links.subscribe();
         let is_known = |link: &Link| link.heard.is_some() || link.error.is_some();
         let known = links.wait_for(|links| links.values().all(is_known));
-        drop(timeout_at(self.started + INTRODUCTION, known).await);
+        if let Some(&started) = self.started.get() {
+            drop(timeout_at(started + INTRODUCTION, known).await);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_slow_start_does_not_use_up_the_wait_for_the_twins() {
+        let twins = Twins::default();
+        tokio::time::sleep(INTRODUCTION + PATIENCE / 10).await;
+        twins.add("silent".to_owned(), false);
+        assert!(twins.await_introduction().now_or_never().is_none());
     }
 }

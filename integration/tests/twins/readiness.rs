@@ -148,3 +148,44 @@ fn a_new_twin_becomes_ready_although_nothing_is_written() {
     });
     await_cover(&twins.one, "s");
 }
+
+/// As Debezium does, which creates its slot if it finds none.
+#[test]
+fn a_consumer_that_makes_its_slot_again_on_a_relay_that_is_cut_off_skips_nothing() {
+    let db = database(Pg::V18);
+    let mut twins = Twins::of(&db);
+    create_slot(&twins.one, "s");
+    let reached = insert(&db, 1);
+    assert_eq!(consume(&twins.one, "s", reached), [1]);
+    twins.cut();
+    wipe(&mut twins.two);
+    insert(&db, 2);
+    for name in ["s", "new"] {
+        (twins.two).exec(&format!(
+            "SELECT pg_create_logical_replication_slot('{name}', 'test_decoding')"
+        ));
+    }
+    twins.two.kill();
+    twins.two.start();
+    let end = insert(&db, 3);
+    let refusal = twins.two.logical().error(&start("s", reached));
+    refusal.is("57P03", "is not ready");
+    assert!(refusal.detail.contains("older slot"), "{refusal:?}");
+    assert_eq!(
+        inserts(&mut stream_from(&twins.one, "s", reached), end),
+        [2, 3]
+    );
+
+    // A consumer that is new is served at once, and from any position once the twin has its slot.
+    assert_eq!(inserts(&mut stream(&twins.two, "new"), end), [3]);
+    twins.join();
+    wait_until("the slot is mirrored", || {
+        let why = slot(&twins.two, "new")["mirrored"]["twin_not_ready"].to_string();
+        why == "null" || why.contains("lacks the data")
+    });
+    twins.cut();
+    assert_eq!(
+        inserts(&mut stream_from(&twins.two, "new", reached), end),
+        [3]
+    );
+}

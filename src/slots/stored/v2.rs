@@ -50,6 +50,8 @@ struct LogicalV2 {
     giving: bool,
     skipped: Vec<SkippedV2>,
     rewound: Option<RewoundV2>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    made_alone_at: Option<Lsn>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -127,6 +129,7 @@ impl From<SlotV2> for SlotState {
                 failover: slot.failover,
                 sent_upto: slot.given,
                 streaming: slot.giving,
+                made_alone_at: slot.made_alone_at,
                 skipped: slot
                     .skipped
                     .into_iter()
@@ -174,6 +177,7 @@ impl From<&SlotState> for SlotV2 {
                 failover: live.failover,
                 given: live.sent_upto,
                 giving: live.streaming,
+                made_alone_at: live.made_alone_at,
                 skipped: live
                     .skipped
                     .iter()
