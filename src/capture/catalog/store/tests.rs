@@ -185,6 +185,7 @@ fn a_history_of_version_1_gets_a_list_at_its_first_load() {
 /// Turns a step of version 1 into what version 2 has for it.
 fn upgrade(step: &mut Value) {
     for (row, column) in [
+        ("Attribute", "has_default"),
         ("Class", "access_method"),
         ("Type", "send"),
         ("Type", "modifier_output"),
