@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use anyhow::ensure;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, ValueEnum};
-use walrelay_wire::PgResult;
+use walrelay_wire::{PgResult, PgVersion};
 
 use super::{Auth, Serve, address};
 use crate::pgclient::Conninfo;
@@ -70,8 +70,8 @@ impl Serve {
             "metrics_listen" => self.metrics_listen = address(required()?)?,
             "upstream" => self.upstream = value.map(conninfo).transpose()?,
             "pg_version" => {
-                let version = value.map(str::parse).transpose();
-                self.pg_version = version.map_err(|error| format!("{error}"))?;
+                let version = value.map(str::parse::<PgVersion>).transpose();
+                self.pg_version = version.map_err(|error| error.to_string())?;
             }
             "auth" => {
                 let auth = value.map(|text| Auth::from_str(text, true)).transpose();
