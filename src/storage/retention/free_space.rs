@@ -37,12 +37,16 @@ pub fn victims(holdings: &[Holding], budget: &Budget, settings: &Settings) -> Ve
         return Vec::new();
     };
     // If other files are the cause, a slot is spared until it holds as much as is still free.
-    let worthwhile = (deficit.min(budget.space.free())).max(ORDINARY_SEGMENTS * budget.segment);
-    let may_stay = largest.bytes.saturating_sub(deficit);
+    let is_a_cause = |bytes: u64, freed: u64| {
+        let free = budget.space.free().saturating_add(freed);
+        freed < deficit && bytes >= free.min(deficit - freed)
+    };
     let goes = |holding: &Holding| {
         holding.database == largest.database
-            && holding.bytes > may_stay
-            && holding.bytes >= worthwhile
+            && holding.bytes >= ORDINARY_SEGMENTS * budget.segment
+            && is_a_cause(holding.bytes, 0)
+            // It must still be one when the slots that are further behind have gone.
+            && is_a_cause(holding.bytes, largest.bytes - holding.bytes)
     };
     (0..holdings.len())
         .filter(|&at| goes(&holdings[at]))
@@ -94,5 +98,11 @@ mod tests {
         assert!(lost(100, 0, &[(0, 1)]).is_empty());
         assert!(lost(500, 200, &[(1, 199)]).is_empty());
         assert_eq!(lost(500, 200, &[(1, 200), (1, 50)]), [0]);
+    }
+
+    #[test]
+    fn a_small_slot_is_judged_by_the_room_that_the_largest_leaves() {
+        assert_eq!(lost(500, 0, &[(0, 400), (0, 3)]), [0]);
+        assert_eq!(lost(500, 10, &[(1, 20), (1, 300), (1, 290)]), [1, 2]);
     }
 }
