@@ -93,9 +93,9 @@ impl Connection {
         }
     }
 
-    /// The client's certificate, which the handshake has verified.
-    pub fn certificate(&self) -> Option<&CertificateDer<'static>> {
-        self.tls()?.peer_certificates()?.first()
+    /// The client's certificate and the issuers that it sent, which the handshake has verified.
+    pub fn certificates(&self) -> Option<&[CertificateDer<'static>]> {
+        self.tls()?.peer_certificates()
     }
 
     /// Whether the handshake agreed on an application protocol.

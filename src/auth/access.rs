@@ -175,6 +175,12 @@ impl Access {
         reply::authentication(client.out(), request::OK, &[]);
         Ok(admitted)
     }
+
+    /// Refuses a login if a reload has changed or removed its user since it began. A client can
+    /// draw a login out, and `pg_terminate_backend` does not reach it meanwhile.
+    pub fn confirm(&self, admission: &Admission, user: &str) -> PgResult<()> {
+        admission.confirm(&self.0.rules.read().gate, user)
+    }
 }
 
 /// Adds to `error` which settings `ALTER SYSTEM` has set, since an operator easily overlooks those.

@@ -4,12 +4,12 @@
 //! and what they must prove. So a rule can spare a user the password, but it adds no user and no
 //! right.
 
+use std::mem::discriminant;
 use std::sync::Arc;
 
 use walrelay_wire::{PgError, PgResult, SqlState};
 
 use super::accounts::{Accounts, OwnAccount, wrong_password};
-use super::certificate::Certificate;
 use super::hba::{self, CertificateCheck, Hba, IdentMaps, Method, OsFiles, Place, Rule};
 use super::tls::Tls;
 use super::users::UsersFile;
@@ -36,12 +36,31 @@ pub(super) enum Gate {
     Own(Arc<OwnAccount>),
 }
 
-/// How a client got in, for the log.
+/// How a client got in.
 pub struct Admission {
     pub method: Method,
     pub rule: Option<Place>,
     /// The subject of the client's certificate, or the system's name for a local client.
     pub known_as: Option<String>,
+    gate: Gate,
+}
+
+impl Admission {
+    /// Fails unless the gate that is in force `now` says of `user` what the login went by.
+    pub(super) fn confirm(&self, now: &Gate, user: &str) -> PgResult<()> {
+        let stands = match (&self.gate, now) {
+            (Gate::Password(then), Gate::Password(now)) => {
+                then.users.get(user) == now.users.get(user)
+            }
+            (then, now) => discriminant(then) == discriminant(now),
+        };
+        let changed = || {
+            refused(format!(
+                "role \"{user}\" was changed or removed during the login"
+            ))
+        };
+        stands.then_some(()).ok_or_else(changed)
+    }
 }
 
 pub(super) fn misconfigured(message: impl Into<String>) -> PgError {
@@ -154,6 +173,7 @@ impl Rules {
                 method,
                 rule: None,
                 known_as: None,
+                gate: self.gate.clone(),
             };
             return Ok((identity, admission));
         };
@@ -174,7 +194,7 @@ impl Rules {
         who: &ClientInfo,
     ) -> PgResult<(Identity, Admission)> {
         let user = &*who.user;
-        let certificate = client.certificate().and_then(|der| Certificate::parse(der));
+        let certificate = (self.tls.as_ref()).and_then(|tls| tls.certified(client.certificates()?));
         let (mut known_as, common_name) = match certificate {
             Some(it) => (Some(it.subject()), it.common_name().map(str::to_owned)),
             None if rule.certificate.is_some() => {
@@ -219,6 +239,7 @@ impl Rules {
             method: rule.method,
             rule: Some(rule.place.clone()),
             known_as,
+            gate: self.gate.clone(),
         };
         Ok((identity, admission))
     }

@@ -31,6 +31,7 @@ pub struct Tls {
     pub acceptor: TlsAcceptor,
     /// What a SCRAM login is bound to.
     pub certificate_hash: Option<Vec<u8>>,
+    authorities: Option<Arc<Authorities>>,
 }
 
 fn misconfigured(message: impl Into<String>) -> PgError {
@@ -54,8 +55,10 @@ impl Tls {
         let builder = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .map_err(|error| misconfigured(format!("could not set up SSL: {error}")))?;
-        let builder = match &settings.ssl_ca_file {
-            Some(path) => builder.with_client_cert_verifier(Arc::new(Authorities::load(path)?)),
+        let authorities = settings.ssl_ca_file.as_deref().map(Authorities::load);
+        let authorities = authorities.transpose()?.map(Arc::new);
+        let builder = match authorities.clone() {
+            Some(authorities) => builder.with_client_cert_verifier(authorities),
             None => builder.with_no_client_auth(),
         };
         let mut config = builder.with_cert_resolver(Arc::new(load_key(chain, key)?));
@@ -67,7 +70,17 @@ impl Tls {
         Ok(Some(Tls {
             acceptor: Arc::new(config).into(),
             certificate_hash,
+            authorities,
         }))
+    }
+
+    /// The client's own certificate, if these authorities have issued it. The handshake may have
+    /// gone by others, before a reload.
+    pub fn certified<'a>(&self, chain: &'a [CertificateDer<'_>]) -> Option<Certificate<'a>> {
+        let (leaf, issuers) = chain.split_first()?;
+        let authorities = self.authorities.as_ref()?;
+        (authorities.verify_client_cert(leaf, issuers, UnixTime::now())).ok()?;
+        Certificate::parse(leaf)
     }
 }
 

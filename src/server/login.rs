@@ -171,9 +171,10 @@ async fn admit(
         4
     };
     let backend = node.backends.register(who, key_len, limits)?;
-    // Checked again: shutdown and DROP DATABASE may have read the registry just before this
-    // connection entered it.
+    // Checked again: shutdown, DROP DATABASE or whoever locks a user out may have read the registry
+    // just before this connection entered it.
     refuse_if_closing(node)?;
+    node.access.confirm(&admission, &identity.role)?;
     if let (Some(database), WalSource::Primary { databases, .. }) =
         (&backend.client.database, &node.source)
     {

@@ -1,7 +1,8 @@
 //! Clients' certificates and direct TLS, beside a PostgreSQL server with the same files.
 
 use std::fs;
-use std::process::Command;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::{Command, Stdio};
 
 use walrelay_integration::*;
 
@@ -110,6 +111,48 @@ fn certificates_admit_whom_postgresql_admits() {
         let outcomes = pair.agree(&attempts);
         let count = outcomes.iter().filter(|&outcome| outcome == "in").count();
         assert_eq!(count, admitted, "{method}: {outcomes:#?}");
+    }
+}
+
+#[test]
+fn a_certificate_is_judged_by_the_authorities_in_force_at_the_login() {
+    let dir = scratch_dir();
+    let (rules, authority) = (dir.path().join("hba"), dir.path().join("ca.crt"));
+    fs::write(&rules, "hostssl all all all cert\nhost all all all trust").unwrap();
+    fs::write(&authority, content("ca.crt")).unwrap();
+    let server = (Walrelay::primary().set("hba_file", rules.to_str().unwrap()))
+        .set("ssl_cert_file", &path("modern.crt"))
+        .set("ssl_key_file", &path("modern.key"))
+        .set("ssl_ca_file", authority.to_str().unwrap())
+        .start();
+    for (next, expected) in [
+        ("ca.crt", "server_version"),
+        ("stranger.crt", "requires a valid client certificate"),
+    ] {
+        // In TLS 1.2 the server has checked the certificate when the client's handshake ends.
+        let mut client = Command::new("openssl")
+            .args(["s_client", "-tls1_2", "-ign_eof", "-starttls", "postgres"])
+            .args(["-connect", &format!("127.0.0.1:{}", server.port)])
+            .args(["-cert", &path("client.crt"), "-key", &path("client.key")])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        let mut output = BufReader::new(client.stdout.take().unwrap());
+        assert!((output.by_ref().lines()).any(|line| line.unwrap().contains("Verify return code")));
+
+        fs::write(&authority, content(next)).unwrap();
+        server.exec("SELECT pg_reload_conf()");
+        let startup = b"\0\x03\0\0user\0certified\0database\0postgres\0\0";
+        let length = (startup.len() as u32 + 4).to_be_bytes();
+        let input = [&length[..], startup, b"X\0\0\0\x04"].concat();
+        client.stdin.take().unwrap().write_all(&input).unwrap();
+        let mut answer = Vec::new();
+        output.read_to_end(&mut answer).unwrap();
+        client.wait().unwrap();
+        let answer = String::from_utf8_lossy(&answer);
+        assert!(answer.contains(expected), "{next}: {answer}");
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fs;
 use std::net::TcpListener;
 
+use postgres_protocol::authentication::sasl::{ChannelBinding, ScramSha256};
 use walrelay_integration::*;
 
 use crate::{Users, as_user, refusal, user_command};
@@ -213,4 +214,36 @@ fn a_protection_that_cannot_be_set_up_is_not_shown_and_keeps_no_user_in() {
         complaint.contains("ALTER SYSTEM has set ssl_required"),
         "{complaint}"
     );
+}
+
+#[test]
+fn a_login_that_outlasts_a_reload_fails_if_its_user_has_changed() {
+    let names = ["kept", "removed", "demoted"];
+    let users = Users::with(&[&["boss", "--all-databases", "--admin"]]);
+    for name in names {
+        users.add(&[name, "--all-databases", "--write"]);
+    }
+    let server = users.guard(Walrelay::primary()).start();
+    let pending = names.map(|name| {
+        let password = format!("pw-{name}");
+        let mut scram = ScramSha256::new(password.as_bytes(), ChannelBinding::unsupported());
+        let mut conn = Conn::tcp(server.port).unwrap();
+        conn.send_startup(3 << 16, &[("user", name), ("database", "postgres")]);
+        conn.read().unwrap();
+        let length = (scram.message().len() as u32).to_be_bytes();
+        let first = [&b"SCRAM-SHA-256\0"[..], &length, scram.message()].concat();
+        conn.send(b'p', &first);
+        scram.update(&conn.read().unwrap().body[4..]).unwrap();
+        (conn, scram)
+    });
+
+    user_command(&users.path, "", &["remove", "removed"]).ok();
+    users.add(&["demoted", "--all-databases", "--replace"]);
+    as_user(&server, "boss").exec("SELECT pg_reload_conf()");
+    let endings = pending.map(|(mut conn, scram)| {
+        conn.send(b'p', scram.message());
+        let mut tags = std::iter::from_fn(|| Some(conn.read()?.tag));
+        tags.find(|tag| b"EZ".contains(tag)).unwrap()
+    });
+    assert_eq!(&endings, b"ZEE");
 }
