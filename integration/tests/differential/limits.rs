@@ -258,7 +258,7 @@ fn a_table_with_too_many_large_types_stops_only_its_own_readers() {
     notices[0].is("0A000", "column \"c3\" of table \"public.vast\"");
 
     let (stopped, other) = (rig.pair("test_decoding"), rig.pair("pgoutput"));
-    rig.upstream.exec("INSERT INTO vast DEFAULT VALUES");
+    rig.upstream.exec("INSERT INTO vast (c3.c1.c1) VALUES (1)");
     rig.upstream.exec("INSERT INTO plain VALUES (1)");
     other.compare("proto_version '1', publication_names 'plain'");
     stopped.read_relay("").error.unwrap().is("0A000", "c3");
