@@ -74,6 +74,28 @@ fn a_named_slot_is_taken_over_and_remembered() {
 }
 
 #[test]
+fn a_relay_that_lost_its_disk_decodes_without_waiting_for_a_checkpoint() {
+    let server = primary(
+        cluster(Pg::V18)
+            .set("checkpoint_timeout", "1h")
+            .set("max_wal_size", "1GB"),
+    );
+    let mut relay = relay(&server).set("primary_slot_name", "mine").start();
+    insert(&server, 3000);
+    catch_up(&relay, &server);
+    relay.stop();
+    server.wait_value("SELECT active FROM pg_replication_slots", "f");
+    let is_past = "SELECT pg_walfile_name(restart_lsn) > redo_wal_file \
+                   FROM pg_replication_slots, pg_control_checkpoint()";
+    assert_eq!(server.value(is_past), "t");
+    fs::remove_dir_all(relay.data_dir()).unwrap();
+    relay.start();
+    assert_eq!(server.rows(SLOTS), ["mine"]);
+    relay.exec("SELECT pg_create_logical_replication_slot('s', 'test_decoding')");
+    assert!(!relay.log().contains("next checkpoint"));
+}
+
+#[test]
 fn a_slot_that_vanished_is_made_again_with_a_warning() {
     let server = primary(cluster(Pg::V17));
     let mut relay = following(&server);

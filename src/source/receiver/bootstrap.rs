@@ -116,12 +116,15 @@ async fn survey(
 ) -> Result<Origin, Obstacle> {
     let mut candidate = Candidate::choose(upstream, |_| Ok(())).await?;
     let parameters = candidate.parameters().await?;
-    if settings.get().primary_slot_name.is_empty() {
+    let is_named = !settings.get().primary_slot_name.is_empty();
+    if !is_named {
         settings.default_slot_name(own_slot::claim(upstream, &mut candidate).await?);
     }
     let slot = &settings.get().primary_slot_name;
     remember(dir, upstream, slot, parameters).await?;
-    candidate.ensure_slot(slot).await?;
+    if !candidate.ensure_slot(slot).await? && is_named {
+        own_slot::take_over(&mut candidate, slot).await?;
+    }
     let kept_from = candidate.slot(slot).await?.and_then(Lsn::valid);
     let (timeline, start) = plan::beginning(&candidate.remote, kept_from);
     Ok(Origin {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::time::timeout;
-use walrelay_wire::{PgError, PgResult, SqlState};
+use walrelay_wire::{Lsn, PgError, PgResult, SqlState};
 
 use super::candidate::Candidate;
 use super::plan::Obstacle;
@@ -59,4 +59,30 @@ pub async fn claim(upstream: &Upstream, chosen: &mut Candidate) -> Result<String
          relay that made the other is gone for good, drop that slot, since it holds WAL"
     );
     Ok(name)
+}
+
+/// Makes a slot that a new data directory finds hold the WAL since the upstream's last checkpoint,
+/// as a new slot does. Without that WAL, decoding could not begin before the next checkpoint.
+pub async fn take_over(chosen: &mut Candidate, name: &str) -> Result<(), Obstacle> {
+    // A replication connection has no other way to ask where that checkpoint is.
+    let probe = unique_name()?;
+    let create = format!("CREATE_REPLICATION_SLOT {probe} TEMPORARY PHYSICAL (RESERVE_WAL)");
+    match chosen.client.query(&create).await {
+        Err(error) if error.code == SqlState::CONFIGURATION_LIMIT_EXCEEDED => return Ok(()),
+        created => drop(created?),
+    }
+    let size = chosen.remote.layout.segment_size;
+    let segment = |found: Option<Lsn>| {
+        (found.and_then(Lsn::valid)).map_or(Lsn::MAX, |position| size.start(position))
+    };
+    if segment(chosen.slot(&probe).await?) < segment(chosen.slot(name).await?) {
+        match chosen.drop_slot(name).await {
+            // The first attempt to stream reports that.
+            Err(error) if error.code == SqlState::OBJECT_IN_USE => {}
+            Err(error) => return Err(error.into()),
+            Ok(_) => chosen.create_slot(name).await?,
+        }
+    }
+    chosen.drop_slot(&probe).await?;
+    Ok(())
 }
