@@ -5,8 +5,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 use walrelay_wire::{Cause, Lsn, PgError, PgResult, SqlState, TimelineId, Timestamp};
 
 use super::client::{Client, field};
@@ -14,6 +15,7 @@ use super::connect::{ConnectOptions, Login};
 use super::conninfo::{Conninfo, Host, Target};
 use super::kept::Kept;
 use super::slots::KnownSlots;
+use super::wire::deposed;
 use crate::auth::{Identity, Mode};
 use crate::backend::ConnectionKind;
 
@@ -116,6 +118,8 @@ struct Shared {
     parameters: RwLock<BTreeMap<String, String>>,
     kept: Kept,
     slots: KnownSlots,
+    /// Cancelled and replaced when the relay goes to another host, on a newer timeline.
+    tenure: Mutex<CancellationToken>,
 }
 
 impl Upstream {
@@ -137,6 +141,7 @@ impl Upstream {
             parameters: RwLock::default(),
             kept: Kept::default(),
             slots: KnownSlots::default(),
+            tenure: Mutex::default(),
         }))
     }
 
@@ -193,6 +198,17 @@ impl Upstream {
             if link.state != before {
                 self.0.state.send_replace(link.state);
             }
+        });
+    }
+
+    /// Records that `host`, on `timeline`, continues the relay's WAL. After a failover this ends the
+    /// connections to the old host, which may never answer again, or may still take writes.
+    pub fn follow(&self, host: Host, timeline: TimelineId) {
+        self.update(|link| {
+            if link.host.as_ref().is_some_and(|old| *old != host) && timeline > link.host_timeline {
+                std::mem::take(&mut *self.0.tenure.lock()).cancel();
+            }
+            (link.host, link.host_timeline) = (Some(host), timeline);
         });
     }
 
@@ -319,7 +335,24 @@ impl Upstream {
         })
     }
 
+    /// Ties `opening`, which must choose its host only once it is polled, to the present tenure.
+    async fn in_tenure(&self, opening: impl Future<Output = PgResult<Client>>) -> PgResult<Client> {
+        let tenure = self.0.tenure.lock().clone();
+        let opened = tenure.run_until_cancelled(opening).await;
+        let mut client = opened.ok_or_else(deposed)??;
+        client.end_with(tenure);
+        Ok(client)
+    }
+
     async fn open(&self, options: &ConnectOptions) -> PgResult<Client> {
+        self.in_tenure(Box::pin(self.reach_followed(options))).await
+    }
+
+    async fn open_primary(&self, options: &ConnectOptions) -> PgResult<Client> {
+        self.in_tenure(Box::pin(self.reach_primary(options))).await
+    }
+
+    async fn reach_followed(&self, options: &ConnectOptions) -> PgResult<Client> {
         let conninfo = self.conninfo();
         let hosts = self
             .followed()
@@ -332,7 +365,7 @@ impl Upstream {
         Client::connect_among(conninfo, &hosts, target, options).await
     }
 
-    async fn open_primary(&self, options: &ConnectOptions) -> PgResult<Client> {
+    async fn reach_primary(&self, options: &ConnectOptions) -> PgResult<Client> {
         let conninfo = self.conninfo();
         let Some(followed) = self.followed().await? else {
             return Client::connect_among(conninfo, &conninfo.hosts, Target::Primary, options)

@@ -8,6 +8,7 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, BufMut, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::io::poll_read_buf;
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use walrelay_wire::{Cause, Frame, PgError, PgResult, SqlState, reply};
 
 /// Reads start small, for the many idle connections, and grow while they come back full.
@@ -28,11 +29,16 @@ pub struct Wire {
     max_message_bytes: usize,
     out: BytesMut,
     unflushed: bool,
+    deposal: Option<Pin<Box<WaitForCancellationFutureOwned>>>,
 }
 
 pub(super) fn lost(cause: impl Display) -> PgError {
     let message = format!("connection to the server was lost: {cause}");
     PgError::fatal(SqlState::CONNECTION_FAILURE, message).caused_by(Cause::ServerGone)
+}
+
+pub(super) fn deposed() -> PgError {
+    lost("the relay has left it for a host on a newer timeline")
 }
 
 impl Wire {
@@ -44,6 +50,19 @@ impl Wire {
             max_message_bytes: LOGIN_MESSAGE_BYTES,
             out: BytesMut::new(),
             unflushed: false,
+            deposal: None,
+        }
+    }
+
+    /// Makes reads and writes fail once `tenure` is cancelled.
+    pub(super) fn end_with(&mut self, tenure: CancellationToken) {
+        self.deposal = Some(Box::pin(tenure.cancelled_owned()));
+    }
+
+    fn check_tenure(&mut self, cx: &mut Context<'_>) -> PgResult<()> {
+        match (self.deposal.as_mut()).is_some_and(|deposal| deposal.as_mut().poll(cx).is_ready()) {
+            true => Err(deposed()),
+            false => Ok(()),
         }
     }
 
@@ -85,6 +104,7 @@ impl Wire {
             if let Some(frame) = self.try_read()? {
                 return Poll::Ready(Ok(frame));
             }
+            self.check_tenure(cx)?;
             if self.input.capacity() - self.input.len() < self.read_bytes / 2 {
                 self.input.reserve(self.read_bytes);
             }
@@ -109,6 +129,7 @@ impl Wire {
 
     pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<PgResult<()>> {
         while !self.out.is_empty() {
+            self.check_tenure(cx)?;
             match ready!(Pin::new(&mut self.socket).poll_write(cx, &self.out)).map_err(lost)? {
                 0 => return Poll::Ready(Err(lost("it takes no more data"))),
                 written => self.out.advance(written),

@@ -223,7 +223,7 @@ impl Receiver {
             .await
             .map_err(|obstacle: Obstacle| obstacle.at(&host))?;
         let timeline = candidate.remote.history.timeline();
-        (self.upstream).update(|link| (link.host, link.host_timeline) = (Some(host), timeline));
+        self.upstream.follow(host, timeline);
         Ok((candidate, switch))
     }
 

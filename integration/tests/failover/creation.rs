@@ -20,8 +20,8 @@ fn begin_creation(relay: &Endpoint, name: &str, snapshot: &str) -> Conn {
 }
 
 #[test]
-fn a_snapshot_that_a_deposed_primary_finishes_is_refused() {
-    let pair = Pair::start(Pg::V18);
+fn a_snapshot_starts_over_when_the_relay_leaves_the_host() {
+    let pair = Pair::start(Pg::V17);
     let relay = pair.relay("postgres");
     create_slot(&relay, "first");
     pair.isolate_standby();
@@ -33,6 +33,35 @@ fn a_snapshot_that_a_deposed_primary_finishes_is_refused() {
     pair.old.wait_value(blocked, "2");
 
     pair.promote(&relay);
+    used.reply().error.unwrap().is("08006", "newer timeline");
+    exported.reply().ok();
+    pair.new.exec("INSERT INTO t VALUES (1)");
+    let rows = inserts(&mut stream(&relay, "to_export"), pair.new.flush_lsn());
+    assert_eq!(rows, ["id[integer]:1"]);
+}
+
+/// With one address that moves, the relay cannot tell which of its connections lead to the old host.
+#[test]
+fn a_snapshot_that_a_deposed_primary_finishes_is_refused() {
+    let pair = Pair::start(Pg::V18);
+    let address = Proxy::to(&pair.old);
+    let relay = Walrelay::relay(&address).start();
+    create_slot(&relay, "first");
+    pair.isolate_standby();
+    let mut blocker = pair.old.connect();
+    blocker.exec("BEGIN; INSERT INTO t VALUES (-1)");
+    let [mut used, mut exported] = ["use", "export"]
+        .map(|snapshot| begin_creation(&relay, &format!("to_{snapshot}"), snapshot));
+    let blocked = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'transactionid'";
+    pair.old.wait_value(blocked, "2");
+
+    pair.new.promote();
+    address.retarget(&pair.new);
+    pair.old.exec(
+        "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots \
+         WHERE slot_name = 'walrelay'",
+    );
+    wait_for_switch(&relay);
     // The snapshots' positions exist on the new timeline too.
     pair.new
         .exec("SELECT pg_logical_emit_message(true, 'p', repeat('x', 100000))");

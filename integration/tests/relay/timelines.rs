@@ -265,3 +265,22 @@ fn statements_never_pass_through_to_a_deposed_primary() {
     relay.error(write).is("08001", "follows none of its hosts");
     assert_eq!(old.value("SELECT count(*) FROM t"), "1");
 }
+
+#[test]
+fn a_session_does_not_wait_for_a_silent_primary_that_the_relay_has_left() {
+    let old = primary(cluster(Pg::V16));
+    let new = old.pg.cluster().standby_of(&old);
+    let link = Proxy::to(&old);
+    let relay = relay_of_hosts(&[&link, &new]).start();
+    let mut session = relay.connect();
+    session.exec("INSERT INTO t (v) VALUES ('kept')");
+    assert_same_data(&new, &old);
+    new.wait_value(SLOT_COUNT, "1");
+    link.freeze();
+    session.send_query("SELECT count(*) FROM t");
+    wait_until("the statement is under way", || link.is_holding());
+    new.promote();
+    let error = session.reply().error.unwrap();
+    error.is("08006", "newer timeline");
+    assert_eq!(relay.value("SELECT count(*) FROM t"), "1");
+}
