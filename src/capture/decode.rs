@@ -80,6 +80,8 @@ struct Published {
     stalled: watch::Sender<Option<Instant>>,
     /// [`Engine::oldest_open`], as of the last [`Decoder::make_room`].
     oldest_open: parking_lot::Mutex<Option<Lsn>>,
+    /// The stored checkpoints, oldest first.
+    points: parking_lot::Mutex<Vec<state::Point>>,
 }
 
 type Work = Box<dyn FnOnce(&mut Engine, &Published) -> PgResult<()> + Send>;
@@ -195,6 +197,16 @@ impl Decoder {
     /// Where the oldest open transaction began, as of the last [`Decoder::make_room`].
     pub fn oldest_open(&self) -> Option<Lsn> {
         *self.published.oldest_open.lock()
+    }
+
+    /// A position before which no transaction of `database` began that commits after `confirmed`.
+    pub fn restart_point(&self, database: Oid, confirmed: Lsn) -> Lsn {
+        let points = self.published.points.lock();
+        let passed = points.iter().rfind(|point| point.decoded <= confirmed);
+        let restart = passed.map(|point| point.restart);
+        drop(points);
+        let first = || Some(self.database(database)?.coverage.from.min(confirmed));
+        restart.or_else(first).unwrap_or(confirmed)
     }
 
     /// Waits until `lsn`, which is not past the last flushed record, is decoded.

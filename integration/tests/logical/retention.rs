@@ -182,3 +182,33 @@ fn a_large_transaction_passes_in_bounded_memory_with_keepalives() {
         peak()
     );
 }
+
+/// Debezium gives up if `restart_lsn` is past the last change that it got.
+#[test]
+fn restart_lsn_stays_before_every_change_that_is_still_to_come() {
+    let upstream = Pg::V17.start();
+    let mut relay = Walrelay::relay(&upstream).start();
+    upstream.exec("CREATE TABLE t (id int)");
+    create(&relay, "s", "test_decoding");
+    let pass_a_commit = |relay: &Walrelay| {
+        upstream.exec("INSERT INTO t VALUES (0)");
+        let end = upstream.flush_lsn();
+        wait_until("the slot has passed it", || {
+            relay.exec(&format!("SELECT pg_replication_slot_advance('s', '{end}')"));
+            relay.lsn(&column("confirmed_flush_lsn", "s")) >= end
+        });
+    };
+    let mut open = upstream.connect();
+    open.exec("BEGIN; INSERT INTO t VALUES (1)");
+    let changed = open.lsn("SELECT pg_current_wal_insert_lsn()");
+    for _ in 0..2 {
+        pass_a_commit(&relay);
+        assert!(relay.lsn(&column("restart_lsn", "s")) < changed);
+        relay.restart();
+    }
+    open.exec("COMMIT");
+    pass_a_commit(&relay);
+    relay.restart();
+    pass_a_commit(&relay);
+    assert!(relay.lsn(&column("restart_lsn", "s")) > changed);
+}

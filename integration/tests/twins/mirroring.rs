@@ -16,7 +16,9 @@ fn a_slot_is_the_same_on_both_from_its_creation_to_its_drop() {
     owner.exec("SELECT pg_create_physical_replication_slot('temporary', true, true)");
     owner.exec("SELECT pg_create_physical_replication_slot('archive', true)");
     create_with(one, "s", "'test_decoding', false, true, true");
-    let all = "SELECT slot_name, plugin, database, restart_lsn, two_phase, two_phase_at, failover
+    let all =
+        "SELECT slot_name, plugin, database, coalesce(confirmed_flush_lsn, restart_lsn), two_phase,
+               two_phase_at, failover
                FROM pg_replication_slots WHERE NOT temporary ORDER BY 1";
     two.wait_value(all, &one.rows(all).join("\n"));
     assert_eq!(two.rows(NAMES), ["archive", "s"]);

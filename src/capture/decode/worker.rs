@@ -80,6 +80,7 @@ impl Published {
             self.view
                 .send_modify(|view| view.databases = engine.databases());
         }
+        self.copy_points(engine);
         let position = engine.position();
         self.position
             .send_if_modified(|known| std::mem::replace(known, position) != position);
@@ -89,6 +90,7 @@ impl Published {
     /// the reopened change logs sees the position of the engine before.
     pub(super) fn open(&self, engine: &Engine) {
         self.waits_at.send_replace(None);
+        self.copy_points(engine);
         self.position.send_replace(engine.position());
         self.view.send_modify(|view| {
             *view = View {
@@ -99,6 +101,13 @@ impl Published {
                 unopened: false,
             }
         });
+    }
+
+    fn copy_points(&self, engine: &Engine) {
+        let mut known = self.points.lock();
+        if known.last() != engine.points().last() {
+            *known = engine.points().to_vec();
+        }
     }
 
     fn set_stalled(&self, stalled: bool) {

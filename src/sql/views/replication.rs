@@ -103,6 +103,13 @@ fn slot(context: &Context, slot: &SlotInfo) -> Row {
         ..
     } = slot;
     let (physical, logical) = (state.physical(), state.logical());
+    // Debezium remembers the LSN of a change, and gives up if `restart_lsn` is past that.
+    let restart_lsn = state.position().map(|position| match logical {
+        Some(slot) if context.upstream().is_some() => {
+            (context.node.logical.decoder()).restart_point(slot.database, position)
+        }
+        _ => position,
+    });
     row![
         state.name.as_str(),
         logical.map(|slot| slot.plugin.as_str()),
@@ -122,7 +129,7 @@ fn slot(context: &Context, slot: &SlotInfo) -> Row {
             // A logical slot keeps no catalog row from vacuum, so its horizon is the present.
             None => state.position().and(context.node.log.next_xid()),
         },
-        state.position(),
+        restart_lsn,
         logical.and_then(|slot| slot.confirmed),
         retention.status.map(|status| status.as_str()),
         retention.safe_bytes,

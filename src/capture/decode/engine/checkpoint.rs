@@ -33,6 +33,10 @@ impl Checkpoint {
 }
 
 impl Engine {
+    pub(in crate::capture::decode) fn points(&self) -> &[Point] {
+        &self.state.points
+    }
+
     /// Writes out all that has been decoded. `None` if no database is decoded, or recovery has yet
     /// to pass the last checkpoint.
     pub fn begin_checkpoint(&mut self) -> PgResult<Option<Checkpoint>> {
