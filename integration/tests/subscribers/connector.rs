@@ -9,7 +9,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 use walrelay_integration::*;
 
-use crate::compile_java;
+use crate::java::compile_java;
 
 /// Debezium's defaults but for these, most of which only shorten its pauses.
 const PROPERTIES: &str = "
@@ -78,11 +78,20 @@ impl Debezium {
         self.start_with(name, server, &[])
     }
 
-    pub fn start_with(
+    pub fn start_with(&self, name: &'static str, server: &Endpoint, more: &[&str]) -> Connector {
+        let port = format!("database.port={}", server.port);
+        let beat = format!("heartbeat.action.query=UPDATE beats SET n = n + 1 WHERE id = '{name}'");
+        self.launch(
+            name,
+            [&*port, &*beat].into_iter().chain(more.iter().copied()),
+        )
+    }
+
+    /// A connector with these properties, each as `name=value`, over the usual ones.
+    pub fn launch<'p>(
         &self,
         name: &'static str,
-        server: &Endpoint,
-        properties: &[&str],
+        properties: impl IntoIterator<Item = &'p str>,
     ) -> Connector {
         let dir = scratch_dir();
         let events = dir.path().join("events");
@@ -98,16 +107,12 @@ impl Debezium {
             ])
             .arg(&events)
             .args(PROPERTIES.split_whitespace())
-            .args(properties)
             .args(["name", "slot.name", "publication.name"].map(|key| format!("{key}={name}")))
-            .arg(format!("database.port={}", server.port))
             .arg(format!(
                 "offset.storage.file.filename={}",
                 offsets.display()
             ))
-            .arg(format!(
-                "heartbeat.action.query=UPDATE beats SET n = n + 1 WHERE id = '{name}'"
-            ))
+            .args(properties)
             .start();
         Connector {
             name,
@@ -122,7 +127,7 @@ impl Debezium {
 
 pub struct Connector {
     pub name: &'static str,
-    /// As of the last [`Connector::wait_for`].
+    /// As of the last [`Connector::wait_for`] or [`Connector::read`].
     pub changes: Vec<Change>,
     process: Process,
     events: BufReader<File>,
@@ -132,19 +137,30 @@ pub struct Connector {
 }
 
 impl Connector {
+    pub fn is_running(&mut self) -> bool {
+        self.process.is_running()
+    }
+
+    /// Adds the events that have been emitted to `changes`.
+    pub fn read(&mut self) {
+        while self.events.read_until(b'\n', &mut self.line).unwrap() > 0
+            && self.line.ends_with(b"\n")
+        {
+            let line = String::from_utf8(std::mem::take(&mut self.line)).unwrap();
+            self.changes.push(Change::parse(&line));
+        }
+    }
+
     /// Returns the index of the first event from `from` on that is `wanted`. Fails if the
     /// connector gives up first.
     #[track_caller]
     pub fn wait_for(&mut self, what: &str, from: usize, wanted: impl Fn(&Change) -> bool) -> usize {
         let (what, mut found) = (format!("{what} at {}", self.name), None);
-        self.process.wait_until(&what, |_| {
-            while self.events.read_until(b'\n', &mut self.line).unwrap() > 0
-                && self.line.ends_with(b"\n")
-            {
-                let line = String::from_utf8(std::mem::take(&mut self.line)).unwrap();
-                self.changes.push(Change::parse(&line));
-            }
+        wait_until(&what, || {
+            let is_running = self.is_running();
+            self.read();
             found = self.changes[from..].iter().position(&wanted);
+            assert!(is_running || found.is_some(), "it gave up before {what}");
             found.is_some()
         });
         from + found.unwrap()
