@@ -99,7 +99,7 @@ fn every_consumer_ends_equal_to_the_database_with_no_operator() {
 
 #[test]
 fn the_relay_names_patroni_when_that_drops_its_slot() {
-    let cluster = Cluster::start(2);
+    let cluster = Cluster::start(1);
     let primary = cluster.primary();
     let [mut ignored, mut unknown] = ["relay1", ""].map(|slot| {
         let relay = Walrelay::relay(&primary.login("relay", Some(PASSWORD)));
@@ -107,6 +107,8 @@ fn the_relay_names_patroni_when_that_drops_its_slot() {
     });
     ignored.stop();
     unknown.stop();
+    // Patroni looks for slots that it does not know only now and then, as after a restart.
+    cluster.restart();
     primary.wait_value(RELAY_SLOTS, "relay1");
     unknown.start();
     let complaint = "Patroni drops the slots that it does not know";

@@ -76,6 +76,12 @@ impl Host {
         command
     }
 
+    fn patronictl(&self, arguments: &[&str]) {
+        let mut command = self.command("patronictl");
+        command.arg("-c").arg(self.dir.path().join("config"));
+        command.args(arguments).ok();
+    }
+
     fn start(&mut self) {
         let config = self.dir.path().join("config");
         self.patroni = Some(self.command("patroni").arg(config).start());
@@ -193,12 +199,16 @@ impl Cluster {
         });
     }
 
+    /// Restarts every database.
+    pub fn restart(&self) {
+        self.hosts[0].patronictl(&["restart", "--force", "shop"]);
+        self.leader(None);
+    }
+
     pub fn switch_over(&self, random: &mut fastrand::Rng) {
         let old = self.leader(None);
         let new = &self.hosts[(old + random.usize(1..self.hosts.len())) % self.hosts.len()];
-        let mut command = new.command("patronictl");
-        command.arg("-c").arg(new.dir.path().join("config"));
-        (command.args(["switchover", "--force", "--candidate", &new.name])).ok();
+        new.patronictl(&["switchover", "--force", "--candidate", &new.name]);
         self.leader(Some(old));
     }
 
