@@ -141,6 +141,13 @@ impl Connector {
         self.process.is_running()
     }
 
+    /// Kills it, and returns all that it has emitted.
+    pub fn kill(mut self) -> Vec<Change> {
+        self.process.stop(Signal::KILL);
+        self.read();
+        self.changes
+    }
+
     /// Adds the events that have been emitted to `changes`.
     pub fn read(&mut self) {
         while self.events.read_until(b'\n', &mut self.line).unwrap() > 0

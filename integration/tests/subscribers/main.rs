@@ -4,6 +4,7 @@ mod connector;
 mod debezium;
 mod drivers;
 mod java;
+mod moving_back;
 mod rewinds;
 mod snapshots;
 mod subscriptions;
