@@ -262,7 +262,8 @@ fn a_monitor_keeps_its_statements_and_its_transaction_when_the_upstream_dies_or_
     };
     for fault in [Proxy::cut, Proxy::freeze] {
         address.restore();
-        wait_eq(200, || relay.http("/readyz").0);
+        postgres.exec("SELECT pg_logical_emit_message(true, 'p', 'the relay is back')");
+        catch_up(&relay, &postgres);
         let (mut prepared, mut in_block) = (relay.connect(), relay.connect());
         prepared.send_bytes(&framed(parse("poll", QUERY, &[])));
         assert_eq!(poll(&mut prepared).lines(), ["s"]);
