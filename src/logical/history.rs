@@ -115,7 +115,9 @@ impl Logical {
         owner: Pid,
     ) -> PgResult<(Lsn, Option<PgError>)> {
         self.await_switch().await;
-        self.0.slots.consult(name).await;
+        // How far back is "back" depends on what a consumer has just confirmed on a twin.
+        self.0.slots.twins().exchange().await;
+        self.0.slots.merge_postponed().await;
         let acquired = self.0.slots.acquire(name, owner)?;
         let before = acquired.state();
         let Some((slot, confirmed)) = before.logical().zip(before.position()) else {

@@ -47,6 +47,20 @@ fn a_rewind_holds_on_the_twin_and_beats_its_later_position() {
 }
 
 #[test]
+fn a_rewind_starts_from_what_was_confirmed_on_the_twin_a_moment_ago() {
+    let db = database(Pg::V18);
+    let twins = Twins::of(&db);
+    create_slot(&twins.one, "s");
+    let mut admin = twins.one.db("walrelay").connect();
+    for id in [1, 3, 5, 7, 9] {
+        let (middle, end) = (insert(&db, id), insert(&db, id + 1));
+        assert_eq!(consume(&twins.two, "s", end), [id, id + 1]);
+        admin.exec(&rewind(middle));
+        assert_eq!(consume(&twins.two, "s", end), [id + 1]);
+    }
+}
+
+#[test]
 fn a_rewind_past_the_history_of_a_twin_is_refused_there() {
     let db = database(Pg::V16);
     let mut twins = Twins::of(&db);
