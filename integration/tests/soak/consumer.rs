@@ -9,7 +9,8 @@ use walrelay_integration::*;
 
 /// What the load and its consumers share.
 pub struct Soak {
-    pub server: Endpoint,
+    /// One server, or twins. Each connection goes to any of them.
+    pub servers: Vec<Endpoint>,
     pub length: Duration,
     /// When each numbered commit was sent.
     pub sent: Mutex<Vec<Instant>>,
@@ -22,6 +23,10 @@ impl Soak {
     /// For this long at the start every consumer keeps up, which gives delays a baseline.
     pub fn calm(&self) -> Duration {
         self.length / 10
+    }
+
+    fn any_server(&self) -> &Endpoint {
+        &self.servers[fastrand::usize(..self.servers.len())]
     }
 }
 
@@ -44,7 +49,7 @@ impl Consumer<'_> {
         } else {
             "PHYSICAL (RESERVE_WAL)"
         };
-        let mut conn = soak.server.logical();
+        let mut conn = soak.any_server().logical();
         conn.exec(&format!("CREATE_REPLICATION_SLOT {slot} {kind}"));
         let position = if logical { Lsn(0) } else { conn.flush_lsn() };
         Consumer {
@@ -59,10 +64,9 @@ impl Consumer<'_> {
     /// Under a new name each time, so that series which outlive their sender would pile up.
     fn connect(&self) -> Conn {
         let name = format!("{}_{}", self.slot, self.soak.sessions.fetch_add(1, SeqCst));
-        let mut conn = self
-            .soak
-            .server
-            .connect_with(&[("replication", "database"), ("application_name", &name)]);
+        let server = self.soak.any_server();
+        let mut conn =
+            server.connect_with(&[("replication", "database"), ("application_name", &name)]);
         let command = match self.logical {
             true => format!("START_REPLICATION SLOT {} LOGICAL 0/0", self.slot),
             false => format!(
