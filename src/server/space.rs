@@ -56,7 +56,8 @@ impl Minimum {
 
     async fn enforce(&mut self, node: &Arc<Node>) {
         let (measured, node) = (node.clone(), node.clone());
-        if blocking(move || measured.free_space_deficit()).await == 0 {
+        let is_off = node.settings.get().min_free_space == 0;
+        if is_off || blocking(move || measured.free_space_deficit()).await == 0 {
             *self = Minimum::default();
         } else if self.missed_since.get_or_insert_with(Instant::now).elapsed() >= GRACE {
             if blocking(move || node.enforce_min_free_space()).await {
