@@ -19,18 +19,25 @@ fn begin_creation(relay: &Endpoint, name: &str, snapshot: &str) -> Conn {
     conn
 }
 
+/// Cuts the standby off, and begins the slots `to_use` and `to_export`. They wait for the open
+/// transaction that is returned first.
+fn begin_blocked_creations(pair: &Pair, relay: &Walrelay) -> (Conn, [Conn; 2]) {
+    create_slot(relay, "first");
+    pair.isolate_standby();
+    let mut blocker = pair.old.connect();
+    blocker.exec("BEGIN; INSERT INTO t VALUES (-1)");
+    let creations = ["use", "export"]
+        .map(|snapshot| begin_creation(relay, &format!("to_{snapshot}"), snapshot));
+    let blocked = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'transactionid'";
+    pair.old.wait_value(blocked, "2");
+    (blocker, creations)
+}
+
 #[test]
 fn a_snapshot_starts_over_when_the_relay_leaves_the_host() {
     let pair = Pair::start(Pg::V17);
     let relay = pair.relay("postgres");
-    create_slot(&relay, "first");
-    pair.isolate_standby();
-    let mut blocker = pair.old.connect();
-    blocker.exec("BEGIN; INSERT INTO t VALUES (-1)");
-    let [mut used, mut exported] = ["use", "export"]
-        .map(|snapshot| begin_creation(&relay, &format!("to_{snapshot}"), snapshot));
-    let blocked = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'transactionid'";
-    pair.old.wait_value(blocked, "2");
+    let (_blocker, [mut used, mut exported]) = begin_blocked_creations(&pair, &relay);
 
     pair.promote(&relay);
     used.reply().error.unwrap().is("08006", "newer timeline");
@@ -46,14 +53,7 @@ fn a_snapshot_that_a_deposed_primary_finishes_is_refused() {
     let pair = Pair::start(Pg::V18);
     let address = Proxy::to(&pair.old);
     let relay = Walrelay::relay(&address).start();
-    create_slot(&relay, "first");
-    pair.isolate_standby();
-    let mut blocker = pair.old.connect();
-    blocker.exec("BEGIN; INSERT INTO t VALUES (-1)");
-    let [mut used, mut exported] = ["use", "export"]
-        .map(|snapshot| begin_creation(&relay, &format!("to_{snapshot}"), snapshot));
-    let blocked = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'transactionid'";
-    pair.old.wait_value(blocked, "2");
+    let (mut blocker, [mut used, mut exported]) = begin_blocked_creations(&pair, &relay);
 
     pair.new.promote();
     address.retarget(&pair.new);
