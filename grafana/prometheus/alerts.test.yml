@@ -252,3 +252,23 @@ tests:
           - exp_labels: {instance: b, slot: s, severity: warning}
             exp_annotations:
               summary: "b lacks the data for slot s, which must first move on at a twin."
+
+  - interval: 1m
+    input_series:
+      - {series: 'walrelay_reload_failed{instance="a"}', values: 0x9 1x10}
+      - {series: 'walrelay_slot_waiting{instance="a", slot="s"}', values: 0x9 1x10}
+    alert_rule_test:
+      - {alertname: WalrelaySlotWaiting, eval_time: 14m}
+      - alertname: WalrelaySlotWaiting
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {instance: a, slot: s, severity: warning}
+            exp_annotations:
+              summary: "Slot s on a waits for the upstream to evaluate a row filter. `walrelay status` says why."
+      - {alertname: WalrelayReloadFailed, eval_time: 14m}
+      - alertname: WalrelayReloadFailed
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: "a kept its old settings and rules at a reload, and may not start again. Its log names the line."

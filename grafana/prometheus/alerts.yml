@@ -8,6 +8,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} does not answer scrapes."
 
+      - alert: WalrelayReloadFailed
+        expr: walrelay_reload_failed == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} kept its old settings and rules at a reload, and may not start again. Its log names the line."
+
       - alert: WalrelayQuorumMissing
         expr: walrelay_sync_quorum_missing == 1
         for: 30s
@@ -68,6 +75,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Slot {{ $labels.slot }} on {{ $labels.instance }} stopped at a change that cannot be decoded. `walrelay slots list` says which."
+
+      - alert: WalrelaySlotWaiting
+        expr: walrelay_slot_waiting == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Slot {{ $labels.slot }} on {{ $labels.instance }} waits for the upstream to evaluate a row filter. `walrelay status` says why."
 
       - alert: WalrelaySlotWithoutTwin
         expr: walrelay_slot_twin_ready == 0

@@ -191,11 +191,12 @@ fn every_alert_passes_its_test_and_is_in_the_manual() {
         read("grafana/prometheus/alerts.test.yml"),
         read("docs/metrics.md"),
     );
-    for rule in read("grafana/prometheus/alerts.yml")
-        .split("- alert: ")
-        .skip(1)
-    {
-        let name = rule.lines().next().unwrap();
-        assert!(tests.contains(name) && manual.contains(name), "{name}");
+    let rules = read("grafana/prometheus/alerts.yml");
+    let names = (rules.split("- alert: ").skip(1)).map(|rule| rule.lines().next().unwrap());
+    let listed = (manual.lines()).filter_map(|line| line.strip_prefix("| `")?.split('`').next());
+    let listed = listed.filter(|name| name.starts_with("Walrelay"));
+    assert_eq!(Vec::from_iter(names.clone()), Vec::from_iter(listed));
+    for name in names {
+        assert!(tests.contains(name), "{name} has no test");
     }
 }
