@@ -20,14 +20,14 @@ pub fn render(page: &mut Page, node: &Node, status: &Status) {
         .optional(wanted.map(|archive| archive.lag_seconds));
     page.metric("walrelay_archive_timeout_seconds", "The value of archive_timeout.")
         .optional(wanted.map(|_| node.settings.get().archive_timeout.as_secs_f64()));
-    page.metric("walrelay_archive_stored_bytes", "The size of the files in the archive.")
+    page.metric("walrelay_archive_stored_bytes", "The size of the files in the archive, before compression.")
         .optional(archive.map(|archive| archive.stored_bytes));
     page.metric("walrelay_archive_away_bytes", "The part of that which has left the disk.")
         .optional(archive.map(|archive| archive.away_bytes));
     let progress = progress.as_ref();
     page.metric("walrelay_archive_uploaded_bytes_total", "Bytes written to the store.")
         .optional(progress.map(|progress| progress.uploaded_bytes));
-    page.metric("walrelay_archive_fetched_bytes_total", "Bytes fetched from the store for readers.")
+    page.metric("walrelay_archive_fetched_bytes_total", "Bytes fetched from the store for readers, after decompression.")
         .optional(progress.map(|progress| progress.fetched_bytes));
     page.metric("walrelay_archive_failures_total", "Attempts to archive that failed.")
         .optional(progress.map(|progress| progress.failures));

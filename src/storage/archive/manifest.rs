@@ -21,6 +21,8 @@ pub(super) const INDEX: &str = "index";
 pub(super) const PART_BYTES: u64 = 4 << 20;
 /// The longest manifest or page that is read.
 pub(super) const MAX_INDEX_BYTES: u64 = 64 << 20;
+/// WAL shrinks to a fraction at this level already, and the higher ones cost far more CPU.
+const COMPRESSION_LEVEL: i32 = 1;
 const MEAN_PAGE_ENTRIES: u32 = if cfg!(test) { 4 } else { 512 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -59,7 +61,7 @@ pub(super) struct Page {
     pub part: Part,
 }
 
-/// One object.
+/// One object. The length and the checksum are those of its content, which it may hold compressed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Part {
     pub id: ObjectId,
@@ -125,17 +127,34 @@ impl Part {
         self.len == bytes.len() as u64 && self.crc == crc32c::crc32c(bytes)
     }
 
+    /// The object that holds `content`: a zstd frame if that is shorter, and otherwise the content.
+    pub fn pack(content: Bytes) -> Bytes {
+        match zstd::bulk::compress(&content, COMPRESSION_LEVEL) {
+            Ok(frame) if frame.len() < content.len() => frame.into(),
+            _ => content,
+        }
+    }
+
+    /// The content of `object`, unless that is not this part.
+    fn unpack(&self, object: Bytes) -> Option<Bytes> {
+        let len = self.len as usize;
+        let content = match object.len() < len {
+            true => zstd::bulk::decompress(&object, len).ok()?.into(),
+            false => object,
+        };
+        self.holds(&content).then_some(content)
+    }
+
     /// Fetches and checks this part of the file at `path`.
     pub fn get(&self, store: &dyn Store, path: &str) -> ArchiveResult<Bytes> {
         let key = self.id.key(path);
-        match store.get(&key, self.len)? {
-            None => Err(ArchiveError::Missing { key }),
-            Some(object) if self.holds(&object.bytes) => Ok(object.bytes),
-            Some(_) => {
-                let reason = "its checksum does not match".to_owned();
-                Err(ArchiveError::Damaged { key, reason })
-            }
-        }
+        let Some(object) = store.get(&key, self.len)? else {
+            return Err(ArchiveError::Missing { key });
+        };
+        self.unpack(object.bytes).ok_or_else(|| {
+            let reason = "its checksum does not match".to_owned();
+            ArchiveError::Damaged { key, reason }
+        })
     }
 }
 
@@ -221,6 +240,28 @@ mod tests {
         );
         let new = after.iter().filter(|page| !before.contains(page));
         assert!(before.len() > 100 && new.count() <= 2);
+    }
+
+    #[test]
+    fn an_object_is_compressed_if_that_helps_and_no_damage_to_it_passes() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let noise = Vec::from_iter((0..300).map(|_| random.u8(..)));
+        for (content, shrinks) in [(noise.repeat(9), true), (noise, false), (vec![], false)] {
+            let (len, crc) = (content.len() as u64, crc32c::crc32c(&content));
+            let (epoch, number, content) = (1, 1, Bytes::from(content));
+            let id = ObjectId { epoch, number };
+            let (part, object) = (Part { id, len, crc }, Part::pack(content.clone()));
+            assert_eq!(object != content, shrinks);
+            assert_eq!(part.unpack(object.clone()).as_ref(), Some(&content));
+            for at in 0..object.len() {
+                assert_eq!(part.unpack(object.slice(..at)), None);
+                let mut damaged = object.to_vec();
+                damaged[at] ^= 0x10;
+                // A frame's header has bits that mean nothing.
+                let found = part.unpack(damaged.into());
+                assert!(found.is_none_or(|found| shrinks && found == content));
+            }
+        }
     }
 
     #[test]

@@ -52,8 +52,10 @@ impl Uploads {
         };
         let key = part.id.key(path);
         self.objects.lock().insert(part.id, key.clone());
-        self.tier.store().put(&key, bytes, Condition::Always)?;
-        self.bytes.fetch_add(part.len, Relaxed);
+        let object = Part::pack(bytes);
+        let len = object.len() as u64;
+        self.tier.store().put(&key, object, Condition::Always)?;
+        self.bytes.fetch_add(len, Relaxed);
         Ok(part)
     }
 
