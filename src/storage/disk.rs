@@ -21,7 +21,7 @@ use std::sync::Arc;
 pub use budget::{Budget, STATE_FILE_RESERVE};
 pub use dir::{Dir, OpenFile};
 pub use os::{DirLock, OsDisk};
-pub use stored::{Format, from_json, to_json};
+pub use stored::{Format, from_json, has_state_header, to_json};
 use walrelay_wire::{Cause, PgError, SqlState};
 
 pub trait Disk: Send + Sync {

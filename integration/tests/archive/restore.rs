@@ -253,3 +253,39 @@ fn a_restore_that_is_never_started_cannot_fill_the_upstreams_disk() {
     });
     assert!(server.lsn(TRAILING) < end);
 }
+
+#[test]
+fn a_restore_that_cannot_read_the_index_leaves_the_archive_to_its_server() {
+    let archive = BUCKET.archive("unread");
+    let mut server = primary(&archive).start();
+    server.wait_archived();
+    server.stop();
+    let manifest = BUCKET.get("unread/manifest");
+    let keys = BUCKET.keys("unread");
+    let pages = keys.iter().filter(|key| key.ends_with("-index"));
+    pages.for_each(|page| BUCKET.put(page, b"damaged"));
+    let said = restore(&archive, &primary(&archive).create()).fails();
+    assert!(said.contains("-index\" is damaged"), "{said}");
+    assert_eq!(BUCKET.get("unread/manifest"), manifest);
+    server.start();
+    server.wait_archived();
+    archive.command("verify").ok();
+}
+
+#[test]
+fn the_store_gets_wal_compressed_and_no_users_file() {
+    let mut server = primary(&BUCKET.archive("packed")).start();
+    let users = "walrelay SCRAM-SHA-256$4096:c2FsdA==$a2V5:a2V5 admin\n";
+    std::fs::write(server.data_dir().join("users"), users).unwrap();
+    server.exec("SELECT pg_logical_emit_message(true, 'p', repeat('wal', 1000000))");
+    server.wait_archived();
+    server.stop();
+    let keys = BUCKET.keys("packed");
+    assert!(!keys.iter().any(|key| key.ends_with("users")), "{keys:?}");
+    let segments = keys.iter().filter(|key| key.contains("-wal-"));
+    let sizes = Vec::from_iter(segments.map(|key| BUCKET.get(key).len()));
+    assert!(
+        sizes.len() >= 3 && sizes.iter().sum::<usize>() < 100_000,
+        "{sizes:?}"
+    );
+}

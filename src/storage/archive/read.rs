@@ -42,6 +42,14 @@ fn index(store: &dyn Store, manifest: &Manifest) -> ArchiveResult<Index> {
     Ok(pages.flat_map(|(_, files)| files).collect())
 }
 
+/// The archived state's WAL and files. Fails unless this version can read its control file too.
+pub(super) fn survey(store: &dyn Store) -> ArchiveResult<(Extent, Index)> {
+    on_manifest(store, |manifest, extent| {
+        wal::check_control(manifest.control.as_bytes())?;
+        Ok((extent, index(store, manifest)?))
+    })
+}
+
 #[derive(Debug)]
 pub struct Verified {
     pub extent: Extent,
@@ -54,10 +62,7 @@ pub struct Verified {
 /// Fetches and checks every object that the manifest names. `progress` is told the bytes done and
 /// due.
 pub fn verify(store: &dyn Store, progress: impl Fn(u64, u64) + Sync) -> ArchiveResult<Verified> {
-    let (extent, files) = on_manifest(store, |manifest, extent| {
-        wal::check_control(manifest.control.as_bytes())?;
-        Ok((extent, index(store, manifest)?))
-    })?;
+    let (extent, files) = survey(store)?;
     let mut parts: Vec<(&str, &Part)> = Vec::new();
     // The files that are not sealed come first, since they are replaced soonest.
     for is_sealed in [false, true] {
@@ -136,6 +141,10 @@ pub fn read_wal<W: Write>(
                 .iter()
                 .try_for_each(|bytes| out.write_all(bytes)))
             .map_err(failed)?;
+        }
+        // So a standby's binary goes on working when a later release changes the control file.
+        if entry.sealed.is_some() {
+            return Ok(Some(out));
         }
         let size = wal::check_control(manifest.control.as_bytes())?
             .segment_size

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::lease::Lease;
 use super::manifest::{Extent, INDEX, Index};
 use super::tier::DIRECTORY;
-use super::{ArchiveError, ArchiveResult, Store, Tier};
+use super::{ArchiveError, ArchiveResult, Store, Tier, read};
 use crate::storage::disk::{Dir, Disk, DiskResult};
 use crate::storage::wal;
 
@@ -39,6 +39,8 @@ pub fn restore(
             path.display()
         )));
     }
+    // A server that still runs must not lose its archive to a restore that cannot read the index.
+    read::survey(&*store)?;
     let manifest = Lease::new(writer).seize(&*store)?;
     let pages = manifest.get_pages(&*store)?;
     local.replace(RESTORING_FILE, b"")?;

@@ -13,10 +13,7 @@ use super::manifest::{Entry, Extent, Index};
 use super::stored::is_plain_path;
 use super::tier::{DIRECTORY, Place};
 use super::{RESTORING_FILE, Tier};
-use crate::storage::disk::{Dir, DiskError, DiskResult, Open, OpenFile};
-
-/// How every state file begins.
-const STATE_FILE_HEADER: &[u8; 9] = b"walrelay ";
+use crate::storage::disk::{Dir, DiskError, DiskResult, Open, OpenFile, has_state_header};
 
 /// Reads the note of a sealed file. See [`Dir::away`].
 pub type Describe = fn(&OpenFile) -> DiskResult<Vec<u64>>;
@@ -169,9 +166,9 @@ fn unless_foreign<T>(result: DiskResult<T>) -> DiskResult<Option<T>> {
 }
 
 fn is_state_file(dir: &Dir, path: &str) -> DiskResult<bool> {
-    let mut header = [0; STATE_FILE_HEADER.len()];
+    let mut start = [0; 128];
     let read = dir
         .open(path, Open::Read)
-        .and_then(|file| file.read_at(&mut header, 0));
-    Ok(unless_foreign(read)?.is_some() && header == *STATE_FILE_HEADER)
+        .and_then(|file| file.read_at(&mut start, 0));
+    Ok(unless_foreign(read)?.is_some_and(|len| has_state_header(&start[..len])))
 }

@@ -49,6 +49,35 @@ where
     serde_json::to_vec(&V::from(value))
 }
 
+struct Header<'a> {
+    /// All but the checksum.
+    title: &'a str,
+    kind: &'a str,
+    version: u32,
+    crc: u32,
+}
+
+impl Header<'_> {
+    /// The first line, and what follows it.
+    fn split(bytes: &[u8]) -> Option<(Header<'_>, &[u8])> {
+        let (line, rest) = bytes.split_at(memchr::memchr(b'\n', bytes)? + 1);
+        let (title, crc) = str::from_utf8(line).ok()?.trim_end().rsplit_once(' ')?;
+        let (kind, version) = title.strip_prefix("walrelay ")?.split_once(' ')?;
+        let header = Header {
+            title,
+            kind,
+            version: version.parse().ok().filter(|version| *version > 0)?,
+            crc: u32::from_str_radix(crc, 16).ok()?,
+        };
+        Some((header, rest))
+    }
+}
+
+/// Whether a file that begins with `start` is a state file, of any kind and version.
+pub fn has_state_header(start: &[u8]) -> bool {
+    Header::split(start).is_some()
+}
+
 impl<T> Format<T> {
     /// The version that this program writes, and the newest that it reads.
     fn version(&self) -> u32 {
@@ -66,19 +95,12 @@ impl<T> Format<T> {
 
     /// Checks and reads the content of the file at `path`.
     pub fn decode(&self, path: &Path, bytes: &[u8]) -> DiskResult<T> {
-        let parts = || {
-            let (header, json) = bytes.split_at(memchr::memchr(b'\n', bytes)? + 1);
-            let (title, crc) = str::from_utf8(header).ok()?.trim_end().rsplit_once(' ')?;
-            let version = title.strip_prefix("walrelay ")?.strip_prefix(self.kind)?;
-            let version: u32 = version.strip_prefix(' ')?.parse().ok()?;
-            let crc = u32::from_str_radix(crc, 16).ok()?;
-            (version > 0).then_some((title, version, crc, json))
-        };
-        let Some((title, version, crc, json)) = parts() else {
+        let Some((header, json)) = Header::split(bytes).filter(|(h, _)| h.kind == self.kind) else {
             let reason = format!("it is not a walrelay {} file", self.kind);
             return Err(DiskError::damaged(path, reason));
         };
-        if crc != checksum(title, json) {
+        let version = header.version;
+        if header.crc != checksum(header.title, json) {
             return Err(DiskError::damaged(path, "its checksum does not match"));
         }
         let Some(read) = self.read.get(version as usize - 1) else {
