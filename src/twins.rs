@@ -49,7 +49,7 @@ fn parse_peer(text: &str, upstream: &Conninfo) -> PgResult<Conninfo> {
         ("fallback_application_name", "walrelay twin"),
         ("connect_timeout", "5"),
     ];
-    let conninfo = Conninfo::with_defaults(text, &defaults)?;
+    let conninfo = Conninfo::of_another_server(text, &defaults)?;
     match conninfo.hosts.len() {
         1 => Ok(conninfo),
         _ => Err(refusal(

@@ -186,6 +186,21 @@ impl Conninfo {
         Conninfo::resolve(text, defaults, &|name| std::env::var(name).ok())
     }
 
+    /// As [`Conninfo::with_defaults`], for a server that is not the one which the environment names.
+    /// Passwords and TLS still come from there.
+    pub fn of_another_server(text: &str, defaults: &[(&str, &str)]) -> PgResult<Conninfo> {
+        let naming = [
+            "PGHOST",
+            "PGHOSTADDR",
+            "PGPORT",
+            "PGUSER",
+            "PGTARGETSESSIONATTRS",
+        ];
+        let applies = |name: &str| !naming.contains(&name);
+        let variable = |name: &str| std::env::var(name).ok().filter(|_| applies(name));
+        Conninfo::resolve(text, defaults, &variable)
+    }
+
     pub(super) fn resolve(
         text: &str,
         defaults: &[(&str, &str)],

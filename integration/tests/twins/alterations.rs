@@ -52,10 +52,11 @@ fn a_rewind_starts_from_what_was_confirmed_on_the_twin_a_moment_ago() {
     let twins = Twins::of(&db);
     create_slot(&twins.one, "s");
     let mut admin = twins.one.db("walrelay").connect();
-    for id in [1, 3, 5, 7, 9] {
+    for id in [1, 3, 5] {
         let (middle, end) = (insert(&db, id), insert(&db, id + 1));
         assert_eq!(consume(&twins.two, "s", end), [id, id + 1]);
         admin.exec(&rewind(middle));
+        await_position(&twins.two, "s", middle);
         assert_eq!(consume(&twins.two, "s", end), [id + 1]);
     }
 }

@@ -176,3 +176,22 @@ fn a_peer_of_another_release_or_with_bad_messages_loses_only_its_link() {
         ["p"]
     );
 }
+
+#[test]
+fn the_variables_that_name_the_upstream_do_not_apply_to_a_peer() {
+    let db = database(Pg::V18);
+    let twin = relay_of(&[&db]).set("log_connections", "on").start();
+    let peer = format!("host=127.0.0.1 port={}", twin.port);
+    let upstream = db.conninfo() + " target_session_attrs=any";
+    let relay = Walrelay::primary()
+        .args(&["--upstream", &upstream, "--auth", "trust", "--peer", &peer])
+        .env("PGUSER", "somebody_else")
+        .env("PGTARGETSESSIONATTRS", "standby")
+        .start();
+    wait_until("the twins are in touch", || has_twin(&relay));
+    let log = twin.log();
+    assert!(
+        log.contains("walrelay twin") && !log.contains("somebody_else"),
+        "{log}"
+    );
+}
