@@ -114,3 +114,13 @@ impl Gate {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1() {
+        assert_eq!(RESTORED.pinned_json(1, r#"["a","b"]"#), ["a", "b"]);
+    }
+}

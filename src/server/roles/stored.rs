@@ -86,3 +86,23 @@ impl From<&Standings> for RolesV1 {
         RolesV1((live.iter().map(|(name, one)| (name.clone(), freeze(one)))).collect())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1() {
+        for (word, bar) in [
+            ("\"nologin\"", Some(Bar::NoLogin)),
+            ("\"dropped\"", Some(Bar::Dropped)),
+            ("\"password\"", Some(Bar::Password)),
+            ("null", None),
+        ] {
+            let json = format!(
+                r#"{{"a":{{"entry":"salt","role_existed":true,"password_was_same":false,"password_retired":true,"bar":{word},"valid_until":9}}}}"#
+            );
+            assert_eq!(FORMAT.pinned_json(1, &json)["a"].bar, bar);
+        }
+    }
+}
