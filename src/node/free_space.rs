@@ -14,11 +14,16 @@ impl Node {
         (self.log.budget()).map_or(0, |budget| free_space::deficit(&budget, &settings))
     }
 
+    /// Whether the server archives, or is trying to.
+    pub fn is_archiving(&self) -> bool {
+        (self.archive_status()).is_some_and(|archive| archive.state.is_active())
+    }
+
     /// Invalidates the slots that hold most, if that helps, and says whether it did. Does blocking
     /// I/O.
     pub fn enforce_min_free_space(&self) -> bool {
         // What a slot holds then goes to the archive, and what is not there yet must stay anyway.
-        if (self.archive_status()).is_some_and(|archive| archive.state.is_active()) {
+        if self.is_archiving() {
             return false;
         }
         let (Ok(budget), settings) = (self.log.budget(), self.settings.get()) else {

@@ -60,12 +60,14 @@ impl Minimum {
         if is_off || blocking(move || measured.free_space_deficit()).await == 0 {
             *self = Minimum::default();
         } else if self.missed_since.get_or_insert_with(Instant::now).elapsed() >= GRACE {
+            let why = match node.is_archiving() {
+                true => "only the archive can make room: `walrelay status` says how that stands",
+                false => "no slot holds enough of the disk to help",
+            };
             if blocking(move || node.enforce_min_free_space()).await {
                 self.missed_since = Some(Instant::now());
             } else if !std::mem::replace(&mut self.warned, true) {
-                tracing::warn!(
-                    "less than min_free_space is free, and no slot holds enough of the disk to help"
-                );
+                tracing::warn!("less than min_free_space is free, and {why}");
             }
         }
     }

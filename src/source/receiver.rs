@@ -203,7 +203,9 @@ impl Receiver {
             let Some((timeline, fork)) = plan.switch else {
                 return Ok(None);
             };
-            let history = match bootstrap::required_history(&mut candidate, timeline).await {
+            let or_else = ", or set restore_command";
+            let history = bootstrap::required_history(&mut candidate, timeline, or_else);
+            let history = match history.await {
                 Err(Obstacle::Refusal(mut lack)) if settings.restore_command.is_some() => {
                     let newest = &candidate.remote.history;
                     (gap::history_file(&self.node, timeline, newest).await).map_err(|error| {

@@ -100,6 +100,11 @@ fn a_gap_is_refused_until_the_segments_are_back() {
 
 #[test]
 fn an_unsupported_version_is_refused() {
+    assert_refuses_version("14.9");
+    assert_refuses_version("19.1");
+}
+
+fn assert_refuses_version(version: &str) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let old = Endpoint::new(listener.local_addr().unwrap().port());
     let mut command = relay(&old)
@@ -111,11 +116,11 @@ fn an_unsupported_version_is_refused() {
     let (mut socket, _) = wait_for("the relay to connect", || listener.accept().ok());
     socket.set_read_timeout(Some(DEADLINE)).unwrap();
     assert!(socket.read(&mut [0; 1024]).unwrap() > 0);
-    let greeting = b"R\0\0\0\x08\0\0\0\0S\0\0\0\x18server_version\x0014.9\0Z\0\0\0\x05I";
-    socket.write_all(greeting).unwrap();
+    let greeting = format!("R\0\0\0\x08\0\0\0\0S\0\0\0\x18server_version\0{version}\0Z\0\0\0\x05I");
+    socket.write_all(greeting.as_bytes()).unwrap();
     let said = process.wait().stderr;
     assert!(
-        said.contains("version 14.9 is not supported") && said.contains("15, 16"),
+        said.contains(&format!("version {version} is not supported")) && said.contains("15, 16"),
         "{said}"
     );
 }

@@ -51,8 +51,13 @@ pub(super) async fn check(
 async fn describe<'a>(client: &mut Client, database: &'a str) -> PgResult<Reader<'a>> {
     let sql = "SELECT current_setting('server_version_num')::int / 10000, getdatabaseencoding()";
     let row = client.query_one(sql).await?;
+    let major: String = field(&row, 0)?;
+    let unsupported = |_| {
+        let message = format!("PostgreSQL version {major} is not supported");
+        PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message)
+    };
     Ok(Reader {
-        version: field(&row, 0)?,
+        version: major.parse().map_err(unsupported)?,
         encoding: Encoding::from_name(&field::<String>(&row, 1)?)?,
         database,
         role: "",

@@ -131,20 +131,22 @@ async fn survey(
         mode: Mode::Relay,
         layout: candidate.remote.layout,
         timeline,
-        history: required_history(&mut candidate, timeline).await?,
+        history: required_history(&mut candidate, timeline, "").await?,
         start,
     })
 }
 
+/// `or_else` ends the hint, with another remedy that the caller has.
 pub(super) async fn required_history(
     candidate: &mut Candidate,
     timeline: TimelineId,
+    or_else: &str,
 ) -> Result<Vec<u8>, Obstacle> {
     candidate.history_file(timeline).await?.ok_or_else(|| {
         let message = format!("the upstream lacks the history file of timeline {timeline}");
         Obstacle::refusal(
             message,
-            "Copy it to its pg_wal from an archive or another server, or set restore_command.",
+            format!("Copy it to its pg_wal from an archive or another server{or_else}."),
         )
     })
 }
