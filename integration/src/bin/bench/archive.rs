@@ -67,6 +67,23 @@ fn ingest(options: &Options, results: &mut Results) {
     take_turns(options, results, &upstream, relays, finish);
 }
 
+/// Has pg_receivewal store the segments from `start` to `end`, and returns its MB a second.
+fn receive_wal(relay: &Endpoint, upstream: &Endpoint, start: Lsn, end: Lsn) -> f64 {
+    let segment = |lsn| upstream.value(&format!("SELECT pg_walfile_name('{lsn}')"));
+    let (dir, last) = (disk_dir(), format!("{}.partial", segment(end)));
+    // pg_receivewal starts where its own files end.
+    std::fs::write(dir.path().join(segment(start) + ".partial"), "").expect("create a file");
+    let (mut command, started) = (relay.command(Pg::V18, "pg_receivewal"), Instant::now());
+    command.args(["--no-loop", "-E", &end.to_string(), "-D"]);
+    command.arg(dir.path()).start().wait_within(LONG).ok();
+    let seconds = started.elapsed().as_secs_f64();
+    assert!(
+        dir.path().join(last).exists(),
+        "pg_receivewal stopped early"
+    );
+    (end.0 - start.0) as f64 / 1e6 / seconds
+}
+
 fn read(options: &Options, results: &mut Results) {
     let transactions = options.scaled(2500);
     for _ in 0..options.runs {
@@ -128,6 +145,10 @@ fn read(options: &Options, results: &mut Results) {
             let output = (checksum(&file), wal);
             assert!(expected.take().is_none_or(|first| first == output));
             expected = Some(output);
+
+            let (fetched_before, rate) = (fetched(), receive_wal(relay, &upstream, start, end));
+            results.record(side, "MB a second to pg_receivewal", rate);
+            assert!(is_local || fetched() - fetched_before > bytes as f64 / 2.0);
         }
         relays[1].1.kill();
         let (dir, started) = (disk_dir(), Instant::now());

@@ -430,6 +430,8 @@ pub fn take_turns(
         let end = insert(upstream, options.scaled(2500));
         upstream.exec("CHECKPOINT");
         for ingester in &mut relays {
+            // What others have left to write, such as a store that does not sync, is not its cost.
+            rustix::fs::sync();
             let (from, started) = (ingester.relay.flush_lsn(), Instant::now());
             ingester.signal(Signal::CONT);
             ingester.reach(end);
