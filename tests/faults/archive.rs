@@ -59,6 +59,11 @@ fn a_file_that_changes_during_an_upload_is_archived_again() {
 }
 
 #[test]
+fn the_archive_keeps_the_segments_that_a_full_disk_could_not_give_up() {
+    scripted(0).archive_after_failed_trim().unwrap();
+}
+
+#[test]
 fn of_two_relays_that_start_on_one_prefix_exactly_one_gets_it() {
     let race = |count| world(count, &FaultyDisk::new(0, None), Mode::Relay).race(count as u32);
     let second_wins = [0, 1, 2, 3, 4, 5].map(|count| race(count).unwrap());

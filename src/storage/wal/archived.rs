@@ -44,13 +44,14 @@ impl Log {
         snapshot: &mut Snapshot,
         add_others: impl FnOnce(&mut Snapshot) -> DiskResult<()>,
     ) -> ArchiveResult<()> {
-        let pin = self.pin_at_least(Lsn::INVALID, Holder::Archive);
+        let _pin = self.pin_at_least(Lsn::INVALID, Holder::Archive);
         let (history, segments) = (self.history(), &self.0.segments);
         add_others(snapshot)?;
         // A fork holds this lock, so the tip is of the control file's timeline.
         let stored = self.0.control.lock();
+        // It starts where the stored one does. After a trim that failed, that is before the oldest
+        // WAL that can be read, and the next start looks for those segments, which may be away.
         let mut control = Control {
-            oldest: pin.lsn(),
             mark: self.0.tail.lock().tip,
             next_xid: FullXid(self.0.next_xid.load(std::sync::atomic::Ordering::Acquire)),
             ..stored.clone()

@@ -452,6 +452,31 @@ impl World {
         })
     }
 
+    /// A full disk keeps the control file from giving up segments that are away. The server then
+    /// archives, and must still be able to start.
+    pub fn archive_after_failed_trim(self) -> Result<()> {
+        self.judged(|world| {
+            let (mut server, mut writer) = world.prepare()?;
+            let mut untrimmed = ROUND.repeat(8);
+            untrimmed.retain(|step| *step != "trim");
+            untrimmed.push("archive");
+            world.steps(&untrimmed, &mut server, &mut writer)?;
+            let (archiver, cached, lacking) = (world.archived().archiver.as_ref().unwrap(), 0, 0);
+            archiver.evict(Room { cached, lacking })?;
+            archiver.expire(u64::MAX);
+            let before = server.log.oldest();
+            ensure!(server.log.is_away(before), "no segment is away");
+            world.plan(Trouble::Disk(Fault::Full), 0);
+            let has_failed = server.log.trim().is_err();
+            ensure!(server.log.oldest() > before, "there was nothing to trim");
+            ensure!(has_failed, "the trim did not fail");
+            world.heal();
+            world.steps(&["archive"], &mut server, &mut writer)?;
+            drop((server, writer));
+            world.finish()
+        })
+    }
+
     /// Like [`World::archive_with`], for a restore.
     pub fn restore_with(&mut self, trouble: Trouble, count: u32) -> Result<bool> {
         if self.archived().acknowledged.is_none() {
