@@ -50,6 +50,21 @@ fn abandoned_slots_go_and_the_others_go_on() {
 }
 
 #[test]
+fn a_stream_without_a_slot_that_stops_reading_is_ended() {
+    let server = start();
+    let patient = [("replication", "true"), ("wal_sender_timeout", "0")];
+    let mut stalled = Conn::open(&server, &patient).unwrap();
+    let from = stalled.flush_lsn();
+    stalled.start_stream(&format!("START_REPLICATION {from}"));
+    // More than the disk and the sockets hold, so this ends only if the stream goes.
+    write(&server, 70);
+    server.wait_value("SELECT count(*) FROM pg_stat_replication", "0");
+    has_room(&server);
+    assert_eq!(server.value(LOST), "");
+    assert!(server.process.stderr().contains("ending a physical stream"));
+}
+
+#[test]
 fn history_and_spare_wal_go_before_any_slot() {
     let server = start();
     server.exec("SELECT pg_create_logical_replication_slot('slow', 'test_decoding')");

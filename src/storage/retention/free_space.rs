@@ -11,7 +11,7 @@ use crate::storage::disk::Budget;
 /// whole ones.
 const ORDINARY_SEGMENTS: u64 = 2;
 
-/// What one slot keeps on the disk.
+/// What one slot, or one physical stream, keeps on the disk.
 #[derive(Clone, Copy, Debug)]
 pub struct Holding {
     /// Whose change log it is, or `None` for WAL. The slots of one log keep the same files.
@@ -29,7 +29,7 @@ pub fn lacking(budget: &Budget, settings: &Settings) -> u64 {
     budget.shortfall().max(deficit(budget, settings))
 }
 
-/// The indexes of the slots to invalidate: the one that holds most, and those that would keep the
+/// The indexes of the holders to give up: the one that holds most, and those that would keep the
 /// room from being freed.
 pub fn victims(holdings: &[Holding], budget: &Budget, settings: &Settings) -> Vec<usize> {
     let deficit = deficit(budget, settings);
