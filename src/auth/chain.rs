@@ -47,9 +47,14 @@ pub fn verify(
 ) -> Verdict {
     let (der, is_root) = (leaf, roots.contains(leaf));
     let leaf = Certificate::parse(der).ok_or(CertificateError::BadEncoding)?;
-    // A client's own certificate may be among the roots. That must not let it issue others.
+    if holder == Holder::Client {
+        check_client_use(&leaf)?;
+    }
+    // A client's own certificate may be among the roots. That must not let it issue others. Nor
+    // does rustls look at what a root is made out for.
     let is_authority = |root: &&CertificateDer<'_>| {
-        holder == Holder::Server || Certificate::parse(root).is_some_and(|it| is_ca(&it, now))
+        let may_issue = |root| is_ca(&root, now) && check_purpose(holder, &root).is_ok();
+        holder == Holder::Server || Certificate::parse(root).is_some_and(may_issue)
     };
     let roots = Vec::from_iter(roots.iter().filter(is_authority).cloned());
     let hosts = leaf.hosts_in_subject();
@@ -195,6 +200,20 @@ fn check_extensions(holder: Holder, certificate: &Certificate<'_>) -> Verdict {
     if let Some(other) = all.find(|one| one.critical && !understood.contains(&one.extn_id)) {
         return Err(unsupported("critical extension", other.extn_id));
     }
+    check_purpose(holder, certificate)
+}
+
+/// As in OpenSSL, a client's key must be one that may sign or agree on a key.
+fn check_client_use(leaf: &Certificate<'_>) -> Verdict {
+    match extension::<KeyUsage>(leaf)? {
+        Some(usage) if !(usage.digital_signature() || usage.key_agreement()) => {
+            Err(CertificateError::InvalidPurpose)
+        }
+        _ => check_purpose(Holder::Client, leaf),
+    }
+}
+
+fn check_purpose(holder: Holder, certificate: &Certificate<'_>) -> Verdict {
     let purpose = match holder {
         Holder::Server => ID_KP_SERVER_AUTH,
         Holder::Client => ID_KP_CLIENT_AUTH,

@@ -18,7 +18,7 @@ issue() { # NAME ISSUER KEY SUBJECT DAYS EXTENSIONS
   openssl x509 -req -in request -CA "$2.crt" -CAkey "$2.key" -CAcreateserial -days "$5" \
     ${6:+-extfile <(echo "$6")} -out "$1.crt"
 }
-for name in middle plain self; do
+for name in middle plain self web; do
   openssl genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256 -out $name.key
 done
 openssl req -x509 -key self.key -subj /CN=self -addext basicConstraints=CA:FALSE -out self.crt
@@ -35,6 +35,11 @@ issue for_servers ca client /CN=ann 9 extendedKeyUsage=serverAuth
 issue foreign stranger client /CN=ann 9
 issue by_no_authority plain client /CN=ann 9
 issue by_listed_client self client /CN=ann 9
+issue web ca web /CN=web 9 $'basicConstraints=critical,CA:TRUE\nextendedKeyUsage=serverAuth'
+issue by_authority_for_servers web client /CN=ann 9
+issue for_encryption ca client /CN=ann 9 keyUsage=critical,keyEncipherment
+issue listed_for_servers ca client /CN=ann 9 extendedKeyUsage=serverAuth
+cat ca.crt self.crt web.crt listed_for_servers.crt >authorities
 cat middle.crt >>chained.crt
 cat plain.crt >>by_no_authority.crt
 chmod 600 ./*.key
@@ -54,11 +59,8 @@ fn certificates_admit_whom_postgresql_admits() {
     }
     let mut make = Command::new("bash");
     make.args(["-c", CERTIFICATES]).current_dir(&dir).ok();
-    let authorities = [
-        content("ca.crt"),
-        fs::read(dir.path().join("self.crt")).unwrap(),
-    ];
-    let mut pair = Pair::start(&["ann"], &authorities.concat());
+    let authorities = fs::read(dir.path().join("authorities")).unwrap();
+    let mut pair = Pair::start(&["ann"], &authorities);
     let dir = dir.path().display();
     let attempt = |name: &str, more: &str| {
         format!(
@@ -81,6 +83,9 @@ fn certificates_admit_whom_postgresql_admits() {
         ("foreign", "no handshake"),
         ("by_no_authority", "no handshake"),
         ("by_listed_client", "no handshake"),
+        ("by_authority_for_servers", "no handshake"),
+        ("for_encryption", "no handshake"),
+        ("listed_for_servers", "no handshake"),
     ];
     pair.reload("hostssl all all all cert");
     let attempts = expected.map(|(name, _)| attempt(name, "ssl_max_protocol_version=TLSv1.2"));
