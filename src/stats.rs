@@ -44,6 +44,8 @@ pub struct Counts {
     pub connections: ConnectionStats,
     /// 1 if the last reload left the old settings in force.
     pub reload_failed: Gauge,
+    /// Why `synchronized_standby_slots` lets no more output pass, if it has stalled.
+    pub holdback_error: Mutex<Option<String>>,
     /// `None` without an archive.
     pub archive: Mutex<Option<ArchiveProgress>>,
     /// When `pg_stat_wal` and `pg_stat_io` began counting.

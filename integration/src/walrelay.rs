@@ -204,6 +204,12 @@ impl Walrelay {
     }
 
     #[track_caller]
+    /// What `walrelay status --wide` prints.
+    pub fn report(&self) -> String {
+        let server = self.db("walrelay").conninfo();
+        (Walrelay::command().args(["status", "--wide", "--server", &server])).ok()
+    }
+
     pub fn metrics(&self) -> Metrics {
         let (status, body) = self.http("/metrics");
         assert_eq!(status, 200, "{body}");

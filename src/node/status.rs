@@ -36,6 +36,9 @@ pub struct Status {
     pub decoded_lsn: Option<Position>,
     /// Why the decoder last failed, while it tries again.
     pub decoder_error: Option<String>,
+    /// The cause is only in the log: it can quote a file that not every user may read.
+    #[serde(default)]
+    pub reload_failed: bool,
     pub wal_bytes: u64,
     pub changelogs: Vec<ChangeLogStatus>,
     pub disk_size_bytes: Option<u64>,
@@ -88,6 +91,8 @@ pub struct UpstreamStatus {
     pub silent_seconds: Option<f64>,
     /// WAL that is not decoded yet because of `synchronized_standby_slots`, if that is set.
     pub held_back_bytes: Option<u64>,
+    /// Why that WAL stays held back, unless the standbys are getting on.
+    pub held_back_error: Option<String>,
     /// The logical slots on the upstream itself, unless the relay could not ask for them.
     pub logical_slots: Option<Vec<UpstreamSlot>>,
 }

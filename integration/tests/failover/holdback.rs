@@ -47,9 +47,14 @@ fn held_output_keeps_a_slot_valid_through_a_crash_and_a_failover() {
         .process()
         .wait_for_output("has a physical slot \"standby\"");
     assert_eq!(relay.value(peek), "1");
+    wait_until("status names the cause", || {
+        let is_cause = |line: &str| line.starts_with("HELD BACK") && line.contains("\"standby\"");
+        relay.report().lines().any(is_cause)
+    });
     set_on_relay(&relay, SETTING, "");
     let rows = inserts(&mut stream(&relay, "safe"), pair.new.flush_lsn());
     assert_eq!(rows, ["id[integer]:1", "id[integer]:2"]);
+    wait_eq(false, || relay.report().contains("HELD BACK"));
 }
 
 #[test]

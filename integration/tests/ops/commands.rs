@@ -67,6 +67,20 @@ fn status_shows_senders_and_slots_with_their_lag() {
 }
 
 #[test]
+fn status_tells_of_a_failed_reload_until_one_succeeds() {
+    let dir = scratch_dir();
+    let rules = dir.path().join("hba");
+    let write = |method| std::fs::write(&rules, format!("host all all all {method}")).unwrap();
+    write("trust");
+    let server = (Walrelay::primary().set("hba_file", rules.to_str().unwrap())).start();
+    for (method, fails) in [("trusty", true), ("trust", false)] {
+        write(method);
+        server.exec("SELECT pg_reload_conf()");
+        wait_eq(fails, || server.report().contains("NOT RELOADED"));
+    }
+}
+
+#[test]
 fn status_fits_80_columns_and_leads_with_what_is_wrong() {
     let server = Walrelay::primary()
         .set("idle_replication_slot_timeout", "1s")

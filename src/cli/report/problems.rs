@@ -17,6 +17,7 @@ pub fn problems(status: &Status) -> Vec<Line> {
     found.server(status);
     if let Some(link) = &status.upstream {
         found.link(link);
+        found.holdback(link);
     }
     found.slots(&status.slots);
     found.spares(status);
@@ -79,6 +80,14 @@ impl Problems {
         self.add("NO UPSTREAM", what, remedy);
     }
 
+    fn holdback(&mut self, link: &UpstreamStatus) {
+        if let Some(error) = &link.held_back_error {
+            let what = format!("logical output waits for standbys: {error}");
+            let remedy = "bring them back, or change synchronized_standby_slots";
+            self.add("HELD BACK", what, remedy);
+        }
+    }
+
     fn slots(&mut self, slots: &[SlotStatus]) {
         for (label, state, remedy) in [
             (
@@ -136,6 +145,14 @@ impl Problems {
     }
 
     fn leftovers(&mut self, status: &Status) {
+        if status.reload_failed {
+            let what = "the last reload failed, so the old settings and rules are in force";
+            self.add(
+                "NOT RELOADED",
+                what,
+                "correct the fault that the log names, and reload",
+            );
+        }
         let slots = (status.upstream.iter()).flat_map(|link| link.logical_slots.iter().flatten());
         let warnings = slots.map(|slot| {
             let state = if slot.active { "active" } else { "inactive" };

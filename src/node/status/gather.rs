@@ -113,6 +113,7 @@ impl Node {
             flushed_lsn: Position(flushed.lsn),
             decoded_lsn: (!changelogs.is_empty()).then(|| Position(decoder.position())),
             decoder_error: decoder.failure().map(|error| error.to_string()),
+            reload_failed: self.stats.reload_failed.get() != 0,
             wal_bytes: flushed.lsn.since(oldest),
             changelogs,
             disk_size_bytes: space.map(|space| space.total),
@@ -127,7 +128,7 @@ impl Node {
             }),
             upstream: self
                 .upstream()
-                .map(|upstream| link_status(upstream, self.gate.limit())),
+                .map(|upstream| link_status(upstream, self.gate.limit(), &self.stats)),
             twins: self.twin_statuses(flushed.lsn),
             senders: senders.into_iter().map(sender).collect(),
             slots: slots.into_iter().map(slot).collect(),
@@ -173,7 +174,7 @@ fn changelogs(decoder: &Decoder, slots: &[SlotInfo]) -> Vec<ChangeLogStatus> {
     logs.into_values().collect()
 }
 
-fn link_status(upstream: &Upstream, limit: OutputLimit) -> UpstreamStatus {
+fn link_status(upstream: &Upstream, limit: OutputLimit, stats: &Stats) -> UpstreamStatus {
     let link = upstream.link();
     let now = Timestamp::from(SystemTime::now());
     let silence = |last: Timestamp| now.0.saturating_sub(last.0).max(0) as f64 / 1e6;
@@ -192,6 +193,7 @@ fn link_status(upstream: &Upstream, limit: OutputLimit) -> UpstreamStatus {
             OutputLimit::UpTo(limit) => Some(link.received.since(limit)),
             OutputLimit::Open | OutputLimit::Closed => None,
         },
+        held_back_error: stats.holdback_error.lock().clone(),
         slot: link.slot_name,
     }
 }

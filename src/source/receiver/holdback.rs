@@ -96,6 +96,7 @@ impl Holdback {
             }
             let is_settled = outcome.is_ok() && (slots.is_empty() || covers(after, end));
             complaint = outcome.err();
+            *self.node.stats.holdback_error.lock() = complaint.as_ref().map(|e| e.message.clone());
             let got_on = is_settled || after != before;
             pause = match got_on {
                 true => SHORTEST_PAUSE,
