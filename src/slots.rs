@@ -36,6 +36,7 @@ use tokio::sync::{Notify, watch};
 pub use twins::{Link, LinkId, Mirror, PATIENCE, Report, TwinUser, Twins};
 use walrelay_wire::{Lsn, PgError, PgResult, SqlState, Timestamp};
 
+use crate::auth::Identity;
 use crate::backend::{Backends, Pid};
 use crate::settings::SharedSettings;
 use crate::stats::Stats;
@@ -236,18 +237,39 @@ impl Slots {
         Ok(acquired.state())
     }
 
+    /// Finds a slot, and checks the client's right to it.
+    pub async fn usable_by(&self, name: &str, identity: &Identity) -> PgResult<SlotState> {
+        self.consult(name).await;
+        let state = self.get(name).ok_or_else(|| missing(name))?.state;
+        state.authorize(identity).map(|()| state)
+    }
+
     /// Acquires a slot for a connection. One that is active or invalidated is refused.
     pub fn acquire(&self, name: &str, owner: Pid) -> PgResult<AcquiredSlot> {
-        let acquired = self.try_acquire(name, owner)??;
-        acquired.check_valid()?;
-        Ok(acquired)
+        let acquired = self.try_acquire(name, None, owner)??;
+        acquired.check_valid().map(|()| acquired)
+    }
+
+    /// Acquires the slot that was `seen`, and never one that has taken its name since. The caller's
+    /// right to the first says nothing about the second.
+    pub fn acquire_seen(&self, seen: &SlotState, owner: Pid) -> PgResult<AcquiredSlot> {
+        let acquired = self.try_acquire(&seen.name, Some(seen.id), owner)??;
+        acquired.check_valid().map(|()| acquired)
     }
 
     /// Acquires a slot, valid or not. The inner error says that it is active, here or on a twin.
-    fn try_acquire(&self, name: &str, owner: Pid) -> PgResult<PgResult<AcquiredSlot>> {
+    fn try_acquire(
+        &self,
+        name: &str,
+        id: Option<SlotId>,
+        owner: Pid,
+    ) -> PgResult<PgResult<AcquiredSlot>> {
         let slots = self.0.slots.lock();
         let shared = slots.get(name).ok_or_else(|| missing(name))?;
         let mut slot = shared.lock();
+        if id.is_some_and(|id| id != slot.state.id) {
+            return Err(missing(name));
+        }
         if let Some(pid) = slot.owner.filter(|&pid| pid != owner || slot.acquired) {
             return Ok(Err(active(name, pid)));
         }
@@ -260,12 +282,13 @@ impl Slots {
         Ok(Ok(AcquiredSlot::new(self.clone(), shared.clone(), &slot)))
     }
 
-    /// Drops a slot durably. With `wait` it waits for an active one, and may be cancelled meanwhile.
-    pub async fn drop_slot(&self, name: &str, owner: Pid, wait: bool) -> PgResult<()> {
+    /// Drops the slot that was `seen` durably, and never one that has taken its name since. With
+    /// `wait` it waits for an active one, and may be cancelled meanwhile.
+    pub async fn drop_slot(&self, seen: &SlotState, owner: Pid, wait: bool) -> PgResult<()> {
         loop {
-            self.consult(name).await;
+            self.consult(&seen.name).await;
             let freed = self.0.freed.notified();
-            match self.try_acquire(name, owner)? {
+            match self.try_acquire(&seen.name, Some(seen.id), owner)? {
                 Ok(acquired) => return Ok(acquired.remove().await?),
                 // Nothing wakes this for a slot that is active on a twin.
                 Err(_) if wait => drop(tokio::time::timeout(PATIENCE / 4, freed).await),

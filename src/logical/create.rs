@@ -67,12 +67,19 @@ impl Logical {
             primary.log().flush(primary.log().end()).await;
         }
         let (database, end) = self.present(&new.database).await?;
-        let namesake = self.0.slots.get(&new.name);
-        if namesake.is_some_and(|slot| slot.state.logical().is_some_and(|s| s.database != database))
+        if let Some(namesake) = self.0.slots.get(&new.name)
+            && (namesake.state.logical()).is_some_and(|slot| slot.database != database)
         {
             // Its database may have been dropped just now. If the decoder fails, the name is taken.
             let _ = self.0.decoder.catch_up(end).await;
-            self.drop_orphan(&new.name, owner).await?;
+            if self.is_orphan(&namesake.state) {
+                // A mistyped plugin must not cost a consumer its last changes.
+                output::check_plugin(&new.plugin)?;
+                self.0
+                    .slots
+                    .drop_slot(&namesake.state, owner, false)
+                    .await?;
+            }
         }
         let state = LogicalSlot {
             database,

@@ -21,7 +21,7 @@ impl Logical {
     pub async fn drop_orphan(&self, name: &str, owner: Pid) -> PgResult<()> {
         match self.0.slots.get(name) {
             Some(slot) if self.is_orphan(&slot.state) => {
-                self.0.slots.drop_slot(name, owner, false).await
+                self.0.slots.drop_slot(&slot.state, owner, false).await
             }
             _ => Ok(()),
         }

@@ -149,21 +149,14 @@ impl Sender<'_> {
         Ok(())
     }
 
-    /// Fails unless the client may use the slot, if there is one of this name.
-    fn authorize(&self, name: &str) -> PgResult<()> {
-        let slot = self.node.slots.get(name);
-        slot.map_or(Ok(()), |slot| slot.state.authorize(self.identity))
-    }
-
     pub(super) async fn alter_slot(
         &mut self,
         name: &str,
         failover: Option<bool>,
         two_phase: Option<bool>,
     ) -> PgResult<()> {
-        self.node.slots.consult(name).await;
-        self.authorize(name)?;
-        let held = self.node.slots.acquire(name, self.backend.pid)?;
+        let slot = self.node.slots.usable_by(name, self.identity).await?;
+        let held = self.node.slots.acquire_seen(&slot, self.backend.pid)?;
         self.node.logical.require_data(&held.state())?;
         held.update(|state| {
             let refuse = |message| Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, message));
@@ -196,9 +189,8 @@ impl Sender<'_> {
     }
 
     pub(super) async fn drop_slot(&mut self, name: &str, wait: bool) -> PgResult<()> {
-        self.node.slots.consult(name).await;
-        self.authorize(name)?;
-        let dropped = self.node.slots.drop_slot(name, self.backend.pid, wait);
+        let slot = self.node.slots.usable_by(name, self.identity).await?;
+        let dropped = self.node.slots.drop_slot(&slot, self.backend.pid, wait);
         tokio::select! {
             biased;
             result = self.backend.interruptible(dropped) => result,

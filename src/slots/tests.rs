@@ -71,7 +71,8 @@ async fn only_finished_permanent_slots_survive() {
         SlotState::new("unfinished", false, SlotKind::Physical(Default::default())),
         ONE,
     );
-    slots.drop_slot("dropped", TWO, false).await.unwrap();
+    let dropped = slots.get("dropped").unwrap().state;
+    slots.drop_slot(&dropped, TWO, false).await.unwrap();
     assert_eq!(names(&open(&dir)), ["kept"]);
 
     assert_eq!(
@@ -143,11 +144,26 @@ async fn a_holder_never_takes_another_slot_of_the_same_name_with_it() {
     let slots = open(&dir);
     slots.create_physical("s", true, true, ONE).await.unwrap();
     let held = slots.acquire("s", ONE).unwrap();
-    let again = slots.drop_slot("s", ONE, false).await;
+    let again = slots.drop_slot(&held.state(), ONE, false).await;
     assert_eq!(again.unwrap_err().code, SqlState::OBJECT_IN_USE);
 
     slots.drop_temporary(ONE);
     slots.create_physical("s", true, false, TWO).await.unwrap();
     held.remove().await.unwrap();
+    assert_eq!(names(&slots), ["s"]);
+}
+
+#[tokio::test]
+async fn a_drop_that_waits_spares_the_slot_that_has_taken_the_name() {
+    let dir = TempDir::new().unwrap();
+    let slots = open(&dir);
+    let first = slots.create_physical("s", true, true, ONE).await.unwrap();
+    let mut waiting = std::pin::pin!(slots.drop_slot(&first, TWO, true));
+    assert!(futures::FutureExt::now_or_never(&mut waiting).is_none());
+
+    slots.drop_temporary(ONE);
+    slots.create_physical("s", true, false, ONE).await.unwrap();
+    assert_eq!(waiting.await.unwrap_err().code, SqlState::UNDEFINED_OBJECT);
+    assert_eq!(slots.acquire_seen(&first, TWO).err(), Some(missing("s")));
     assert_eq!(names(&slots), ["s"]);
 }

@@ -4,13 +4,6 @@ use walrelay_integration::*;
 
 const CREATE: &str = "SELECT pg_create_logical_replication_slot('s', 'test_decoding')";
 
-fn status(relay: &Walrelay) -> String {
-    let server = relay.db("walrelay").conninfo();
-    Walrelay::command()
-        .args(["status", "--wide", "--server", &server])
-        .ok()
-}
-
 #[test]
 fn a_dropped_databases_slot_is_lost_and_gives_up_its_name() {
     let postgres = Pg::V18.start();
@@ -27,9 +20,16 @@ fn a_dropped_databases_slot_is_lost_and_gives_up_its_name() {
     relay.restart();
     relay.db("walrelay").wait_value(listed, "lost");
     assert!(relay.rows("SELECT 1 FROM pg_replication_slots").is_empty());
-    assert!(status(&relay).contains("s is stopped: its database was dropped"));
+    assert!(
+        relay
+            .report()
+            .contains("s is stopped: its database was dropped")
+    );
 
     let app = relay.db("app");
+    let mistyped = "SELECT pg_create_logical_replication_slot('s', 'test_decodin')";
+    assert!(app.error(mistyped).message.contains("test_decodin"));
+    assert_eq!(relay.db("walrelay").value(listed), "lost");
     app.exec(CREATE);
     // This time the slot is created before the relay has seen the drop.
     reset();
@@ -67,7 +67,7 @@ fn the_upstreams_own_logical_slots_get_a_warning() {
     let count = || relay.metrics().get("walrelay_upstream_logical_slots", &[]);
     wait_eq(Some(1.0), count);
     let warning = "the upstream has its own logical slot s (inactive, database postgres)";
-    assert!(status(&relay).contains(warning));
+    assert!(relay.report().contains(warning));
     // A relay's slots cost no WAL, so a relay that follows it does not warn of them.
     relay.exec(CREATE);
     let chained = Walrelay::relay(&relay).start();
@@ -76,5 +76,5 @@ fn the_upstreams_own_logical_slots_get_a_warning() {
     });
     postgres.exec("SELECT pg_drop_replication_slot('s')");
     wait_eq(Some(0.0), count);
-    assert!(!status(&relay).contains("WARNING"));
+    assert!(!relay.report().contains("WARNING"));
 }

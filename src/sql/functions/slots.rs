@@ -5,7 +5,7 @@
 
 use walrelay_wire::{Lsn, PgError, PgResult, SqlState};
 
-use crate::slots::{self, PhysicalSlot, SlotInfo, SlotKind, SlotState};
+use crate::slots::{self, PhysicalSlot, SlotKind, SlotState};
 use crate::sql::context::Context;
 use crate::sql::types::Type;
 use crate::sql::value::{Value, row};
@@ -30,16 +30,9 @@ functions! {
 }
 
 /// Finds a slot, and checks the user's right to it.
-pub(super) async fn usable(context: &mut Context, name: &str) -> PgResult<SlotInfo> {
+pub(super) async fn usable(context: &mut Context, name: &str) -> PgResult<SlotState> {
     context.require_slot_rights()?;
-    context.node.slots.consult(name).await;
-    let slot = context
-        .node
-        .slots
-        .get(name)
-        .ok_or_else(|| slots::missing(name))?;
-    slot.state.authorize(&context.identity)?;
-    Ok(slot)
+    context.node.slots.usable_by(name, &context.identity).await
 }
 
 async fn create_physical(context: &mut Context, args: &[Value]) -> PgResult<Value> {
@@ -61,7 +54,7 @@ async fn copy_physical(context: &mut Context, args: &[Value]) -> PgResult<Value>
     }
     let (from, to) = (args[0].text()?, args[1].text()?);
     context.identity.require_physical(USE_PHYSICAL)?;
-    let source = usable(context, from).await?.state;
+    let source = usable(context, from).await?;
     context.node.logical.require_data(&source)?;
     if source.physical().is_none() {
         let message = format!(
@@ -92,11 +85,11 @@ async fn copy_physical(context: &mut Context, args: &[Value]) -> PgResult<Value>
 
 async fn drop_slot(context: &mut Context, args: &[Value]) -> PgResult<Value> {
     let name = args[0].text()?;
-    usable(context, name).await?;
+    let slot = usable(context, name).await?;
     context
         .node
         .slots
-        .drop_slot(name, context.backend.pid, false)
+        .drop_slot(&slot, context.backend.pid, false)
         .await?;
     Ok(Value::VOID)
 }
@@ -111,13 +104,13 @@ async fn advance(context: &mut Context, args: &[Value]) -> PgResult<Value> {
     }
     let found = usable(context, name).await?;
     let Context { node, backend, .. } = &*context;
-    let reached = if found.state.logical().is_some() {
+    let reached = if found.logical().is_some() {
         let advance = node
             .logical
             .advance(name, context.database(), backend.pid, target);
         backend.interruptible(advance).await?
     } else {
-        let slot = node.slots.acquire(name, backend.pid)?;
+        let slot = node.slots.acquire_seen(&found, backend.pid)?;
         let reached = slot.advance_physical(target)?;
         slot.save().await?;
         reached

@@ -96,7 +96,7 @@ async fn vacate(context: &Context, name: &str, oid: Oid, force: bool) -> PgResul
     await_departures(context, name, oid, force).await?;
     for slot in slots() {
         node.slots
-            .drop_slot(&slot.state.name, context.backend.pid, false)
+            .drop_slot(&slot.state, context.backend.pid, false)
             .await?;
     }
     Ok(())
