@@ -20,6 +20,7 @@ pub use self::ledger::Heard;
 use self::link::{LINK_TIMEOUT, Socket, converse, hello, silent};
 use self::protocol::{COMMAND, MAX_MESSAGE_BYTES};
 pub use self::protocol::{Hello, Update};
+use crate::audit::audit;
 use crate::auth::Identity;
 use crate::backend::{Backend, ConnectionKind};
 use crate::capture::catalog::ADMIN_DATABASE;
@@ -86,7 +87,7 @@ async fn keep_calling(node: Arc<Node>, peer: Conninfo, id: LinkId) {
             }
             Ok((mut client, twin)) => {
                 complaint = None;
-                begin(&node, id, &twin);
+                begin(&node, id, &twin, None);
                 converse(&node, Socket::Dialed(&mut client), id).await
             }
             Err(error) => error,
@@ -129,9 +130,10 @@ async fn call(node: &Node, peer: &Conninfo) -> PgResult<(Client, Hello)> {
     Ok((client, twin))
 }
 
-fn begin(node: &Node, id: LinkId, twin: &Hello) {
+/// `caller` is the twin's connection, unless this relay made the call.
+fn begin(node: &Node, id: LinkId, twin: &Hello, caller: Option<&Backend>) {
     node.slots.twins().update(id, |link| {
-        tracing::info!(peer = link.name, "linked to a twin");
+        audit!(caller, "linked to a twin", peer = link.name);
         link.instance = Some(twin.instance);
     });
 }
@@ -188,7 +190,7 @@ pub async fn answer(
     // A twin that calls on a Unix socket is on this machine.
     let host = client.peer().ip().unwrap_or([127, 0, 0, 1].into());
     let id = twins.add(SocketAddr::new(host, twin.port).to_string(), true);
-    begin(node, id, &twin);
+    begin(node, id, &twin, Some(backend));
     let ended = async {
         let error = backend.terminated().await;
         if *node.phase.borrow() != Phase::Running {

@@ -104,6 +104,14 @@ fn a_peer_logs_in_like_any_client_and_needs_the_admin_right() {
         .start();
     two.exec("SELECT pg_create_physical_replication_slot('p')");
     await_cover(&two, "p");
+    let log = one.log();
+    let linked = log
+        .lines()
+        .find(|line| line.contains("audit: linked to a twin"));
+    assert!(
+        linked.unwrap().contains("user=\"twin\" client=127.0.0.1:"),
+        "{log}"
+    );
 }
 
 #[test]
