@@ -18,8 +18,12 @@ fn statement(number: usize, lsn: &str) -> String {
 
 /// Steps 1 to 4, with `stop` for step 3.
 fn prepare(postgres: &Endpoint, relay: &Endpoint, stop: impl FnOnce()) {
-    let start = postgres.value(&statement(1, ""));
-    relay.wait_value(&statement(2, &start), "t");
+    hand_over(postgres, relay, &postgres.value(&statement(1, "")), stop);
+}
+
+/// Steps 2 to 4.
+fn hand_over(postgres: &Endpoint, relay: &Endpoint, start: &str, stop: impl FnOnce()) {
+    relay.wait_value(&statement(2, start), "t");
     stop();
     wait_until("the slot is idle", || {
         !relay.rows(&statement(3, "")).is_empty()
@@ -31,6 +35,7 @@ fn cluster() -> PostgresBuilder {
     (Pg::V18.cluster())
         .set("wal_retrieve_retry_interval", "100ms")
         .set("wal_receiver_status_interval", "1s")
+        .set("max_prepared_transactions", "2")
 }
 
 /// Returns once more has been written.
@@ -39,8 +44,8 @@ fn write_on(postgres: &Endpoint) {
     postgres.wait_value(&format!("SELECT count(*) > {last} + 20 FROM orders"), "t");
 }
 
-#[test]
-fn a_subscription_misses_and_repeats_nothing() {
+/// A database, its subscriber, and the relay between them.
+fn subscribe(two_phase: bool) -> (Postgres, Postgres, Walrelay) {
     let (postgres, subscriber) = (cluster().start(), cluster().start());
     postgres.exec(&format!(
         "{TABLE}; CREATE PUBLICATION orders FOR TABLE orders"
@@ -48,9 +53,16 @@ fn a_subscription_misses_and_repeats_nothing() {
     subscriber.exec(TABLE);
     let relay = Walrelay::relay(&postgres).start();
     subscriber.exec(&format!(
-        "CREATE SUBSCRIPTION orders CONNECTION '{}' PUBLICATION orders WITH (copy_data = off)",
+        "CREATE SUBSCRIPTION orders CONNECTION '{}' PUBLICATION orders \
+         WITH (copy_data = off, two_phase = {two_phase})",
         relay.conninfo()
     ));
+    (postgres, subscriber, relay)
+}
+
+#[test]
+fn a_subscription_misses_and_repeats_nothing() {
+    let (postgres, subscriber, relay) = subscribe(false);
     let writers = keep_writing(&postgres, WRITE);
     write_on(&postgres);
 
@@ -62,6 +74,49 @@ fn a_subscription_misses_and_repeats_nothing() {
     relay.exec(&statement(5, ""));
     stop_writing(&postgres, writers);
     wait_eq(postgres.rows(IDS), || subscriber.rows(IDS));
+}
+
+#[test]
+fn a_prepared_transaction_is_not_sent_twice() {
+    let (postgres, subscriber, relay) = subscribe(true);
+    let prepare = |gid: &str| {
+        postgres.exec(&format!("BEGIN; {WRITE}; PREPARE TRANSACTION '{gid}'"));
+        subscriber.wait_value("SELECT count(*) FROM pg_prepared_xacts", "1");
+    };
+    let begin = || {
+        let mut conn = postgres.connect();
+        conn.exec("BEGIN");
+        let xid = conn.value("SELECT txid_current()");
+        (conn, xid)
+    };
+    let finish = |(mut conn, xid): (Conn, String), before: &dyn Fn()| {
+        let waits =
+            format!("SELECT count(*) FROM pg_locks WHERE transactionid = '{xid}' AND NOT granted");
+        postgres.wait_value(&waits, "1");
+        before();
+        conn.exec("COMMIT");
+    };
+    // A creation waits for two rounds of transactions, but not for one that begins in the second.
+    let (first, second) = (begin(), std::cell::Cell::new(None));
+    let mut creator = postgres.connect();
+    std::thread::scope(|scope| {
+        scope.spawn(|| creator.exec(&statement(1, "").replace("false", "true")));
+        finish(first, &|| second.set(Some(begin())));
+        finish(second.take().unwrap(), &|| prepare("before the start"));
+    });
+    postgres.exec("COMMIT PREPARED 'before the start'");
+    let start = postgres.value("SELECT pg_current_wal_flush_lsn()");
+    subscriber.wait_value("SELECT count(*) FROM orders", "1");
+    prepare("across the move");
+
+    let alter = |how: &str| subscriber.exec(&format!("ALTER SUBSCRIPTION orders {how}"));
+    hand_over(&postgres, &relay, &start, || alter("DISABLE"));
+    postgres.exec("COMMIT PREPARED 'across the move'");
+    alter(&format!("CONNECTION '{}'", postgres.conninfo()));
+    alter("ENABLE");
+    wait_eq(postgres.rows(IDS), || subscriber.rows(IDS));
+    let errors = "SELECT apply_error_count FROM pg_stat_subscription_stats";
+    assert_eq!(subscriber.value(errors), "0");
 }
 
 #[test]
