@@ -128,7 +128,7 @@ impl Part {
     }
 
     /// The object that holds `content`: a zstd frame if that is shorter, and otherwise the content.
-    pub fn pack(content: Bytes) -> Bytes {
+    pub(super) fn pack(content: Bytes) -> Bytes {
         match zstd::bulk::compress(&content, COMPRESSION_LEVEL) {
             Ok(frame) if frame.len() < content.len() => frame.into(),
             _ => content,
