@@ -4,8 +4,9 @@
 use walrelay_wire::Lsn;
 
 use super::Node;
-use crate::slots::{Invalidation, InvalidationReason};
+use crate::slots::{Invalidation, InvalidationReason, SlotInfo};
 use crate::stats::{SenderKind, SenderSnapshot, SenderState};
+use crate::storage::retention;
 use crate::storage::retention::free_space::{self, Holding};
 use crate::storage::wal::Holder;
 
@@ -31,32 +32,19 @@ impl Node {
         let (Ok(budget), settings) = (self.log.budget(), self.settings.get()) else {
             return false;
         };
-        let kept_anyway = [Holder::Decoder, Holder::Backup]
-            .into_iter()
-            .filter_map(|holder| self.log.pinned_by(holder))
-            .fold(
-                (self.log.flushed().lsn).saturating_sub(settings.wal_keep_size),
-                Lsn::min,
-            );
-        let wal_from = |lsn: Lsn| kept_anyway.since(lsn.max(self.log.oldest()));
-        let slots = self.slots.list();
-        let of_slots = slots.iter().map(|slot| {
-            let database = slot.state.logical().map(|slot| slot.database);
-            let bytes = match (slot.state.position(), database) {
-                (None, _) => 0,
-                (Some(_), Some(_)) => slot.retention.bytes,
-                (Some(restart), None) => wal_from(restart),
-            };
-            Holding { database, bytes }
-        });
-        let mut senders = self.stats.senders();
+        let (slots, mut senders) = (self.slots.list(), self.stats.senders());
         senders.retain(pins_wal);
-        let of_senders = senders.iter().map(|sender| Holding {
-            database: None,
-            bytes: wal_from(sender.sent),
-        });
-        let holdings: Vec<_> = of_slots.chain(of_senders).collect();
-        let victims = free_space::victims(&holdings, &budget, &settings);
+        let choose = |slot_pins: bool| {
+            let newest = retention::kept_on_full_disk(&settings, &budget, slot_pins);
+            let holdings = self.holdings(&slots, &senders, newest);
+            (free_space::victims(&holdings, &budget, &settings), holdings)
+        };
+        let (mut victims, mut holdings) = choose(true);
+        // Once the last physical slot has gone, more WAL is kept for consumers without one.
+        let pins = |slot: &SlotInfo| slot.state.physical().and(slot.state.position()).is_some();
+        if !(slots.iter().enumerate()).any(|(at, slot)| pins(slot) && !victims.contains(&at)) {
+            (victims, holdings) = choose(false);
+        }
         for &at in &victims {
             let detail = format!(
                 "It held {} bytes when the disk was {} bytes below \"min_free_space\".",
@@ -77,6 +65,40 @@ impl Node {
             }
         }
         !victims.is_empty()
+    }
+
+    /// The room that losing each slot, and then each stream, could free while the `newest` bytes of
+    /// WAL are kept. In doubt it is understated, which spares a slot.
+    fn holdings(
+        &self,
+        slots: &[SlotInfo],
+        senders: &[SenderSnapshot],
+        newest: u64,
+    ) -> Vec<Holding> {
+        let kept_anyway = [Holder::Decoder, Holder::Backup]
+            .into_iter()
+            .filter_map(|holder| self.log.pinned_by(holder))
+            .fold(self.log.flushed().lsn.saturating_sub(newest), Lsn::min);
+        let wal_from = |lsn: Lsn| (None, kept_anyway.since(lsn.max(self.log.oldest())));
+        let needed = self.slots.changes_needed();
+        let of_slots = slots.iter().map(|slot| {
+            let database = slot.state.logical().map(|slot| slot.database);
+            match (slot.state.position(), database) {
+                (None, _) => (database, 0),
+                (Some(restart), None) => wal_from(restart),
+                // A slot that is being created keeps its database's whole change log.
+                (_, Some(oid)) if needed.get(&oid) == Some(&Lsn::INVALID) => (database, 0),
+                _ => (database, slot.retention.bytes),
+            }
+        });
+        // An archive that is no longer written still has the files that left the disk.
+        let away = (self.archive_status()).map_or(0, |archive| archive.away_bytes);
+        (of_slots.chain(senders.iter().map(|sender| wal_from(sender.sent))))
+            .map(|(database, bytes)| Holding {
+                database,
+                bytes: bytes.saturating_sub(away),
+            })
+            .collect()
     }
 }
 

@@ -93,6 +93,21 @@ fn what_no_slot_needs_stays_for_archive_keep_time() {
 }
 
 #[test]
+fn min_free_space_spares_a_slot_whose_backlog_is_in_the_store() {
+    let archive = BUCKET.archive("spared");
+    let mut server = Cramped::start(primary(&archive), 32);
+    server.exec(CREATE);
+    write(&server, 1..=150);
+    wait_away(&server, 40.0);
+    server.kill();
+    let off = |old: WalrelayBuilder| old.set("archive_url", "").set("min_free_space", "1GB");
+    server.server.reconfigure(off);
+    server.start_again();
+    server.process.wait_for_output("no slot holds enough");
+    assert_delivers(&server, 150);
+}
+
+#[test]
 fn without_archive_url_a_relay_reads_what_is_away_and_drops_its_second_slot() {
     let (archive, server) = (BUCKET.archive("off"), cluster().start());
     let mut relay = archiving(&archive, Walrelay::relay(&server)).start();

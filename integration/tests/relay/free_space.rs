@@ -86,3 +86,52 @@ fn no_slot_goes_for_another_programs_files() {
     (server.process).wait_for_output("no slot holds enough");
     assert_eq!(server.value(LOST), "");
 }
+
+#[test]
+fn the_last_slot_stays_if_max_wal_size_would_keep_its_wal() {
+    let builder = Walrelay::primary().set("wal_segment_size", "1MB");
+    let mut server = Cramped::start(builder.set("min_free_space", "20MB"), 48);
+    server.exec("SELECT pg_create_physical_replication_slot('slow', true)");
+    let content = noise(MB as usize);
+    for _ in 0..10 {
+        server.exec(&format!(
+            "SELECT pg_logical_emit_message(true, 'p', {content})"
+        ));
+    }
+    server.fill(17 * MB);
+    (server.process).wait_for_output("no slot holds enough");
+    assert_eq!(server.value(LOST), "");
+}
+
+#[test]
+fn no_slot_goes_while_a_creation_keeps_the_same_changes() {
+    let upstream = Pg::V17.cluster().initdb("--wal-segsize=1").start();
+    let builder = Walrelay::relay(&upstream).set("max_wal_size", "2MB");
+    let mut server = Cramped::start(builder.set("min_free_space", "20MB"), 64);
+    server.exec("SELECT pg_create_logical_replication_slot('left', 'test_decoding')");
+    let content = noise(MB as usize);
+    for _ in 0..12 {
+        upstream.exec(&format!(
+            "SELECT pg_logical_emit_message(true, 'p', {content})"
+        ));
+    }
+    catch_up(&server, &upstream);
+    wait_until("only the change log to be left", || {
+        upstream.exec("CHECKPOINT");
+        server.db("walrelay").exec("CHECKPOINT");
+        server.metrics().sum("walrelay_wal_retained_bytes") < (4 * MB) as f64
+    });
+    // Its snapshot makes the creation wait for the open transaction.
+    let (mut open, mut creator) = (upstream.connect(), server.logical());
+    open.exec("BEGIN; SELECT txid_current()");
+    let creation = std::thread::spawn(move || {
+        creator.exec("CREATE_REPLICATION_SLOT new LOGICAL test_decoding")
+    });
+    upstream.wait_value("SELECT count(*) FROM pg_locks WHERE NOT granted", "1");
+    server.fill(10 * MB);
+    (server.process).wait_for_output("no slot holds enough");
+    assert_eq!(server.value(LOST), "");
+    open.exec("COMMIT");
+    creation.join().unwrap();
+    server.wait_value(LOST, "left");
+}
