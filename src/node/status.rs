@@ -16,6 +16,7 @@ use walrelay_wire::{Lsn, PgError};
 pub use self::archive::ArchiveStatus;
 pub use self::disk_wait::DiskWait;
 pub use self::twins::{Mirrored, TwinStatus};
+use crate::auth::Identity;
 use crate::pgclient::UpstreamSlot;
 use crate::stats::SenderIo;
 
@@ -54,6 +55,23 @@ pub struct Status {
     pub twins: Vec<TwinStatus>,
     pub senders: Vec<SenderStatus>,
     pub slots: Vec<SlotStatus>,
+}
+
+impl Status {
+    /// Leaves out why a slot has stopped, unless `identity` has a right to it. The error of a row
+    /// filter can quote a row.
+    pub fn shown_to(mut self, identity: &Identity) -> Status {
+        for slot in &mut self.slots {
+            let is_closed = |name: &str| identity.require_database(name).is_err();
+            if slot.state == SlotCondition::Stopped
+                && !identity.rights.admin
+                && slot.database.as_deref().is_some_and(is_closed)
+            {
+                slot.reason = Some("only a user with the right to its database is told why".into());
+            }
+        }
+        self
+    }
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

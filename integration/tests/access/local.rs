@@ -118,3 +118,27 @@ fn a_user_with_no_rights_monitors_and_changes_nothing() {
     refusal(&watcher).is("42501", "permission denied for database");
     refusal(&as_user(&relay, &me).db("walrelay")).is("28P01", "password");
 }
+
+#[test]
+fn a_user_with_no_rights_is_not_shown_the_row_that_stopped_a_slot() {
+    let upstream = crate::roles::upstream("all,replication");
+    upstream.exec(
+        "CREATE TABLE t (month int);
+         CREATE PUBLICATION p FOR TABLE t WHERE (make_date(2024, month, 1) IS NOT NULL)
+             WITH (publish = 'insert')",
+    );
+    let users = Users::with(&[&["watcher", "--monitor"], &["ann", "--all-databases"]]);
+    let relay = (users.guard(relay_of(&as_user(&upstream, "relay").conninfo()))).start();
+    let ann = as_user(&relay, "ann");
+    ann.exec("SELECT pg_create_logical_replication_slot('s', 'pgoutput')");
+    upstream.exec("INSERT INTO t VALUES (987654)");
+    let read = "SELECT count(*) FROM pg_logical_slot_get_binary_changes(
+                    's', NULL, NULL, 'proto_version', '1', 'publication_names', 'p')";
+    ann.error(read).is("22008", "987654");
+    for (user, is_told) in [("ann", true), ("watcher", false)] {
+        let console = as_user(&relay, user).db("walrelay");
+        let status = console.value("SELECT walrelay_status()");
+        assert!(status.contains(r#""state":"stopped""#), "{status}");
+        assert_eq!(status.contains("2024-987654"), is_told, "{status}");
+    }
+}

@@ -58,7 +58,9 @@ fn version(context: &mut Context, _: &[Value]) -> PgResult<Value> {
 async fn status(context: &mut Context) -> PgResult<Value> {
     let node = context.node.clone();
     node.refresh_upstream_slots().await;
-    let json = crate::blocking::blocking(move || serde_json::to_string(&node.status())).await;
+    let identity = context.identity.clone();
+    let status = move || serde_json::to_string(&node.status().shown_to(&identity));
+    let json = crate::blocking::blocking(status).await;
     let json = json.map_err(|error| PgError::new(SqlState::INTERNAL_ERROR, error.to_string()))?;
     Ok(json.into())
 }
