@@ -79,8 +79,7 @@ impl Cramped {
         wait_eq(Some(1.0), || {
             self.metrics().get("walrelay_disk_wait", &labels)
         });
-        let arguments = ["status", "--wide", "--server", &self.conninfo()];
-        let status = Walrelay::command().args(arguments).ok();
+        let status = self.report();
         assert!(status.contains(reason), "{status}");
         self.process.wait_for_output(reason);
     }

@@ -27,7 +27,7 @@ fn assert_reports(builder: WalrelayBuilder, state: &str, cause: &str) {
         .rows("SELECT name, setting FROM pg_settings")
         .concat();
     assert_says(
-        &(status(&server) + &views + &server.http("/metrics").1),
+        &(server.report() + &views + &server.http("/metrics").1),
         cause,
     );
 }
@@ -123,7 +123,7 @@ fn a_prefix_is_refused_to_another_cluster_and_to_an_old_copy() {
     owner.start();
     wait_state(&owner, "refused");
     assert_says(
-        &status(&owner),
+        &owner.report(),
         "is older than what this server has archived",
     );
 }

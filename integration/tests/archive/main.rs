@@ -115,10 +115,6 @@ fn wait_away(server: &Walrelay, megabytes: f64) {
     });
 }
 
-fn status(server: &Endpoint) -> String {
-    (Walrelay::command().args(["status", "--wide", "--server", &server.conninfo()])).ok()
-}
-
 fn restore(archive: &Archive, server: &Walrelay) -> std::process::Command {
     let mut command = archive.command("restore");
     command.arg("--data-dir").arg(server.data_dir());

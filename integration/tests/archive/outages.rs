@@ -23,6 +23,7 @@ fn streaming_goes_on_without_the_store_and_the_upstream_keeps_a_bounded_amount()
     catch_up(&relay, &server);
     wait_until("a request to hang", || network.is_holding());
     assert_eq!(relay.value(live), "5");
+    wait_eq(true, || relay.report().contains("ARCHIVE LATE"));
     relay.stop();
     assert!(relay.log().contains("before everything had been archived"));
 
@@ -34,7 +35,11 @@ fn streaming_goes_on_without_the_store_and_the_upstream_keeps_a_bounded_amount()
     wait_state(&relay, "failing");
     assert_eq!(relay.http("/readyz").0, 200);
     assert!(relay.metrics().sum("walrelay_archive_lag_bytes") > 9.0 * MB);
-    assert!(status(&relay).contains("could not read s3://bucket/away/manifest"));
+    assert!(
+        relay
+            .report()
+            .contains("could not read s3://bucket/away/manifest")
+    );
     wait_until("the second slot to give way", || {
         server.lsn(TRAILING).0 >= end.0 - (4 << 20)
     });

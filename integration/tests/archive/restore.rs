@@ -124,7 +124,10 @@ fn a_restore_fences_the_old_server_and_a_primary_goes_on_with_a_new_timeline() {
 
     network.restore();
     wait_state(&old, "refused");
-    assert!(status(&old).contains("has been taken over by another server"));
+    assert!(
+        old.report()
+            .contains("has been taken over by another server")
+    );
     assert_delivers(&old, 112);
     new.stop();
     direct.command("verify").ok();
@@ -182,7 +185,7 @@ fn a_failover_spares_a_restored_slot_only_if_its_consumer_cannot_have_been_past_
         "SELECT invalidation_reason FROM pg_replication_slots",
         "timeline_forked",
     );
-    assert!(status(&relay).contains("restored from an archive"));
+    assert!(relay.report().contains("restored from an archive"));
 }
 
 #[test]

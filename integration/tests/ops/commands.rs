@@ -81,6 +81,21 @@ fn status_tells_of_a_failed_reload_until_one_succeeds() {
 }
 
 #[test]
+fn status_warns_of_a_slot_that_is_near_its_cap() {
+    let server = (Walrelay::primary().set("max_slot_changelog_size", "10MB")).start();
+    server.exec("SELECT pg_create_logical_replication_slot('s', 'test_decoding')");
+    let write = format!(
+        "SELECT pg_logical_emit_message(true, 'p', {})",
+        noise(3 << 20)
+    );
+    server.exec(&write);
+    assert!(!server.report().contains("NEAR CAP"));
+    server.exec(&write);
+    server.exec(&write);
+    wait_eq(true, || server.report().starts_with("NEAR CAP     s holds"));
+}
+
+#[test]
 fn status_fits_80_columns_and_leads_with_what_is_wrong() {
     let server = Walrelay::primary()
         .set("idle_replication_slot_timeout", "1s")

@@ -78,6 +78,10 @@ fn a_twin_that_gives_up_its_change_log_invalidates_nothing_and_skips_nothing() {
         .logical()
         .error(&start("s", Lsn(0)))
         .is("57P03", "is not ready");
+    assert!(!twins.two.report().contains("NOT SERVED"));
+    twins.cut();
+    assert!(twins.two.report().contains("NOT SERVED"));
+    twins.join();
 
     assert_eq!(consume(&twins.one, "s", insert(&db, 2)), [1, 2]);
     await_cover(&twins.one, "s");

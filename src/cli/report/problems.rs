@@ -1,7 +1,7 @@
 //! What is wrong with a server, the most serious first, and what to do about each.
 
 use super::layout::Line;
-use super::{size, tables};
+use super::{size, tables, time};
 use crate::node::{SlotCondition, SlotStatus, Status, UpstreamStatus};
 use crate::pgclient::LinkState;
 
@@ -109,6 +109,10 @@ impl Problems {
             let troubled = slots.iter().filter(|slot| slot.state == state);
             self.of_slots(label, troubled.filter_map(tables::trouble), remedy);
         }
+        let remedy = "bring back a twin that has its data, or drop the slot";
+        self.of_slots("NOT SERVED", slots.iter().filter_map(unserved), remedy);
+        let remedy = "get its consumer going, or raise the cap, before the slot is invalidated";
+        self.of_slots("NEAR CAP", slots.iter().filter_map(near_cap), remedy);
     }
 
     fn of_slots(&mut self, label: &'static str, all: impl Iterator<Item = String>, remedy: &str) {
@@ -130,6 +134,14 @@ impl Problems {
         if let Some(error) = status.archive.as_ref().and_then(|one| one.error.as_ref()) {
             let remedy = "check the store, its keys and archive_url";
             self.add("NO ARCHIVE", error, remedy);
+        } else if let Some(archive) = status.archive.as_ref().filter(|archive| archive.late) {
+            let age = time(archive.lag_seconds);
+            let what = format!("the archive is {age} behind, which is more than archive_timeout");
+            self.add(
+                "ARCHIVE LATE",
+                what,
+                "see that the store answers, and is fast enough",
+            );
         }
         for twin in &status.twins {
             if let Some(error) = &twin.error {
@@ -168,4 +180,28 @@ impl Problems {
             self.remedy("walrelay slots adopt NAME, or drop it there, unless it is meant to stay");
         }
     }
+}
+
+/// A slot whose data neither this relay nor a twin can give.
+fn unserved(slot: &SlotStatus) -> Option<String> {
+    let mirrored = slot.mirrored.as_ref().filter(|it| !it.twin_ready)?;
+    // A slot that has stopped is among the problems already.
+    let why = mirrored
+        .not_ready
+        .as_ref()
+        .filter(|_| slot.reason.is_none())?;
+    Some(format!(
+        "{} is not ready here or on a twin. {why}",
+        slot.name
+    ))
+}
+
+/// By the rule of the alert `WalrelaySlotNearItsCap`.
+fn near_cap(slot: &SlotStatus) -> Option<String> {
+    let safe = (slot.safe_bytes).filter(|&safe| safe < slot.retained_bytes / 4)?;
+    let (held, safe) = (size(slot.retained_bytes), size(safe));
+    Some(format!(
+        "{} holds {held}, and may hold only {safe} more",
+        slot.name
+    ))
 }

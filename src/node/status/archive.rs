@@ -17,6 +17,8 @@ pub struct ArchiveStatus {
     pub lag_bytes: u64,
     /// The archive has all that was durable this long ago.
     pub lag_seconds: f64,
+    /// Whether that is more than `archive_timeout` allows.
+    pub late: bool,
     pub stored_bytes: u64,
     /// The part of that which is not on the disk.
     pub away_bytes: u64,
@@ -34,13 +36,15 @@ impl Node {
         let progress = self.stats.archive.lock().clone()?;
         let archived = self.archived_lsn();
         let from = archived.unwrap_or_else(|| self.log.oldest());
+        let lag = progress.as_of.elapsed();
         Some(ArchiveStatus {
             url: progress.url,
             state: progress.state,
             error: progress.error,
             archived_lsn: archived.map(Position),
             lag_bytes: self.log.flushed().record_end.since(from),
-            lag_seconds: progress.as_of.elapsed().as_secs_f64(),
+            lag_seconds: lag.as_secs_f64(),
+            late: progress.state.is_active() && lag > self.settings.get().archive_timeout,
             stored_bytes: progress.stored_bytes,
             away_bytes: progress.away_bytes,
         })
