@@ -75,10 +75,7 @@ impl Logical {
             if self.is_orphan(&namesake.state) {
                 // A mistyped plugin must not cost a consumer its last changes.
                 output::check_plugin(&new.plugin)?;
-                self.0
-                    .slots
-                    .drop_slot(&namesake.state, owner, false)
-                    .await?;
+                self.drop_orphan(&new.name, owner).await?;
             }
         }
         let state = LogicalSlot {

@@ -4,7 +4,7 @@
 //! behind still gets its last changes. But an orphan is never shown as healthy, and gives its name
 //! up to any new slot.
 
-use walrelay_wire::PgResult;
+use walrelay_wire::{PgResult, SqlState};
 
 use super::Logical;
 use crate::backend::Pid;
@@ -21,7 +21,11 @@ impl Logical {
     pub async fn drop_orphan(&self, name: &str, owner: Pid) -> PgResult<()> {
         match self.0.slots.get(name) {
             Some(slot) if self.is_orphan(&slot.state) => {
-                self.0.slots.drop_slot(&slot.state, owner, false).await
+                match self.0.slots.drop_slot(&slot.state, owner, false).await {
+                    // Somebody else has dropped it meanwhile.
+                    Err(error) if error.code == SqlState::UNDEFINED_OBJECT => Ok(()),
+                    dropped => dropped,
+                }
             }
             _ => Ok(()),
         }
