@@ -76,8 +76,15 @@ pub(super) async fn locate(when: When, captured: &Captured, reach: Reach) -> PgR
         When::Position(position) => return check_position(position, reach),
         When::Time(time) => time,
     };
-    if time < reach.time || time > (SystemTime::now() + CLOCK_SKEW).into() {
-        return Err(out_of_reach(format!("time {}", in_utc(time)), reach));
+    let (now, refuse) = (SystemTime::now(), || {
+        out_of_reach(format!("time {}", in_utc(time)), reach)
+    });
+    if time < reach.time {
+        return Err(refuse());
+    }
+    if time > (now + CLOCK_SKEW).into() {
+        let hint = format!("That is in the future: it is now {}.", in_utc(now.into()));
+        return Err(refuse().with_hint(hint));
     }
     let mut reader = captured.log.reader();
     let position = blocking(move || reader.position_at(time, reach.from)).await?;

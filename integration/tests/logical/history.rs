@@ -408,6 +408,7 @@ fn what_is_out_of_reach_is_refused_with_the_range() {
         for sql in [rewind("s", when), at(when)] {
             let error = server.error(&sql);
             error.is("22023", "out of reach");
+            assert_eq!(error.hint.contains("in the future"), when == "2999-01-01");
             assert!(
                 error.detail.contains(&format!("from {first} to {end}")),
                 "{error:?}"
