@@ -192,12 +192,18 @@ impl Receiver {
             let settings = self.node.settings.get();
             let slot = &settings.primary_slot_name;
             let parameters = candidate.parameters().await?;
-            bootstrap::remember(&self.node.dir, &self.upstream, slot, parameters).await?;
-            if candidate.ensure_slot(slot).await? {
-                tracing::warn!(
+            let former =
+                bootstrap::remember(&self.node.dir, &self.upstream, slot, parameters).await?;
+            match (candidate.ensure_slot(slot).await?, former) {
+                (false, _) => {}
+                (true, Some(former)) => tracing::warn!(
+                    "the relay's slot was \"{former}\" and is now \"{slot}\". The old one holds WAL \
+                     until you drop it, on every host of the upstream"
+                ),
+                (true, None) => tracing::warn!(
                     "{host} did not have the relay's slot \"{slot}\", so nothing kept WAL for the \
                      relay there. {WHO_DROPS_SLOTS}"
-                );
+                ),
             }
             self.fetch_older_histories(&mut candidate).await?;
             let Some((timeline, fork)) = plan.switch else {

@@ -71,6 +71,11 @@ fn a_named_slot_is_taken_over_and_remembered() {
     insert(&server, 1);
     catch_up(&relay, &server);
     assert_eq!(server.rows(SLOTS), ["mine"]);
+
+    relay.reconfigure(|options| options.set("primary_slot_name", "other"));
+    relay.restart();
+    (relay.process()).wait_for_output("was \"mine\" and is now \"other\". The old one holds WAL");
+    assert!(!relay.log().contains("Patroni"));
 }
 
 #[test]

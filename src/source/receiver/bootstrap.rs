@@ -51,19 +51,24 @@ pub fn recall(dir: &Dir, upstream: &Upstream, settings: &SharedSettings) -> PgRe
     Ok(())
 }
 
-/// Stores the slot's name and the upstream's parameters, if they have changed.
+/// Stores the slot's name and the upstream's parameters, if they have changed. Returns the name
+/// that the slot had before, if that was another.
 pub(super) async fn remember(
     dir: &Dir,
     upstream: &Upstream,
     slot: &str,
     parameters: Parameters,
-) -> PgResult<()> {
+) -> PgResult<Option<String>> {
     upstream.set_parameters(parameters.clone());
     let (dir, slot) = (dir.clone(), Some(slot.to_owned()));
     let new = Remembered { slot, parameters };
     let store = move || match load(&dir) {
-        Ok(old) if old == new => Ok(()),
-        _ => dir.store(UPSTREAM_FILE, UPSTREAM, &new),
+        Ok(old) if old == new => Ok(None),
+        old => {
+            let former = old.ok().and_then(|old| old.slot);
+            let former = former.filter(|former| new.slot.as_ref() != Some(former));
+            dir.store(UPSTREAM_FILE, UPSTREAM, &new).map(|()| former)
+        }
     };
     Ok(blocking(store).await?)
 }
