@@ -21,7 +21,7 @@ mod zones;
 use std::collections::BTreeMap;
 
 pub use archive_url::ArchiveUrl;
-pub use file::{FLAGS, Flag, apply_text, read_flags, read_text, read_text_lossy};
+pub use file::{FLAGS, Flag, apply_text, fault, read_flags, read_text, read_text_lossy};
 pub use kinds::{LogFormat, LogLevel, SynchronousCommit, parse_bool};
 pub use restore_command::RestoreCommand;
 pub use session::{Savepoint, ServerFacts, SessionSettings};

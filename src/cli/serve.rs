@@ -76,6 +76,10 @@ pub struct Serve {
     #[arg(short = 'c', value_name = "NAME=VALUE", value_parser = assignment)]
     settings: Vec<(String, String)>,
 
+    /// The command line and the variables, without the file.
+    #[arg(skip)]
+    given: ArgMatches,
+
     /// The flags in the settings file, as of the start.
     #[arg(skip)]
     from_file: Vec<Flag>,

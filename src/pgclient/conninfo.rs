@@ -153,6 +153,8 @@ pub struct Conninfo {
     /// `None` if it was not given.
     pub target: Option<Target>,
     pub(super) passfile: Option<PathBuf>,
+    /// Whether somebody chose that file. The default one need not exist.
+    pub(super) names_passfile: bool,
     pub(super) options: Option<String>,
     /// For each address. `None` waits for ever.
     pub(super) connect_timeout: Option<Duration>,
@@ -235,6 +237,7 @@ impl Conninfo {
                 .or_else(|| options.text("fallback_application_name"))
                 .unwrap_or_else(|| "walrelay".into()),
             target: options.keyword("target_session_attrs", Target::WORDS)?,
+            names_passfile: path("passfile").is_some(),
             passfile: path("passfile").or_else(|| Some(home.as_ref()?.join(".pgpass"))),
             options: options.text("options"),
             connect_timeout: match options.number("connect_timeout")? {

@@ -8,7 +8,17 @@ impl Conninfo {
     /// The password with which a relay follows its upstream. Does blocking I/O.
     pub fn own_password(&self) -> Option<Password> {
         let mut hosts = self.hosts.iter();
-        hosts.find_map(|host| self.password_for(host, "replication"))
+        let password = hosts.find_map(|host| self.password_for(host, "replication"));
+        if let Some(path) =
+            (self.passfile.as_ref()).filter(|_| self.names_passfile && password.is_none())
+            && let Err(error) = std::fs::File::open(path)
+        {
+            tracing::warn!(
+                "could not open password file \"{}\": {error}",
+                path.display()
+            );
+        }
+        password
     }
 
     /// The password for `database`, which is `replication` for a physical connection. The file is

@@ -102,7 +102,7 @@ pub(super) fn apply(path: &Path, settings: &mut Settings) -> PgResult<Vec<Flag>>
     apply_text(&text, path, settings)
 }
 
-fn fault(message: impl Into<String>) -> PgError {
+pub fn fault(message: impl Into<String>) -> PgError {
     PgError::new(SqlState::CONFIG_FILE_ERROR, message)
 }
 

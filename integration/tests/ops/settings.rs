@@ -118,6 +118,15 @@ fn the_file_holds_every_flag_and_shows_no_client_the_password() {
     }
     assert_eq!(files_under(dir.path()), std::slice::from_ref(&file));
 
+    let mistyped = text
+        .replace("password=hush", "passfile=absent")
+        .replace("auth =", "#");
+    let said = serve(&mistyped.replace("'data'", "'other'")).fails();
+    assert!(
+        said.contains("could not open password file \"absent\""),
+        "{said}"
+    );
+
     let mut relay = serve(&text).start();
     relay.wait_for_output(&format!("metrics on 127.0.0.1:{metrics_port}"));
     let console = Endpoint::new(port).db("walrelay");
@@ -132,6 +141,11 @@ fn the_file_holds_every_flag_and_shows_no_client_the_password() {
         console.value("SHOW wal_keep_size")
     };
     assert_eq!(reload(text.replace("'trust'", "'md5'")), "0");
+    assert_eq!(reload(format!("pg_version = 18\n{text}")), "0");
+    assert_eq!(
+        reload(text.replace("upstream =", "#").replace("peer =", "#")),
+        "0"
+    );
     assert_eq!(reload(text.replace("hush", "hushed")), "1GB");
     let log = relay.stop(Signal::TERM).stderr;
     assert!(

@@ -4,46 +4,61 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::ensure;
 use clap::parser::ValueSource;
-use clap::{ArgMatches, ValueEnum};
+use clap::{ArgMatches, FromArgMatches, ValueEnum};
 use walrelay_wire::{PgResult, PgVersion};
 
 use super::{Auth, Serve, address};
 use crate::pgclient::Conninfo;
-use crate::settings::{Flag, read_flags};
+use crate::settings::{Flag, fault, read_flags};
 
 impl Serve {
-    /// Reads the settings file for its flags, and checks those that depend on each other.
+    /// Reads the settings file for its flags.
     pub(super) fn take_flags(&mut self, given: &ArgMatches) -> anyhow::Result<()> {
         let flags = self.config.as_deref().map(read_flags).transpose()?;
-        for flag in flags.iter().flatten() {
-            match given.value_source(flag.name) {
-                // A fault that is hidden today would stop some later start.
-                Some(ValueSource::CommandLine) => self.clone().assign(flag)?,
-                _ => self.assign(flag)?,
-            }
-        }
-        self.from_file = flags.unwrap_or_default();
-        ensure!(
-            self.upstream.is_none() || self.pg_version.is_none(),
-            "pg_version is for a primary, and cannot be used with an upstream"
-        );
-        ensure!(
-            self.upstream.is_some() || self.peers.is_empty(),
-            "--peer needs --upstream: only relays have twins"
-        );
+        *self = Serve::with_file(given, flags.unwrap_or_default())?;
         Ok(())
     }
 
-    /// At a reload: refuses a flag that the next start would, and warns of any other change. Values
+    /// The flags of a start with these arguments and this file.
+    fn with_file(given: &ArgMatches, from_file: Vec<Flag>) -> PgResult<Serve> {
+        let mut serve = Serve::from_arg_matches(given).expect("they were parsed before");
+        for flag in &from_file {
+            match given.value_source(flag.name) {
+                // A fault that is hidden today would stop some later start.
+                Some(ValueSource::CommandLine) => serve.clone().assign(flag)?,
+                _ => serve.assign(flag)?,
+            }
+        }
+        if serve.upstream.is_some() && serve.pg_version.is_some() {
+            return Err(fault(
+                "pg_version is for a primary, and cannot be used with an upstream",
+            ));
+        }
+        if serve.upstream.is_none() && !serve.peers.is_empty() {
+            return Err(fault("--peer needs --upstream: only relays have twins"));
+        }
+        (serve.given, serve.from_file) = (given.clone(), from_file);
+        Ok(serve)
+    }
+
+    /// At a reload: refuses flags that the next start would, and warns of any other change. Values
     /// stay out of the log, since they can hold passwords.
     pub(super) fn review_flags(&self, now: &[Flag]) -> PgResult<()> {
         let lacks = |all: &[Flag], flag: &Flag| !all.iter().any(|other| other.is_like(flag));
         let new = now.iter().filter(|flag| lacks(&self.from_file, flag));
         let gone = self.from_file.iter().filter(|flag| lacks(now, flag));
-        new.clone().try_for_each(|flag| self.clone().assign(flag))?;
-        for name in BTreeSet::from_iter(new.chain(gone).map(|flag| flag.name)) {
+        let changed = BTreeSet::from_iter(new.chain(gone).map(|flag| flag.name));
+        if changed.is_empty() {
+            return Ok(());
+        }
+        let next = Serve::with_file(&self.given, now.to_vec())?;
+        if next.data_dir == self.data_dir && next.upstream.is_some() != self.upstream.is_some() {
+            return Err(fault(
+                "\"upstream\" cannot be added or removed: a data directory stays a primary's or a relay's",
+            ));
+        }
+        for name in changed {
             tracing::warn!(name, "this setting changes only at the next start");
         }
         Ok(())
