@@ -194,16 +194,17 @@ impl Receiver {
             let parameters = candidate.parameters().await?;
             let former =
                 bootstrap::remember(&self.node.dir, &self.upstream, slot, parameters).await?;
-            match (candidate.ensure_slot(slot).await?, former) {
-                (false, _) => {}
-                (true, Some(former)) => tracing::warn!(
-                    "the relay's slot was \"{former}\" and is now \"{slot}\". The old one holds WAL \
-                     until you drop it, on every host of the upstream"
-                ),
-                (true, None) => tracing::warn!(
+            if let Some(former) = &former {
+                tracing::warn!(
+                    "the relay's slot was \"{former}\" and is now \"{slot}\". Unless another relay \
+                     uses the old one, drop it on every host of the upstream, since it holds WAL"
+                );
+            }
+            if candidate.ensure_slot(slot).await? && former.is_none() {
+                tracing::warn!(
                     "{host} did not have the relay's slot \"{slot}\", so nothing kept WAL for the \
                      relay there. {WHO_DROPS_SLOTS}"
-                ),
+                );
             }
             self.fetch_older_histories(&mut candidate).await?;
             let Some((timeline, fork)) = plan.switch else {

@@ -74,7 +74,7 @@ fn a_named_slot_is_taken_over_and_remembered() {
 
     relay.reconfigure(|options| options.set("primary_slot_name", "other"));
     relay.restart();
-    (relay.process()).wait_for_output("was \"mine\" and is now \"other\". The old one holds WAL");
+    (relay.process()).wait_for_output("was \"mine\" and is now \"other\"");
     assert!(!relay.log().contains("Patroni"));
 }
 

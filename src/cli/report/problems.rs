@@ -109,7 +109,7 @@ impl Problems {
             let troubled = slots.iter().filter(|slot| slot.state == state);
             self.of_slots(label, troubled.filter_map(tables::trouble), remedy);
         }
-        let remedy = "bring back a twin that has its data, or drop the slot";
+        let remedy = "see walrelay status on the twin; if no twin has its data, drop the slot";
         self.of_slots("NOT SERVED", slots.iter().filter_map(unserved), remedy);
         let remedy = "get its consumer going, or raise the cap, before the slot is invalidated";
         self.of_slots("NEAR CAP", slots.iter().filter_map(near_cap), remedy);
@@ -184,14 +184,17 @@ impl Problems {
 
 /// A slot whose data neither this relay nor a twin can give.
 fn unserved(slot: &SlotStatus) -> Option<String> {
-    let mirrored = slot.mirrored.as_ref().filter(|it| !it.twin_ready)?;
+    let mirrored = slot
+        .mirrored
+        .as_ref()
+        .filter(|it| !it.twin_ready && it.active_on.is_none())?;
     // A slot that has stopped is among the problems already.
     let why = mirrored
         .not_ready
         .as_ref()
         .filter(|_| slot.reason.is_none())?;
     Some(format!(
-        "{} is not ready here or on a twin. {why}",
+        "{} is not ready here, and no twin can take it. {why}",
         slot.name
     ))
 }

@@ -17,7 +17,7 @@ pub struct ArchiveStatus {
     pub lag_bytes: u64,
     /// The archive has all that was durable this long ago.
     pub lag_seconds: f64,
-    /// Whether that is more than `archive_timeout` allows.
+    /// Whether that is more than `archive_timeout` allows, although the last attempt succeeded.
     pub late: bool,
     pub stored_bytes: u64,
     /// The part of that which is not on the disk.
@@ -44,7 +44,8 @@ impl Node {
             archived_lsn: archived.map(Position),
             lag_bytes: self.log.flushed().record_end.since(from),
             lag_seconds: lag.as_secs_f64(),
-            late: progress.state.is_active() && lag > self.settings.get().archive_timeout,
+            late: progress.state == ArchiveState::Archiving
+                && lag > self.settings.get().archive_timeout,
             stored_bytes: progress.stored_bytes,
             away_bytes: progress.away_bytes,
         })
