@@ -166,6 +166,8 @@ fn what_a_twin_does_to_a_slot_leaves_a_line_here_too() {
     let two = audited(Walrelay::relay(&upstream)).args(&["--peer", &one.conninfo()]);
     let two = two.start();
     let (mut trail, mut walsender) = (Trail::of(&two), one.logical());
+    let peer = format!("127.0.0.1:{}", one.port);
+    trail.next("linked to a twin", json!({"peer": peer, "user": null}));
     for (command, message) in [
         (
             "CREATE_REPLICATION_SLOT s LOGICAL pgoutput",
