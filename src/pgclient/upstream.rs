@@ -4,9 +4,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::watch;
+use tokio::sync::{OnceCell, watch};
 use tokio_util::sync::CancellationToken;
 use walrelay_wire::{Cause, Lsn, PgError, PgResult, SqlState, TimelineId, Timestamp};
 
@@ -18,6 +19,9 @@ use super::slots::KnownSlots;
 use super::wire::deposed;
 use crate::auth::{Identity, Mode};
 use crate::backend::ConnectionKind;
+
+/// How long a relay that has just started keeps clients waiting for its first attempt to connect.
+const FIRST_ATTEMPT_PATIENCE: Duration = Duration::from_secs(3);
 
 /// What the relay's own sessions set at login, over any setting of the role or the database. A
 /// `SET` would come too late, since it runs under those.
@@ -115,6 +119,8 @@ struct Shared {
     has_receiver: bool,
     link: watch::Sender<Link>,
     state: watch::Sender<LinkState>,
+    /// Set once nobody need wait for the first attempt to connect.
+    first_attempt: OnceCell<()>,
     parameters: RwLock<BTreeMap<String, String>>,
     kept: Kept,
     slots: KnownSlots,
@@ -138,6 +144,7 @@ impl Upstream {
             has_receiver,
             link: watch::Sender::default(),
             state: watch::Sender::default(),
+            first_attempt: OnceCell::new(),
             parameters: RwLock::default(),
             kept: Kept::default(),
             slots: KnownSlots::default(),
@@ -189,6 +196,17 @@ impl Upstream {
     /// A watch that changes only with the link's state.
     pub fn states(&self) -> watch::Receiver<LinkState> {
         self.0.state.subscribe()
+    }
+
+    /// Waits briefly for the outcome of the first attempt to connect. Until then the link is down,
+    /// though the upstream may be there, and a client would be answered as in an outage.
+    pub async fn await_first_attempt(&self) {
+        let wait = || async {
+            let mut link = self.subscribe();
+            let ended = |link: &Link| link.state != LinkState::Connecting || link.error.is_some();
+            let _ = tokio::time::timeout(FIRST_ATTEMPT_PATIENCE, link.wait_for(ended)).await;
+        };
+        self.0.first_attempt.get_or_init(wait).await;
     }
 
     pub fn update(&self, change: impl FnOnce(&mut Link)) {

@@ -130,6 +130,9 @@ async fn admit(
         .as_ref()
         .is_some_and(|name| name != ADMIN_DATABASE)
     {
+        if let Some(upstream) = node.upstream() {
+            upstream.await_first_attempt().await;
+        }
         refuse_if_upstream_is_required(node)?;
     }
     if who.database.as_deref() != Some(ADMIN_DATABASE) {

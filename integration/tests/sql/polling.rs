@@ -1,5 +1,7 @@
 //! What polling a relay's slot costs the upstream, and what the savings must not hide.
 
+use std::time::Duration;
+
 use walrelay_integration::*;
 
 const POLL: &str =
@@ -69,4 +71,29 @@ fn a_new_login_amid_polls_gets_new_settings_and_refusals() {
     assert_eq!(value(), "'a'");
     postgres.exec("ALTER ROLE poller NOLOGIN");
     assert_eq!(Conn::open(&poller, &[]).unwrap_err().code, "28000");
+}
+
+#[test]
+fn the_first_poll_after_a_start_sees_what_changed_meanwhile() {
+    let postgres = Pg::V15.start();
+    postgres.exec("CREATE TABLE t (b bytea)");
+    let proxy = Proxy::to(&postgres);
+    let mut relay = Walrelay::relay(&proxy).start();
+    relay.exec("SELECT pg_create_logical_replication_slot('s', 'test_decoding')");
+    assert!(relay.connect().rows(POLL).is_empty());
+
+    relay.stop();
+    postgres.exec("ALTER DATABASE postgres SET bytea_output = escape; INSERT INTO t VALUES ('a')");
+    // So that the client is there before the link is.
+    proxy.delay(Duration::from_millis(10));
+    relay.start();
+    assert_eq!(relay.value(POLL), "table public.t: INSERT: b[bytea]:'a'");
+
+    // An upstream that never answers does not keep the client out.
+    relay.stop();
+    proxy.freeze();
+    relay.start();
+    assert!(relay.connect().rows(POLL).is_empty());
+    let failures = relay.metrics().sum("walrelay_upstream_failures_total");
+    assert_eq!(failures, 0.0, "the login waited out the attempt");
 }
