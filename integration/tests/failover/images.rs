@@ -73,6 +73,9 @@ fn a_page_from_before_the_first_slot_is_found_in_the_relays_wal_or_the_upstreams
         let checkpointer = Paused::new(&pair.new, "checkpointer");
         let early = relay_has_it.then(|| pair.relay("relay"));
         change_catalogs(&pair.old);
+        // With checksums, a read that sets hint bits logs the page's image. The slot's creation
+        // reads the catalogs, and must not hand the relay the images that it is to search for.
+        pair.old.exec("VACUUM");
         let segment = pair
             .old
             .value("SELECT pg_walfile_name(pg_current_wal_lsn())");
